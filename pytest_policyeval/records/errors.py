@@ -1,0 +1,65 @@
+"""The two ways in which an evaluation says no, and how a user's exception becomes one of them."""
+
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+_PACKAGE = str(Path(__file__).parents[1])
+_FRAMES_SHOWN = 8
+
+
+class PolicyEvalError(Exception):
+    """The evaluation cannot give a trustworthy number. Under pytest, the run exits with 2."""
+
+    __module__ = "pytest_policyeval"
+
+
+class GateFailed(AssertionError):
+    """The evaluation is valid, and the policy did not meet a gate."""
+
+    __module__ = "pytest_policyeval"
+
+
+def choices(names: Iterable[object]) -> str:
+    """Valid choices, for an error message."""
+    return ", ".join(map(repr, names)) or "none"
+
+
+def explain(error: BaseException, doing: str) -> PolicyEvalError:
+    """Turn any exception into ours: what was being done, the cause, and the frames outside this package."""
+    cause = str(error) if isinstance(error, PolicyEvalError) else f"{type(error).__name__}: {error}"
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((_PACKAGE, "<frozen ")) and Path(frame.filename).name != "contextlib.py"
+    ]
+    where = "".join(traceback.format_list(frames[-_FRAMES_SHOWN:]))
+    return PolicyEvalError(f"{doing}: {cause}\n{where}".rstrip())
+
+
+@contextmanager
+def blaming(doing: str) -> Iterator[None]:
+    """Report whatever the block raises as an error in `doing`.
+
+    That includes `sys.exit`, `pytest.skip` and `pytest.fail`, none of which may pass for a result.
+    """
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        raise explain(error, doing) from error
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or name the extra that brings it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise PolicyEvalError(
+            f"this needs the module {error.name}, which is not installed. "
+            f"Install pytest-policyeval with its [{extra}] extra."
+        ) from None

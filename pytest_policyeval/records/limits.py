@@ -1,0 +1,37 @@
+"""Stated limits, and the checks on the numbers that users type."""
+
+import numbers
+
+from .errors import PolicyEvalError
+from .plan import SEED_STRIDE
+
+# More episodes than this would run into the next --policy-seed's.
+MAX_EPISODES = SEED_STRIDE
+MAX_BATCH = 65_536
+MAX_STEPS = 1_000_000
+MAX_THREADS = 1_024
+MAX_SEED = 2**32 - 1
+
+
+def whole_number(value: object, name: str, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        raise PolicyEvalError(f"{name} must be a whole number from {low:,} to {high:,}, not {value!r}.")
+    return int(value)
+
+
+def seconds(value: object, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < float("inf"):
+        raise PolicyEvalError(f"{name} must be a number of seconds above 0, not {value!r}.")
+    return float(value)
+
+
+def fraction(value: object, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise PolicyEvalError(f"{name} must be a rate from 0 to 1, such as 0.9 for 90%, not {value!r}.")
+    return float(value)
+
+
+def action_mode(value: str, name: str) -> str:
+    if value not in ("deterministic", "sampled"):
+        raise PolicyEvalError(f"{name} must be deterministic or sampled, not {value!r}.")
+    return value

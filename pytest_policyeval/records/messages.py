@@ -1,0 +1,64 @@
+"""What workers and the ledger say to each other. Only `Agree`, `Need` and `Unclaimed` are answered."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from .plan import RunPlan, Shard
+from .setup import Setup
+
+
+class Agree(NamedTuple):
+    """Propose a value. The answer is the first one that any worker proposed for this key."""
+
+    key: str
+    proposal: str
+
+
+class Declare(NamedTuple):
+    plan: RunPlan
+
+
+class Describe(NamedTuple):
+    evaluation: str
+    setup: Setup
+
+
+class Need(NamedTuple):
+    """Ask for rows. With no shards, offer to run any of the evaluation's that nobody has claimed."""
+
+    evaluation: str
+    shards: tuple[Shard, ...]
+
+
+class Unclaimed(NamedTuple):
+    """Ask whether an evaluation has work left, without taking any."""
+
+    evaluation: str
+
+
+class Progress(NamedTuple):
+    shard: Shard
+    fraction: float
+
+
+class Deliver(NamedTuple):
+    shard: Shard
+    rows: bytes
+
+
+class Fail(NamedTuple):
+    """The run can no longer give a valid result. The ledger answers with this from then on."""
+
+    reason: str
+
+
+class Run(NamedTuple):
+    shard: Shard
+
+
+class Rows(NamedTuple):
+    shards: Mapping[Shard, bytes]
+
+
+Message = Agree | Declare | Describe | Need | Unclaimed | Progress | Deliver | Fail
+Answer = Run | Rows | Fail | bool | str

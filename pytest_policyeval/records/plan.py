@@ -1,0 +1,84 @@
+"""What a run is going to do, known before anything is simulated."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+POLICY = "policy"
+BASELINE = "baseline"
+
+SEED_STRIDE = 10_000_000
+
+
+def episode_seed(run_seed: int, number: int) -> int:
+    return (run_seed * SEED_STRIDE + number) % 2**32
+
+
+class Shard(NamedTuple):
+    """One whole batch of one side of one evaluation."""
+
+    evaluation: str
+    role: str
+    number: int
+
+
+@dataclass(frozen=True)
+class CheckpointPlan:
+    reference: str
+    weights: str = "raw"
+    sha256: str | None = None
+
+    @property
+    def label(self) -> str:
+        """The reference as it is typed on the command line."""
+        return self.reference if self.weights == "raw" else f"{self.reference},weights={self.weights}"
+
+
+@dataclass(frozen=True)
+class Replay:
+    """What a command needs in order to run one episode again."""
+
+    # Rule name -> its node id, up to the episode's number.
+    node_ids: Mapping[str, str]
+    flags: tuple[str, ...]
+
+    def command(self, number: int, rule: str | None = None) -> tuple[str, ...]:
+        node_id = self.node_ids[rule] if rule else next(iter(self.node_ids.values()))
+        return ("pytest", f"{node_id}{number}]", *self.flags)
+
+
+@dataclass(frozen=True)
+class EvaluationPlan:
+    name: str
+    task: str
+    episodes: int
+    batch: int
+    seed: int
+    rules: tuple[str, ...]
+    checkpoints: Mapping[str, CheckpointPlan]
+    actions: str = "deterministic"
+    split: str | None = None
+    # Holds paths as one worker sees them, so workers may differ on it.
+    replay: Replay | None = field(default=None, compare=False)
+
+    def shards(self, episodes: range | None = None) -> list[Shard]:
+        """The shards that hold these episodes. The sides alternate, so that a broken baseline shows early."""
+        episodes = range(self.episodes) if episodes is None else episodes
+        numbers = range(episodes[0] // self.batch, episodes[-1] // self.batch + 1)
+        return [Shard(self.name, role, number) for number in numbers for role in self.checkpoints]
+
+    def numbers(self, shard: Shard) -> range:
+        """The episodes that a shard counts. The last shard's other rows only keep the width fixed."""
+        return range(shard.number * self.batch, min((shard.number + 1) * self.batch, self.episodes))
+
+    def seeds(self, shard: Shard) -> list[int]:
+        """A seed for every row of the batch."""
+        return [episode_seed(self.seed, shard.number * self.batch + row) for row in range(self.batch)]
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    # The evaluations that this run completes and reports. Replays are not among them.
+    evaluations: tuple[EvaluationPlan, ...] = ()
+    # Node ids of the gates that flags and ini settings ask for.
+    required_gates: frozenset[str] = frozenset()

@@ -1,0 +1,33 @@
+"""A judged episode, without its traces."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+TIME_LIMIT = "time limit"
+CUT_SHORT = "cut short"
+SIMULATION_PROBLEM = "simulation problem"
+BUILT_IN_ENDINGS = (TIME_LIMIT, CUT_SHORT, SIMULATION_PROBLEM)
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    number: int
+    seed: int
+    # None where the evaluation has no rule.
+    success: bool | None
+    ending: str
+    steps: int
+    # Seconds; None where the task has no control period.
+    duration: float | None
+    total_reward: float
+    problem: str | None
+    start: str
+    digest: str
+    checks: Mapping[str, bool]
+    # The required checks that did not hold, and the rules that made them.
+    missed: tuple[str, ...]
+    missed_rules: tuple[str, ...]
+    # (check, what else is known about its failure)
+    notes: tuple[tuple[str, str], ...]
+    # Steps on which some part of the action lay outside the task's bounds.
+    clipped_steps: int

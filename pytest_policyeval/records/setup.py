@@ -1,0 +1,36 @@
+"""What is known about an evaluation only once its task is built and its checkpoints are loaded."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something that a reader must know before believing the numbers."""
+
+    kind: str
+    text: str
+
+
+@dataclass(frozen=True)
+class TaskSetup:
+    source: str
+    engine: str
+    dt: float | None
+    max_steps: int | None
+    model_sha256: str | None
+
+
+@dataclass(frozen=True)
+class PolicySetup:
+    format: str
+    device: str = field(default="cpu", compare=False)
+    # The other files that shape the policy's actions: name -> SHA-256.
+    files: Mapping[str, str] = field(default_factory=dict)
+    notices: tuple[Notice, ...] = ()
+
+
+@dataclass(frozen=True)
+class Setup:
+    task: TaskSetup
+    policies: Mapping[str, PolicySetup]

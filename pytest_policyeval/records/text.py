@@ -1,0 +1,57 @@
+"""How numbers and users' text are put into sentences, the same in gates and in reports."""
+
+import math
+import shlex
+from collections.abc import Sequence
+
+# Keeps 0.29 * 100 = 28.999999999999996 from being rounded outward to 28.
+_SLACK = 1e-9
+
+
+def percent(rate: float) -> str:
+    """A rate with as many decimals as it takes never to show 0% or 100% for something else."""
+    for decimals in range(1, 8):
+        shown = round(rate * 100, decimals)
+        if 0 < shown < 100:
+            break
+    return f"{shown:.{decimals}f}".rstrip("0").rstrip(".") + "%"
+
+
+def _outward(low: float, high: float) -> tuple[int, int]:
+    return math.floor(low * 100 + _SLACK), math.ceil(high * 100 - _SLACK)
+
+
+def likely(low: float, high: float) -> str:
+    """An interval of rates, rounded outward to whole percent."""
+    return "{} to {}%".format(*_outward(low, high))
+
+
+def points(difference: float, low: float, high: float) -> str:
+    """A difference of rates with its interval, rounded outward, in percentage points."""
+    shown = f"{difference * 100:+.3g}" if difference else "0"
+    ends = (f"{end:+d}" if end else "0" for end in _outward(low, high))
+    return "{} points, likely {} to {}".format(shown, *ends)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def episode_list(numbers: Sequence[int], shown: int = 8) -> str:
+    more = f" and {len(numbers) - shown:,} more" if len(numbers) > shown else ""
+    return f"episode{'' if len(numbers) == 1 else 's'} {', '.join(map(str, numbers[:shown]))}{more}"
+
+
+def printable(text: str) -> str:
+    """Users' text on one line, with control characters spelled out."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def command_line(words: Sequence[str]) -> str:
+    """A command for a POSIX shell."""
+    return " ".join(shlex.quote(word) if word.isprintable() else _escaped(word) for word in words)
+
+
+def _escaped(word: str) -> str:
+    octets = word.encode(errors="surrogateescape")
+    return "$'" + "".join(chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\{b:03o}" for b in octets) + "'"
