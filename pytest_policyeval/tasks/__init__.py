@@ -1,0 +1,1 @@
+"""The kinds of task, and the simulations under them."""

@@ -1,0 +1,195 @@
+"""One batch on `mujoco.batch`, with every field that has been read kept current."""
+
+import copy
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import mujoco
+import numpy as np
+from mujoco.batch import DATA_FIELDS, Batch
+
+from ..records.errors import PolicyEvalError
+from .mujoco_health import warning_text
+from .trees import Array, Mask
+
+_NONE, _VEL, _ACC = (int(getattr(mujoco.mjtStage, f"mjSTAGE_{name}")) for name in ("NONE", "VEL", "ACC"))
+_SENSOR = mujoco.mjtSensor
+
+# Fields that follow from positions and velocities alone, so that the constraint solver need not run for them.
+_KINEMATIC = (
+    *("xpos", "xquat", "xmat", "xipos", "xiquat", "ximat", "xanchor", "xaxis", "geom_x", "site_x", "cam_x", "light_x"),
+    *("subtree_", "cvel", "cdof", "cinert", "qfrc_bias", "qfrc_passive", "ncon"),
+    *("ten_length", "ten_velocity", "actuator_length", "actuator_velocity"),
+)
+
+
+def _energy(model: Any, data: Any) -> None:
+    mujoco.mj_energyPos(model, data)
+    mujoco.mj_energyVel(model, data)
+
+
+# MuJoCo leaves these at zero unless the model has one of the sensors. Field -> (what computes it, the sensors).
+_ON_DEMAND: dict[str, tuple[Callable[[Any, Any], None], tuple[Any, ...]]] = {
+    **dict.fromkeys(
+        ("cacc", "cfrc_int", "cfrc_ext"),
+        (mujoco.mj_rnePostConstraint, (_SENSOR.mjSENS_ACCELEROMETER, _SENSOR.mjSENS_FORCE, _SENSOR.mjSENS_TORQUE)),
+    ),
+    **dict.fromkeys(
+        ("subtree_linvel", "subtree_angmom"),
+        (mujoco.mj_subtreeVel, (_SENSOR.mjSENS_SUBTREELINVEL, _SENSOR.mjSENS_SUBTREEANGMOM)),
+    ),
+    "energy": (_energy, ()),
+    "qfrc_inverse": (mujoco.mj_inverse, ()),
+}
+
+
+class CpuEngine:
+    """Writes are found by comparing with what was last computed from, since a task holds plain arrays."""
+
+    def __init__(self, model: Any, width: int, threads: int, keyframe: int) -> None:
+        self._model = model
+        # Without persistence, a field that a call did not compute holds another row's value.
+        self._batch = Batch(model, width, min(threads, width), persistent=True)
+        self._batch.reset(keyframe=keyframe, stage=_NONE)
+        self.state: Array = self._batch.state
+        self.width = width
+        self._ids: Array | None = None
+        self._inputs: dict[str, Array] = {}
+        self._outputs: dict[str, Array] = {}
+        # Model field -> (its values, those that the constants were last derived from).
+        self._parameters: dict[str, tuple[Array, Array]] = {}
+        self._on_demand: dict[str, Array] = {}
+        self._stage = _NONE
+        self._computed_from = b""
+        self._ended: dict[int, tuple[Array, dict[str, Array]]] = {}
+
+    def field(self, name: str) -> Array:
+        """A data or model field with a leading batch axis."""
+        if name not in self._inputs and name not in self._outputs:
+            (self._bind if name in DATA_FIELDS else self._expand)(name)
+        if name in self._inputs:
+            if name in self._parameters:
+                self._apply_model_writes()
+            return self._inputs[name]
+        self.refresh()
+        return self._outputs[name]
+
+    def select(self, live: Mask) -> None:
+        """From now on, compute only these rows."""
+        self._ids = None if live.all() else np.flatnonzero(live).astype(np.int32)
+
+    def refresh(self) -> None:
+        """Bring the constants and the outputs up to date with what the task has written."""
+        self._apply_model_writes()
+        if self._stage != _NONE and self._computed_from != self.state.tobytes():
+            self._batch.forward(self._ids, stage=self._stage)
+            self._computed()
+
+    def step(self, count: int) -> None:
+        self._apply_model_writes()
+        self._batch.step(self._ids, count, stage=self._stage)
+        if self._stage != _NONE:
+            self._computed()
+
+    def problems(self, live: Mask) -> dict[int, str]:
+        counts = self._batch.warning[:, :, 1]
+        if not counts.any():
+            return {}
+        return {int(row): warning_text(counts[row]) for row in np.flatnonzero(counts.any(axis=1) & live)}
+
+    def end(self, row: int) -> None:
+        """Keep the row as it is now: the task goes on writing to the whole batch."""
+        parameters = {name: values[row].copy() for name, (values, _) in self._parameters.items()}
+        self._ended[row] = (self.state[row].copy(), parameters)
+
+    def ended_data(self, row: int) -> Any:
+        """An `MjData` of the row's ending step, with every field computed."""
+        state, parameters = self._ended[row]
+        model = copy.copy(self._model) if parameters else self._model
+        for name, value in parameters.items():
+            owner, attribute = (model.opt, name[4:]) if name.startswith("opt.") else (model, name)
+            setattr(owner, attribute, value)
+        data = mujoco.MjData(model)
+        if any(not np.array_equal(value, _shared(self._model, name)) for name, value in parameters.items()):
+            mujoco.mj_setConst(model, data)
+        mujoco.mj_setState(model, data, state, mujoco.mjtState.mjSTATE_INTEGRATION)
+        mujoco.mj_forward(model, data)
+        for compute in (mujoco.mj_rnePostConstraint, mujoco.mj_subtreeVel, _energy):
+            compute(model, data)
+        return data
+
+    def row_bytes(self, row: int) -> bytes:
+        """The row's state, and the model fields in which it differs from the task's model."""
+        own = [
+            values[row].tobytes()
+            for name, (values, _) in sorted(self._parameters.items())
+            if not np.array_equal(values[row], _shared(self._model, name))
+        ]
+        return b"".join([self.state[row].tobytes(), *own])
+
+    def _bind(self, name: str) -> None:
+        values = self._batch.bind(name)
+        if values.flags.writeable:
+            self._inputs[name] = values
+            return
+        if name in _ON_DEMAND and not self._has_sensor(_ON_DEMAND[name][1]):
+            self._on_demand[name] = np.zeros_like(values)
+            values = self._on_demand[name].view()
+            values.flags.writeable = False
+        self._outputs[name] = values
+        kinematic = name.startswith(_KINEMATIC) or (name == "sensordata" and _ACC not in self._model.sensor_needstage)
+        self._stage = max(self._stage, _VEL if kinematic else _ACC)
+        self._computed_from = b""
+
+    def _has_sensor(self, kinds: tuple[Any, ...]) -> bool:
+        model = self._model
+        if model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_SENSOR):
+            return False
+        every_step = (model.sensor_delay == 0) & (model.sensor_interval[:, 0] == 0)
+        return bool(np.isin(model.sensor_type[every_step], [int(kind) for kind in kinds]).any())
+
+    def _expand(self, name: str) -> None:
+        shared = _shared(self._model, name)
+        structural = shared.dtype.kind in "iu" and name.endswith(("adr", "num", "id", "type")) and "contype" not in name
+        if structural or name == "opt.timestep":
+            self._inputs[name] = np.broadcast_to(shared, (self.width, *shared.shape))
+            return
+        if name == "bvh_aabb":
+            raise PolicyEvalError("bvh_aabb follows from the geoms. Write their sizes and positions instead.")
+        values = self._inputs[name] = self._batch.expand(name)
+        self._parameters[name] = (values, values.copy())
+
+    def _apply_model_writes(self) -> None:
+        written = [pair for pair in self._parameters.values() if pair[0].tobytes() != pair[1].tobytes()]
+        if not written:
+            return
+        # Only the rows that changed: deriving constants again may move their last bit.
+        changed = np.logical_or.reduce([(new != old).reshape(self.width, -1).any(axis=1) for new, old in written])
+        changed[list(self._ended)] = False
+        self._batch.set_const(changed)
+        for values, applied in self._parameters.values():
+            applied[...] = values
+        self._computed_from = b""
+
+    def _computed(self) -> None:
+        self._computed_from = self.state.tobytes()
+        if not self._on_demand:
+            return
+        model, data = self._scratch
+        for row in range(self.width) if self._ids is None else self._ids:
+            if self._parameters:
+                self._batch.get_model(row, model)
+            self._batch.get_data(row, data)
+            for compute in dict.fromkeys(_ON_DEMAND[name][0] for name in self._on_demand):
+                compute(model, data)
+            for name, values in self._on_demand.items():
+                values[row] = getattr(data, name)
+
+    @cached_property
+    def _scratch(self) -> tuple[Any, Any]:
+        return copy.copy(self._model), mujoco.MjData(self._model)
+
+
+def _shared(model: Any, name: str) -> Array:
+    return np.asarray(getattr(model.opt, name[4:]) if name.startswith("opt.") else getattr(model, name))

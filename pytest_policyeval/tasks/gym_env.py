@@ -1,0 +1,171 @@
+"""One Gymnasium environment, through one episode."""
+
+import copy
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from ..records.errors import PolicyEvalError
+from ..records.rows import CUT_SHORT, TIME_LIMIT
+from .generators import seed_globals
+from .gym_task import GymTask
+from .simulation import Evidence, check_ending_name, named_values
+from .trees import Array, Tree
+
+TERMINATED = "terminated"
+_NUMBER = (int, float, np.number, np.bool_)
+
+
+def make_env(task: GymTask, split: str | None) -> Any:
+    keywords = {**task._env_kwargs, **({} if split is None else task._splits[split])}
+    if isinstance(task._env, str):
+        if task._max_steps is not None:
+            keywords["max_episode_steps"] = task._max_steps
+        env = gymnasium.make(task._env, **{"disable_env_checker": True, **keywords})
+    else:
+        env = task._env(**keywords)
+    if not isinstance(env, gymnasium.Env):
+        raise PolicyEvalError(
+            f"GymTask's function returned a {type(env).__name__}. It must return a single gymnasium.Env, "
+            "not a vector environment or one from the old gym package."
+        )
+    return env
+
+
+def wrappers(env: Any) -> list[Any]:
+    """The outermost first."""
+    return [env, *wrappers(env.env)] if isinstance(env, gymnasium.Wrapper) else []
+
+
+def own_time_limit(env: Any) -> int | None:
+    limits = [each._max_episode_steps for each in wrappers(env) if isinstance(each, gymnasium.wrappers.TimeLimit)]
+    return min(limits, default=None)
+
+
+def mujoco_data(core: Any) -> Any:
+    """The environment's `MjData`, under whatever name it keeps it, or None."""
+    mujoco = sys.modules.get("mujoco")
+    if mujoco is None:
+        return None
+    candidates = [getattr(core, "data", None), *vars(core).values()]
+    return next((value for value in candidates if isinstance(value, mujoco.MjData)), None)
+
+
+class GymEpisode:
+    def __init__(self, task: GymTask, env: Any, seed: int, max_steps: int | None) -> None:
+        self._task = task
+        self._env = env
+        self._core = core = env.unwrapped
+        self._max_steps = max_steps
+        self._history: list[dict[str, Any]] = []
+        self._conditions = {TERMINATED: None}
+        self._info: Mapping[str, Any] = {}
+        self._tried_to_reset = False
+        if (stale := mujoco_data(core)) is not None:
+            stale.warning.number[:] = 0
+        seed_globals(seed)
+        if task._reset is not None:
+            task._reset(core, seed)
+        self._own_reset = vars(core).get("reset")
+        self._real_reset = core.reset
+        core.reset = self._first_reset
+        started = env.reset(seed=seed)
+        if not (isinstance(started, tuple) and len(started) == 2 and isinstance(started[1], Mapping)):
+            raise PolicyEvalError("the environment's reset() must return (observation, info), as Gymnasium's do.")
+        self._started = vars(self).get("_started", started)
+        self.observation: Tree = started[0]
+        # An environment that resets itself as it ends would hide its last state from the rules.
+        core.reset = self._refuse_reset
+        self._data = mujoco_data(core)
+        self.warnings: Array | None = None if self._data is None else self._data.warning.number
+
+    def _first_reset(self, *args: Any, **kwargs: Any) -> Any:
+        self._started = self._real_reset(*args, **kwargs)
+        return self._started
+
+    def _refuse_reset(self, *args: Any, **kwargs: Any) -> Any:
+        self._tried_to_reset = True
+        return copy.deepcopy(self._started)
+
+    def step(self, action: Tree) -> tuple[Any, tuple[str, ...]]:
+        """The reward, and the conditions that ended the episode, if any."""
+        self.observation, reward, terminated, truncated, info = self._env.step(action)
+        if self._tried_to_reset:
+            info = info.get("final_info", info)
+        self._info = info
+        numbers = {
+            key: value.item() if type(value) is np.ndarray else value
+            for key, value in info.items()
+            if isinstance(value, _NUMBER) or (type(value) is np.ndarray and not value.ndim)
+        }
+        if self._task._signals is not None:
+            for name, value in named_values(self._task._signals(self._core, info), "signals").items():
+                numbers[name] = np.array(value)
+        self._history.append(numbers)
+        held = () if self._task._endings is None else self._named_endings(info)
+        if terminated:
+            held += (TERMINATED,)
+        if len(self._history) == self._max_steps:
+            held += (TIME_LIMIT,)
+        elif truncated:
+            held += (TIME_LIMIT if self._max_steps is None else CUT_SHORT,)
+        if self._tried_to_reset and not held:
+            raise PolicyEvalError(
+                "the environment called its own reset() in the middle of an episode. "
+                "Let it return terminated or truncated instead."
+            )
+        return reward, held
+
+    def _named_endings(self, info: Mapping[str, Any]) -> tuple[str, ...]:
+        assert self._task._endings is not None
+        values = named_values(self._task._endings(self._core, info), "endings")
+        for name, value in values.items():
+            if name not in self._conditions:
+                check_ending_name(name)
+                self._conditions[name] = None
+            if np.shape(value) != () or value not in (0, 1):
+                raise PolicyEvalError(f"endings()[{name!r}] must be True or False, not {value!r}. Write a comparison.")
+        return tuple(name for name, value in values.items() if value)
+
+    def state(self) -> bytes:
+        data = self._data
+        return b"" if data is None else b"".join(part.tobytes() for part in (data.qpos, data.qvel, data.mocap_pos))
+
+    def end(self) -> None:
+        # Environments may share one dict, or arrays in it, and the others are still running.
+        self._info = {
+            key: value.copy() if isinstance(value, np.ndarray) else value for key, value in self._info.items()
+        }
+        del self._core.reset
+        if self._own_reset is not None:
+            self._core.reset = self._own_reset
+
+    def evidence(self) -> Evidence:
+        return Evidence(
+            conditions=self._conditions,
+            signals=lambda: {name: None for numbers in self._history for name in numbers},
+            trace=self._trace,
+            info=self._info,
+            mj_data=None if self._data is None else self._ended_data,
+        )
+
+    def _trace(self, name: str) -> Array:
+        present = [numbers[name] for numbers in self._history if name in numbers]
+        if not present:
+            raise KeyError(name)
+        if len(present) == len(self._history):
+            return np.array(present)
+        gap = np.full(np.shape(present[0]), np.nan)
+        return np.array([numbers.get(name, gap) for numbers in self._history], float)
+
+    def _ended_data(self) -> Any:
+        import mujoco
+
+        data = copy.copy(self._data)
+        # After a step, positions and sensors describe the substep before.
+        for compute in (mujoco.mj_forward, mujoco.mj_rnePostConstraint, mujoco.mj_subtreeVel):
+            compute(self._data.model, data)
+        return data

@@ -1,0 +1,160 @@
+"""A batch of Gymnasium environments."""
+
+import dataclasses
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from ..records.errors import PolicyEvalError
+from ..records.limits import MAX_STEPS
+from ..records.setup import TaskSetup
+from .actions import ActionSpace, Continuous, Discrete, Named
+from .generators import seed_globals
+from .gym_env import GymEpisode, make_env, mujoco_data, own_time_limit, wrappers
+from .gym_task import GymTask
+from .mujoco_health import model_sha256, warning_text
+from .simulation import Evidence, Parts, Step
+from .trees import Mask, Tree, map_leaves, stack, take
+
+# These environments keep nothing across a reset. Any other is made anew for each batch, because what it carried over
+# would depend on which batches its worker happened to run before.
+_RESET_COMPLETELY = ("gymnasium.envs.mujoco.", "gymnasium.envs.classic_control.")
+_PASSIVE_WRAPPERS = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "Monitor", "RecordEpisodeStatistics")
+_BASES = ("builtins", "typing", "abc", "gymnasium.core", "gymnasium.utils", "gymnasium.envs.mujoco.mujoco_env")
+_NOT_SETTINGS = ("render_", "_ezpickle", "_np_random", "_saved_kwargs", "width", "height", "camera_")
+_MAX_STEPS_WITHOUT_LIMIT = MAX_STEPS // 10
+
+
+class GymSimulation:
+    def __init__(self, task: GymTask, width: int, split: str | None) -> None:
+        self._split = split
+        self._task = task
+        self._width = width
+        self._envs: list[Any] = []
+        env = make_env(task, split)
+        try:
+            core = env.unwrapped
+            self.actions = _action_space(env.action_space)
+            self._max_steps = task._max_steps or own_time_limit(env)
+            self._reusable = (
+                isinstance(task._env, str)
+                and type(core).__module__.startswith(_RESET_COMPLETELY)
+                and not (env.spec and env.spec.additional_wrappers)
+                and not (task._reset or task._signals or task._endings)
+            )
+            dt = task._dt or getattr(core, "dt", None)
+            data = mujoco_data(core)
+            self.parts = _parts(task, env, self._max_steps, None if data is None else data.model)
+            self.setup = TaskSetup(
+                source=task._env
+                if isinstance(task._env, str)
+                else f"{type(core).__module__}.{type(core).__qualname__}",
+                engine="gymnasium",
+                dt=float(dt) if isinstance(dt, numbers.Real) else None,
+                max_steps=self._max_steps,
+                model_sha256=None if data is None else model_sha256(data.model),
+            )
+        finally:
+            env.close()
+
+    def reset(self, seeds: Sequence[int], live: Mask) -> Step:
+        if not self._reusable:
+            self.close()
+        count = int(live.sum())
+        for seed in seeds[len(self._envs) : count]:
+            seed_globals(seed)
+            self._envs.append(make_env(self._task, self._split))
+        if len({id(env.unwrapped) for env in self._envs}) < len(self._envs):
+            raise PolicyEvalError("GymTask's function returned the same environment twice. It must make a new one.")
+        self._steps = 0
+        self._episodes = []
+        self._observations = []
+        for env, seed in zip(self._envs[:count], seeds, strict=False):
+            self._episodes.append(GymEpisode(self._task, env, seed, self._max_steps))
+            self._observations.append(_kept(self._episodes[-1].observation))
+        self._observations += [self._observations[0]] * (self._width - count)
+        return Step(stack(self._observations), np.zeros(self._width), {}, self._problems(range(count)))
+
+    def step(self, action: Tree, live: Mask) -> Step:
+        self._steps += 1
+        if self._max_steps is None and self._steps > _MAX_STEPS_WITHOUT_LIMIT:
+            raise PolicyEvalError(
+                f"an episode has not ended after {_MAX_STEPS_WITHOUT_LIMIT:,} steps. Give GymTask a max_steps."
+            )
+        rewards = np.zeros(self._width)
+        endings = {}
+        rows = live.nonzero()[0].tolist()
+        plain = type(action) is np.ndarray
+        for row in rows:
+            episode = self._episodes[row]
+            reward, held = episode.step(action[row] if plain else take(action, row))
+            rewards[row] = reward.item() if type(reward) is np.ndarray else reward
+            self._observations[row] = _kept(episode.observation)
+            if held:
+                endings[row] = held
+        return Step(stack(self._observations), rewards, endings, self._problems(rows))
+
+    def _problems(self, rows: Sequence[int]) -> dict[int, str]:
+        counters = ((row, self._episodes[row].warnings) for row in rows)
+        return {row: warning_text(counts) for row, counts in counters if counts is not None and any(counts.tolist())}
+
+    def state(self, row: int) -> bytes:
+        return self._episodes[row].state()
+
+    def end(self, row: int) -> None:
+        self._episodes[row].end()
+
+    def evidence(self, row: int) -> Evidence:
+        return self._episodes[row].evidence()
+
+    def close(self) -> None:
+        while self._envs:
+            self._envs.pop().close()
+
+
+def _parts(task: GymTask, env: Any, max_steps: int | None, model: Any) -> Parts:
+    """Read off the environment, so that it does not matter by what call it was made."""
+    core = env.unwrapped
+    layers = [each for each in wrappers(env) if type(each).__name__ not in _PASSIVE_WRAPPERS]
+    classes = [cls for each in (*layers, core) for cls in type(each).__mro__ if not cls.__module__.startswith(_BASES)]
+    parameters = {
+        name: value
+        for each in (core, *layers)
+        for name, value in vars(each).items()
+        if _is_setting(value) and not name.startswith(_NOT_SETTINGS)
+    }
+    parameters |= {"max_steps": max_steps, "observations": str(env.observation_space), "actions": str(env.action_space)}
+    return Parts([*classes, *filter(None, (task._reset, task._endings))], parameters, model)
+
+
+def _is_setting(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_setting, value))
+    return isinstance(value, numbers.Number | str | np.ndarray) or dataclasses.is_dataclass(value)
+
+
+def _kept(observation: Tree) -> Tree:
+    """A copy: environments may write every observation into one shared buffer."""
+    if type(observation) is np.ndarray:
+        return observation.copy()
+    return map_leaves(lambda leaf: leaf if isinstance(leaf, str) else np.array(leaf), observation)
+
+
+def _action_space(space: Any) -> ActionSpace:
+    if isinstance(space, spaces.Box):
+        return (Continuous if space.low.dtype.kind == "f" else Discrete)(space.low, space.high)
+    if isinstance(space, spaces.Discrete):
+        return Discrete(np.asarray(space.start), np.asarray(space.start + space.n - 1))
+    if isinstance(space, spaces.MultiDiscrete):
+        return Discrete(space.start, space.start + space.nvec - 1)
+    if isinstance(space, spaces.MultiBinary):
+        return Discrete(np.zeros(space.shape, np.int8), np.ones(space.shape, np.int8))
+    if isinstance(space, spaces.Dict):
+        return Named({key: _action_space(part) for key, part in space.spaces.items()})
+    raise PolicyEvalError(
+        f"the action space {space} is not supported. Wrap the environment so that it takes a Box, Discrete, "
+        "MultiDiscrete, MultiBinary or a Dict of these."
+    )

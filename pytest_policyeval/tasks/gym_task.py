@@ -1,0 +1,69 @@
+"""An existing Gymnasium environment as a task."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..records.errors import PolicyEvalError, import_extra
+from ..records.limits import MAX_STEPS, seconds, whole_number
+from .simulation import Simulation, Task
+
+Callback = Callable[[Any, Mapping[str, Any]], Mapping[str, Any]]
+
+
+class GymTask(Task):
+    """Episodes of a Gymnasium environment, one environment for each row of the batch.
+
+    Args:
+        env: an id, or a function that makes a new environment.
+        env_kwargs: keywords for `gymnasium.make`, or for that function.
+        signals: `signals(env, info)` -> name to value, after each step. Numbers in `info` are signals already.
+        endings: `endings(env, info)` -> name to boolean: conditions that end an episode, besides `terminated`.
+        reset: `reset(env, seed)`, called before `env.reset(seed=seed)`, for an environment that ignores its seed.
+        splits: split name -> the `env_kwargs` that differ in it.
+        max_steps: the time limit, in place of the environment's own.
+        dt: seconds for each step, where the environment has no `dt`.
+
+    The callbacks get the unwrapped environment.
+    """
+
+    def __init__(
+        self,
+        env: str | Callable[..., Any],
+        *,
+        env_kwargs: Mapping[str, Any] | None = None,
+        signals: Callback | None = None,
+        endings: Callback | None = None,
+        reset: Callable[[Any, int], object] | None = None,
+        splits: Mapping[str, Mapping[str, Any]] | None = None,
+        max_steps: int | None = None,
+        dt: float | None = None,
+    ) -> None:
+        if not (isinstance(env, str) or callable(env)):
+            raise PolicyEvalError(
+                f"GymTask takes an id or a function that makes an environment, not a {type(env).__name__}: "
+                "each episode needs its own. Write GymTask(lambda: MyEnv())."
+            )
+        for name, callback in (("signals", signals), ("endings", endings), ("reset", reset)):
+            if callback is not None and not callable(callback):
+                raise PolicyEvalError(f"GymTask's {name} must be a function, not a {type(callback).__name__}.")
+        if splits is not None and not (
+            isinstance(splits, Mapping) and all(isinstance(v, Mapping) for v in splits.values())
+        ):
+            raise PolicyEvalError(f"GymTask's splits must be a dict of split name to env_kwargs, not {splits!r}.")
+        name = env.rpartition(":")[2] if isinstance(env, str) else getattr(getattr(env, "func", env), "__name__", "env")
+        self.name = "env" if name == "<lambda>" else name
+        self._env = env
+        self._env_kwargs = dict(env_kwargs or {})
+        self._splits = dict(splits or {})
+        self.splits = tuple(self._splits)
+        self._signals = signals
+        self._endings = endings
+        self._reset = reset
+        self._max_steps = None if max_steps is None else whole_number(max_steps, "max_steps", 1, MAX_STEPS)
+        self._dt = None if dt is None else seconds(dt, "dt")
+
+    def _simulation(self, width: int, threads: int, split: str | None) -> Simulation:
+        import_extra("gymnasium", "gymnasium")
+        from .gym_simulation import GymSimulation
+
+        return GymSimulation(self, width, split)

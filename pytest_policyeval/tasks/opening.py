@@ -1,0 +1,31 @@
+"""From what a user gives as a task to a simulation of it."""
+
+from ..records.errors import PolicyEvalError, blaming, choices
+from .gym_task import GymTask
+from .mujoco_health import no_log_file
+from .simulation import Simulation, Task
+
+
+def open_simulation(task: Task, width: int, threads: int, split: str | None = None) -> Simulation:
+    # An environment that is the first to import MuJoCo would do so with the log file on.
+    import mujoco  # noqa: F401
+
+    from .generators import seeded_globals
+
+    if split is not None and split not in task.splits:
+        raise PolicyEvalError(f"the task {task.name} has no split {split!r}. It has: {choices(task.splits)}.")
+    with blaming(f"the task {task.name} could not be built"), seeded_globals(0), no_log_file():
+        return task._simulation(width, threads, split)
+
+
+def as_task(value: object) -> Task:
+    if isinstance(value, Task):
+        return value
+    if isinstance(value, str) and value:
+        return GymTask(value)
+    if isinstance(value, type) and issubclass(value, Task):
+        raise PolicyEvalError(f"task is the class {value.__name__}. Give an instance: {value.__name__}().")
+    raise PolicyEvalError(
+        f"task must be a MujocoTask, a GymTask or a Gymnasium id, not {value!r}. "
+        "For an environment of your own, write GymTask(lambda: MyEnv())."
+    )

@@ -1,0 +1,117 @@
+"""`sim`: what a MujocoTask's methods are handed."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import array_api_compat.numpy
+import numpy as np
+from mujoco.batch import DATA_FIELDS, MODEL_FIELDS
+
+from ..records.errors import PolicyEvalError
+from .cpu_engine import CpuEngine
+from .episode_rng import EpisodeRng
+from .mujoco_model import Places, did_you_mean
+from .trees import Array
+
+_FIELDS = DATA_FIELDS | MODEL_FIELDS
+_KINDS = frozenset(
+    ("actuator", "body", "camera", "equality", "geom", "joint", "light", "material", "pair", "sensor", "site", "tendon")
+)
+
+
+class _Fields:
+    """Attributes are arrays. Assigning to one writes into it, as it does on an `MjData`."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise NotImplementedError
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        target = getattr(self, name)
+        if not isinstance(target, np.ndarray) or not target.flags.writeable:
+            raise PolicyEvalError(
+                f"{name} is computed or fixed, and cannot be written. "
+                "Write state (qpos, qvel, ctrl, mocap_pos) or a model parameter (body_mass, geom_friction)."
+            )
+        # body.mass = sim.rng.uniform(1, 2) means one mass for each episode.
+        if np.ndim(value) == 1 and target.shape == (len(value), 1):
+            value = np.asarray(value)[:, None]
+        target[...] = value
+
+
+class Sim(_Fields):
+    """A batch of simulations, with the fields and named views of `MjData` and `MjModel` behind a batch axis.
+
+    Whatever is read is that row's own, and current. The arrays are live: copy one to keep its present value.
+    """
+
+    #: Rows in the batch.
+    batch: int
+    #: Seconds for each action.
+    dt: float
+    #: Actions that have been simulated: 0 in `reset` and the first `act`, 1 in the first `endings`.
+    step: int
+    split: str | None
+    rng: EpisodeRng
+    #: The Array API namespace of the arrays.
+    xp: Any
+    _engine: CpuEngine
+    _places: Places
+    _model: Any
+    _lent_model: bool
+
+    def __init__(
+        self, model: Any, places: Places, engine: CpuEngine, seeds: Sequence[int], dt: float, split: str | None
+    ) -> None:
+        vars(self).update(
+            batch=len(seeds), dt=dt, step=0, split=split, rng=EpisodeRng(seeds), xp=array_api_compat.numpy
+        )
+        vars(self).update(_engine=engine, _places=places, _model=model, _lent_model=False)
+
+    @property
+    def model(self) -> Any:
+        """The `MjModel` that all episodes start from. It is for reading."""
+        vars(self)["_lent_model"] = True
+        return self._model
+
+    @property
+    def opt(self) -> Any:
+        """Each episode's physics options, as in `sim.opt.gravity`."""
+        return _Options(self._engine)
+
+    def asarray(self, values: Any, dtype: Any = None) -> Array:
+        """Constants as an array of the kind that `sim`'s fields are."""
+        return np.asarray(values, dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _FIELDS:
+            return self._engine.field(name)
+        if name in _KINDS:
+            return partial(_Named, self._engine, self._places, name)
+        raise AttributeError(f"sim has no field {name!r}{did_you_mean(name, [*_FIELDS, *_KINDS, *vars(self)])}")
+
+
+class _Options(_Fields):
+    def __init__(self, engine: CpuEngine) -> None:
+        vars(self)["_engine"] = engine
+
+    def __getattr__(self, name: str) -> Any:
+        if f"opt.{name}" not in MODEL_FIELDS:
+            options = [field[4:] for field in MODEL_FIELDS if field.startswith("opt.")]
+            raise AttributeError(f"sim.opt has no field {name!r}{did_you_mean(name, options)}")
+        return self._engine.field(f"opt.{name}")
+
+
+class _Named(_Fields):
+    def __init__(self, engine: CpuEngine, places: Places, kind: str, key: str | int) -> None:
+        vars(self)["_where"] = (engine, places, kind, key)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        engine, places, kind, key = self._where
+        field, start, part = places.find(kind, key, name)
+        if field is None:
+            return np.empty((engine.width, *part.shape)) if isinstance(part, np.ndarray) else part
+        flat = engine.field(field).reshape(engine.width, -1)
+        return flat[:, start : start + part.size].reshape(engine.width, *part.shape)

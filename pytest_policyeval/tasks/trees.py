@@ -1,0 +1,68 @@
+"""Observations and actions are trees: an array, or a dict or tuple of trees. Text is an array of objects."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tree: TypeAlias = Any
+Array: TypeAlias = NDArray[Any]
+Mask: TypeAlias = NDArray[np.bool_]
+
+
+def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    if type(tree) is np.ndarray:
+        return function(tree, *others)
+    if isinstance(tree, Mapping):
+        return {key: map_leaves(function, tree[key], *(other[key] for other in others)) for key in tree}
+    if isinstance(tree, tuple):
+        return tuple(map_leaves(function, *parts) for parts in zip(tree, *others, strict=True))
+    return function(tree, *others)
+
+
+def leaves(tree: Tree) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, tree)
+    return found
+
+
+def stack(rows: list[Tree]) -> Tree:
+    """One tree with a leading batch axis, from a tree for each row."""
+    if type(rows[0]) is np.ndarray:
+        return np.array(rows)
+    return map_leaves(lambda *parts: np.array(parts, dtype=object if isinstance(parts[0], str) else None), *rows)
+
+
+def as_batch(tree: Tree) -> Tree:
+    """Arrays in place of lists. A list of strings becomes text."""
+
+    def convert(leaf: Any) -> Array:
+        array = np.asarray(leaf)
+        return array.astype(object) if array.dtype.kind == "U" else array
+
+    return map_leaves(convert, tree)
+
+
+def take(tree: Tree, row: int | slice) -> Tree:
+    return map_leaves(lambda leaf: leaf[row], tree)
+
+
+def non_finite_rows(tree: Tree) -> Mask | None:
+    """The rows that hold a NaN or an infinity; None in the usual case that no row does."""
+    found = None
+    for leaf in leaves(tree):
+        if leaf.dtype.kind == "f" and not (finite := np.isfinite(leaf)).all():
+            rows = ~finite.reshape(len(leaf), -1).all(axis=1)
+            found = rows if found is None else found | rows
+    return found
+
+
+def row_bytes(tree: Tree, row: int) -> bytes:
+    return b"".join(
+        repr(leaf[row]).encode() if leaf.dtype == object else leaf[row : row + 1].tobytes() for leaf in leaves(tree)
+    )
+
+
+def shapes(tree: Tree) -> str:
+    return str(map_leaves(np.shape, tree))
