@@ -1,0 +1,1 @@
+"""References to checkpoints, their loaders, and the driver that calls a policy."""

@@ -1,0 +1,73 @@
+"""A reference to a policy, with the options for loading it."""
+
+import os
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any
+
+from ..records.errors import PolicyEvalError, choices
+from ..records.limits import MAX_STEPS, whole_number
+
+_OPTIONS = ("weights", "load", "normalize", "chunk")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A policy and how to load it. On the command line: `run.ckpt,weights=ema,chunk=8`.
+
+    Args:
+        reference: a file, a folder, `RUN:best`, `RUN:latest`, `module:attribute`, `ws://host:port`, `noop`,
+            `random`, or the policy itself.
+        weights: `"raw"`, or `"ema"` for the averaged weights.
+        load: `load(file) -> policy`, or its `module:attribute`, in place of the marker's.
+        normalize: `"auto"` finds the observation statistics saved beside the file; a path names them; `"none"`
+            says that there are none.
+        chunk: how many steps to run of each `(batch, horizon, dim)` answer.
+    """
+
+    reference: Any
+    _: KW_ONLY
+    weights: str = "raw"
+    load: Callable[..., Any] | str | None = None
+    normalize: str | os.PathLike[str] = "auto"
+    chunk: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.weights not in ("raw", "ema"):
+            raise PolicyEvalError(f"weights must be raw or ema, not {self.weights!r}.")
+        if self.chunk is not None:
+            whole_number(self.chunk, "chunk", 1, MAX_STEPS)
+        if not isinstance(self.normalize, str | os.PathLike) or not self.normalize:
+            raise PolicyEvalError(f"normalize must be 'auto', 'none' or a path, not {self.normalize!r}.")
+        if not (self.load is None or callable(self.load) or isinstance(self.load, str)):
+            raise PolicyEvalError(f"load must be a function of a CheckpointFile, not {self.load!r}.")
+
+
+def parse_checkpoint(text: str, base: Path) -> Checkpoint:
+    """Read the command-line form. A file whose own name holds `,key=value` is taken whole."""
+    options: dict[str, Any] = {}
+    reference = text
+    while not os.path.exists(base / reference):
+        rest, comma, last = reference.rpartition(",")
+        key, equals, value = (part.strip() for part in last.partition("="))
+        if not (comma and equals):
+            break
+        if key not in _OPTIONS:
+            if "." in value or "/" in value:
+                break
+            raise PolicyEvalError(f"{text} has the unknown option {key!r}. The options are {choices(_OPTIONS)}.")
+        if key in options:
+            raise PolicyEvalError(f"{text} gives {key} twice. Give it once.")
+        options[key] = int(value) if key == "chunk" and value.isdecimal() and len(value) < 10 else value
+        reference = rest
+    if not reference.strip():
+        raise PolicyEvalError(f"{text!r} names no policy. If a variable should have, it is not set.")
+    return Checkpoint(reference, **options)
+
+
+def typed_options(checkpoint: Checkpoint) -> str:
+    """What follows the reference in the command-line form."""
+    default = Checkpoint(None)
+    given = {key: value for key in _OPTIONS if (value := getattr(checkpoint, key)) != getattr(default, key)}
+    return "".join(f",{key}={value}" for key, value in given.items() if not callable(value))

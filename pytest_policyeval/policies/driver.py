@@ -1,0 +1,169 @@
+"""Calling any policy in one way: numpy observations in, checked numpy actions out."""
+
+import inspect
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..records.errors import PolicyEvalError
+from ..tasks.actions import ActionSpace
+from ..tasks.simulation import Task
+from ..tasks.trees import Array, Mask, Tree, map_leaves, take
+from .per_episode import PerEpisode, RowPolicy, gather
+from .torch_policy import device_of, evaluating, modules_in, to_numpy, to_torch
+
+_CANNOT_SAMPLE = (
+    "it has no way to sample, so --policy-actions=sampled would report deterministic actions as sampled. "
+    "A policy of your own can take a deterministic keyword, or return a torch distribution."
+)
+
+
+class _Caller:
+    """A user's callable, whether it is for a batch or for one episode."""
+
+    def __init__(self, policy: Any, sampled: bool) -> None:
+        if not callable(policy):
+            raise PolicyEvalError(
+                f"a policy is a callable from observations to actions, not a {type(policy).__name__}."
+            )
+        self._policy = policy
+        self._sampled = sampled
+        self._device = device_of(policy) if isinstance(policy, torch.nn.Module) else None
+        function = policy if self._device is None else policy.forward
+        self._keywords = {"deterministic": not sampled} if "deterministic" in _parameters(function) else {}
+        self.modules = modules_in(policy)
+
+    def reset(self, seeds: Any) -> None:
+        reset = getattr(getattr(self._policy, "__self__", self._policy), "reset", None)
+        if reset is None:
+            return
+        first = next(iter(_parameters(reset).values()), None)
+        # An optional parameter of another name, such as rsl_rl's dones, means something else.
+        if first is None or first.kind in (first.VAR_POSITIONAL, first.VAR_KEYWORD):
+            reset()
+        elif first.name in ("seed", "seeds") and first.kind is first.KEYWORD_ONLY:
+            reset(**{first.name: seeds})
+        elif first.name in ("seed", "seeds") or first.default is first.empty:
+            reset(seeds)
+        else:
+            reset()
+
+    def __call__(self, observation: Tree) -> Tree:
+        given = map_leaves(_copied, observation) if self._device is None else to_torch(observation, self._device)
+        action = self._policy(given, **self._keywords)
+        if isinstance(action, torch.distributions.Distribution):
+            action = action.sample() if self._sampled else _most_likely(action)
+        elif self._sampled and not self._keywords:
+            raise PolicyEvalError(_CANNOT_SAMPLE)
+        return to_numpy(action)
+
+
+class _Batched(RowPolicy):
+    samples = True
+
+    def __init__(self, caller: _Caller) -> None:
+        self._caller = caller
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        self._caller.reset(np.array(seeds))
+
+    def act_on(self, observation: Tree, live: Mask) -> Tree:
+        return self._caller(observation)
+
+
+class _OneForEach(RowPolicy):
+    samples = True
+
+    def __init__(self, factory: Callable[[Task], Any], task: Task, enter: Callable[[Any], object]) -> None:
+        self._factory, self._task, self._enter = factory, task, enter
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        self._seeds = seeds
+        self._callers: dict[int, _Caller] = {}
+
+    def act_on(self, observation: Tree, live: Mask) -> Tree:
+        return gather(live, lambda row: self._caller(row)(map_leaves(_as_array, take(observation, row))))
+
+    def _caller(self, row: int) -> _Caller:
+        if row not in self._callers:
+            caller = _Caller(self._factory(self._task), not self.deterministic)
+            if hasattr(caller._policy, "reset") and any(c._policy is caller._policy for c in self._callers.values()):
+                raise PolicyEvalError("PerEpisode's function returned the same policy twice. It must make a new one.")
+            self._enter(evaluating(caller.modules))
+            caller.reset(self._seeds[row])
+            self._callers[row] = caller
+        return self._callers[row]
+
+
+class Driver:
+    def __init__(self, policy: Any, task: Task, space: ActionSpace, *, chunk: int | None, sampled: bool) -> None:
+        self._space = space
+        self._chunk = chunk
+        self._queue: deque[Tree] = deque()
+        self._stack = ExitStack()
+        self._modules: list[torch.nn.Module] = []
+        if isinstance(policy, PerEpisode):
+            policy = _OneForEach(policy._factory, task, self._stack.enter_context)
+        elif not isinstance(policy, RowPolicy):
+            caller = _Caller(policy, sampled)
+            policy, self._modules = _Batched(caller), caller.modules
+        if sampled and not policy.samples:
+            raise PolicyEvalError(_CANNOT_SAMPLE)
+        policy.deterministic = not sampled
+        self._policy: RowPolicy = policy
+
+    def running(self) -> AbstractContextManager[Any]:
+        """Wraps one batch."""
+        self._stack.enter_context(evaluating(self._modules))
+        return self._stack
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        self._queue.clear()
+        self._policy.reset(seeds)
+
+    def act(self, observation: Tree, live: Mask) -> Tree:
+        if self._chunk is None:
+            return self._space.accept(self._policy.act_on(observation, live), live)
+        if not self._queue:
+            # All rows start together and none restarts, so one queue serves the batch.
+            answer = map_leaves(self._whole_chunk, self._policy.act_on(observation, live))
+            self._queue.extend(map_leaves(lambda leaf, k=k: leaf[:, k], answer) for k in range(self._chunk))
+        return self._space.accept(self._queue.popleft(), live)
+
+    def _whole_chunk(self, leaf: Any) -> Array:
+        assert self._chunk is not None
+        if np.ndim(leaf) < 2 or leaf.shape[1] < self._chunk or (leaf.ndim == 2 and leaf.dtype.kind == "f"):
+            raise PolicyEvalError(
+                f"chunk={self._chunk} needs actions of shape (batch, {self._chunk} or more, dim), "
+                f"but the policy returned {np.shape(leaf)}."
+            )
+        return np.array(leaf)
+
+
+def _parameters(function: Any) -> dict[str, inspect.Parameter]:
+    try:
+        return dict(inspect.signature(function).parameters)
+    except (TypeError, ValueError):
+        return {}
+
+
+def _copied(leaf: Array) -> Any:
+    return leaf.tolist() if leaf.dtype == object else leaf.copy()
+
+
+def _as_array(leaf: Any) -> Array:
+    return np.asarray(leaf, object if isinstance(leaf, str) else None)
+
+
+def _most_likely(distribution: Any) -> Any:
+    """The mode; through a transform such as tanh, the transformed mode, as trainers act."""
+    if not isinstance(distribution, torch.distributions.TransformedDistribution):
+        return distribution.mode
+    action = _most_likely(distribution.base_dist)
+    for transform in distribution.transforms:
+        action = transform(action)
+    return action

@@ -1,0 +1,85 @@
+"""Running an exported torch module, which may be fixed at batch 1 and may keep hidden state in itself."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..tasks.generators import seeded_globals
+from ..tasks.trees import Mask, Tree, leaves, map_leaves, take
+from .per_episode import RowPolicy, gather
+from .torch_policy import to_numpy, to_torch
+
+
+class Exported(RowPolicy):
+    """Every batch runs on fresh copies, so no reset method has to be found, and no state outlives an episode."""
+
+    def __init__(self, module: Any, device: str) -> None:
+        self._saved = module
+        self._device = device
+        self._row_by_row: bool | None = None
+        self._seeds: Sequence[int] = ()
+        self._copies: dict[int | None, Any] = {}
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        self._seeds, self._copies = seeds, {}
+
+    def act_on(self, observation: Tree, live: Mask) -> Tree:
+        tensors = to_torch(observation, self._device)
+        # The profiling executor rewrites a graph after its first calls, and with it the last bits of its results.
+        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+            if self._row_by_row is None:
+                with seeded_globals(0):
+                    self._row_by_row = self._needs_single_rows(tensors, len(live))
+            if not self._row_by_row:
+                return to_numpy(self._copy(None)(tensors))
+            return gather(live, lambda row: take(to_numpy(self._copy(row)(take(tensors, slice(row, row + 1)))), 0))
+
+    def _copy(self, row: int | None) -> Any:
+        if row not in self._copies:
+            self._copies[row] = self._fresh()
+        return self._copies[row]
+
+    def _fresh(self) -> Any:
+        module = copy.deepcopy(self._saved)
+        for original, clone in zip(self._saved.parameters(), module.parameters(), strict=True):
+            clone.data = original.data
+        # An export holds whatever hidden state the module had at the time, which may be from mid-episode.
+        for name in _reset_methods(module):
+            getattr(module, name)()
+        return module
+
+    def _needs_single_rows(self, tensors: Tree, width: int) -> bool:
+        first = take(tensors, slice(0, 1))
+        module = self._fresh()
+        before = [buffer.clone() for buffer in module.buffers()]
+        try:
+            single = module(map_leaves(copy.copy, first))
+        except (RuntimeError, AssertionError, torch.jit.Error):
+            # Fixed at another width, or wrong for this task. The call on the whole batch tells which.
+            return False
+        if not all(map(torch.equal, before, module.buffers())):
+            return True
+        try:
+            whole = self._fresh()(tensors)
+        except (RuntimeError, AssertionError, torch.jit.Error):
+            return True
+        # A trace may have baked in view(1, -1) or the like.
+        return [leaf.shape[:1] for leaf in leaves(single)] == [(1,)] * len(leaves(single)) and any(
+            leaf.shape[:1] != (width,) for leaf in leaves(whole)
+        )
+
+
+def _reset_methods(module: Any) -> list[str]:
+    """A TorchScript module's methods with `reset` in their name that need no argument."""
+    if not isinstance(module, torch.jit.ScriptModule):
+        return []
+    compiled: Any = module._c
+    return [
+        name
+        for name in compiled._method_names()
+        if "reset" in name
+        and "parameters" not in name
+        and all(argument.has_default_value() for argument in compiled._get_method(name).schema.arguments[1:])
+    ]

@@ -1,0 +1,26 @@
+"""TorchScript archives."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from ..checkpoint_file import CheckpointFile
+from ..exported import Exported
+from ..tensor_files import check_archive
+
+FORMAT = "TorchScript"
+WHOLE = True
+
+
+def recognises(file: CheckpointFile) -> bool:
+    return file._has_member("constants.pkl")
+
+
+def load(file: CheckpointFile) -> Any:
+    check_archive(file.path)
+    with warnings.catch_warnings():
+        # torch warns that the format is deprecated, which whoever evaluates a file cannot change.
+        warnings.filterwarnings("ignore", message=".*torch.jit.*")
+        module = torch.jit.load(file.path, map_location=file.device)  # type: ignore[no-untyped-call]
+    return Exported(module.eval(), file.device)

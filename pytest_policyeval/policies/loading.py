@@ -1,0 +1,131 @@
+"""From a located reference to a policy that is ready to run."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..records.errors import PolicyEvalError, blaming
+from ..records.setup import PolicySetup
+from ..tasks.generators import seeded_globals
+from ..tasks.simulation import Simulation, Task
+from .checkpoint_file import CheckpointFile, DescribesItself, LoadSettings
+from .controls import Noop, Random
+from .driver import Driver
+from .loaders import loader_for
+from .sources import Source, import_attribute, path_sha256
+from .stamps import stamp_notices
+from .tensor_files import is_safetensors, is_torch_save
+from .torch_policy import choose_device, device_of
+
+Load = Callable[[CheckpointFile], Any]
+
+
+def open_policy(
+    source: Source, task: Task, simulation: Simulation, settings: LoadSettings, load: Load | None = None
+) -> tuple[Driver, PolicySetup]:
+    """`load` is the marker's function, which the checkpoint's own takes the place of."""
+    checkpoint = source.checkpoint
+    with blaming(f"{source.plan.label} could not be loaded"), seeded_globals(0), torch.inference_mode(False):
+        device = choose_device(settings.device)
+        if source.path is None:
+            policy, setup = _without_file(source, simulation, settings, device)
+        else:
+            own = (
+                import_attribute(checkpoint.load, source.base) if isinstance(checkpoint.load, str) else checkpoint.load
+            )
+            policy, setup = _from_file(
+                CheckpointFile(source, task, simulation, settings, device), own or load, settings
+            )
+        return Driver(policy, task, simulation.actions, chunk=checkpoint.chunk, sampled=settings.sampled), setup
+
+
+def _without_file(
+    source: Source, simulation: Simulation, settings: LoadSettings, device: str
+) -> tuple[Any, PolicySetup]:
+    checkpoint, reference = source.checkpoint, source.plan.reference
+    if checkpoint.weights != "raw" or checkpoint.load is not None or checkpoint.normalize != "auto":
+        raise PolicyEvalError("weights, load and normalize are options for files, and this is not one. Leave them out.")
+    if source.policy is None:
+        return {"noop": Noop, "random": Random}[reference](simulation.actions), PolicySetup("built in")
+    policy = source.policy() if isinstance(source.policy, type) else source.policy
+    if not isinstance(policy, torch.nn.Module):
+        return policy, PolicySetup("Python object")
+    if settings.device is not None or isinstance(checkpoint.reference, str):
+        policy.to(device)
+    return policy, PolicySetup("torch module", device_of(policy))
+
+
+def _from_file(file: CheckpointFile, load: Load | None, settings: LoadSettings) -> tuple[Any, PolicySetup]:
+    _refuse_placeholder(file)
+    policy, kind = _load(file, load, settings)
+    checkpoint = file._source.checkpoint
+    if checkpoint.weights == "ema" and "weights" not in file._heeded:
+        raise PolicyEvalError(
+            f"it has no EMA weights to choose ({kind}). Leave out weights=ema, or read file.state_dict() in load."
+        )
+    if checkpoint.normalize != "auto" and "normalize" not in file._heeded:
+        raise PolicyEvalError(f"normalize does not apply to it ({kind}). Leave that option out.")
+    if path_sha256(file.path) != file._source.plan.sha256:
+        raise PolicyEvalError("it changed during the run. Evaluate a copy that the trainer does not overwrite.")
+    if isinstance(policy, torch.nn.Module):
+        policy.to(file.device)
+        _notice_unloaded_parameters(file, policy)
+    notices = (*stamp_notices(file._source, file._simulation), *file._notices)
+    return policy, PolicySetup(kind, file.device, file._files, notices)
+
+
+def _load(file: CheckpointFile, load: Load | None, settings: LoadSettings) -> tuple[Any, str]:
+    if load is not None:
+        try:
+            policy = load(file)
+        except DescribesItself:
+            # One marker serves both sides, and the other may be an export.
+            pass
+        else:
+            if policy is None or isinstance(policy, tuple):
+                raise PolicyEvalError(f"load must return the policy, but it returned {policy!r}.")
+            return policy, f"loaded by {getattr(load, '__name__', 'a function')}()"
+    for plugin in settings.plugins:
+        if (policy := plugin(file)) is not None:
+            return policy, "loaded by a plugin"
+    if (loader := loader_for(file)) is not None:
+        return loader.load(file), loader.FORMAT
+    if is_torch_save(file) or is_safetensors(file):
+        if isinstance(file._contents, torch.nn.Module):
+            return file._contents, "pickled torch module"
+        raise PolicyEvalError(
+            "it holds weights but not the network that they fit. Give the marker a load function:\n"
+            "    def load(file):\n"
+            "        policy = MyPolicy()\n"
+            "        policy.load_state_dict(file.state_dict())\n"
+            "        return policy"
+        )
+    if file.path.is_dir():
+        raise PolicyEvalError("it is a folder with no policy in a known layout. For a run, add :best or :latest.")
+    raise PolicyEvalError(
+        f"its content is in no known format (it starts with {file._head[:16]!r}). "
+        "Check that it is the right file and whole, or give the marker a load function."
+    )
+
+
+def _refuse_placeholder(file: CheckpointFile) -> None:
+    if file.path.is_file() and not file._head:
+        raise PolicyEvalError("the file is empty. Save or copy it again.")
+    if file._head.startswith(b"version https://git-lfs"):
+        raise PolicyEvalError("the file is a Git LFS pointer, not the checkpoint. Run git lfs pull.")
+
+
+def _notice_unloaded_parameters(file: CheckpointFile, policy: torch.nn.Module) -> None:
+    """`load_state_dict(strict=False)` leaves random weights in place without a word."""
+
+    def sample(tensor: torch.Tensor) -> bytes:
+        return tensor.detach().flatten()[:32].to(torch.bfloat16).float().cpu().numpy().tobytes()
+
+    if not file._handed_out:
+        return
+    saved = {sample(value) for value in file._handed_out.values() if torch.is_tensor(value) and not value.is_quantized}
+    strangers = [name for name, value in policy.named_parameters() if sample(value) not in saved]
+    if strangers:
+        shown = ", ".join(strangers[:4]) + (f" and {len(strangers) - 4} more" if len(strangers) > 4 else "")
+        file._notice("parameters not loaded", f"load returned a policy whose {shown} did not come from the file.")

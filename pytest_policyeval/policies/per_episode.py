@@ -1,0 +1,48 @@
+"""Policies that act on one episode at a time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..records.errors import PolicyEvalError
+from ..tasks.trees import Mask, Tree, leaves, map_leaves, stack
+
+
+class RowPolicy(ABC):
+    """A policy of ours that pays for each row, and so is told which rows are still running."""
+
+    #: Whether it can sample its actions. If so, the driver sets `deterministic`.
+    samples = False
+    deterministic = True
+
+    @abstractmethod
+    def reset(self, seeds: Sequence[int]) -> None: ...
+
+    @abstractmethod
+    def act_on(self, observation: Tree, live: Mask) -> Tree:
+        """Numpy actions for a batch. Those of rows that are not live are never used."""
+
+
+def gather(live: Mask, act: Callable[[int], Tree]) -> Tree:
+    """A batch of actions from `act(row)` for each live row, with zeros in the others."""
+    actions = {row: map_leaves(np.array, act(row)) for row in np.flatnonzero(live).tolist()}
+    first = next(iter(actions.values()))
+    if len({tuple(leaf.shape for leaf in leaves(action)) for action in actions.values()}) > 1:
+        raise PolicyEvalError("the policy returned actions of different shapes for different episodes.")
+    blank = map_leaves(np.zeros_like, first)
+    return stack([actions.get(row, blank) for row in range(len(live))])
+
+
+class PerEpisode:
+    """A policy that is written for one episode: `factory(task)` makes a fresh one for each.
+
+    It is given single observations and returns single actions. Its `reset()` or `reset(seed)` is called first.
+    """
+
+    def __init__(self, factory: Callable[[Any], Any]) -> None:
+        if not callable(factory):
+            raise PolicyEvalError(f"PerEpisode takes a function of the task that makes a policy, not {factory!r}.")
+        self._factory = factory
+        self.__name__ = f"PerEpisode({getattr(factory, '__name__', type(factory).__name__)})"

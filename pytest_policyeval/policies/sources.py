@@ -1,0 +1,111 @@
+"""Finding what a reference names, without loading it."""
+
+import hashlib
+import importlib
+import os
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from ..records.errors import PolicyEvalError, blaming
+from ..records.plan import CheckpointPlan
+from .checkpoint import Checkpoint, parse_checkpoint, typed_options
+from .run_folders import pick_from_run
+
+BUILT_IN = ("noop", "random")
+_IMPORT = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
+
+
+@dataclass(frozen=True)
+class Source:
+    """With neither `path` nor `policy`, the reference is a built-in policy or a server."""
+
+    checkpoint: Checkpoint
+    plan: CheckpointPlan
+    # What relative paths and module names are looked up from.
+    base: Path
+    path: Path | None = None
+    policy: Any = None
+
+    @property
+    def typed(self) -> str:
+        return self.plan.reference + typed_options(self.checkpoint)
+
+
+def locate(value: object, base: Path, task: str, agree: Callable[[str, str], str] = lambda key, mine: mine) -> Source:
+    """Resolve and hash a reference. `agree(key, mine)` gives the choice of whichever worker chose first."""
+    if isinstance(value, str):
+        value = parse_checkpoint(value.replace("{task}", task), base)
+    checkpoint = value if isinstance(value, Checkpoint) else Checkpoint(value)
+
+    def source(reference: str, sha256: str | None = None, **found: Any) -> Source:
+        return Source(checkpoint, CheckpointPlan(reference, checkpoint.weights, sha256), base, **found)
+
+    if not isinstance(checkpoint.reference, str | os.PathLike):
+        policy = checkpoint.reference
+        return source(getattr(policy, "__name__", type(policy).__name__), _weights_sha256(policy), policy=policy)
+    reference = os.fspath(checkpoint.reference).replace("{task}", task)
+    if reference in BUILT_IN or reference.startswith(("ws://", "wss://")):
+        return source(reference)
+    run, _, which = reference.rpartition(":")
+    if not os.path.exists(path := base / os.path.expanduser(reference)):
+        if which in ("best", "latest") and run and os.path.isdir(folder := base / os.path.expanduser(run)):
+            chosen = agree(reference + str(base), pick_from_run(folder, which).relative_to(folder).as_posix())
+            reference, path = os.path.join(run, chosen), folder / chosen
+        elif _IMPORT.fullmatch(reference) and (which not in ("best", "latest") or _importable(run, base)):
+            policy = import_attribute(reference, base)
+            if isinstance(policy, Checkpoint):
+                return locate(policy, base, task, agree)
+            return source(reference, _weights_sha256(policy), policy=policy)
+        else:
+            raise PolicyEvalError(
+                f"the checkpoint {reference} does not exist (looked from {base}). A policy is a file, a folder, "
+                "RUN:best, RUN:latest, module:attribute, ws://host:port, noop or random."
+            )
+    with blaming(f"the checkpoint {reference} could not be read"):
+        return source(reference, path_sha256(path), path=path)
+
+
+def import_attribute(reference: str, base: Path) -> Any:
+    """`module:attribute`, looked for on Python's path and then in `base`."""
+    module, _, attribute = reference.partition(":")
+    sys.path.append(str(base))
+    try:
+        with blaming(f"{reference} could not be imported"):
+            return reduce(getattr, attribute.split("."), importlib.import_module(module))
+    finally:
+        sys.path.remove(str(base))
+
+
+def _importable(module: str, base: Path) -> bool:
+    from importlib.machinery import PathFinder
+
+    top = module.partition(".")[0]
+    return top in sys.modules or PathFinder.find_spec(top, [*sys.path, str(base)]) is not None
+
+
+def path_sha256(path: Path) -> str:
+    """A file's SHA-256; for a folder, that of its files' names and hashes."""
+    if path.is_dir():
+        files = sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
+        listing = "".join(f"{path_sha256(path / name)}  {name}\n" for name in files if not name.startswith("."))
+        return hashlib.sha256(listing.encode(errors="surrogateescape")).hexdigest()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _weights_sha256(policy: object) -> str | None:
+    """For a torch module. Workers that each made one with random weights then disagree, as they should."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(policy, torch.nn.Module):
+        return None
+    tensors = {name: value for name, value in policy.state_dict().items() if type(value) is torch.Tensor}
+    digest = hashlib.sha256()
+    for name, tensor in tensors.items():
+        plain = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+        digest.update(name.encode() + plain.cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest() if tensors else None

@@ -1,0 +1,64 @@
+"""`load_policy`: a policy for use outside an evaluation."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..records.limits import action_mode
+from ..tasks.opening import as_task, open_simulation
+from ..tasks.trees import Tree, as_batch, leaves
+from .checkpoint_file import LoadSettings
+from .driver import Driver
+from .loading import Load, open_policy
+from .sources import locate
+
+
+def load_policy(
+    reference: object,
+    task: object,
+    *,
+    load: Load | None = None,
+    device: str | None = None,
+    actions: str = "deterministic",
+    trust: bool = False,
+) -> "LoadedPolicy":
+    """Load a reference or a `Checkpoint` exactly as `--policy` does.
+
+    The result takes a batch of observations as numpy arrays and returns one of actions. Call its `reset(seeds)`, with
+    a seed for each row, before each new batch of episodes.
+    """
+    task = as_task(task)
+    source = locate(reference, Path.cwd(), task.name)
+    settings = LoadSettings(device=device, trust=trust, sampled=action_mode(actions, "actions") == "sampled")
+    with closing(open_simulation(task, 1, 1)) as simulation:
+        driver, _ = open_policy(source, task, simulation, settings, load)
+    return LoadedPolicy(driver, source.plan.label)
+
+
+class LoadedPolicy:
+    def __init__(self, driver: Driver, label: str) -> None:
+        self._driver = driver
+        self._batch = ExitStack()
+        self._width: int | None = None
+        self.__name__ = label
+
+    def reset(self, seeds: Sequence[int] | None = None) -> None:
+        """Forget hidden state and queued actions."""
+        self._batch.close()
+        self._width = None
+        if seeds is not None:
+            self._batch.enter_context(self._driver.running())
+            self._driver.reset(list(map(int, seeds)))
+            self._width = len(seeds)
+
+    def __call__(self, observation: Any) -> Tree:
+        observation = as_batch(observation)
+        width = len(leaves(observation)[0])
+        if width != self._width:
+            self.reset(range(width))
+        with torch.no_grad():
+            return self._driver.act(observation, np.ones(width, bool))
