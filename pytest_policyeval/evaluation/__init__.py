@@ -1,0 +1,1 @@
+"""The ledger, the runner that serves it, results and gates."""

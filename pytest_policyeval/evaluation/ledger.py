@@ -1,0 +1,157 @@
+"""Hands out each shard once, and keeps what comes back."""
+
+import pickle
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import fields
+
+from ..records.messages import (
+    Agree,
+    Answer,
+    Declare,
+    Deliver,
+    Describe,
+    Fail,
+    Message,
+    Need,
+    Progress,
+    Rows,
+    Run,
+    Unclaimed,
+)
+from ..records.plan import EvaluationPlan, RunPlan, Shard
+from ..records.rows import Row
+from ..records.setup import Setup
+
+Reply = Callable[[Answer], None]
+
+
+def pack_rows(rows: Iterable[Row]) -> bytes:
+    """Rows travel and rest as one bytes value for each shard, at a fraction of their size as objects."""
+    names = [field.name for field in fields(Row)]
+    return pickle.dumps([tuple(getattr(row, name) for name in names) for row in rows])
+
+
+def unpack_rows(packed: bytes) -> list[Row]:
+    return [Row(*values) for values in pickle.loads(packed)]
+
+
+class Ledger:
+    """Never blocks: a worker that must wait is answered when another delivers or is lost.
+
+    A worker waits only for shards that another is running, and is not running one itself, so no two wait on each other.
+    """
+
+    def __init__(self) -> None:
+        self.plan: RunPlan | None = None
+        self.setups: dict[str, Setup] = {}
+        #: The first reason why the run cannot be trusted.
+        self.error: str | None = None
+        self._lock = threading.RLock()
+        self._evaluations: dict[str, EvaluationPlan] = {}
+        self._unclaimed: dict[str, dict[Shard, None]] = {}
+        self._running: dict[Shard, tuple[str, float]] = {}
+        self._done: dict[Shard, bytes] = {}
+        self._waiting: dict[str, tuple[Need, Reply]] = {}
+        self._agreed: dict[str, str] = {}
+        self._episodes_done = 0
+
+    def handle(self, worker: str, message: Message, reply: Reply) -> None:
+        with self._lock:
+            match message:
+                case Agree(key, proposal):
+                    reply(self._agreed.setdefault(key, proposal))
+                case Declare(plan):
+                    self._declare(plan)
+                case Describe(evaluation, setup):
+                    if self.setups.setdefault(evaluation, setup) != setup:
+                        self.fail(
+                            f"workers built {evaluation} differently: {self.setups[evaluation]} and {setup}. "
+                            "Seed whatever builds the model, and give every worker the same files."
+                        )
+                case Need():
+                    self._waiting[worker] = (message, reply)
+                    self._answer()
+                case Unclaimed(evaluation):
+                    reply(self.error is None and bool(self._unclaimed[evaluation]))
+                case Progress(shard, fraction):
+                    if shard in self._running:
+                        self._running[shard] = (worker, fraction)
+                case Deliver(shard, rows):
+                    if self._running.pop(shard, None) is not None:
+                        self._done[shard] = rows
+                        self._episodes_done += self._size(shard)
+                    self._answer()
+                case Fail(reason):
+                    self.fail(reason)
+
+    def fail(self, reason: str) -> None:
+        with self._lock:
+            self.error = self.error or reason
+            self._answer()
+
+    def leave(self, worker: str) -> None:
+        """A worker is gone. That is an error if it held a shard."""
+        with self._lock:
+            self._waiting.pop(worker, None)
+            for shard, (holder, _) in self._running.items():
+                if holder == worker:
+                    numbers = self._evaluations[shard.evaluation].numbers(shard)
+                    self.fail(
+                        f"worker {worker} was lost while it simulated episodes {numbers[0]} to {numbers[-1]} of "
+                        f"{shard.evaluation}. It crashed or was killed; if memory ran out, lower the batch or -n."
+                    )
+
+    def rows(self, plan: EvaluationPlan, role: str) -> list[Row] | None:
+        """One side's rows in episode order, or None if any is missing."""
+        with self._lock:
+            shards = [shard for shard in plan.shards() if shard.role == role]
+            if not all(shard in self._done for shard in shards):
+                return None
+            return [row for shard in shards for row in unpack_rows(self._done[shard])]
+
+    def progress(self) -> tuple[float, int]:
+        """Episodes simulated, counting parts of running shards, and episodes planned."""
+        with self._lock:
+            running = sum(self._size(shard) * fraction for shard, (_, fraction) in self._running.items())
+            planned = sum(plan.episodes * len(plan.checkpoints) for plan in self._evaluations.values())
+            return self._episodes_done + running, planned
+
+    def _size(self, shard: Shard) -> int:
+        return len(self._evaluations[shard.evaluation].numbers(shard))
+
+    def _declare(self, plan: RunPlan) -> None:
+        if self.plan is None:
+            self.plan = plan
+            self._evaluations = {evaluation.name: evaluation for evaluation in plan.evaluations}
+            self._unclaimed = {name: dict.fromkeys(each.shards()) for name, each in self._evaluations.items()}
+        elif plan != self.plan:
+            pairs = zip(self.plan.evaluations, plan.evaluations, strict=False)
+            first, second = next(((a, b) for a, b in pairs if a != b), (self.plan, plan))
+            name = next(f.name for f in fields(first) if getattr(first, f.name) != getattr(second, f.name))
+            self.fail(
+                f"workers disagree on the {name}: {getattr(first, name)} and {getattr(second, name)}. "
+                "A checkpoint changed while they started, or a policy is built with unseeded random weights."
+            )
+
+    def _answer(self) -> None:
+        for worker, (need, reply) in list(self._waiting.items()):
+            answer = self._answer_for(worker, need)
+            if answer is not None:
+                self._waiting.pop(worker, None)
+                reply(answer)
+
+    def _answer_for(self, worker: str, need: Need) -> Answer | None:
+        if self.error is not None:
+            return Fail(self.error)
+        unclaimed = self._unclaimed[need.evaluation]
+        missing = [shard for shard in need.shards if shard not in self._done]
+        if not missing and (need.shards or not unclaimed):
+            return Rows({shard: self._done[shard] for shard in need.shards})
+        if not unclaimed:
+            return None
+        # While others run what this worker needs, it helps with the rest of the evaluation.
+        shard = next((shard for shard in missing if shard in unclaimed), None) or next(iter(unclaimed))
+        del unclaimed[shard]
+        self._running[shard] = (worker, 0.0)
+        return Run(shard)

@@ -1,0 +1,113 @@
+"""A finished run: the one object that every report is a view of."""
+
+import platform
+import uuid
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib import metadata
+
+from ..records.plan import BASELINE, POLICY, EvaluationPlan
+from ..records.setup import Notice, Setup
+from ..records.text import counted, episode_list
+from .results import Comparison, Result, compare_success
+
+_LIBRARIES = ("pytest-policyeval", "pytest", "mujoco", "gymnasium", "numpy", "scipy", "torch")
+
+
+@dataclass(frozen=True)
+class Gate:
+    """A test that read the evaluation, or a gate that a flag asked for."""
+
+    name: str
+    status: str
+    message: str
+
+
+@dataclass(frozen=True)
+class EvaluationSummary:
+    plan: EvaluationPlan
+    setup: Setup
+    # By role, the policy first.
+    results: Mapping[str, Result]
+    gates: Sequence[Gate]
+
+    @property
+    def policy(self) -> Result:
+        return self.results[POLICY]
+
+    @property
+    def baseline(self) -> Result | None:
+        return self.results.get(BASELINE)
+
+    def label(self, role: str) -> str:
+        return self.plan.checkpoints[role].label
+
+    @cached_property
+    def comparison(self) -> Comparison | None:
+        return compare_success(self.policy, self.baseline) if self.baseline and self.plan.rules else None
+
+    @cached_property
+    def check_names(self) -> list[str]:
+        return list({name: None for result in self.results.values() for name in result.checks})
+
+    @cached_property
+    def notices(self) -> list[Notice]:
+        loaded = [notice for setup in self.setup.policies.values() for notice in setup.notices]
+        return list(dict.fromkeys([*loaded, *self._about_episodes(), *self._about_pairs()]))
+
+    def _about_episodes(self) -> Iterator[Notice]:
+        for role, result in self.results.items():
+            if result.problems:
+                cause = Counter(row.problem for row in result.problems).most_common(1)[0][0]
+                yield Notice(
+                    "simulation problems",
+                    f"{self.label(role)} had a simulation problem in {len(result.problems):,} of "
+                    f"{counted(self.plan.episodes, 'episode')}, counted as failures. In most, {cause}. "
+                    f"See {episode_list([row.number for row in result.problems])}.",
+                )
+            if result.distinct_episodes < self.plan.episodes:
+                yield Notice(
+                    "repeated episodes",
+                    f"The {self.plan.episodes:,} episodes of {self.label(role)} were "
+                    f"{counted(result.distinct_episodes, 'distinct episode')}. If the task ignores its seed, the "
+                    "ranges below are too narrow: draw each start from sim.rng, or give GymTask a reset function.",
+                )
+
+    def _about_pairs(self) -> Iterator[Notice]:
+        if self.baseline is None:
+            return
+        pairs = list(zip(self.policy.rows, self.baseline.rows, strict=True))
+        if different := [new.number for new, old in pairs if new.start != old.start]:
+            yield Notice(
+                "different starts",
+                f"The two checkpoints started {len(different):,} of {counted(len(pairs), 'episode')} from different "
+                "states, so those are not true pairs. The task draws from an unseeded generator, or keeps state "
+                f"between episodes. See {episode_list(different)}.",
+            )
+        new, old = (self.plan.checkpoints[role] for role in (POLICY, BASELINE))
+        files = [self.setup.policies[role].files.values() for role in (POLICY, BASELINE)]
+        same_files = new.sha256 and (new.sha256, new.weights, [*files[0]]) == (old.sha256, old.weights, [*files[1]])
+        same_episodes = all(new.digest == old.digest for new, old in pairs)
+        if same_files or same_episodes:
+            how = "are the same checkpoint" if same_files else "acted alike in every episode, like the same checkpoint"
+            yield Notice("same checkpoint", f"{new.label} and {old.label} {how}, so comparing them shows nothing.")
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for library in _LIBRARIES:
+        try:
+            versions[library] = metadata.version(library)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    evaluations: Sequence[EvaluationSummary]
+    passed: bool
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    versions: Mapping[str, str] = field(default_factory=_versions)

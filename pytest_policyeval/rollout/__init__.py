@@ -1,0 +1,1 @@
+"""The one loop: task + policy + rules + shard -> rows."""

@@ -1,0 +1,202 @@
+"""`episode`: what a success rule judges."""
+
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+
+from ..records.errors import PolicyEvalError, choices
+from ..records.rows import BUILT_IN_ENDINGS, TIME_LIMIT
+from ..tasks.simulation import Evidence
+from ..tasks.trees import Array
+
+MAX_CHECKS = 1_000
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How an episode went, before any rule has seen it."""
+
+    number: int
+    seed: int
+    steps: int
+    duration: float | None
+    total_reward: float
+    # The conditions that held on the ending step. The first one names the ending.
+    held: tuple[str, ...]
+    problem: str | None
+    start: str
+    digest: str
+    clipped_steps: int
+    evidence: Evidence
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    held: bool
+    required: bool
+    note: str | None
+    # Where in the rule a required check failed, for a replay's traceback and debugger.
+    where: TracebackType | None
+
+
+class _Lookup(Mapping[str, Any]):
+    """A mapping whose missing keys say which keys there are."""
+
+    def __init__(self, what: str, names: Callable[[], Collection[str]], read: Callable[[str], Any]) -> None:
+        self._what, self._names, self._read = what, names, read
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self._read(name)
+        except KeyError:
+            raise _UnknownName(f"the episode has no {self._what} {name!r}. It has: {choices(self._names())}.") from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names())
+
+    def __len__(self) -> int:
+        return len(self._names())
+
+    def __repr__(self) -> str:
+        return f"<{self._what}s: {choices(self._names())}>"
+
+
+class _UnknownName(PolicyEvalError, KeyError):
+    __str__ = Exception.__str__
+
+
+class Episode:
+    """One finished episode. Rules read the task's state from it and record checks on it."""
+
+    def __init__(self, outcome: Outcome, task: str, split: str | None) -> None:
+        self._outcome = outcome
+        self._checks: list[Check] = []
+        self.number = outcome.number
+        self.seed = outcome.seed
+        self.task = task
+        self.split = split
+        self.steps = outcome.steps
+        self.total_reward = outcome.total_reward
+        #: A condition that the task named, `time limit`, `cut short` or `simulation problem`.
+        self.ending = outcome.held[0]
+        evidence = outcome.evidence
+        #: Signal name -> its value after each step.
+        self.trace: Mapping[str, Array] = _Lookup("signal", evidence.signals, lambda name: evidence.trace(name).copy())
+        #: Signal name -> its value after the last step.
+        self.final: Mapping[str, Any] = _Lookup(
+            "signal", evidence.signals, lambda name: evidence.trace(name)[-1].copy()
+        )
+
+    def __repr__(self) -> str:
+        return f"<episode {self.number}: {self.ending} after {self.steps} steps, reward {self.total_reward:.6g}>"
+
+    @property
+    def duration(self) -> float:
+        """Seconds of simulated time."""
+        if self._outcome.duration is None:
+            raise PolicyEvalError("the environment has no dt, so episodes have no duration. Give GymTask a dt.")
+        return self._outcome.duration
+
+    @property
+    def survived(self) -> bool:
+        """The episode reached its time limit, and no named condition held on the last step."""
+        return self.ending == TIME_LIMIT
+
+    def ended_by(self, name: str) -> bool:
+        """That condition held on the ending step."""
+        known = [*self._outcome.evidence.conditions, *BUILT_IN_ENDINGS]
+        if name not in known:
+            raise PolicyEvalError(f"the task has no ending {name!r}. It has: {choices(known)}.")
+        return name in self._outcome.held
+
+    @cached_property
+    def mj_data(self) -> Any:
+        """An `MjData` at the ending step."""
+        if self._outcome.evidence.mj_data is None:
+            raise PolicyEvalError("this environment has no MjData. Read episode.info, or give GymTask signals.")
+        return self._outcome.evidence.mj_data()
+
+    @cached_property
+    def info(self) -> Mapping[str, Any]:
+        """The Gymnasium environment's `info` at the ending step."""
+        info = self._outcome.evidence.info
+        if info is None:
+            raise PolicyEvalError("only a Gymnasium environment has info. Read episode.final or episode.mj_data.")
+        return _Lookup("info key", info.keys, info.__getitem__)
+
+    def check(self, name: str, value: Any, *, required: bool = True) -> bool:
+        """Record whether something held, and return it. A required no misses the episode, and the rule goes on."""
+        flags = _booleans(value)
+        if flags is None or flags.ndim:
+            advice = (
+                "For a value at each step, use episode.always or episode.eventually; otherwise, .all() or .any()."
+                if np.ndim(flags if flags is not None else _array(value))
+                else "Write a comparison, such as distance < 0.05."
+            )
+            raise PolicyEvalError(f"check {name!r} needs True or False, not {_described(value)}. {advice}")
+        return self._record(name, bool(flags), required, None)
+
+    def always(self, name: str, series: Any) -> bool:
+        """Check that every value of a boolean series is true, and note the first step at which one was not."""
+        flags = _series("always", name, series)
+        held = bool(flags.all())
+        # A series of another length is a slice, whose first step is not known here.
+        place = "at step {} of {}" if len(flags) == self.steps else "at value {} of the {} given"
+        note = None if held else "first failed " + place.format(int(flags.argmin()) + 1, len(flags))
+        return self._record(name, held, True, note)
+
+    def eventually(self, name: str, series: Any) -> bool:
+        """Check that some value of a boolean series is true."""
+        return self._record(name, bool(_series("eventually", name, series).any()), True, None)
+
+    def _record(self, name: str, held: bool, required: bool, note: str | None) -> bool:
+        if not isinstance(name, str) or not name:
+            raise PolicyEvalError(f'a check needs a name first, as in episode.check("upright", ...), not {name!r}.')
+        if len(self._checks) >= MAX_CHECKS:
+            raise PolicyEvalError(
+                f"an episode takes {MAX_CHECKS:,} checks at most. For one at each step, use always()."
+            )
+        where = None
+        if required and not held:
+            rule = sys._getframe(2)
+            where = TracebackType(None, rule, rule.f_lasti, rule.f_lineno)
+        self._checks.append(Check(name, held, required, note, where))
+        return held
+
+
+def _array(value: Any) -> Array:
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError):
+        return np.asarray(None)
+
+
+def _booleans(value: Any) -> Array | None:
+    """Booleans, or the 0 and 1 that environments report success with. None for anything else."""
+    array = _array(value)
+    if array.dtype == bool:
+        return array
+    if array.dtype.kind in "fiu" and ((array == 0) | (array == 1)).all():
+        return array.astype(bool)
+    return None
+
+
+def _series(method: str, name: str, series: Any) -> Array:
+    flags = _booleans(series)
+    if flags is None or flags.ndim != 1 or not len(flags):
+        raise PolicyEvalError(
+            f"{method}({name!r}) needs a boolean for each of one or more steps, not {_described(series)}. "
+            'Write a comparison, such as episode.trace["height"] > 0.5, and reduce other axes with .all(axis=1).'
+        )
+    return flags
+
+
+def _described(value: Any) -> str:
+    array = _array(value)
+    return f"an array of {array.dtype} with shape {array.shape}" if array.ndim else repr(value)

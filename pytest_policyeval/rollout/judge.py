@@ -1,0 +1,81 @@
+"""Success rules, and the row that they make of an episode."""
+
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ..records.errors import PolicyEvalError, explain
+from ..records.rows import Row
+from .episode import Check, Episode
+
+
+class Rule(NamedTuple):
+    name: str
+    function: Callable[[Episode], object]
+
+
+def refuse_optimized_python() -> None:
+    if sys.flags.optimize:
+        raise PolicyEvalError(
+            "Python is running with -O or PYTHONOPTIMIZE, which removes the asserts that rules rely on. Unset it."
+        )
+
+
+def refuse_returned(value: object) -> None:
+    if value is None:
+        return
+    if inspect.iscoroutine(value) or inspect.isgenerator(value):
+        value.close()
+        raise PolicyEvalError("it is async or a generator, so its body never ran. Write a plain function.")
+    raise PolicyEvalError(
+        f"it returned {value!r}, and a returned value is not a verdict. "
+        'Write episode.check("name", condition) or assert condition, and return nothing.'
+    )
+
+
+def judge(episode: Episode, rules: Sequence[Rule]) -> Row:
+    """Run every rule. An episode with a simulation problem has failed already, and its state means nothing."""
+    outcome = episode._outcome
+    checks: dict[str, bool] = {}
+    missed: dict[str, None] = {}
+    missed_rules: dict[str, None] = {}
+    notes: dict[str, str] = {}
+    for rule in () if outcome.problem else rules:
+        for check in _apply(rule, episode):
+            checks[check.name] = check.held and checks.get(check.name, True)
+            if check.required and not check.held:
+                missed[check.name] = missed_rules[rule.name] = None
+            if check.note:
+                notes.setdefault(check.name, check.note)
+    return Row(
+        number=outcome.number,
+        seed=outcome.seed,
+        success=not (missed or outcome.problem) if rules else None,
+        ending=episode.ending,
+        steps=outcome.steps,
+        duration=outcome.duration,
+        total_reward=outcome.total_reward,
+        problem=outcome.problem,
+        start=outcome.start,
+        digest=outcome.digest,
+        checks=checks,
+        missed=tuple(missed),
+        missed_rules=tuple(missed_rules),
+        notes=tuple(notes.items()),
+        clipped_steps=outcome.clipped_steps,
+    )
+
+
+def _apply(rule: Rule, episode: Episode) -> list[Check]:
+    checks = episode._checks = []
+    try:
+        refuse_returned(rule.function(episode))
+    except AssertionError as error:
+        checks.append(Check(rule.name, False, True, str(error).partition("\n")[0][:200] or None, None))
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        raise explain(error, f"the rule {rule.name} broke on episode {episode.number}") from error
+    episode._checks = []
+    return checks or [Check(rule.name, True, True, None, None)]
