@@ -1,0 +1,38 @@
+"""episodes.csv. It holds no timings, so equal runs give equal bytes."""
+
+import csv
+import io
+
+from ..evaluation.summary import RunSummary
+
+COLUMNS = (
+    *("evaluation", "role", "checkpoint", "episode", "seed", "success", "ended_by", "steps", "duration_s"),
+    *("total_reward", "problem", "start", "digest", "recording"),
+)
+# Spreadsheets run a cell that starts with one of these. The apostrophe is here so that the escape can be undone.
+_FORMULA_STARTS = tuple("=+-@\t\r\n'")
+
+
+def episodes_csv(run: RunSummary) -> str:
+    checks = list({name: None for evaluation in run.evaluations for name in evaluation.check_names})
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow([*COLUMNS, *(f"check:{name}" for name in checks)])
+    for evaluation in run.evaluations:
+        for rows in zip(*(result.rows for result in evaluation.results.values()), strict=True):
+            for role, row in zip(evaluation.results, rows, strict=True):
+                values = (
+                    *(evaluation.plan.name, role, evaluation.label(role), row.number, row.seed, row.success),
+                    *(row.ending, row.steps, row.duration, row.total_reward, row.problem, row.start, row.digest, None),
+                    *map(row.checks.get, checks),
+                )
+                writer.writerow(map(_cell, values))
+    return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, str) and (value.startswith(_FORMULA_STARTS) or value.lstrip().startswith(_FORMULA_STARTS)):
+        return "'" + value
+    return value

@@ -1,0 +1,90 @@
+"""junit.xml, and the same facts added to the file that pytest writes for `--junitxml`."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from xml.etree import ElementTree
+
+from junit_xml import TestCase, TestSuite
+
+from ..evaluation.gates import FAILED, SKIPPED
+from ..evaluation.summary import EvaluationSummary, RunSummary
+from ..records.plan import POLICY
+
+_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+
+
+def junit_xml(run: RunSummary) -> str:
+    """A suite for each evaluation and a case for each gate."""
+    root = ElementTree.Element("testsuites", name="policyeval")
+    for evaluation in run.evaluations:
+        cases = []
+        for gate in evaluation.gates:
+            cases.append(case := TestCase(gate.name, classname=evaluation.plan.name, stdout=gate.message))
+            if gate.status == FAILED:
+                case.add_failure_info(gate.message or FAILED, gate.message)
+            elif gate.status == SKIPPED:
+                case.add_skipped_info(gate.message or SKIPPED)
+        suite = TestSuite(evaluation.plan.name, cases, properties=_counts(evaluation)).build_xml_doc()
+        # Jenkins's schema has no such attribute.
+        del suite.attrib["disabled"]
+        root.append(suite)
+    for total in ("tests", "failures", "errors"):
+        root.set(total, str(sum(int(suite.attrib[total]) for suite in root)))
+    ElementTree.indent(root)
+    return _serialised(root)
+
+
+def amend_pytest_junit(path: Path, run: RunSummary | None, output: Mapping[str, str], error: str | None) -> None:
+    """Add each evaluation's counts, the `output` of tests by node id, and a case for a run that cannot be trusted."""
+    root = ElementTree.parse(path).getroot()
+    suite = next(root.iter("testsuite"))
+    if run is not None:
+        properties = suite.find("properties")
+        if properties is None:
+            suite.insert(0, properties := ElementTree.Element("properties"))
+        for evaluation in run.evaluations:
+            for name, value in _counts(evaluation).items():
+                ElementTree.SubElement(properties, "property", name=f"{evaluation.plan.name}.{name}", value=value)
+    cases: dict[str, list[ElementTree.Element]] = {}
+    for case in suite.iter("testcase"):
+        cases.setdefault(case.get("name", ""), []).append(case)
+    for node_id, text in output.items():
+        address, bracket, parameters = node_id.partition("[")
+        file, *classes, name = address.split("::")
+        classname = ".".join([file.removesuffix(".py").replace("/", "."), *classes])
+        for case in cases.get(name + bracket + parameters, ()):
+            # --junit-prefix goes in front.
+            if f".{case.get('classname')}".endswith(f".{classname}"):
+                out = case.find("system-out")
+                out = ElementTree.SubElement(case, "system-out") if out is None else out
+                out.text = f"{out.text or ''}{text}\n"
+    if error is not None:
+        case = ElementTree.SubElement(suite, "testcase", classname="policyeval", name="valid result")
+        ElementTree.SubElement(case, "error", message=error.partition("\n")[0]).text = error
+        for total in ("tests", "errors"):
+            suite.set(total, str(int(suite.get(total, 0)) + 1))
+    content = _serialised(root)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(content, encoding="utf-8")
+    draft.replace(path)
+
+
+def _counts(evaluation: EvaluationSummary) -> dict[str, str]:
+    counts: dict[str, object] = {}
+    for role, result in evaluation.results.items():
+        own: dict[str, object] = {"checkpoint": evaluation.label(role), "episodes": len(result.rows)}
+        if (success := result.success) is not None:
+            own |= {"succeeded": success.count, "rate": success.rate, "low": success.low, "high": success.high}
+        own["problems"] = len(result.problems)
+        counts |= {name if role == POLICY else f"{role}_{name}": value for name, value in own.items()}
+    if (comparison := evaluation.comparison) is not None:
+        counts |= {"verdict": comparison.verdict, "difference": comparison.difference, "p_value": comparison.p_value}
+        counts |= {"improved": len(comparison.improved), "regressed": len(comparison.regressed)}
+    return {name: str(value) for name, value in counts.items()}
+
+
+def _serialised(root: ElementTree.Element) -> str:
+    text = _NOT_XML.sub(lambda match: ascii(match[0])[1:-1], ElementTree.tostring(root, encoding="unicode"))
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'

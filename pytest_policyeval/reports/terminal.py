@@ -1,0 +1,158 @@
+"""The report that ends a run on the terminal."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ..evaluation.gates import FAILED, PASSED
+from ..evaluation.results import Result
+from ..evaluation.summary import EvaluationSummary
+from ..records.plan import BASELINE, POLICY, episode_seed
+from ..records.rows import Row
+from ..records.text import counted, episode_list, likely, percent, printable
+from ..stats.paired import BETTER, WORSE
+from .advice import next_steps, replay_command
+from .phrases import comparison_caveat, comparison_headline, how_it_ended, missed_phrase, number
+
+_FAILURES_SHOWN = 3
+_GROUPS_SHOWN = 6
+
+
+class Line(NamedTuple):
+    text: str
+    # A keyword of pytest's terminal writer.
+    style: str | None = None
+
+
+def terminal_report(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
+    """Sentences are wrapped to `width`. Commands never are, so that they can be copied."""
+    for notice in evaluation.notices:
+        yield from _wrapped(f"NOTICE  {notice.text}", width, 0, 8, "yellow")
+    sections = {
+        "RESULT": _result(evaluation, width),
+        "WHAT WAS TESTED": _tested(evaluation, width),
+        "WENT WRONG": _went_wrong(evaluation, width),
+        "NEXT": _next(evaluation, width),
+    }
+    for title, section in sections.items():
+        if lines := list(section):
+            if title != "RESULT" or evaluation.notices:
+                yield Line("")
+            yield Line(title, "bold")
+            yield from lines
+
+
+def _result(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
+    result = evaluation.policy
+    for role, side in evaluation.results.items():
+        label, success = evaluation.label(role), side.success
+        if success is None:
+            text = f"{label} ran {counted(len(side.rows), 'episode')}; with no rule, there is no success rate"
+        else:
+            text = (
+                f"{label} succeeded in {success.count:,} of {success.n:,}: "
+                f"{percent(success.rate)}, likely {likely(success.low, success.high)}"
+            )
+        yield from _wrapped(text, width, 2, 4, "bold" if role == POLICY else None)
+    if (comparison := evaluation.comparison) is not None:
+        style = {BETTER: "green", WORSE: "red"}.get(comparison.verdict)
+        yield from _wrapped(comparison_headline(comparison), width, 2, 4, style)
+        if caveat := comparison_caveat(comparison):
+            yield from _wrapped(caveat, width, 4, 4)
+    yield Line("")
+    yield from _table(evaluation)
+    if result.failure_groups:
+        yield Line("")
+    for group in result.failure_groups[:_GROUPS_SHOWN]:
+        yield from _wrapped(f"{len(group.rows):,} {missed_phrase(group)}: {episode_list(group.episodes)}", width, 2, 4)
+    if rest := result.failure_groups[_GROUPS_SHOWN:]:
+        yield Line(f"  {sum(len(group.rows) for group in rest):,} failed in {counted(len(rest), 'other way')}")
+    if evaluation.gates:
+        yield Line("")
+    for gate in evaluation.gates:
+        # A gate that passed would only repeat the numbers above.
+        why = f": {gate.message}" if gate.status != PASSED and gate.message else ""
+        style = {PASSED: "green", FAILED: "red"}.get(gate.status, "yellow")
+        yield from _wrapped(f"{gate.status.upper()} {gate.name}{why}", width, 2, 4, style)
+
+
+def _table(evaluation: EvaluationSummary) -> Iterator[Line]:
+    sides = list(evaluation.results.values())
+
+    def held(side: Result, name: str) -> str:
+        return f"{rate.count:,}/{rate.n:,}" if (rate := side.checks.get(name)) else "-"
+
+    def mean(side: Result, name: str) -> str:
+        return number(side.metrics[name].mean) if name in side.metrics else "-"
+
+    rows = [["", *evaluation.results]] if evaluation.baseline else []
+    rows += [[printable(name), *(held(side, name) for side in sides)] for name in evaluation.check_names]
+    rows += [["mean reward", *(mean(side, "total_reward") for side in sides)]]
+    rows += [["mean steps", *(mean(side, "steps") for side in sides)]]
+    if any(side.clipped for side in sides):
+        rows += [["steps clipped", *(percent(side.clipped) for side in sides)]]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *cells in rows:
+        yield Line(f"  {name:<{widths[0]}}" + "".join(f"{c:>{w + 3}}" for c, w in zip(cells, widths[1:], strict=True)))
+
+
+def _tested(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
+    plan, task = evaluation.plan, evaluation.setup.task
+    facts = {}
+    for role in (POLICY, BASELINE):
+        if role in plan.checkpoints:
+            checkpoint, loaded = plan.checkpoints[role], evaluation.setup.policies[role]
+            details = [loaded.format, *(f"with {name}" for name in loaded.files), f"on {loaded.device}"]
+            details += [f"sha256 {checkpoint.sha256[:12]}"] if checkpoint.sha256 else []
+            facts[role] = f"{checkpoint.label} ({', '.join(details)})"
+    limit = f", up to {counted(task.max_steps, 'step')}" if task.max_steps else ""
+    period = f" of {task.dt:.4g} s" if task.dt and limit else ""
+    facts["task"] = f"{task.source} on {task.engine}{limit}{period}"
+    first, last = (episode_seed(plan.seed, number) for number in (0, plan.episodes - 1))
+    facts["episodes"] = f"{plan.episodes:,}, seeds {first} to {last}, in batches of {plan.batch:,}"
+    facts["actions"] = plan.actions
+    facts["rules"] = ", ".join(plan.rules) or "none"
+    for name, fact in facts.items():
+        yield from _wrapped(f"{name:<10}{fact}", width, 2, 12)
+
+
+def _went_wrong(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
+    groups = evaluation.policy.failure_groups[:_GROUPS_SHOWN]
+    # The worst of each kind, then the second worst of each, and so on.
+    ranked = [group.rows[rank] for rank in range(_FAILURES_SHOWN) for group in groups if rank < len(group.rows)]
+    regressed = set(evaluation.comparison.regressed if evaluation.comparison else ())
+    for row in ranked[: max(_FAILURES_SHOWN, len(groups))]:
+        solved = "; the baseline solved it" if row.number in regressed else ""
+        yield from _wrapped(f"episode {row.number}: {how_it_ended(row)}{solved}", width, 2, 4)
+        if row.checks:
+            yield from _wrapped(_checks(row), width, 4, 4)
+        if command := replay_command(evaluation, row):
+            yield Line(f"    {command}", "cyan")
+
+
+def _checks(row: Row) -> str:
+    notes = dict(row.notes)
+    return ", ".join(
+        f"{name}: {'yes' if held else 'NO' if name in row.missed else 'no'}"
+        + (f" ({notes[name]})" if name in notes else "")
+        for name, held in row.checks.items()
+    )
+
+
+def _next(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
+    for step in next_steps(evaluation):
+        yield from _wrapped(step.text, width, 2, 2)
+        if step.command:
+            yield Line(f"    {step.command}", "cyan")
+
+
+def _wrapped(text: str, width: int, first: int, rest: int, style: str | None = None) -> Sequence[Line]:
+    lines = textwrap.wrap(
+        printable(text),
+        max(width, 40),
+        initial_indent=" " * first,
+        subsequent_indent=" " * rest,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return [Line(line, style) for line in lines]
