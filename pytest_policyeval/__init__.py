@@ -1,0 +1,68 @@
+"""Evaluate robot policies as tests.
+
+The names in `__all__` are public. They are imported on first use, so that loading the plugin stays cheap.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .evaluation.gates import Evaluation
+    from .plugin.marker import from_fixture
+    from .policies.checkpoint import Checkpoint
+    from .policies.checkpoint_file import CheckpointFile
+    from .policies.per_episode import PerEpisode
+    from .policies.stamps import stamp
+    from .policies.standalone import load_policy
+    from .records.errors import GateFailed, PolicyEvalError
+    from .rollout.episode import Episode
+    from .tasks.gym_task import GymTask
+    from .tasks.mujoco_task import MujocoTask
+    from .training.evaluate import evaluate
+    from .training.monitor import Monitor
+
+__all__ = [
+    "Checkpoint",
+    "CheckpointFile",
+    "Episode",
+    "Evaluation",
+    "GateFailed",
+    "GymTask",
+    "Monitor",
+    "MujocoTask",
+    "PerEpisode",
+    "PolicyEvalError",
+    "evaluate",
+    "from_fixture",
+    "load_policy",
+    "stamp",
+]
+
+_HOMES = {
+    "Checkpoint": "policies.checkpoint",
+    "CheckpointFile": "policies.checkpoint_file",
+    "Episode": "rollout.episode",
+    "Evaluation": "evaluation.gates",
+    "GateFailed": "records.errors",
+    "GymTask": "tasks.gym_task",
+    "Monitor": "training.monitor",
+    "MujocoTask": "tasks.mujoco_task",
+    "PerEpisode": "policies.per_episode",
+    "PolicyEvalError": "records.errors",
+    "evaluate": "training.evaluate",
+    "from_fixture": "plugin.marker",
+    "load_policy": "policies.standalone",
+    "stamp": "policies.stamps",
+}
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,151 @@
+"""The end of a run: its exit code, its files and what the terminal says."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from ..evaluation.ledger import Ledger
+from ..records.errors import PolicyEvalError, blaming
+from ..records.plan import RunPlan
+from ..records.text import printable
+from ..reports.folder import ResultsFolder
+from .controller import GATE, MISSED, REPLAY, UNTRUSTWORTHY
+from .options import is_dry_run
+
+if TYPE_CHECKING:
+    from ..evaluation.summary import Gate, RunSummary
+
+
+@dataclass
+class Conclusion:
+    code: int
+    error: str | None = None
+    run: "RunSummary | None" = None
+    folder: str = ""
+    replays: list[str] = field(default_factory=list)
+    unfinished: list[str] = field(default_factory=list)
+
+    def show(self, terminal: Any) -> None:
+        for text in self.replays:
+            terminal.write_line(f"REPLAY {printable(text)}")
+        if self.error is not None:
+            terminal.write_sep("=", "policyeval: no valid result", red=True, bold=True)
+            for line in f"ERROR: {self.error}".splitlines():
+                terminal.write_line(printable(line), red=not line.startswith(" "))
+            return
+        if self.run is not None:
+            from ..reports.terminal import terminal_report
+
+            width = terminal.config.get_terminal_writer().fullwidth
+            for evaluation in self.run.evaluations:
+                terminal.write_sep("=", f"policyeval: {printable(evaluation.plan.name)}", bold=True)
+                for text, style in terminal_report(evaluation, width):
+                    terminal.write_line(text, **({style: True} if style else {}))
+            terminal.write_line(f"\nResults are in {printable(self.folder)}")
+        if self.unfinished:
+            terminal.write_line(
+                f"Skipped or stopped early, and not reported: {printable(', '.join(self.unfinished))}", yellow=True
+            )
+
+
+def conclude(
+    session: pytest.Session,
+    ledger: Ledger,
+    reports: Sequence[pytest.TestReport],
+    asked: bool,
+    folder: ResultsFolder,
+    pytest_junit: Path | None,
+) -> Conclusion:
+    conclusion = Conclusion(session.exitstatus, replays=[getattr(r, REPLAY) for r in reports if hasattr(r, REPLAY)])
+    try:
+        if ledger.error is not None:
+            raise PolicyEvalError(ledger.error)
+        if is_dry_run(session.config):
+            conclusion.code = UNTRUSTWORTHY if session.exitstatus else pytest.ExitCode.OK
+            return conclusion
+        _report(conclusion, session, ledger, reports, asked, folder)
+    except PolicyEvalError as error:
+        conclusion.code, conclusion.error, conclusion.run = UNTRUSTWORTHY, str(error), None
+    except KeyboardInterrupt:
+        conclusion.code, conclusion.error, conclusion.run = UNTRUSTWORTHY, "the run was cancelled at its end.", None
+    if pytest_junit is not None and pytest_junit.is_file():
+        from ..reports.junit import amend_pytest_junit
+
+        output = {report.nodeid: getattr(report, MISSED) for report in reports if hasattr(report, MISSED)}
+        output |= {report.nodeid: getattr(report, GATE)[3] for report in reports if hasattr(report, GATE)}
+        try:
+            amend_pytest_junit(pytest_junit, conclusion.run, output, conclusion.error)
+        except OSError as error:
+            conclusion.code, conclusion.error = UNTRUSTWORTHY, f"{pytest_junit} could not be amended: {error}"
+    return conclusion
+
+
+def _report(
+    conclusion: Conclusion,
+    session: pytest.Session,
+    ledger: Ledger,
+    reports: Sequence[pytest.TestReport],
+    asked: bool,
+    folder: ResultsFolder,
+) -> None:
+    from ..evaluation.results import Result
+    from ..evaluation.summary import EvaluationSummary, RunSummary
+    from ..reports.files import write_reports
+
+    plan = ledger.plan or RunPlan()
+    conclusion.code, stopped_at_failure = _code_of_tests(session)
+    gates = _gates(reports)
+    gate_failed = any(gate.status == "failed" for _, gate in gates.values())
+    decided = {node_id for node_id, (_, gate) in gates.items() if gate.status != "skipped"}
+    if (undecided := sorted(plan.required_gates - decided)) and not (stopped_at_failure and gate_failed):
+        raise PolicyEvalError(f"the gate {undecided[0]} was asked for, but was skipped or never ran.")
+    evaluations = []
+    for each in plan.evaluations:
+        rows = {role: found for role in each.checkpoints if (found := ledger.rows(each, role)) is not None}
+        if len(rows) < len(each.checkpoints):
+            conclusion.unfinished.append(each.name)
+            continue
+        own = [gate for _, (name, gate) in sorted(gates.items()) if name == each.name]
+        results = {role: Result(found, each.rules) for role, found in rows.items()}
+        evaluations.append(EvaluationSummary(each, ledger.setups[each.name], results, own))
+    if evaluations:
+        conclusion.run = RunSummary(evaluations, passed=conclusion.code == pytest.ExitCode.OK)
+        with blaming("the reports could not be written"):
+            write_reports(conclusion.run, folder)
+        relative = os.path.relpath(folder.path, session.config.invocation_params.dir)
+        conclusion.folder = str(folder.path) if relative.startswith("..") else relative
+    elif asked and not (conclusion.replays or stopped_at_failure):
+        raise PolicyEvalError(
+            "nothing was evaluated. Give --policy, and select a rule or gate in a module or class that is marked "
+            "pytest.mark.policyeval(task=...) and is not skipped."
+        )
+
+
+def _code_of_tests(session: pytest.Session) -> tuple[int, bool]:
+    """0 or 1, and whether pytest stopped because of failures, which xdist reports as an interruption."""
+    status, limit = session.exitstatus, session.config.getoption("maxfail")
+    stopped = bool(session.testsfailed) and ((bool(limit) and session.testsfailed >= limit) or bool(session.shouldstop))
+    if stopped and status in (pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.INTERRUPTED):
+        return pytest.ExitCode.TESTS_FAILED, True
+    if status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
+        return max(status, int(session.testsfailed > 0)), False
+    if status == pytest.ExitCode.NO_TESTS_COLLECTED:
+        raise PolicyEvalError("no test was selected, so nothing was evaluated. Check the paths, and -k or -m.")
+    raise PolicyEvalError("pytest stopped before the run was complete, for the reason that it prints.")
+
+
+def _gates(reports: Sequence[pytest.TestReport]) -> "dict[str, tuple[str, Gate]]":
+    """Node id -> (evaluation, gate). Where a gate ran more than once, as under --dist each, a failure stands."""
+    from ..evaluation.summary import Gate
+
+    gates: dict[str, tuple[str, Gate]] = {}
+    for report in reports:
+        if hasattr(report, GATE) and report.outcome in ("passed", "failed", "skipped"):
+            evaluation, *gate = getattr(report, GATE)
+            if report.nodeid not in gates or gates[report.nodeid][1].status != "failed":
+                gates[report.nodeid] = (evaluation, Gate(*gate))
+    return gates

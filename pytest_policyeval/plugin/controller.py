@@ -1,0 +1,248 @@
+"""The process that the user started: it keeps the ledger, decides the exit code and has the reports written."""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import sys
+from collections.abc import Generator
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from ..records.errors import PolicyEvalError
+from ..records.verdict import VERDICT_FILE
+from .options import asks_for_evaluation, is_dry_run, read_settings, replayed_ids
+from .signals import Terminated, interrupt_on_sigterm
+
+if TYPE_CHECKING:
+    from ..evaluation.ledger import Ledger, Reply
+    from ..records.messages import Answer, Message
+    from ..reports.folder import ResultsFolder
+    from .conclusion import Conclusion
+    from .progress import ProgressBar
+
+CHANNEL = "policyeval_channel"
+NO_POLICY = "no policy to evaluate: run with --policy=PATH, or give the marker a policy"
+# Attributes that items put on their reports.
+GATE, MISSED, REPLAY = "policyeval_gate", "policyeval_missed", "policyeval_replay"
+UNTRUSTWORTHY = pytest.ExitCode.INTERRUPTED
+
+
+class Controller:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        # Taken out of the environment, so that a pytest that some test starts does not answer for this one.
+        self._verdict_file = os.environ.pop(VERDICT_FILE, None)
+        self.asked = asks_for_evaluation(config.option) or self._verdict_file is not None
+        self._channels: list[Any] = []
+        self._started = False
+        self._told_workers = False
+        self._skipped_for_no_policy = False
+        self._bar: ProgressBar | None = None
+        self._reports: list[pytest.TestReport] = []
+        self._conclusion: Conclusion | None = None
+        self._unprinted = True
+
+    @cached_property
+    def _ledger(self) -> Ledger:
+        from ..evaluation.ledger import Ledger
+
+        return Ledger()
+
+    @cached_property
+    def _folder(self) -> ResultsFolder:
+        from ..reports.folder import ResultsFolder
+
+        return ResultsFolder(read_settings(self._config, ("out",)).out)
+
+    @property
+    def involved(self) -> bool:
+        """Whether this run is one of ours. Nothing about any other is changed."""
+        if self.asked or self._reports:
+            return True
+        ledger = vars(self).get("_ledger")
+        return ledger is not None and (ledger.error is not None or bool(ledger.plan and ledger.plan.evaluations))
+
+    # The ledger
+
+    def handle(self, worker: str, message: Message, reply: Reply) -> None:
+        self._ledger.handle(worker, message, reply)
+        if self._ledger.error is not None:
+            self._tell_workers()
+        elif self._bar is not None:
+            self._bar.draw(*self._ledger.progress())
+
+    def _fail(self, reason: str) -> None:
+        self._ledger.fail(reason)
+        self._tell_workers()
+
+    def _tell_workers(self) -> None:
+        from ..records.messages import Fail
+
+        if not self._told_workers:
+            self._told_workers = True
+            for channel in self._channels:
+                _send(channel, Fail(str(self._ledger.error)))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        """Every worker gets a channel: only the workers can tell whether there is a marker."""
+        channel = node.workerinput[CHANNEL] = node.gateway.newchannel()
+        self._channels.append(channel)
+        # The ledger is made here, and not by the first of several threads to need it.
+        channel.setcallback(partial(self._receive, self._ledger, node.gateway.id, channel), endmarker=None)
+
+    def _receive(self, ledger: Ledger, worker: str, channel: Any, packed: bytes | None) -> None:
+        if packed is None:
+            ledger.leave(worker)
+        else:
+            self.handle(worker, pickle.loads(packed), partial(_send, channel))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        if error is not None and self.involved:
+            self._ledger.leave(node.gateway.id)
+            self._fail(f"worker {node.gateway.id} was lost: {str(error).strip().splitlines()[-1]}")
+            # xdist would start another worker, which could only find that the run is over.
+            pytest.exit("policyeval stopped the run", UNTRUSTWORTHY)
+
+    # Starting
+
+    def accepts(self, refusal: str | None) -> bool:
+        """Check the flags. If they are refused, no session starts."""
+        try:
+            if refusal is not None:
+                raise PolicyEvalError(refusal)
+            read_settings(self._config)
+        except PolicyEvalError as error:
+            self._fail(str(error))
+        if self.involved and self._ledger.error is None and not replayed_ids(self._config):
+            self._start()
+        return not self.involved or self._ledger.error is None
+
+    def _start(self) -> None:
+        if self._started or is_dry_run(self._config):
+            return
+        self._started = True
+        interrupt_on_sigterm(self._config)
+        try:
+            self._folder.prepare()
+            if self._pytest_junit == self._folder.path.resolve() / "junit.xml":
+                raise PolicyEvalError("--junitxml names the results folder's own junit.xml. Choose another path.")
+        except PolicyEvalError as error:
+            self._fail(str(error))
+
+    @property
+    def _pytest_junit(self) -> Path | None:
+        given = self._config.getoption("xmlpath", None)
+        return (
+            (self._config.invocation_params.dir / os.path.expanduser(os.path.expandvars(given))).resolve()
+            if given
+            else None
+        )
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_finish(self) -> None:
+        from_marker = self.involved and self._ledger.plan is not None and self._ledger.plan.evaluations
+        if from_marker and self._bar is None and not is_dry_run(self._config):
+            from .progress import ProgressBar
+
+            self._start()
+            if ProgressBar.fits(self._config):
+                self._bar = ProgressBar(self._config)
+                self._config.pluginmanager.register(self._bar)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self) -> None:
+        self.pytest_collection_finish()
+
+    # Watching
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed and (self.involved or self._mentions_marker(report)):
+            self._fail(f"{report.nodeid or 'the tests'} could not be collected, as shown above.")
+
+    def _mentions_marker(self, report: pytest.CollectReport) -> bool:
+        """A module that failed to import may have been the one whose marker names a policy."""
+        try:
+            return b"mark.policyeval" in (self._config.rootpath / report.fspath).read_bytes()
+        except OSError:
+            return False
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if any(hasattr(report, name) for name in (GATE, MISSED, REPLAY)):
+            self._reports.append(report)
+        elif report.skipped and NO_POLICY in str(report.longrepr):
+            self._skipped_for_no_policy = True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(
+        self, report: pytest.TestReport
+    ) -> tuple[str, str, tuple[str, dict[str, bool]]] | None:
+        return ("missed", "m", ("MISSED", {"yellow": True})) if hasattr(report, MISSED) and report.passed else None
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        error = excinfo.value
+        # pytest and xdist have subclasses for stopping after failures, which is no cancellation.
+        signals: dict[type, str] = {KeyboardInterrupt: "SIGINT (Ctrl-C)", Terminated: "SIGTERM"}
+        cause = signals.get(type(error))
+        if self.involved and (cause or isinstance(error, pytest.exit.Exception)):
+            self._fail(f"the run was cancelled by {cause or f'pytest.exit: {error}'}.")
+
+    # Finishing
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
+        """Around the other plugins: xdist has stopped its workers and pytest has written its JUnit file."""
+        result = yield
+        if self.involved:
+            from .conclusion import conclude
+
+            self._conclusion = conclude(
+                session, self._ledger, self._reports, self.asked, self._folder, self._pytest_junit
+            )
+            session.exitstatus = self._conclusion.code
+        return result
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, object, object]:
+        """After pytest's own sections, so that the result is what stays on the screen."""
+        result = yield
+        if self._conclusion is not None:
+            self._conclusion.show(terminalreporter)
+            self._unprinted = False
+        elif self._skipped_for_no_policy:
+            terminalreporter.write_line(f"policyeval: tests were skipped, with {NO_POLICY}", yellow=True)
+        return result
+
+    def leave(self, code: int) -> int:
+        """The process's exit code, given pytest's."""
+        if not self.involved:
+            return code
+        error = self._conclusion.error if self._conclusion else self._ledger.error
+        if self._conclusion is not None:
+            # Something, such as --max-warnings, may have failed the run since.
+            code = self._conclusion.code or int(code != pytest.ExitCode.OK)
+        elif error is not None or not is_dry_run(self._config):
+            code = UNTRUSTWORTHY
+        if error is not None and self._unprinted:
+            print(f"policyeval: ERROR: {error}", file=sys.stderr)
+        with suppress(PolicyEvalError):
+            reports_here = not (is_dry_run(self._config) or (replayed_ids(self._config) and not self._started))
+            if code == UNTRUSTWORTHY and reports_here:
+                self._folder.retire()
+            if self._verdict_file is not None:
+                verdict = {"code": int(code), "results": str(self._folder.path) if reports_here else None}
+                Path(self._verdict_file).write_text(json.dumps(verdict))
+        return code
+
+
+def _send(channel: Any, answer: Answer) -> None:
+    # The worker may just have died, which its channel's end marker reports.
+    with suppress(OSError):
+        channel.send(pickle.dumps(answer))

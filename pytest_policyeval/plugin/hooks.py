@@ -1,0 +1,117 @@
+"""The plugin's entry point. Every pytest run loads this, so it imports nothing heavy until a marker is seen."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from ..records.errors import explain
+from . import arguments, hookspecs
+from .controller import Controller
+from .options import add_options, asks_for_evaluation
+
+if TYPE_CHECKING:
+    from ..evaluation.gates import Evaluation
+    from .items import Items
+
+_CONTROLLER = pytest.StashKey[Controller]()
+_ITEMS: pytest.StashKey[Items] = pytest.StashKey()
+_RESTART = pytest.StashKey[bool]()
+_REFUSAL = pytest.StashKey[str]()
+_MARKERS = {
+    "policyeval": "policyeval(*, task, episodes=100, ...): this module or class evaluates a policy on the task",
+    "success_rule": "success_rule: this test takes `episode` and judges each one; a miss is data, not a failure",
+}
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hookspecs)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add_options(parser)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None, object, object]:
+    """Hold back the errors that pytest would exit on before any plugin could change the exit code."""
+    if arguments.needs_restart(early_config):
+        early_config.stash[_RESTART] = True
+        arguments.disarm(early_config, parser, args)
+    if not asks_for_evaluation(early_config.known_args_namespace):
+        return (yield)
+    result = None
+    try:
+        result = yield
+    except Exception as error:
+        early_config.stash[_REFUSAL] = str(explain(error.__cause__ or error, "a conftest file could not be loaded"))
+    _, unknown = parser.parse_known_and_unknown_args(args)
+    if unknown := [argument for argument in unknown if argument.startswith("-")]:
+        early_config.stash.setdefault(_REFUSAL, f"unrecognized arguments: {' '.join(unknown)}. See pytest --help.")
+        args[:] = [argument for argument in args if argument not in unknown]
+    return result
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    if _RESTART in config.stash:
+        return arguments.restart(config)
+    if hasattr(config, "workerinput"):
+        return None
+    controller = config.stash[_CONTROLLER]
+    return None if controller.accepts(config.stash.get(_REFUSAL, None)) else pytest.ExitCode.INTERRUPTED
+
+
+@pytest.hookimpl(wrapper=True, specname="pytest_cmdline_main")
+def pytest_cmdline_main_exit_code(config: pytest.Config) -> Generator[None, Any, Any]:
+    if _RESTART in config.stash or hasattr(config, "workerinput"):
+        return (yield)
+    controller = config.stash[_CONTROLLER] = Controller(config)
+    try:
+        code = yield
+    except pytest.UsageError as error:
+        if not controller.involved:
+            raise
+        for message in error.args:
+            print(f"ERROR: {message}", file=sys.stderr)
+        code = pytest.ExitCode.USAGE_ERROR
+    return controller.leave(code)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for line in _MARKERS.values():
+        config.addinivalue_line("markers", line)
+    if _CONTROLLER in config.stash:
+        config.pluginmanager.register(config.stash[_CONTROLLER], "policyeval-controller")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if any(mark.name in _MARKERS for mark in metafunc.definition.iter_markers()):
+        _items(metafunc.config).parametrize(metafunc)
+
+
+def _items(config: pytest.Config) -> Items:
+    if _ITEMS not in config.stash:
+        from .items import Items
+        from .link import connect
+
+        config.stash[_ITEMS] = Items(config, connect(config, config.stash.get(_CONTROLLER, None)))
+        config.pluginmanager.register(config.stash[_ITEMS], "policyeval-items")
+    return config.stash[_ITEMS]
+
+
+@pytest.fixture
+def episode(request: pytest.FixtureRequest) -> Any:
+    """One finished episode, for a test marked `success_rule`."""
+    return _items(request.config).episode(request)
+
+
+@pytest.fixture
+def evaluation(request: pytest.FixtureRequest) -> Evaluation:
+    """The results of the task in the `policyeval` marker, and the gates on them."""
+    return _items(request.config).evaluation(request)

@@ -1,0 +1,241 @@
+"""How rules and gates run as pytest items, in each process that runs tests."""
+
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from ..records.errors import GateFailed, PolicyEvalError, explain
+from ..records.messages import Declare, Fail, Unclaimed
+from ..records.plan import POLICY, EvaluationPlan
+from ..records.rows import Row
+from ..records.text import episode_list
+from .collection import AddedItem, Collection, RuleView, view_of
+from .controller import GATE, MISSED, REPLAY
+from .link import Link
+from .options import is_dry_run, read_settings
+from .planning import Planned
+from .worker import RunStopped, Worker
+
+if TYPE_CHECKING:
+    from ..evaluation.gates import Evaluation, Verdict
+    from ..evaluation.results import Result
+
+_REQUEST = pytest.StashKey[pytest.FixtureRequest]()
+_VERDICTS: "pytest.StashKey[list[Verdict]]" = pytest.StashKey()
+# Attributes for the item's report, which carries them to the controller.
+_NOTES = pytest.StashKey[dict[str, Any]]()
+
+
+class Items:
+    def __init__(self, config: pytest.Config, link: Link) -> None:
+        self._config = config
+        self._link = link
+        self._settings = read_settings(config)
+        self._collection = Collection(config, self._settings, link)
+        self._worker: Worker | None = None
+        self._refused = False
+        self._results: dict[tuple[str, str], Result] = {}
+
+    # Collection
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        """A collection error would end an xdist run with 1, so the ledger is told instead."""
+        try:
+            yield
+        except PolicyEvalError as error:
+            self._refused = True
+            self._link.send(Fail(str(error)))
+
+    def parametrize(self, metafunc: pytest.Metafunc) -> None:
+        with self._refusing():
+            self._collection.parametrize(metafunc)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, object, object]:
+        with self._refusing():
+            self._collection.note(items)
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        """Here, after every plugin has had its turn at deselecting."""
+        with self._refusing():
+            if not self._refused:
+                plan, gates = self._collection.plan(session.items)
+                self._link.send(Declare(plan))
+                if gates:
+                    self._config.hook.pytest_collectreport(report=pytest.CollectReport("", "passed", None, [*gates]))
+        if self._refused:
+            session.items.clear()
+        elif self._collection.planned:
+            self._worker = Worker(self._config, self._settings, self._link)
+
+    # Fixtures
+
+    def episode(self, request: pytest.FixtureRequest) -> Any:
+        view = view_of(request.node)
+        if view is None:
+            raise PolicyEvalError("episode is for success rules. Mark this test with @pytest.mark.success_rule.")
+        request.node.stash[_REQUEST] = request
+        return view
+
+    def evaluation(self, request: pytest.FixtureRequest) -> "Evaluation":
+        from ..evaluation.gates import Evaluation
+        from ..evaluation.results import Result
+
+        target = self._collection.target_of(request.node)
+        if target is None or view_of(request.node):
+            raise PolicyEvalError(
+                "evaluation must be an argument of a test that is not a rule, in a module or class marked "
+                "pytest.mark.policyeval(task=...)."
+            )
+        siblings = {each.plan.name: each for each in self._collection.reported if each.target.scope is target.scope}
+
+        def results(plan: EvaluationPlan, role: str) -> Result:
+            if (plan.name, role) not in self._results:
+                rows = self._working.rows(request, siblings[plan.name], plan.shards(), role)
+                self._results[plan.name, role] = Result(rows, plan.rules)
+            return self._results[plan.name, role]
+
+        request.node.stash[_REQUEST] = request
+        verdicts: list[Verdict] = []
+        request.node.stash[_VERDICTS] = verdicts
+        return Evaluation(self._collection.planned[target].plan, results, verdicts, [s.plan for s in siblings.values()])
+
+    @property
+    def _working(self) -> Worker:
+        assert self._worker is not None
+        return self._worker
+
+    # Running
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
+        """A rule's item shows the verdict of whichever worker simulated the episode. Only a replay calls the rule."""
+        __tracebackhide__ = True
+        view = view_of(pyfuncitem)
+        if view is None:
+            return None
+        planned, request = self._collection.planned[view.target], pyfuncitem.stash[_REQUEST]
+        if view.replay:
+            self._replay(pyfuncitem, view, planned, request)
+            return True
+        rows = self._working.rows(request, planned, planned.plan.shards(view.episodes), POLICY)
+        missed = [row for row in rows if row.number in view.episodes and (row.problem or view.rule in row.missed_rules)]
+        if missed:
+            pyfuncitem.stash[_NOTES] = {MISSED: _what_missed(missed)}
+        return True
+
+    def _replay(self, item: pytest.Function, view: RuleView, planned: Planned, request: pytest.FixtureRequest) -> None:
+        from ..rollout.judge import refuse_returned
+
+        __tracebackhide__ = True
+        episode = self._working.replay(request, planned, view.episodes[0])
+        outcome = episode._outcome
+        item.stash[_NOTES] = {
+            REPLAY: f"{planned.plan.name} episode {episode.number} (seed {episode.seed}): {episode.ending} after "
+            f"{episode.steps} steps, reward {episode.total_reward!r}, digest {outcome.digest}"
+        }
+        if outcome.problem:
+            raise AssertionError(f"episode {episode.number} had a simulation problem: {outcome.problem}")
+        rule = next(rule for rule in view.target.scope.rules if rule.name == view.rule)
+        refuse_returned(item.obj(episode=episode, **{name: item.funcargs[name] for name in rule.fixtures}))
+        if missed := [check for check in episode._checks if check.where]:
+            names = ", ".join(f"{check.name!r}" + (f" ({check.note})" if check.note else "") for check in missed)
+            # The traceback ends in the rule, at the check, so that --pdb stops among the rule's variables.
+            raise AssertionError(f"episode {episode.number} missed {names}").with_traceback(missed[0].where)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        result = yield
+        verdicts = item.stash.get(_VERDICTS, [])
+        if verdicts and all(verdict.status == "skipped" for verdict in verdicts):
+            pytest.skip(verdicts[0].message)
+        return result
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        target = self._collection.target_of(item)
+        error = call.excinfo.value if call.excinfo else None
+        view = view_of(item)
+        if call.when == "call":
+            vars(report).update(item.stash.get(_NOTES, {}))
+        if isinstance(error, RunStopped):
+            report.outcome, report.longrepr = "skipped", (str(item.path), 1, "Skipped: the evaluation was stopped")
+            item.session.shouldfail = "policyeval stopped the run"
+        elif isinstance(error, PolicyEvalError) and (target or call.when == "setup"):
+            self._stop(item, error)
+            if not (view and view.replay):
+                # The summary gives the whole message, with the user's frames.
+                report.outcome, report.longrepr = "failed", str(error).partition("\n")[0]
+        elif view and error and call.when == "call" and not isinstance(error, AssertionError):
+            self._stop(item, explain(error, f"the rule {view.rule} broke on episode {view.episodes[0]}"))
+        elif target in self._collection.planned and not view and (call.when == "call" or not report.passed):
+            assert target is not None
+            if isinstance(error, GateFailed) and (crash := getattr(report.longrepr, "reprcrash", None)):
+                crash.message = str(error)
+            if isinstance(item, AddedItem) and isinstance(error, GateFailed):
+                # An xfail mark on the module must not excuse a gate that a flag asked for.
+                report.outcome, report.longrepr = "failed", str(error)
+                vars(report).pop("wasxfail", None)
+            name = item.nodeid.removeprefix(f"{target.scope.node.nodeid}::")
+            plan = self._collection.planned[target].plan
+            setattr(report, GATE, [plan.name, name, report.outcome, _gate_message(item, report, error)])
+        return report
+
+    def _stop(self, item: pytest.Item, error: PolicyEvalError) -> None:
+        self._link.send(Fail(str(error)))
+        item.session.shouldfail = "policyeval stopped the run"
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        result = yield
+        for planned in () if is_dry_run(self._config) else self._collection.reported:
+            if not (session.shouldfail or session.shouldstop) and self._link.call(Unclaimed(planned.plan.name)) is True:
+                self._help_out(planned)
+        return result
+
+    def _help_out(self, planned: Planned) -> None:
+        """Out of items, with shards left. An unreported item gives the task and the rules their fixtures."""
+        item = AddedItem.of(planned.target, "simulate", lambda _: self._working.help_out(item.stash[_REQUEST], planned))
+        try:
+            try:
+                item.ihook.pytest_runtest_setup(item=item)
+                item.ihook.pytest_runtest_call(item=item)
+            finally:
+                item.ihook.pytest_runtest_teardown(item=item, nextitem=None)
+        except (pytest.skip.Exception, pytest.xfail.Exception, RunStopped):
+            pass
+        except (Exception, pytest.fail.Exception) as error:
+            ours = (
+                error if isinstance(error, PolicyEvalError) else explain(error, f"{planned.plan.name} could not finish")
+            )
+            self._link.send(Fail(str(ours)))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self) -> Generator[None, object, object]:
+        if self._worker is not None:
+            with self._refusing():
+                self._worker.close()
+        return (yield)
+
+
+def _what_missed(rows: list[Row]) -> str:
+    if len(rows) > 1:
+        return f"MISSED {episode_list([row.number for row in rows])}"
+    return f"MISSED episode {rows[0].number}: {rows[0].problem or ', '.join(rows[0].missed)}"
+
+
+def _gate_message(item: pytest.Item, report: pytest.TestReport, error: BaseException | None) -> str:
+    if error is None:
+        return " ".join(verdict.message for verdict in item.stash.get(_VERDICTS, []))
+    plain = isinstance(error, GateFailed | pytest.skip.Exception)
+    message = str(error) if plain else f"{type(error).__name__}: {error}".partition("\n")[0]
+    return f"Expected to fail: {message}" if hasattr(report, "wasxfail") else message

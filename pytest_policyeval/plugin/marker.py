@@ -1,0 +1,167 @@
+"""The `policyeval` marker: which module or class a test belongs to, and what that declares."""
+
+import inspect
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+
+from ..records.errors import PolicyEvalError, choices
+from ..records.limits import MAX_BATCH, MAX_EPISODES, whole_number
+from ..tasks.opening import as_task
+from ..tasks.simulation import Task
+
+MARKER, RULE_MARKER = "policyeval", "success_rule"
+_KEYWORDS = ("task", "episodes", "batch", "policy", "compare", "load")
+_REFUSED_ON_RULES = ("parametrize", "skip", "skipif", "xfail", "usefixtures")
+
+Owner = pytest.Module | pytest.Class
+
+
+@dataclass(frozen=True)
+class _FromFixture:
+    name: str
+
+
+def from_fixture(name: str) -> _FromFixture:
+    """A task that the module- or session-scoped fixture `name` gives. The evaluation takes the fixture's name."""
+    if not isinstance(name, str):
+        raise PolicyEvalError(
+            f'from_fixture takes the fixture\'s name as text, as in from_fixture("task"), not {name!r}.'
+        )
+    return _FromFixture(name)
+
+
+@dataclass(frozen=True)
+class RuleDefinition:
+    # The classes between the marker's owner and the function, then the function.
+    path: tuple[str, ...]
+    holder: Any
+    fixtures: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
+
+    def function(self) -> Any:
+        """As in pytest, each call of a method gets a new instance."""
+        return getattr(self.holder() if isinstance(self.holder, type) else self.holder, self.path[-1])
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """A marked module or class."""
+
+    node: Owner
+    keywords: Mapping[str, Any]
+    tasks: Mapping[str, Task | _FromFixture]
+    rules: tuple[RuleDefinition, ...]
+
+    @property
+    def fixtures(self) -> set[str]:
+        """The fixtures that the tasks and rules take."""
+        tasks = {task.name for task in self.tasks.values() if isinstance(task, _FromFixture)}
+        return tasks.union(*(rule.fixtures for rule in self.rules))
+
+    def id_prefix(self, task: str) -> str:
+        """What tells a task's items from its siblings'."""
+        return f"{_id_text(task)}-" if len(self.tasks) > 1 else ""
+
+
+def owner_of(node: pytest.Item) -> Owner | None:
+    """The innermost marked class or module."""
+    if _marks(node):
+        raise PolicyEvalError(f"{node.nodeid}: the policyeval marker goes on a module (as pytestmark) or on a class.")
+    owners = (parent for parent in reversed(node.listchain()) if isinstance(parent, pytest.Module | pytest.Class))
+    return next((owner for owner in owners if _marks(owner)), None)
+
+
+def read_scope(node: Owner) -> Scope:
+    # A class's marks come in the order of its bases, the most derived last.
+    mark = _marks(node)[-1]
+    try:
+        if sum(mark.name == MARKER for mark in _own_marks(node.obj)) > 1:
+            raise PolicyEvalError("it has two policyeval markers. For several tasks, give one marker a dict of them.")
+        if mark.args:
+            raise PolicyEvalError("the marker takes keywords only, as in policyeval(task=CartPole()).")
+        if unknown := [key for key in mark.kwargs if key not in _KEYWORDS]:
+            raise PolicyEvalError(f"the marker has no keyword {unknown[0]!r}. It has {choices(_KEYWORDS)}.")
+        for key, limit in (("episodes", MAX_EPISODES), ("batch", MAX_BATCH)):
+            if mark.kwargs.get(key) is not None:
+                whole_number(mark.kwargs[key], key, 1, limit)
+        if not (mark.kwargs.get("load") is None or callable(mark.kwargs["load"])):
+            raise PolicyEvalError(f"load must be a function of a CheckpointFile, not {mark.kwargs['load']!r}.")
+        scope = Scope(node, mark.kwargs, _tasks(mark.kwargs.get("task")), tuple(_rules(node, node.obj, ())))
+        for key in ("policy", "compare"):
+            if isinstance(given := mark.kwargs.get(key), Mapping) and set(given) != set(scope.tasks):
+                raise PolicyEvalError(f"{key} is for {choices(given)}, but the tasks are {choices(scope.tasks)}.")
+        return scope
+    except PolicyEvalError as error:
+        raise PolicyEvalError(f"{node.nodeid}: {error}") from None
+
+
+def _tasks(declared: object) -> dict[str, Task | _FromFixture]:
+    def task(value: object) -> Task | _FromFixture:
+        return value if isinstance(value, _FromFixture) else as_task(value)
+
+    if isinstance(declared, Mapping) and declared:
+        tasks = {name: task(value) for name, value in declared.items()}
+    else:
+        only = task(declared)
+        tasks = {only.name: only}
+    if not all(isinstance(name, str) and name for name in tasks):
+        raise PolicyEvalError(f"a task's name must be text, not one of {choices(tasks)}.")
+    if len(set(map(_id_text, tasks))) < len(tasks):
+        raise PolicyEvalError(f"the task names {choices(tasks)} must differ in their ASCII letters or digits.")
+    return tasks
+
+
+def _id_text(name: str) -> str:
+    """pytest escapes other characters in ids, and splits ids at brackets and colons."""
+    return re.sub(r"[^A-Za-z0-9_.-]", lambda match: "_" if match[0].isascii() else f"u{ord(match[0]):x}", name)
+
+
+def _rules(node: Owner, holder: Any, path: tuple[str, ...]) -> Iterator[RuleDefinition]:
+    """Read off the module or class itself, so that selecting tests cannot change what success means."""
+    if any(mark.name == RULE_MARKER for mark in _own_marks(holder)):
+        raise PolicyEvalError("the success_rule marker goes on each rule's function, not on a module or class.")
+    spaces = [vars(cls) for cls in reversed(holder.__mro__)] if isinstance(holder, type) else [vars(holder)]
+    for name, raw in {name: value for space in spaces for name, value in space.items()}.items():
+        value = raw.__func__ if isinstance(raw, staticmethod | classmethod) else raw
+        if inspect.isclass(value):
+            marked = any(mark.name == MARKER for cls in value.__mro__ for mark in _own_marks(cls))
+            if not marked and node.istestclass(value, name) and getattr(value, "__test__", True):
+                yield from _rules(node, value, (*path, name))
+        elif inspect.isfunction(value) and any(
+            mark.name == RULE_MARKER for mark in _own_marks(value) + _own_marks(raw)
+        ):
+            bound = isinstance(holder, type) and not isinstance(raw, staticmethod)
+            yield RuleDefinition((*path, name), holder, _fixtures_of(node, name, value, bound))
+
+
+def _fixtures_of(node: Owner, name: str, function: Any, bound: bool) -> tuple[str, ...]:
+    if not node.istestfunction(function, name):
+        raise PolicyEvalError(
+            f"the rule {name} is not named like a test, so it could not be replayed. Rename it test_{name}."
+        )
+    if refused := [mark.name for mark in _own_marks(function) if mark.name in _REFUSED_ON_RULES]:
+        raise PolicyEvalError(
+            f"the rule {name} is marked {refused[0]}, but every rule judges every episode in the same way. "
+            "Remove the mark. To record a check that does not decide, pass required=False."
+        )
+    parameters = list(inspect.signature(function).parameters.values())[int(bound) :]
+    names = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if "episode" not in names:
+        raise PolicyEvalError(f"the rule {name} must take an argument named episode.")
+    return tuple(fixture for fixture in names if fixture != "episode")
+
+
+def _marks(node: pytest.Item | Owner) -> list[pytest.Mark]:
+    return [mark for mark in node.own_markers if mark.name == MARKER]
+
+
+def _own_marks(holder: Any) -> list[Any]:
+    marks = getattr(holder, "__dict__", {}).get("pytestmark", [])
+    return list(marks) if isinstance(marks, list | tuple) else [marks]

@@ -1,0 +1,162 @@
+"""Flags and ini settings. A flag beats the marker, which beats the ini setting."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+from ..records.errors import PolicyEvalError
+from ..records.limits import MAX_BATCH, MAX_EPISODES, MAX_SEED, MAX_THREADS, action_mode, seconds, whole_number
+
+_DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
+
+
+def parse_rate(text: str, name: str) -> float:
+    match = re.fullmatch(rf"({_DECIMAL}) ?(%?)", text.strip(), re.ASCII)
+    # In binary, 57 / 100 and 0.57 are the same number but 8.7 / 100 and 0.087 are not.
+    rate = match and Decimal(match[1]) / (100 if match[2] else 1)
+    if rate is None or rate > 1:
+        raise PolicyEvalError(f"{name} must be a rate from 0 to 1, written as 0.9 or 90%, not {text!r}.")
+    return float(rate)
+
+
+def _whole(low: int, high: int) -> Callable[[str, str], int]:
+    def parse(text: str, name: str) -> int:
+        return whole_number(int(text) if re.fullmatch(r"\d(_?\d){0,18}", text.strip()) else text, name, low, high)
+
+    return parse
+
+
+def _seconds(text: str, name: str) -> float:
+    return seconds(float(text) if re.fullmatch(_DECIMAL, text.strip()) else text, name)
+
+
+def _text(text: str, name: str) -> str:
+    return text
+
+
+class Option(NamedTuple):
+    flag: str
+    metavar: str
+    parse: Callable[[str, str], Any]
+    default: Any
+    help: str
+
+
+OPTIONS = {
+    "policy": Option("--policy", "POLICY", _text, None, "the checkpoint or policy to evaluate"),
+    "compare": Option("--compare", "POLICY", _text, None, "the baseline, which runs the same episodes"),
+    "episodes": Option("--episodes", "N", _whole(1, MAX_EPISODES), 100, "episodes in each evaluation"),
+    "require_success": Option(
+        "--require-success", "RATE", parse_rate, None, "gate every evaluation on its success rate, as 0.9 or 90%%"
+    ),
+    "out": Option("--policy-out", "DIR", _text, "policyeval-results", "the results folder"),
+    "seed": Option("--policy-seed", "S", _whole(0, MAX_SEED), 0, "chooses another set of episodes"),
+    "batch": Option("--policy-batch", "N", _whole(1, MAX_BATCH), 64, "episodes that are simulated together"),
+    "threads": Option(
+        "--policy-threads",
+        "N",
+        _whole(1, MAX_THREADS),
+        None,
+        "physics threads in each worker (default: cores / workers)",
+    ),
+    "timeout": Option("--policy-timeout", "SECONDS", _seconds, None, "stop the run if one batch takes longer"),
+    "device": Option("--policy-device", "DEVICE", _text, None, "the policy's torch device (default: cuda if present)"),
+    "actions": Option("--policy-actions", "MODE", action_mode, "deterministic", "deterministic or sampled"),
+}
+_FAIL_IF_WORSE = "gate every evaluation on not being clearly worse than the baseline"
+
+
+def add_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup("policyeval", "policy evaluation")
+    for key, option in OPTIONS.items():
+        text = option.help if option.default is None else f"{option.help} (default: {option.default})"
+        # Values are checked later, and may be missing here: argparse's own refusals exit with 4.
+        group.addoption(option.flag, dest=f"policyeval_{key}", metavar=option.metavar, nargs="?", const="", help=text)
+        parser.addini(f"policyeval_{key}", f"default for {option.flag}")
+    group.addoption("--fail-if-worse", dest="policyeval_fail_if_worse", action="store_true", help=_FAIL_IF_WORSE)
+    parser.addini("policyeval_fail_if_worse", "default for --fail-if-worse", type="bool", default=False)
+    group.addoption(
+        "--policy-trust", dest="policyeval_trust", action="store_true", help="let a checkpoint's pickled code run"
+    )
+
+
+def asks_for_evaluation(namespace: object) -> bool:
+    """Whether the flags promise an evaluation, so that a run without one must not pass."""
+    given = (getattr(namespace, f"policyeval_{key}", None) for key in ("policy", "compare", "require_success"))
+    return any(value is not None for value in given) or getattr(namespace, "policyeval_fail_if_worse", False)
+
+
+@dataclass(frozen=True)
+class Settings:
+    flags: dict[str, Any]
+    ini: dict[str, Any]
+    # What relative paths in flags, and in ini settings, start from.
+    flag_base: Path
+    ini_base: Path
+
+    def get(self, key: str, marker: Any = None) -> Any:
+        default = OPTIONS[key].default if key in OPTIONS else None
+        values = (self.flags.get(key), marker, self.ini.get(key), default)
+        return next((value for value in values if value is not None), None)
+
+    @property
+    def out(self) -> Path:
+        base = self.ini_base if "out" in self.ini and "out" not in self.flags else self.flag_base
+        return base / Path(self.get("out")).expanduser()
+
+
+def read_settings(config: pytest.Config, keys: tuple[str, ...] = tuple(OPTIONS)) -> Settings:
+    flags: dict[str, Any] = {}
+    ini: dict[str, Any] = {}
+    for key in keys:
+        option, name = OPTIONS[key], f"policyeval_{key}"
+        if (text := config.getoption(name)) is not None:
+            if not text.strip():
+                raise PolicyEvalError(f"{option.flag} was given no value. If a variable should fill it, it is not set.")
+            flags[key] = option.parse(text, option.flag)
+        if text := _ini(config, name):
+            ini[key] = option.parse(text, name)
+    flags |= {key: True for key in ("fail_if_worse", "trust") if config.getoption(f"policyeval_{key}")}
+    if _ini(config, "policyeval_fail_if_worse"):
+        ini["fail_if_worse"] = True
+    return Settings(
+        flags, ini, config.invocation_params.dir, config.inipath.parent if config.inipath else config.rootpath
+    )
+
+
+def _ini(config: pytest.Config, name: str) -> str:
+    try:
+        value = config.getini(name)
+    except (TypeError, ValueError) as error:
+        raise PolicyEvalError(f"{error}. Write numbers in {name} in quotes, and switches as true or false.") from None
+    return "" if value is None or value is False else str(value)
+
+
+def is_dry_run(config: pytest.Config) -> bool:
+    """pytest was asked to show something, and runs no test."""
+    shows = (
+        "collectonly",
+        "setuponly",
+        "setupplan",
+        "showfixtures",
+        "show_fixtures_per_test",
+        "markers",
+        "help",
+        "version",
+    )
+    return any(config.getoption(name, False) for name in (*shows, "cacheshow"))
+
+
+def replayed_ids(config: pytest.Config) -> list[tuple[Path, str]]:
+    """The episodes that were asked for by node id, as (file, the rest of the id)."""
+    parts = (str(argument).partition("::") for argument in config.args)
+    return [
+        ((config.invocation_params.dir / file).resolve(), rest)
+        for file, _, rest in parts
+        if re.search(r"[\[-]episode-\d+\]$", rest)
+    ]

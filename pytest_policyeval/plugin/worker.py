@@ -1,0 +1,154 @@
+"""Gets rows from the ledger, and simulates the shards that it is handed in return."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from ..evaluation.ledger import pack_rows, unpack_rows
+from ..records.errors import PolicyEvalError, blaming, explain
+from ..records.messages import Deliver, Describe, Fail, Need, Progress, Rows, Run
+from ..records.plan import Shard
+from ..records.rows import Row
+from ..tasks.opening import as_task
+from ..tasks.simulation import Task
+from .fixtures import SteadyFixtures
+from .link import Link
+from .marker import RuleDefinition
+from .options import Settings
+from .planning import Planned
+from .watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from ..evaluation.runner import Runner
+    from ..rollout.episode import Episode
+
+_PROGRESS_SECONDS = 0.1
+
+
+class RunStopped(PolicyEvalError):
+    """Something else has already ended the run, and reports why."""
+
+
+class Worker:
+    def __init__(self, config: pytest.Config, settings: Settings, link: Link) -> None:
+        self._config = config
+        self._settings = settings
+        self._link = link
+        self._fixtures = SteadyFixtures()
+        config.pluginmanager.register(self._fixtures)
+        self._watchdog = Watchdog(config, settings.get("timeout"), lambda reason: link.send(Fail(reason)))
+        self._rows: dict[Shard, list[Row]] = {}
+        # One at a time: each holds a batch of simulations and two policies.
+        self._open: tuple[Planned, dict[str, Any], Runner] | None = None
+
+    def rows(self, request: pytest.FixtureRequest, planned: Planned, shards: Sequence[Shard], role: str) -> list[Row]:
+        """One side's rows of these shards."""
+        if missing := tuple(shard for shard in shards if shard not in self._rows):
+            self._pull(request, planned, missing)
+        return [row for shard in shards if shard.role == role for row in self._rows[shard]]
+
+    def help_out(self, request: pytest.FixtureRequest, planned: Planned) -> None:
+        """Simulate shards until none is unclaimed."""
+        self._pull(request, planned, ())
+
+    def replay(self, request: pytest.FixtureRequest, planned: Planned, number: int) -> "Episode":
+        fixtures = self._fixtures.values(request, planned.target.scope)
+        with self._guarded(f"the batch of episode {number} of {planned.plan.name}"):
+            return self._runner(planned, fixtures).replay(number, lambda fraction: None)
+
+    def close(self) -> None:
+        if self._open is not None:
+            (_, _, runner), self._open = self._open, None
+            runner.close()
+
+    def _pull(self, request: pytest.FixtureRequest, planned: Planned, shards: tuple[Shard, ...]) -> None:
+        fixtures = self._fixtures.values(request, planned.target.scope)
+        name = planned.plan.name
+        while True:
+            with self._guarded(None):
+                answer = self._link.call(Need(name, shards))
+            if isinstance(answer, Rows):
+                self._rows |= {shard: unpack_rows(packed) for shard, packed in answer.shards.items()}
+                return
+            if not isinstance(answer, Run):
+                raise RunStopped(self._link.stopped)
+            shard, numbers = answer.shard, planned.plan.numbers(answer.shard)
+            with self._guarded(f"loading {name} and its checkpoints"):
+                runner = self._runner(planned, fixtures)
+            with self._guarded(f"the batch of episodes {numbers[0]} to {numbers[-1]} of {name}"):
+                rows = runner.run(shard, self._heartbeat(shard))
+                self._link.send(Deliver(shard, pack_rows(rows)))
+
+    @contextmanager
+    def _guarded(self, timed: str | None) -> Iterator[None]:
+        """Tell the ledger of any error here and now: a test could catch it, and others may be waiting."""
+        try:
+            if timed is None:
+                yield
+            else:
+                with self._watchdog.watching(timed):
+                    yield
+        except (KeyboardInterrupt, RunStopped):
+            raise
+        except BaseException as error:
+            ours = error if isinstance(error, PolicyEvalError) else explain(error, "the evaluation was stopped")
+            self._link.send(Fail(str(ours)))
+            raise ours from error.__cause__
+
+    def _heartbeat(self, shard: Shard) -> Callable[[float], None]:
+        due = 0.0
+
+        def beat(fraction: float) -> None:
+            nonlocal due
+            if (now := time.monotonic()) >= due:
+                due = now + _PROGRESS_SECONDS
+                if self._link.stopped is not None:
+                    raise RunStopped(self._link.stopped)
+                self._link.send(Progress(shard, fraction))
+
+        return beat
+
+    def _runner(self, planned: Planned, fixtures: dict[str, Any]) -> "Runner":
+        from ..evaluation.runner import Job, Runner, available_cores
+        from ..policies.checkpoint_file import LoadSettings
+        from ..rollout.judge import Rule
+
+        if self._open is not None:
+            opened, values, runner = self._open
+            # Tests in another order may have torn a module's fixtures down and made new ones.
+            if opened is planned and all(values[name] is value for name, value in fixtures.items()):
+                return runner
+            self.close()
+        scope, settings = planned.target.scope, self._settings
+        task = scope.tasks[planned.target.task]
+        if not isinstance(task, Task):
+            with blaming(f"the fixture {task.name} gave no task"):
+                task = as_task(fixtures[task.name])
+        workers = getattr(self._config, "workerinput", {}).get("workercount", 1)
+        job = Job(
+            plan=planned.plan,
+            task=task,
+            sources=planned.sources,
+            rules=[Rule(rule.name, partial(_call_rule, rule, fixtures)) for rule in scope.rules],
+            settings=LoadSettings(
+                device=settings.get("device"),
+                trust=bool(settings.get("trust")),
+                sampled=planned.plan.actions == "sampled",
+                timeout=settings.get("timeout"),
+                plugins=(lambda file: scope.node.ihook.pytest_policyeval_load(file=file),),
+            ),
+            threads=settings.get("threads") or max(1, available_cores() // workers),
+            load=scope.keywords.get("load"),
+        )
+        runner = Runner(job)
+        self._open = (planned, fixtures, runner)
+        self._link.send(Describe(planned.plan.name, runner.setup))
+        return runner
+
+
+def _call_rule(rule: RuleDefinition, fixtures: dict[str, Any], episode: "Episode") -> object:
+    return rule.function()(episode=episode, **{name: fixtures[name] for name in rule.fixtures})
