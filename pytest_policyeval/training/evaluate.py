@@ -1,0 +1,121 @@
+"""`evaluate`: the engine of a pytest run, as a function."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from ..evaluation.gates import Evaluation
+from ..evaluation.results import Result
+from ..evaluation.runner import Job, Runner, available_cores
+from ..evaluation.summary import EvaluationSummary, RunSummary
+from ..policies.checkpoint_file import LoadSettings
+from ..policies.loading import Load
+from ..policies.sources import locate
+from ..records.errors import PolicyEvalError
+from ..records.limits import MAX_BATCH, MAX_EPISODES, MAX_SEED, MAX_THREADS, action_mode, whole_number
+from ..records.plan import BASELINE, POLICY, EvaluationPlan, Shard
+from ..records.rows import Row
+from ..records.setup import Setup
+from ..reports.files import write_reports
+from ..reports.folder import ResultsFolder
+from ..rollout.episode import Episode
+from ..rollout.judge import Rule
+from ..tasks.generators import seeded_globals
+from ..tasks.opening import as_task
+from .ranks import Ranks
+
+RuleFunction = Callable[[Episode], object]
+
+
+def evaluate(
+    policy: object,
+    task: object,
+    *,
+    rules: Iterable[RuleFunction] | RuleFunction = (),
+    episodes: int = 100,
+    batch: int = 64,
+    seed: int = 0,
+    split: str | None = None,
+    compare: object = None,
+    out: str | os.PathLike[str] | None = None,
+    load: Load | None = None,
+    device: str | None = None,
+    actions: str = "deterministic",
+    trust: bool = False,
+    threads: int | None = None,
+    distributed: bool = True,
+) -> Evaluation:
+    """Run a policy through seeded episodes, and judge each with `rules`: functions of an episode.
+
+    Training is not disturbed: a module's mode and buffers, and the global random generators, are left as they were.
+    Under `torch.distributed` the ranks share the batches and all get the whole result, so all of them must call this;
+    to call it on one rank, pass `distributed=False`. With `out`, the reports are written to that folder.
+    What a report would open with, such as a changed task, is issued as a warning.
+    """
+    ranks = Ranks(distributed)
+    task = as_task(task)
+    named_rules = _named([rules] if callable(rules) else list(rules))
+    folder = None if out is None or ranks.rank else ResultsFolder(Path(out).absolute())
+
+    def prepare() -> Job:
+        if folder is not None:
+            folder.prepare()
+        sources = {role: locate(value, Path.cwd(), task.name) for role, value in sides.items()}
+        plan = EvaluationPlan(
+            name=task.name if split is None else f"{task.name}-{split}",
+            task=task.name,
+            episodes=whole_number(episodes, "episodes", 1, MAX_EPISODES),
+            batch=whole_number(batch, "batch", 1, MAX_BATCH),
+            seed=whole_number(seed, "seed", 0, MAX_SEED),
+            rules=tuple(rule.name for rule in named_rules),
+            checkpoints={role: source.plan for role, source in sources.items()},
+            actions=action_mode(actions, "actions"),
+            split=split,
+        )
+        count = max(1, available_cores() // ranks.on_this_machine) if threads is None else threads
+        settings = LoadSettings(device=device, trust=trust, sampled=actions == "sampled")
+        return Job(plan, task, sources, named_rules, settings, whole_number(count, "threads", 1, MAX_THREADS), load)
+
+    def simulate() -> tuple[EvaluationPlan, Setup, dict[Shard, list[Row]]]:
+        job = prepare()
+        # One side after the other, so that no rank gets only the slower one.
+        shards = sorted(job.plan.shards())[ranks.rank :: ranks.size]
+        with closing(Runner(job)) as runner:
+            return job.plan, runner.setup, {shard: runner.run(shard, lambda fraction: None) for shard in shards}
+
+    with seeded_globals(0), ExitStack() as stack:
+        given = {POLICY: policy} if compare is None else {POLICY: policy, BASELINE: compare}
+        sides = {role: stack.enter_context(ranks.replica(value)) for role, value in given.items()}
+        parts = ranks.gather(simulate)
+    plan, setup, _ = parts[0]
+    if any((other_plan, other_setup) != (plan, setup) for other_plan, other_setup, _ in parts):
+        raise PolicyEvalError(
+            "the ranks disagree on the weights, the task or the arguments. Give every rank the same, seed included, "
+            "or let each evaluate its own with distributed=False."
+        )
+    rows = {shard: found for _, _, done in parts for shard, found in done.items()}
+    results = {
+        role: Result([row for shard in plan.shards() if shard.role == role for row in rows[shard]], plan.rules)
+        for role in plan.checkpoints
+    }
+    summary = EvaluationSummary(plan, setup, results, gates=())
+    if folder is not None:
+        write_reports(RunSummary([summary], passed=True), folder)
+    for notice in summary.notices:
+        warnings.warn(notice.text, stacklevel=2)
+    return Evaluation(plan, lambda plan, role: results[role], verdicts=[])
+
+
+def _named(functions: list[RuleFunction]) -> list[Rule]:
+    seen: Counter[str] = Counter()
+    rules = []
+    for function in functions:
+        if not callable(function):
+            raise PolicyEvalError(f"a rule is a function of an episode, not {function!r}.")
+        name = getattr(getattr(function, "func", function), "__name__", "rule").replace("<lambda>", "rule")
+        seen[name] += 1
+        rules.append(Rule(name if seen[name] == 1 else f"{name} {seen[name]}", function))
+    return rules
