@@ -1,0 +1,20 @@
+import os
+from pathlib import Path
+
+import pytest
+from harness import Project
+
+
+@pytest.fixture
+def project(tmp_path):
+    """An empty folder in which to run pytest as a user would."""
+    return Project(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    """A folder of outside files that are not part of the project. See docs/development.md."""
+    folder = os.environ.get("POLICYEVAL_REFERENCE_DATA")
+    if not folder:
+        pytest.skip("POLICYEVAL_REFERENCE_DATA is not set")
+    return Path(folder)
