@@ -14,6 +14,8 @@ _WRAPPED = "module."
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|averaged?)(?![a-z])")
 _NOT_THE_POLICY = re.compile(r"optim|schedul|scaler|rng|callbacks|loops|averaging_state|critic|value|target")
 _USUAL = ("state_dict", "model_state_dict", "model", "policy_state_dict", "policy", "actor_state_dict", "actor")
+# Lightning's entries that may hold tensors but never a model.
+_SETTINGS = ("callbacks", "hyper_parameters", "datamodule_hyper_parameters")
 # Counters that averaging wrappers keep beside the weights.
 _BOOKKEEPING = ("n_averaged", "initted", "step")
 
@@ -25,6 +27,11 @@ def select_weights(contents: Any, weights: str, key: str | None) -> dict[str, An
         raise PolicyEvalError(f"it holds a {type(contents).__name__}, not a state dict.")
     models = _models(contents)
     if "current_model_state" in models:
+        if weights == "ema" and models.get("averaging_state", {}).get("n_averaged") == 0:
+            raise PolicyEvalError(
+                "it was saved before weight averaging began, so its EMA weights are the untrained ones. "
+                "Ask for weights=raw, or use a later checkpoint."
+            )
         # Lightning's weight averaging stores the average under the usual name.
         models = {"state_dict": models["current_model_state"], "ema_state_dict": models["state_dict"]}
     kinds = {
@@ -62,7 +69,7 @@ def _models(contents: Mapping[Any, Any], path: str = "") -> dict[str, Mapping[st
     for key, value in contents.items():
         if isinstance(value, torch.nn.Module):
             value = value.state_dict()
-        if isinstance(key, str) and isinstance(value, Mapping) and "param_groups" not in value and key != "callbacks":
+        if isinstance(key, str) and isinstance(value, Mapping) and "param_groups" not in value and key not in _SETTINGS:
             found |= _models(value, f"{path}.{key}" if path else key)
     return found
 
