@@ -1,0 +1,21 @@
+"""LeRobot's `pretrained_model` folder, or the step folder that holds one."""
+
+from typing import Any
+
+from ...records.errors import import_extra
+from ..checkpoint_file import CheckpointFile
+from ._lerobot_folder import choose_folder, model_folder, read_saved
+
+FORMAT = "LeRobot"
+WHOLE = True
+
+
+def recognises(file: CheckpointFile) -> bool:
+    return model_folder(file.path) is not None
+
+
+def load(file: CheckpointFile) -> Any:
+    import_extra("lerobot", "lerobot")
+    from ._lerobot_policy import LeRobotPolicy
+
+    return LeRobotPolicy(read_saved(choose_folder(file)), file)
