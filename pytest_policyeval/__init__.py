@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .tasks.mujoco_task import MujocoTask
     from .training.evaluate import evaluate
     from .training.monitor import Monitor
+    from .training.sb3_callback import SB3Callback
 
 __all__ = [
     "Checkpoint",
@@ -32,6 +33,7 @@ __all__ = [
     "MujocoTask",
     "PerEpisode",
     "PolicyEvalError",
+    "SB3Callback",
     "evaluate",
     "from_fixture",
     "load_policy",
@@ -49,6 +51,7 @@ _HOMES = {
     "MujocoTask": "tasks.mujoco_task",
     "PerEpisode": "policies.per_episode",
     "PolicyEvalError": "records.errors",
+    "SB3Callback": "training.sb3_callback",
     "evaluate": "training.evaluate",
     "from_fixture": "plugin.marker",
     "load_policy": "policies.standalone",

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..policies.checkpoint_file import LoadSettings
+from ..policies.driver import Driver
 from ..policies.loading import Load, open_policy
 from ..policies.sources import Source
 from ..records.errors import blaming
@@ -46,16 +47,17 @@ class Runner:
         refuse_optimized_python()
         self._job = job
         self._simulation = open_simulation(job.task, job.plan.batch, job.threads, job.plan.split)
+        self._drivers: dict[str, Driver] = {}
+        setups = {}
         with ExitStack() as undo:
-            undo.callback(self._simulation.close)
-            opened = {
-                role: open_policy(source, job.task, self._simulation, job.settings, job.load)
-                for role, source in job.sources.items()
-            }
+            undo.callback(self.close)
+            for role, source in job.sources.items():
+                self._drivers[role], setups[role] = open_policy(
+                    source, job.task, self._simulation, job.settings, job.load
+                )
             undo.pop_all()
-        self._drivers = {role: driver for role, (driver, _) in opened.items()}
         self._untried = [role for role, source in job.sources.items() if source.path is not None]
-        self.setup = Setup(self._simulation.setup, {role: setup for role, (_, setup) in opened.items()})
+        self.setup = Setup(self._simulation.setup, setups)
 
     def run(self, shard: Shard, heartbeat: Heartbeat) -> list[Row]:
         plan = self._job.plan
@@ -86,5 +88,7 @@ class Runner:
             return roll_out(plan, shard, self._simulation, self._drivers[POLICY], heartbeat)[number % plan.batch]
 
     def close(self) -> None:
+        for driver in self._drivers.values():
+            driver.close()
         with blaming(f"the task {self._job.plan.task} could not be closed"):
             self._simulation.close()

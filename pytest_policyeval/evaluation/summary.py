@@ -9,6 +9,7 @@ from functools import cached_property
 from importlib import metadata
 
 from ..records.plan import BASELINE, POLICY, EvaluationPlan
+from ..records.recordings import Clip, Recording
 from ..records.setup import Notice, Setup
 from ..records.text import counted, episode_list
 from .results import Comparison, Result, compare_success
@@ -23,6 +24,8 @@ class Gate:
     name: str
     status: str
     message: str
+    # The success rates that it required.
+    rates: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,10 @@ class EvaluationSummary:
     # By role, the policy first.
     results: Mapping[str, Result]
     gates: Sequence[Gate]
+    # In order of interest. A regression is followed by the baseline's run of the same episode.
+    recordings: Sequence[Recording] = ()
+    # By (role, episode), for the first recordings only.
+    clips: Mapping[tuple[str, int], Clip] = field(default_factory=dict)
 
     @property
     def policy(self) -> Result:
@@ -43,6 +50,13 @@ class EvaluationSummary:
 
     def label(self, role: str) -> str:
         return self.plan.checkpoints[role].label
+
+    def recording(self, role: str, episode: int) -> Recording | None:
+        return self._recordings.get((role, episode))
+
+    @cached_property
+    def _recordings(self) -> dict[tuple[str, int], Recording]:
+        return {(each.role, each.episode): each for each in self.recordings}
 
     @cached_property
     def comparison(self) -> Comparison | None:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -90,6 +91,8 @@ class Worker:
             if timed is None:
                 yield
             else:
+                # Importing torch takes seconds that are no fault of the user's task.
+                import_module("..evaluation.runner", __package__)
                 with self._watchdog.watching(timed):
                     yield
         except (KeyboardInterrupt, RunStopped):

@@ -35,9 +35,9 @@ class _Caller:
         self._device = device_of(policy) if isinstance(policy, torch.nn.Module) else None
         function = policy if self._device is None else policy.forward
         self._keywords = {"deterministic": not sampled} if "deterministic" in _parameters(function) else {}
-        self.modules = modules_in(policy)
 
     def reset(self, seeds: Any) -> None:
+        self._seeds, self._fresh, self._needs_gradients = seeds, True, False
         reset = getattr(getattr(self._policy, "__self__", self._policy), "reset", None)
         if reset is None:
             return
@@ -53,13 +53,28 @@ class _Caller:
             reset()
 
     def __call__(self, observation: Tree) -> Tree:
-        given = map_leaves(_copied, observation) if self._device is None else to_torch(observation, self._device)
-        action = self._policy(given, **self._keywords)
+        try:
+            action = self._call(observation)
+        except RuntimeError as error:
+            if not (self._fresh and "does not require grad" in str(error)):
+                raise
+            # Found out anew in each batch, so that every batch draws the same random numbers on any worker.
+            self.reset(self._seeds)
+            self._needs_gradients = True
+            action = self._call(observation)
+        self._fresh = False
         if isinstance(action, torch.distributions.Distribution):
             action = action.sample() if self._sampled else _most_likely(action)
         elif self._sampled and not self._keywords:
             raise PolicyEvalError(_CANNOT_SAMPLE)
         return to_numpy(action)
+
+    def _call(self, observation: Tree) -> Any:
+        given = map_leaves(_copied, observation) if self._device is None else to_torch(observation, self._device)
+        if not self._needs_gradients:
+            return self._policy(given, **self._keywords)
+        with torch.enable_grad():
+            return self._policy(given, **self._keywords)
 
 
 class _Batched(RowPolicy):
@@ -93,7 +108,7 @@ class _OneForEach(RowPolicy):
             caller = _Caller(self._factory(self._task), not self.deterministic)
             if hasattr(caller._policy, "reset") and any(c._policy is caller._policy for c in self._callers.values()):
                 raise PolicyEvalError("PerEpisode's function returned the same policy twice. It must make a new one.")
-            self._enter(evaluating(caller.modules))
+            self._enter(evaluating(modules_in(caller._policy)))
             caller.reset(self._seeds[row])
             self._callers[row] = caller
         return self._callers[row]
@@ -105,12 +120,11 @@ class Driver:
         self._chunk = chunk
         self._queue: deque[Tree] = deque()
         self._stack = ExitStack()
-        self._modules: list[torch.nn.Module] = []
+        self._modules = [] if isinstance(policy, PerEpisode) else modules_in(policy)
         if isinstance(policy, PerEpisode):
             policy = _OneForEach(policy._factory, task, self._stack.enter_context)
         elif not isinstance(policy, RowPolicy):
-            caller = _Caller(policy, sampled)
-            policy, self._modules = _Batched(caller), caller.modules
+            policy = _Batched(_Caller(policy, sampled))
         if sampled and not policy.samples:
             raise PolicyEvalError(_CANNOT_SAMPLE)
         policy.deterministic = not sampled
@@ -133,6 +147,9 @@ class Driver:
             answer = map_leaves(self._whole_chunk, self._policy.act_on(observation, live))
             self._queue.extend(map_leaves(lambda leaf, k=k: leaf[:, k], answer) for k in range(self._chunk))
         return self._space.accept(self._queue.popleft(), live)
+
+    def close(self) -> None:
+        self._policy.close()
 
     def _whole_chunk(self, leaf: Any) -> Array:
         assert self._chunk is not None

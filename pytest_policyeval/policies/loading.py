@@ -6,14 +6,16 @@ from typing import Any
 import torch
 
 from ..records.errors import PolicyEvalError, blaming
-from ..records.setup import PolicySetup
+from ..records.setup import Notice, PolicySetup
 from ..tasks.generators import seeded_globals
 from ..tasks.simulation import Simulation, Task
 from .checkpoint_file import CheckpointFile, DescribesItself, LoadSettings
 from .controls import Noop, Random
 from .driver import Driver
 from .loaders import loader_for
-from .sources import Source, import_attribute, path_sha256
+from .sb3_policy import from_live_model
+from .server import ServerPolicy
+from .sources import BUILT_IN, Source, import_attribute, path_sha256
 from .stamps import stamp_notices
 from .tensor_files import is_safetensors, is_torch_save
 from .torch_policy import choose_device, device_of
@@ -46,9 +48,15 @@ def _without_file(
     checkpoint, reference = source.checkpoint, source.plan.reference
     if checkpoint.weights != "raw" or checkpoint.load is not None or checkpoint.normalize != "auto":
         raise PolicyEvalError("weights, load and normalize are options for files, and this is not one. Leave them out.")
+    if source.policy is None and reference not in BUILT_IN:
+        text = f"{reference} is a server. It is neither seeded nor reset, so another run may give other episodes."
+        setup = PolicySetup("openpi server", "the server", notices=(Notice("not repeatable", text),))
+        return ServerPolicy(reference, settings.timeout), setup
     if source.policy is None:
         return {"noop": Noop, "random": Random}[reference](simulation.actions), PolicySetup("built in")
     policy = source.policy() if isinstance(source.policy, type) else source.policy
+    if (agent := from_live_model(policy)) is not None:
+        return agent, PolicySetup("Stable-Baselines3", str(policy.device))
     if not isinstance(policy, torch.nn.Module):
         return policy, PolicySetup("Python object")
     if settings.device is not None or isinstance(checkpoint.reference, str):

@@ -24,6 +24,9 @@ class RowPolicy(ABC):
     def act_on(self, observation: Tree, live: Mask) -> Tree:
         """Numpy actions for a batch. Those of rows that are not live are never used."""
 
+    def close(self) -> None:  # noqa: B027
+        """Let go of connections."""
+
 
 def gather(live: Mask, act: Callable[[int], Tree]) -> Tree:
     """A batch of actions from `act(row)` for each live row, with zeros in the others."""

@@ -55,6 +55,11 @@ class LoadedPolicy:
             self._driver.reset(list(map(int, seeds)))
             self._width = len(seeds)
 
+    def close(self) -> None:
+        """Disconnect from a server."""
+        self._batch.close()
+        self._driver.close()
+
     def __call__(self, observation: Any) -> Tree:
         observation = as_batch(observation)
         width = len(leaves(observation)[0])

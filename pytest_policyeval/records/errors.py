@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 _PACKAGE = str(Path(__file__).parents[1])
+_PLUMBING = ("/contextlib.py", "/torch/nn/modules/module.py", "/importlib/__init__.py")
 _FRAMES_SHOWN = 8
 
 
@@ -34,9 +35,12 @@ def explain(error: BaseException, doing: str) -> PolicyEvalError:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith((_PACKAGE, "<frozen ")) and Path(frame.filename).name != "contextlib.py"
+        if not frame.filename.startswith((_PACKAGE, "<frozen ")) and not frame.filename.endswith(_PLUMBING)
     ]
-    where = "".join(traceback.format_list(frames[-_FRAMES_SHOWN:]))
+    where = "".join(
+        f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}\n    {frame.line}\n'
+        for frame in frames[-_FRAMES_SHOWN:]
+    )
     return PolicyEvalError(f"{doing}: {cause}\n{where}".rstrip())
 
 

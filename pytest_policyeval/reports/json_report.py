@@ -42,7 +42,7 @@ def _evaluation(evaluation: EvaluationSummary) -> dict[str, Any]:
         "result": _result(evaluation, POLICY),
         "baseline": _result(evaluation, BASELINE) if evaluation.baseline else None,
         "comparison": asdict(evaluation.comparison) if evaluation.comparison else None,
-        "gates": [asdict(gate) for gate in evaluation.gates],
+        "gates": [{"name": gate.name, "status": gate.status, "message": gate.message} for gate in evaluation.gates],
         "notices": [asdict(notice) for notice in evaluation.notices],
         "next": [asdict(step) for step in next_steps(evaluation)],
         "recordings": [],

@@ -1,7 +1,7 @@
 """One batch on `mujoco.batch`, with every field that has been read kept current."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -92,6 +92,14 @@ class CpuEngine:
         if self._stage != _NONE:
             self._computed()
 
+    def each_row(self) -> Iterator[tuple[int, Any, Any]]:
+        """The selected rows, each with its model and data. The next row overwrites them."""
+        model, data = self._scratch
+        for row in range(self.width) if self._ids is None else self._ids:
+            if self._parameters:
+                self._batch.get_model(row, model)
+            yield row, model, self._batch.get_data(row, data)
+
     def problems(self, live: Mask) -> dict[int, str]:
         counts = self._batch.warning[:, :, 1]
         if not counts.any():
@@ -176,11 +184,7 @@ class CpuEngine:
         self._computed_from = self.state.tobytes()
         if not self._on_demand:
             return
-        model, data = self._scratch
-        for row in range(self.width) if self._ids is None else self._ids:
-            if self._parameters:
-                self._batch.get_model(row, model)
-            self._batch.get_data(row, data)
+        for row, model, data in self.each_row():
             for compute in dict.fromkeys(_ON_DEMAND[name][0] for name in self._on_demand):
                 compute(model, data)
             for name, values in self._on_demand.items():

@@ -19,19 +19,17 @@ from .cpu_engine import CpuEngine
 from .mujoco_health import model_sha256
 from .mujoco_model import Places, compile_model, keyframe_index
 from .mujoco_task import MujocoTask
-from .sim import Sim
+from .sim import Sim, Stage
 from .simulation import Evidence, Parts, Step, check_ending_name, named_values
 from .trees import Array, Mask, Tree, as_batch, map_leaves
 
 
 class MujocoSimulation:
     def __init__(self, task: MujocoTask, width: int, threads: int, split: str | None) -> None:
-        self._split = split
         self._pristine = task
         self._width = width
         self._threads = threads
         self._model = compile_model(task)
-        self._places = Places(self._model)
         self._keyframe = keyframe_index(self._model, task.keyframe)
         self._substeps = whole_number(task.substeps, "substeps", 1, MAX_STEPS)
         self._dt = float(self._model.opt.timestep) * self._substeps
@@ -41,6 +39,7 @@ class MujocoSimulation:
             raise PolicyEvalError(
                 f"time_limit makes {self._max_steps:,} steps, and the most is {MAX_STEPS:,}. Lower it."
             )
+        self._stage = Stage(self._model, Places(self._model), self._dt, split)
         self.actions = _action_space(task, self._model)
         self.parts = _parts(task, self._model)
         self.setup = TaskSetup(
@@ -55,7 +54,7 @@ class MujocoSimulation:
         self._task = _fresh(self._pristine)
         self._has_substep = _overrides(self._task, "substep")
         self._engine = CpuEngine(self._model, self._width, self._threads, self._keyframe)
-        self._sim = Sim(self._model, self._places, self._engine, seeds, self._dt, self._split)
+        self._sim = Sim(self._stage, self._engine, seeds)
         self._traces: dict[str, list[Array]] = {}
         self._stacked: dict[str, Array] = {}
         self._conditions: dict[str, None] = {}
@@ -106,7 +105,8 @@ class MujocoSimulation:
         )
 
     def close(self) -> None:
-        vars(self).pop("_engine", None)
+        while self._stage.renderers:
+            self._stage.renderers.popitem()[1].close()
 
     def _trace(self, row: int, name: str) -> Array:
         if name not in self._stacked:

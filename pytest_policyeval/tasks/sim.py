@@ -1,6 +1,7 @@
 """`sim`: what a MujocoTask's methods are handed."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -9,15 +10,30 @@ import numpy as np
 from mujoco.batch import DATA_FIELDS, MODEL_FIELDS
 
 from ..records.errors import PolicyEvalError
+from ..records.limits import whole_number
+from .camera import MAX_PIXELS_ACROSS, Renderer, named_camera
 from .cpu_engine import CpuEngine
 from .episode_rng import EpisodeRng
 from .mujoco_model import Places, did_you_mean
+from .opengl import working_backend
 from .trees import Array
 
 _FIELDS = DATA_FIELDS | MODEL_FIELDS
 _KINDS = frozenset(
     ("actuator", "body", "camera", "equality", "geom", "joint", "light", "material", "pair", "sensor", "site", "tendon")
 )
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What all the batches of a task share."""
+
+    model: Any
+    places: Places
+    dt: float
+    split: str | None
+    # By (width, height).
+    renderers: dict[tuple[int, int], Renderer] = field(default_factory=dict)
 
 
 class _Fields:
@@ -56,23 +72,18 @@ class Sim(_Fields):
     #: The Array API namespace of the arrays.
     xp: Any
     _engine: CpuEngine
-    _places: Places
-    _model: Any
+    _stage: Stage
     _lent_model: bool
 
-    def __init__(
-        self, model: Any, places: Places, engine: CpuEngine, seeds: Sequence[int], dt: float, split: str | None
-    ) -> None:
-        vars(self).update(
-            batch=len(seeds), dt=dt, step=0, split=split, rng=EpisodeRng(seeds), xp=array_api_compat.numpy
-        )
-        vars(self).update(_engine=engine, _places=places, _model=model, _lent_model=False)
+    def __init__(self, stage: Stage, engine: CpuEngine, seeds: Sequence[int]) -> None:
+        vars(self).update(batch=len(seeds), dt=stage.dt, step=0, split=stage.split, rng=EpisodeRng(seeds))
+        vars(self).update(xp=array_api_compat.numpy, _stage=stage, _engine=engine, _lent_model=False)
 
     @property
     def model(self) -> Any:
         """The `MjModel` that all episodes start from. It is for reading."""
         vars(self)["_lent_model"] = True
-        return self._model
+        return self._stage.model
 
     @property
     def opt(self) -> Any:
@@ -83,11 +94,28 @@ class Sim(_Fields):
         """Constants as an array of the kind that `sim`'s fields are."""
         return np.asarray(values, dtype)
 
+    def render(self, camera: str | int | None, *, width: int, height: int, depth: bool = False) -> Array:
+        """Each episode's picture: `(batch, height, width, 3)` bytes, or `(batch, height, width)` metres of depth."""
+        size = (
+            whole_number(width, "width", 1, MAX_PIXELS_ACROSS),
+            whole_number(height, "height", 1, MAX_PIXELS_ACROSS),
+        )
+        view, renderers = named_camera(self._stage.model, camera), self._stage.renderers
+        if size not in renderers:
+            renderers[size] = Renderer(self._stage.model, *size, working_backend())
+        self._engine.field("geom_xpos")
+        pictures = np.zeros(
+            (self.batch, height, width) if depth else (self.batch, height, width, 3), "f4" if depth else "u1"
+        )
+        for row, model, data in self._engine.each_row():
+            pictures[row] = renderers[size].picture(model, data, view, depth)
+        return pictures
+
     def __getattr__(self, name: str) -> Any:
         if name in _FIELDS:
             return self._engine.field(name)
         if name in _KINDS:
-            return partial(_Named, self._engine, self._places, name)
+            return partial(_Named, self._engine, self._stage.places, name)
         raise AttributeError(f"sim has no field {name!r}{did_you_mean(name, [*_FIELDS, *_KINDS, *vars(self)])}")
 
 
@@ -97,7 +125,7 @@ class _Options(_Fields):
 
     def __getattr__(self, name: str) -> Any:
         if f"opt.{name}" not in MODEL_FIELDS:
-            options = [field[4:] for field in MODEL_FIELDS if field.startswith("opt.")]
+            options = [known[4:] for known in MODEL_FIELDS if known.startswith("opt.")]
             raise AttributeError(f"sim.opt has no field {name!r}{did_you_mean(name, options)}")
         return self._engine.field(f"opt.{name}")
 
@@ -110,8 +138,8 @@ class _Named(_Fields):
         if name.startswith("_"):
             raise AttributeError(name)
         engine, places, kind, key = self._where
-        field, start, part = places.find(kind, key, name)
-        if field is None:
+        owner, start, part = places.find(kind, key, name)
+        if owner is None:
             return np.empty((engine.width, *part.shape)) if isinstance(part, np.ndarray) else part
-        flat = engine.field(field).reshape(engine.width, -1)
+        flat = engine.field(owner).reshape(engine.width, -1)
         return flat[:, start : start + part.size].reshape(engine.width, *part.shape)

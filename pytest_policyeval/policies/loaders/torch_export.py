@@ -1,0 +1,27 @@
+"""`.pt2` archives from `torch.export`."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from ..checkpoint_file import CheckpointFile
+from ..exported import Exported
+from ..tensor_files import check_archive
+
+FORMAT = "torch.export"
+WHOLE = True
+
+
+def recognises(file: CheckpointFile) -> bool:
+    return file._has_member("archive_format") or "serialized_exported_program.json" in file._members
+
+
+def load(file: CheckpointFile) -> Any:
+    from torch.export.passes import move_to_device_pass
+
+    file._require_trust("it is a .pt2 archive, which torch may unpickle parts of")
+    check_archive(file.path)
+    with warnings.catch_warnings(action="ignore"), file.path.open("rb") as stream:
+        program = torch.export.load(stream)
+        return Exported(move_to_device_pass(program, file.device).module(), file.device)

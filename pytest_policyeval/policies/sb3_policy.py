@@ -1,0 +1,76 @@
+"""Acting as a Stable-Baselines3 model does."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..records.errors import PolicyEvalError
+from ..tasks.trees import Mask, Tree, map_leaves
+from .per_episode import RowPolicy
+
+
+class Sb3Policy(RowPolicy):
+    def __init__(
+        self, network: Any, normalise: Callable[[Tree], Tree] | None, epsilon: float | None, hint: str = ""
+    ) -> None:
+        """`epsilon` is the exploration rate of a Q-learning agent, and `hint` ends the error for a misfit."""
+        kinds = {cls.__name__ for cls in type(network).__mro__}
+        if "MaskableActorCriticPolicy" in kinds:
+            raise PolicyEvalError(
+                "MaskablePPO acts on masks from its environment, and without them would choose actions that it never "
+                "does. Put the mask in the observation, and write a policy that passes it to predict()."
+            )
+        self.samples = not kinds & {"TD3Policy", "ARSPolicy"}
+        self._network, self._normalise, self._epsilon, self._hint = network, normalise, epsilon, hint
+        self._expected = _shapes(network.observation_space)
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        self._memory = None
+        self._checked = False
+        actor = getattr(self._network, "actor", self._network)
+        if not self.deterministic and getattr(actor, "use_sde", False):
+            actor.reset_noise(len(seeds))
+
+    def act_on(self, observation: Tree, live: Mask) -> Tree:
+        if not self._checked:
+            self._check(observation)
+        observation = map_leaves(np.copy, observation) if self._normalise is None else self._normalise(observation)
+        action, self._memory = self._network.predict(observation, self._memory, None, self.deterministic)
+        if self._epsilon and not self.deterministic:
+            explores = np.random.random(len(live)) < self._epsilon
+            action = np.where(explores, np.random.randint(self._network.action_space.n, size=len(live)), action)
+        return action
+
+    def _check(self, observation: Tree) -> None:
+        def channels_first(shape: tuple[int, ...]) -> tuple[int, ...]:
+            return (shape[2], *shape[:2]) if len(shape) == 3 else shape
+
+        found = (
+            {k: v.shape[1:] for k, v in observation.items()}
+            if isinstance(observation, dict)
+            else {"": observation.shape[1:]}
+        )
+        if found.keys() != self._expected.keys() or any(
+            self._expected[key] not in (shape, channels_first(shape)) for key, shape in found.items()
+        ):
+            raise PolicyEvalError(
+                f"it was trained on observations of shape {self._expected.get('', self._expected)}, but the task's "
+                f"are {found.get('', found)}. {self._hint or 'Give the task the wrappers that it was trained with.'}"
+            )
+        self._checked = True
+
+
+def _shapes(space: Any) -> dict[str, tuple[int, ...]]:
+    parts = space.spaces if hasattr(space, "spaces") else {"": space}
+    return {key: tuple(part.shape) for key, part in parts.items()}
+
+
+def from_live_model(model: object) -> Sb3Policy | None:
+    """For a model in memory, with its VecNormalize's statistics as they are now. None for anything else."""
+    base = sys.modules.get("stable_baselines3.common.base_class")
+    if base is None or not isinstance(model, base.BaseAlgorithm):
+        return None
+    wrapper = model.get_vec_normalize_env()
+    return Sb3Policy(model.policy, wrapper and wrapper.normalize_obs, getattr(model, "exploration_rate", None))

@@ -1,0 +1,34 @@
+"""What is kept of a recorded episode."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+# Why an episode was chosen.
+FAILURE, REGRESSION, BASELINE_RUN, LOWEST_REWARD = "failure", "regression", "baseline's run", "lowest reward"
+
+
+@dataclass(frozen=True)
+class Recording:
+    role: str
+    episode: int
+    reason: str
+    # "mcap", "lichtblick", "foxglove" and perhaps "mp4" -> a path within the results folder, with forward slashes.
+    files: Mapping[str, str]
+    # Why it has no camera frames; None where it has them.
+    no_video: str | None
+
+
+@dataclass(frozen=True)
+class Clip:
+    """A recording, small enough for report.html. Step 0 is the start, and the last step is the ending."""
+
+    steps: int
+    # The task's control period, or a nominal one where it has none.
+    step_seconds: float
+    # (step, JPEG), at most about a hundred; none where there is no video.
+    frames: Sequence[tuple[int, bytes]]
+    # The steps at which the series are sampled, from 1 on, and their values there. None stands for an absent value.
+    sampled_steps: Sequence[int]
+    signals: Mapping[str, Sequence[float | None]]
+    actions: Mapping[str, Sequence[float | None]]
+    reward: Sequence[float | None]
