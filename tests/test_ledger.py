@@ -1,0 +1,76 @@
+"""The ledger against scripted workers."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from pytest_policyeval.evaluation.ledger import Ledger
+from pytest_policyeval.records.messages import Agree, Declare, Deliver, Fail, Need, Rows, Run
+from pytest_policyeval.records.plan import CheckpointPlan, EvaluationPlan, RunPlan, episode_seed
+
+SIDES = {"policy": CheckpointPlan("new.pt", sha256="a"), "baseline": CheckpointPlan("old.pt", sha256="b")}
+PLAN = EvaluationPlan("task", "task", episodes=50, batch=8, seed=0, rules=("rule",), checkpoints=SIDES)
+
+
+def opened():
+    ledger = Ledger()
+    ledger.handle("a", Declare(RunPlan((PLAN,))), None)
+    return ledger
+
+
+def ask(ledger, worker, message):
+    answers = []
+    ledger.handle(worker, message, answers.append)
+    return answers
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_order_of_requests_runs_each_shard_once_and_answers_everyone(seed):
+    rng, ledger, simulated = random.Random(seed), opened(), []
+    shards = PLAN.shards()
+    needs = {w: [tuple(rng.sample(shards, rng.randint(1, 5))) for _ in range(3)] + [()] for w in "abcd"}
+    inbox = {worker: ask(ledger, worker, Need("task", needs[worker][0])) for worker in needs}
+    while inbox:
+        ready = [worker for worker in inbox if inbox[worker]]
+        assert ready, "every worker is waiting"
+        worker = rng.choice(ready)
+        (answer,) = inbox.pop(worker)
+        if isinstance(answer, Run):
+            simulated.append(answer.shard)
+            ledger.handle(worker, Deliver(answer.shard, repr(answer.shard).encode()), None)
+        else:
+            assert answer == Rows({shard: repr(shard).encode() for shard in needs[worker].pop(0)})
+        if needs[worker]:
+            inbox[worker] = ask(ledger, worker, Need("task", needs[worker][0]))
+    assert sorted(simulated) == sorted(shards)
+    assert len(shards) == 14
+
+
+def test_a_worker_that_waits_for_a_lost_one_is_told():
+    ledger, everything = opened(), tuple(PLAN.shards())
+    for number in range(14):
+        ask(ledger, f"runner {number}", Need("task", everything))
+    waiting = ask(ledger, "late", Need("task", everything))
+    assert waiting == []
+    ledger.leave("runner 2")
+    assert isinstance(waiting[0], Fail)
+    assert "episodes 8 to 15" in waiting[0].reason
+
+
+def test_workers_that_hashed_different_checkpoints_fail_the_run():
+    ledger = opened()
+    other = replace(PLAN, checkpoints={**SIDES, "policy": CheckpointPlan("new.pt", sha256="c")})
+    ledger.handle("b", Declare(RunPlan((other,))), None)
+    assert "disagree on the checkpoints" in ledger.error
+
+
+def test_the_first_choice_of_a_runs_latest_checkpoint_stands():
+    ledger = Ledger()
+    assert (
+        ask(ledger, "a", Agree("run:latest", "9.pt")) + ask(ledger, "b", Agree("run:latest", "10.pt")) == ["9.pt"] * 2
+    )
+
+
+def test_episode_seeds():
+    assert [episode_seed(0, 7), episode_seed(3, 7), episode_seed(430, 0)] == [7, 30_000_007, 5_032_704]
