@@ -1,0 +1,29 @@
+"""The verdict of a run in words, which head both report.html and summary.md."""
+
+from collections import Counter
+
+from ..evaluation.gates import FAILED, PASSED, SKIPPED
+from ..evaluation.summary import EvaluationSummary, Gate, RunSummary
+from ..records.text import counted
+
+
+def failed_gates(run: RunSummary) -> list[tuple[EvaluationSummary, Gate]]:
+    return [(each, gate) for each in run.evaluations for gate in each.gates if gate.status == FAILED]
+
+
+def gate_tally(evaluation: EvaluationSummary) -> str:
+    counts = Counter(gate.status for gate in evaluation.gates)
+    return ", ".join(f"{counts[status]:,} {status}" for status in (FAILED, PASSED, SKIPPED) if counts[status]) or "none"
+
+
+def verdict_reason(run: RunSummary) -> str:
+    counts = Counter(gate.status for each in run.evaluations for gate in each.gates)
+    gates = counted(counts.total(), "gate")
+    skipped = f", {counts[SKIPPED]:,} skipped" if counts[SKIPPED] else ""
+    if counts[FAILED]:
+        return f"{counts[FAILED]:,} of {gates} failed{skipped}."
+    if not run.passed:
+        return "No gate failed, but another test did. See pytest's output."
+    if counts[PASSED]:
+        return f"{counts[PASSED]:,} of {gates} passed{skipped}."
+    return f"{'Every gate was skipped' if skipped else 'There is no gate'}, so the results could not fail this run."

@@ -1,0 +1,140 @@
+"""summary.md, for a pull request or a CI job's page."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from ..evaluation.gates import FAILED, PASSED
+from ..evaluation.results import Result
+from ..evaluation.summary import EvaluationSummary, Gate, RunSummary
+from ..records.plan import BASELINE, POLICY
+from ..records.text import counted, episode_list, printable
+from .advice import NextStep, next_steps
+from .html_verdict import failed_gates, verdict_reason
+from .phrases import comparison_caveat, missed_phrase
+
+# Five lists of this many bytes also fit in a GitHub comment, which holds 65,536 characters.
+_LIST_BYTES = 12_000
+# In characters.
+_LONGEST_NAME, _LONGEST_SENTENCE, _LONGEST_COMMAND = 120, 600, 1000
+_GROUPS_SHOWN = 4
+_HEADER = "| Evaluation | Policy | Baseline | Difference |\n|---|---|---|---|\n"
+
+# A word or number that means nothing to Markdown, nor to GitHub, which links GH-1 and commit hashes.
+_PLAIN_WORD = re.compile(
+    r"""(?!.*(?:gh-\d|\b(?=\d*[a-f])[\da-f]{7,40}\b))
+    ["(]* (?: [^\W_]+(?:['-][^\W_]+)* | [-+]?\d[\d,]*(?:\.\d+)?(?:e[-+]\d+)?%? | = ) [")]* [.,:;]?""",
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+def summary_markdown(run: RunSummary) -> str:
+    # Lists are cut from the end, so what failed comes first.
+    ordered = sorted(run.evaluations, key=lambda each: all(gate.status != FAILED for gate in each.gates))
+    gates = failed_gates(run) + [(each, gate) for each in ordered for gate in each.gates if gate.status != FAILED]
+
+    def where(evaluation: EvaluationSummary) -> str:
+        return f"In {_name(evaluation.plan.name)}: " if len(ordered) > 1 else ""
+
+    notices = [f"- ⚠️ {where(each)}{_sentence(notice.text)}" for each in ordered for notice in each.notices]
+    failures = [f"- {where(each)}{text}" for each in ordered for text in _failures(each.policy)]
+    steps = [_step(where(each), step) for each in ordered for step in next_steps(each)]
+    blocks = [
+        f"## {'✅ policyeval passed' if run.passed else '❌ policyeval failed'}",
+        verdict_reason(run),
+        *_section("Notices", notices),
+        *_section("Results", [_row(each) for each in ordered], _HEADER),
+        *_section("Gates", [_gate(where(each), gate) for each, gate in gates]),
+        *_section("Failures", failures),
+        *_section("Next", steps),
+    ]
+    return "<!-- policyeval -->\n" + "\n\n".join(blocks) + "\n"
+
+
+def _section(title: str, items: Sequence[str], header: str = "") -> Iterator[str]:
+    if not items:
+        return
+    shown, size = [], 0
+    for item in items:
+        size += len(item.encode()) + 1
+        if size > _LIST_BYTES:
+            break
+        shown.append(item)
+    yield f"### {title}"
+    yield header + "\n".join(shown)
+    if len(shown) < len(items):
+        yield f"{len(items) - len(shown):,} more not shown here. See `report.html`."
+
+
+def _row(evaluation: EvaluationSummary) -> str:
+    difference = "-"
+    if comparison := evaluation.comparison:
+        difference = f"**{comparison.verdict}**: {comparison}"
+        if caveat := comparison_caveat(comparison):
+            difference += f". {caveat}"
+    cells = _name(evaluation.plan.name), _side(evaluation, POLICY), _side(evaluation, BASELINE), difference
+    # A bar ends a cell even inside a code span.
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+
+
+def _side(evaluation: EvaluationSummary, role: str) -> str:
+    if (result := evaluation.results.get(role)) is None:
+        return "-"
+    outcome = result.success or f"{counted(len(result.rows), 'episode')}, no success rule"
+    return f"{_name(evaluation.label(role))} {outcome}"
+
+
+def _gate(where: str, gate: Gate) -> str:
+    sign = {PASSED: "✅", FAILED: "❌"}.get(gate.status, "⏭️")
+    # A gate that passed would only repeat the table.
+    why = f": {_sentence(gate.message)}" if gate.status != PASSED and gate.message else ""
+    return f"- {sign} {where}{_name(gate.name)} **{gate.status}**{why}"
+
+
+def _failures(result: Result) -> Iterator[str]:
+    for group in result.failure_groups[:_GROUPS_SHOWN]:
+        yield f"{len(group.rows):,} {_sentence(missed_phrase(group))}: {episode_list(group.episodes)}"
+    if rest := result.failure_groups[_GROUPS_SHOWN:]:
+        yield f"{sum(len(group.rows) for group in rest):,} failed in {counted(len(rest), 'other way')}"
+
+
+def _step(where: str, step: NextStep) -> str:
+    item = f"- {where}{_sentence(step.text)}"
+    if step.command is None:
+        return item
+    if len(step.command) > _LONGEST_COMMAND:
+        return f"{item} The command is in `report.html`."
+    fence = _fence(step.command, 3)
+    return f"{item}\n  {fence}sh\n  {printable(step.command)}\n  {fence}"
+
+
+def _name(text: str) -> str:
+    return _code(_shortened(text, _LONGEST_NAME))
+
+
+def _sentence(text: str) -> str:
+    """Words that could be markup become code. Backslashes would not do: GitHub finds mentions and links after them."""
+    words = _shortened(text, _LONGEST_SENTENCE).split()
+    parts = []
+    for plain, run in groupby(words, key=lambda word: bool(_PLAIN_WORD.fullmatch(word))):
+        phrase = " ".join(run)
+        stem = phrase.rstrip(".,:;") or phrase
+        parts.append(phrase if plain else _code(stem) + phrase[len(stem) :])
+    # "1. " would open a list.
+    return re.sub(r"^(\d+)([.)])(?= |$)", r"\1\\\2", " ".join(parts))
+
+
+def _shortened(text: str, limit: int) -> str:
+    """Cut between words where possible, because part of a number would read as another number."""
+    text = printable(text[: limit + 1])
+    return text if len(text) <= limit else f"{text[:limit].rsplit(' ', 1)[0]} …"
+
+
+def _code(text: str) -> str:
+    fence = _fence(text, 1)
+    pad = " " if not text or text[0] in "` " or text[-1] in "` " else ""
+    return f"{fence}{pad}{text}{pad}{fence}"
+
+
+def _fence(text: str, shortest: int) -> str:
+    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])
