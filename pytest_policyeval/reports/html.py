@@ -1,0 +1,73 @@
+"""report.html: one page that needs no network, and no scripts for its verdict and numbers."""
+
+import base64
+import hashlib
+import json
+from importlib.resources import files
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from ..evaluation.summary import RunSummary
+from ..records import text
+from ..records.plan import episode_seed
+from . import advice, html_charts, html_episodes, html_recordings, html_verdict, phrases
+
+# One script is made of these, so that each can use what the earlier ones define.
+_SCRIPTS = ("dom.js", "episodes.js", "grid.js", "plots.js", "player.js", "viewer.js", "table.js", "main.js")
+_STYLES = ("page.css", "results.css", "episodes.css")
+
+_HELPERS = (
+    advice.next_steps,
+    episode_seed,
+    html_charts.difference_axis,
+    html_charts.rate_axis,
+    html_charts.reward_chart,
+    html_recordings.file_links,
+    html_verdict.failed_gates,
+    html_verdict.gate_tally,
+    html_verdict.verdict_reason,
+    phrases.comparison_caveat,
+    phrases.comparison_headline,
+    phrases.missed_phrase,
+    phrases.number,
+    text.counted,
+    text.episode_list,
+    text.likely,
+    text.percent,
+)
+
+
+def report_html(run: RunSummary) -> str:
+    environment = Environment(
+        loader=PackageLoader(__package__, "page"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_printable,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.globals.update({helper.__name__: helper for helper in _HELPERS})
+    environment.filters["grouped"] = "{:,}".format
+    script = '"use strict";\n' + _joined(_SCRIPTS)
+    data = [
+        {**html_episodes.episode_data(each), "recordings": html_recordings.recording_data(each)}
+        for each in run.evaluations
+    ]
+    return environment.get_template("report.html").render(
+        run=run,
+        style=Markup(_joined(_STYLES)),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        # Only "<" can end a script element.
+        data=Markup(json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")),
+    )
+
+
+def _joined(names: tuple[str, ...]) -> str:
+    return "\n".join((files(__package__) / "page" / name).read_text(encoding="utf-8") for name in names)
+
+
+def _printable(value: object) -> object:
+    return text.printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value

@@ -1,0 +1,1 @@
+"""The templates, styles and scripts that are inlined into report.html."""

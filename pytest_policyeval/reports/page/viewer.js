@@ -1,0 +1,98 @@
+// The selected episode: how each side did, its recordings, and the command that runs it again.
+
+const ANSWERS = { y: ["held", "✓", "yes"], N: ["missed", "✕", "NO"], n: ["optional", "○", "no, not required"] };
+const SHORTCUTS_SHOWN = 12;
+
+class Viewer {
+  constructor(root, episodes) {
+    this.episodes = episodes;
+    this.heading = element("h4", { tabindex: -1, "aria-live": "polite" });
+    this.shortcuts = [...episodes.recorded.keys()]
+      .slice(0, SHORTCUTS_SHOWN)
+      .map((episode) => button({ value: episode, click: () => episodes.select(episode) }, String(episode)));
+    const shortcuts = element("div", { class: "shortcuts", role: "group", "aria-label": "Recorded episodes" });
+    if (this.shortcuts.length > 0) shortcuts.append("Recorded", ...this.shortcuts);
+    this.body = element("div");
+    root.append(element("div", { class: "toolbar" }, this.heading, shortcuts), this.body);
+    episodes.addEventListener("select", ({ detail }) => {
+      this.show(episodes.selected);
+      if (!detail.reveal) return;
+      this.heading.focus({ preventScroll: true });
+      root.scrollIntoView();
+    });
+    this.show(episodes.selected);
+  }
+
+  show(episode) {
+    const { episodes } = this;
+    this.player?.pause();
+    const playable = episodes.sides.map((side) => episodes.recording(side, episode)).filter((each) => each?.clip);
+    this.player = playable.length > 0 ? new Player(playable, episodes.timed) : null;
+    const mark = episodes.mark(episode);
+    replaceContent(
+      this.heading,
+      `Episode ${episode} `,
+      element("small", {}, `seed ${episodes.seeds[episode]} `),
+      episodes.paired && mark !== "ran" && badge(mark, episodes.title(mark).toLowerCase()),
+    );
+    for (const each of this.shortcuts) each.setAttribute("aria-pressed", Number(each.value) === episode);
+    const command = episodes.command(episode);
+    const copy = button({ "data-copy": "" }, "Copy");
+    replaceContent(
+      this.body,
+      element("div", { class: "sides" }, episodes.sides.map((side) => this.side(side, episode))),
+      this.player?.node,
+      command && element("div", { class: "command" }, element("code", {}, command), copy),
+    );
+  }
+
+  side(side, episode) {
+    const recording = this.episodes.recording(side, episode);
+    const screen = this.player?.screens.get(side.role);
+    const links = recording?.links.map(([title, href]) => element("a", { href }, title));
+    const outcome = valueAt(side.outcomes, episode);
+    const [count, steps] = valueAt(side.steps, episode);
+    const cause = valueAt(side.causes, episode);
+    const ended = `${valueAt(side.endings, episode)}${cause && ` (${cause})`} after ${steps} step${count === 1 ? "" : "s"}`;
+    return element(
+      "div",
+      { class: "side", "data-role": side.role },
+      element(
+        "p",
+        { class: "who" },
+        element("i", { class: `key ${side.role}` }),
+        element("span", {}, element("b", { class: side.role }, side.label), " ", element("small", {}, side.role)),
+        outcome !== "ran" && badge(outcome),
+      ),
+      screen?.node ?? element("p", { class: "no-screen" }, this.whyNoScreen(recording)),
+      element("p", {}, `${ended}, reward ${valueAt(side.rewards, episode)}`),
+      element(
+        "div",
+        { class: "facts" },
+        element("ul", { class: "answers" }, this.answers(side, episode)),
+        links && element("p", { class: "files" }, links),
+      ),
+    );
+  }
+
+  whyNoScreen(recording) {
+    if (!recording) return "not recorded";
+    if (recording.noVideo) return `No video: ${recording.noVideo}`;
+    return "This page holds only the first recordings. Open the files below to play this one.";
+  }
+
+  answers(side, episode) {
+    return [...valueAt(side.checks, episode)].map((letter, check) => {
+      if (!(letter in ANSWERS)) return null;
+      const [kind, sign, answer] = ANSWERS[letter];
+      const note = side.notes[episode]?.[check];
+      return element(
+        "li",
+        { class: kind },
+        element("i", { role: "img", "aria-label": answer, title: answer }, sign),
+        ` ${this.episodes.checkNames[check]}`,
+        note && element("small", {}, ` ${note}`),
+      );
+    });
+  }
+}
