@@ -56,7 +56,7 @@ def visit(browser, tmp_path):
 def cartpole(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("html"))
     shutil.copytree(ROOT / "examples" / "cartpole", project.path, dirs_exist_ok=True)
-    assert project.run("--policy=old.pt", "--compare=new.pt").code == 1
+    assert project.run("--policy=old.pt", "--compare=new.pt", "--policy-record=3").code == 1
     return project
 
 
@@ -168,6 +168,17 @@ def test_the_plots_play_where_there_is_no_video(visit):
     page.get_by_role("button", name="Play").press("Enter")
     expect(page.locator(".plot .cursor").first).to_have_attribute("x1", "100.00")
     expect(page.get_by_role("button", name="Play")).to_be_visible()
+
+
+def test_a_run_with_many_videos_keeps_the_first_and_every_plot(visit):
+    evaluation = recorded(evaluation_of(solving(70)), 80)
+    clip = evaluation.clips["policy", 80]
+    heavy = replace(clip, frames=[*clip.frames, (101, bytes(13_000_000))])
+    page = visit(failing(*[replace(evaluation, clips={("policy", 80): heavy})] * 2))
+    first, second = page.locator(".viewer").all()
+    expect(first.locator(".screen img")).to_be_visible()
+    expect(second.locator(".no-screen")).to_contain_text("Open the files below")
+    expect(second.locator(".plot")).to_have_count(3)
 
 
 def test_an_episode_is_chosen_by_key_or_pointer_and_its_command_is_copied(visit):

@@ -26,6 +26,7 @@ _HELPERS = (
     html_recordings.file_links,
     html_verdict.failed_gates,
     html_verdict.gate_tally,
+    html_verdict.is_gated,
     html_verdict.verdict_reason,
     phrases.comparison_caveat,
     phrases.comparison_headline,
@@ -52,8 +53,8 @@ def report_html(run: RunSummary) -> str:
     environment.filters["grouped"] = "{:,}".format
     script = '"use strict";\n' + _joined(_SCRIPTS)
     data = [
-        {**html_episodes.episode_data(each), "recordings": html_recordings.recording_data(each)}
-        for each in run.evaluations
+        {**html_episodes.episode_data(each), "recordings": recordings}
+        for each, recordings in zip(run.evaluations, html_recordings.recording_data(run.evaluations), strict=True)
     ]
     return environment.get_template("report.html").render(
         run=run,

@@ -1,6 +1,7 @@
 """The recordings and their clips, as data for the page's player."""
 
 import base64
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from math import isfinite
 from typing import Any
@@ -10,6 +11,8 @@ from ..evaluation.summary import EvaluationSummary
 from ..records.recordings import Clip, Recording
 from ..records.text import printable
 
+# JPEG bytes for the whole page, which would otherwise grow by megabytes with every evaluation.
+_FRAME_BYTES = 24_000_000
 _FILE_TITLES = {"mcap": "MCAP", "mp4": "MP4", "lichtblick": "Lichtblick layout", "foxglove": "Foxglove layout"}
 
 
@@ -21,27 +24,52 @@ def file_links(recording: Recording) -> list[tuple[str, str]]:
     ]
 
 
-def recording_data(evaluation: EvaluationSummary) -> list[dict[str, Any]]:
+def recording_data(evaluations: Sequence[EvaluationSummary]) -> list[list[dict[str, Any]]]:
+    """A list for each evaluation."""
+    filmed = _episodes_with_frames(evaluations)
     return [
-        {
-            "role": recording.role,
-            "episode": recording.episode,
-            "reason": recording.reason,
-            "name": printable(recording.files["mcap"].rpartition("/")[2]),
-            "links": file_links(recording),
-            "noVideo": recording.no_video and printable(recording.no_video),
-            "clip": _clip(clip) if (clip := evaluation.clips.get((recording.role, recording.episode))) else None,
-        }
-        for recording in evaluation.recordings
+        [_recording(evaluation, each, (index, each.episode) in filmed) for each in evaluation.recordings]
+        for index, evaluation in enumerate(evaluations)
     ]
 
 
-def _clip(clip: Clip) -> dict[str, Any]:
+def _episodes_with_frames(evaluations: Sequence[EvaluationSummary]) -> set[tuple[int, int]]:
+    """(evaluation's position, episode). Every evaluation gets its first episode before any gets its second."""
+    candidates = []
+    for index, evaluation in enumerate(evaluations):
+        sizes: Counter[int] = Counter()
+        for recording in evaluation.recordings:
+            if clip := evaluation.clips.get((recording.role, recording.episode)):
+                sizes[recording.episode] += sum(len(jpeg) for _, jpeg in clip.frames)
+        candidates += [(rank, index, episode, size) for rank, (episode, size) in enumerate(sizes.items())]
+    chosen, room = set(), _FRAME_BYTES
+    for _, index, episode, size in sorted(candidates):
+        if size <= room:
+            chosen.add((index, episode))
+            room -= size
+    return chosen
+
+
+def _recording(evaluation: EvaluationSummary, recording: Recording, with_frames: bool) -> dict[str, Any]:
+    clip = evaluation.clips.get((recording.role, recording.episode))
+    return {
+        "role": recording.role,
+        "episode": recording.episode,
+        "reason": recording.reason,
+        "name": printable(recording.files["mcap"].rpartition("/")[2]),
+        "links": file_links(recording),
+        "noVideo": recording.no_video and printable(recording.no_video),
+        "clip": clip and _clip(clip, with_frames),
+    }
+
+
+def _clip(clip: Clip, with_frames: bool) -> dict[str, Any]:
+    frames = clip.frames if with_frames else ()
     return {
         "steps": clip.steps,
         "stepSeconds": clip.step_seconds,
-        "frameSteps": [int(step) for step, _ in clip.frames],
-        "frames": [base64.b64encode(jpeg).decode() for _, jpeg in clip.frames],
+        "frameSteps": [int(step) for step, _ in frames],
+        "frames": [base64.b64encode(jpeg).decode() for _, jpeg in frames],
         "sampledSteps": [int(step) for step in clip.sampled_steps],
         "series": {
             "signal": _series(clip.signals),

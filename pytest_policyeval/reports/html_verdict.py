@@ -11,6 +11,10 @@ def failed_gates(run: RunSummary) -> list[tuple[EvaluationSummary, Gate]]:
     return [(each, gate) for each in run.evaluations for gate in each.gates if gate.status == FAILED]
 
 
+def is_gated(run: RunSummary) -> bool:
+    return any(gate.status != SKIPPED for each in run.evaluations for gate in each.gates)
+
+
 def gate_tally(evaluation: EvaluationSummary) -> str:
     counts = Counter(gate.status for gate in evaluation.gates)
     return ", ".join(f"{counts[status]:,} {status}" for status in (FAILED, PASSED, SKIPPED) if counts[status]) or "none"
