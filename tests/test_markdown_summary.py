@@ -58,7 +58,8 @@ def evaluation_of(policy, baseline=None, *, name="Toy", label="new.pt", gates=()
     rows = {"policy": policy} | ({"baseline": baseline} if baseline else {})
     labels = {"policy": label, "baseline": "old.pt"}
     rules = () if policy[0].success is None else ("test_rule",)
-    replay = Replay({"test_rule": f"test_1.py::test_rule[{name}-episode-"}, (f"--policy={label}",)) if rules else None
+    node_ids = {"test_rule": f"test_1.py::test_rule[{name}-episode-"}
+    replay = Replay(node_ids, (f"--policy={label}",), "test_1.py") if rules else None
     checkpoints = {role: CheckpointPlan(labels[role]) for role in rows}
     plan = EvaluationPlan(name, name, len(policy), 64, 0, rules, checkpoints, replay=replay)
     loaded = PolicySetup("callable", notices=tuple(Notice("changed task", text) for text in notices))

@@ -1,7 +1,7 @@
 // A cell for each episode, on a canvas. A large run is paged, because smaller cells could differ only in colour.
 
 const GRID_ROWS = 16;
-const GRID_COLUMNS = [100, 50, 25, 20, 10];
+const GRID_COLUMNS = [50, 25, 20, 10];
 // In CSS pixels.
 const SMALLEST_CELL = 15;
 const ROOMY_CELL = 28;

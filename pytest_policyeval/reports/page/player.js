@@ -19,7 +19,7 @@ class Screen {
 }
 
 class Player {
-  /** `recordings` all have clips. Seconds are shown only where the task is `timed`, since they are otherwise nominal. */
+  /** `recordings` all have clips. Seconds are nominal, and so not shown, unless the task is `timed`. */
   constructor(recordings, timed) {
     this.timed = timed;
     this.lastStep = Math.max(1, ...recordings.map(({ clip }) => clip.steps));

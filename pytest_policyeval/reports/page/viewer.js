@@ -3,13 +3,19 @@
 const ANSWERS = { y: ["held", "✓", "yes"], N: ["missed", "✕", "NO"], n: ["optional", "○", "no, not required"] };
 const SHORTCUTS_SHOWN = 12;
 
+function commandBox(command) {
+  const copy = button({ "data-copy": "" }, "Copy");
+  return element("div", { class: "command" }, element("small", {}, "Replay"), element("code", {}, command), copy);
+}
+
 class Viewer {
   constructor(root, episodes) {
     this.episodes = episodes;
     this.heading = element("h4", { tabindex: -1, "aria-live": "polite" });
-    this.shortcuts = [...episodes.recorded.keys()]
-      .slice(0, SHORTCUTS_SHOWN)
-      .map((episode) => button({ value: episode, click: () => episodes.select(episode) }, String(episode)));
+    this.shortcuts = [...episodes.recorded].slice(0, SHORTCUTS_SHOWN).map(([episode, byRole]) => {
+      const [{ reason }] = Object.values(byRole);
+      return button({ value: episode, title: reason, click: () => episodes.select(episode) }, String(episode));
+    });
     const shortcuts = element("div", { class: "shortcuts", role: "group", "aria-label": "Recorded episodes" });
     if (this.shortcuts.length > 0) shortcuts.append("Recorded", ...this.shortcuts);
     this.body = element("div");
@@ -37,12 +43,11 @@ class Viewer {
     );
     for (const each of this.shortcuts) each.setAttribute("aria-pressed", Number(each.value) === episode);
     const command = episodes.command(episode);
-    const copy = button({ "data-copy": "" }, "Copy");
     replaceContent(
       this.body,
       element("div", { class: "sides" }, episodes.sides.map((side) => this.side(side, episode))),
       this.player?.node,
-      command && element("div", { class: "command" }, element("code", {}, command), copy),
+      command && commandBox(command),
     );
   }
 
@@ -53,7 +58,8 @@ class Viewer {
     const outcome = valueAt(side.outcomes, episode);
     const [count, steps] = valueAt(side.steps, episode);
     const cause = valueAt(side.causes, episode);
-    const ended = `${valueAt(side.endings, episode)}${cause && ` (${cause})`} after ${steps} step${count === 1 ? "" : "s"}`;
+    const ending = valueAt(side.endings, episode) + (cause && ` (${cause})`);
+    const ended = `${ending} after ${steps} step${count === 1 ? "" : "s"}`;
     return element(
       "div",
       { class: "side", "data-role": side.role },
@@ -78,7 +84,7 @@ class Viewer {
   whyNoScreen(recording) {
     if (!recording) return "not recorded";
     if (recording.noVideo) return `No video: ${recording.noVideo}`;
-    return "This page holds only the first recordings. Open the files below to play this one.";
+    return "This page has room for only the first videos. Open the files below to watch this one.";
   }
 
   answers(side, episode) {
