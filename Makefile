@@ -14,7 +14,11 @@ $(READY): pyproject.toml constraints.txt
 demo: setup
 	$(BIN)/pytest examples/cartpole --policy=examples/cartpole/new.pt --compare=examples/cartpole/old.pt
 
-test: setup
+# An independent reader for the recordings. Its test skips without it.
+tests/mcap_reader/node_modules: tests/mcap_reader/package.json
+	if command -v npm; then cd tests/mcap_reader && npm install --no-package-lock --no-audit --no-fund; fi
+
+test: setup tests/mcap_reader/node_modules
 	$(BIN)/pytest -n 2
 
 lint: setup

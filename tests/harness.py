@@ -23,8 +23,15 @@ _CONTEXT.set_forkserver_preload(["torch", "mujoco", "gymnasium", "scipy.special"
 
 
 def environment(**extra):
+    """Filming takes seconds, so only runs that ask for it record."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_", "GITHUB_STEP_SUMMARY"))}
-    return {**inherited, "COLUMNS": "200", "PYTHONDONTWRITEBYTECODE": "1", **extra}
+    return {
+        **inherited,
+        "COLUMNS": "200",
+        "PYTEST_ADDOPTS": "--policy-record=0",
+        "PYTHONDONTWRITEBYTECODE": "1",
+        **extra,
+    }
 
 
 def _pytest_main(folder, arguments, variables, log):

@@ -41,11 +41,6 @@ def assert_acts_like(reference, module, **options):
     np.testing.assert_allclose(actions, own_actions(module), atol=1e-6)
 
 
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.fixture
 def model():
     torch.manual_seed(0)
@@ -203,6 +198,12 @@ def test_parameters_that_a_lax_load_left_random_are_noticed(model):
     torch.save({name: value for name, value in model.state_dict().items() if name != "4.weight"}, "run.pt")
     with pytest.warns(UserWarning, match=r"4\.weight did not come from the file"):
         evaluate("run.pt", Slider(), load=lax, episodes=2)
+
+
+def test_observation_statistics_that_load_did_not_read_are_noticed(model):
+    torch.save({"model_state_dict": model.state_dict(), "obs_norm_state_dict": {"_mean": torch.ones(2)}}, "run.pt")
+    with pytest.warns(UserWarning, match=r"did not read with file.state_dict\('obs_norm_state_dict'\)"):
+        evaluate("run.pt", Slider(), load=load, episodes=2)
 
 
 def test_a_checkpoint_that_is_overwritten_during_the_run_is_refused(model):

@@ -14,8 +14,7 @@ STEPS = np.random.default_rng(0).normal(size=(4, 5, 2)).astype(np.float32)
 
 
 @pytest.fixture(autouse=True)
-def seeded_in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def seeded():
     torch.manual_seed(0)
 
 
@@ -138,7 +137,7 @@ def test_onnx_weights_in_a_file_of_their_own_are_hashed(tmp_path):
     module = mlp()
     torch.onnx.export(module, (torch.zeros(1, 2),), "policy.onnx", external_data=True)
     assert_acts("policy.onnx", module(torch.tensor(STEPS)).detach())
-    evaluate("policy.onnx", Slider(), episodes=2, out="results")
+    evaluate("policy.onnx", Slider(), episodes=2, out="results", record=0)
     assert '"policy.onnx.data"' in (tmp_path / "results/report.json").read_text()
 
 

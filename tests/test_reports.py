@@ -155,3 +155,10 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(project, finished):
     assert b"simulating [" in shown
     assert b"/100 episodes" in shown
     assert "simulating [" not in finished.outcome.output
+
+
+def test_the_summary_is_appended_to_a_github_step_summary(project):
+    project.write("test_eval.py", RULE)
+    page = project.write("step.md", "earlier\n")
+    assert project.run("--policy=toys:solves_87", GITHUB_STEP_SUMMARY=str(page)).code == 0
+    assert page.read_text() == "earlier\n\n" + (project.results / "summary.md").read_text()

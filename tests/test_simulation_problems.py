@@ -11,8 +11,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 @pytest.fixture(autouse=True)
-def leaves_no_log_file(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def leaves_no_log_file(tmp_path):
     yield
     assert not list(tmp_path.iterdir())
 

@@ -24,11 +24,6 @@ OFF = {"learning_starts": 56, "buffer_size": 100, "batch_size": 8}
 SMALL = {"policy_kwargs": {"net_arch": [16], "activation_fn": torch.nn.ELU}}
 
 
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 class Sees(Counter):
     observation_space = spaces.Dict(
         [
@@ -175,7 +170,7 @@ def test_a_wrapper_in_the_zoo_config_that_the_task_lacks_is_reported(project):
     trained(sb3.PPO, "Pendulum-v1", **ON).save(project.path / "run/Pendulum-v1")
     project.write("run/Pendulum-v1/config.yml", "env_wrapper:\n- gymnasium.wrappers.ClipReward: {max_reward: 1}")
     wrapped = GymTask(lambda: gymnasium.wrappers.ClipReward(gymnasium.make("Pendulum-v1"), max_reward=1))
-    assert evaluate(f"{project.path}/run:latest", wrapped, episodes=2, out=project.results).name == "env"
+    assert evaluate(f"{project.path}/run:latest", wrapped, episodes=2, out=project.results, record=0).name == "env"
     assert project.evaluation()["notices"] == []
     project.write("test_eval.py", RULE.replace("Slider()", "'Pendulum-v1'").replace('final["v"]', "steps"))
     assert project.run("--policy=run:latest", "--episodes=2").says("NOTICE", "'ClipReward', which the task lacks")

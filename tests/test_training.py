@@ -62,8 +62,9 @@ def test_a_policy_may_use_autograd_even_under_inference_mode(asks):
 
 
 def test_gates_and_reports_work_without_pytest(project):
-    result = evaluate("random", Slider(), rules=forward, episodes=30, out=project.results)
+    result = evaluate("random", Slider(), rules=forward, episodes=30, out=project.results, record=1)
     assert project.evaluation()["result"]["succeeded"] == result.success.count
+    assert (project.results / project.evaluation()["recordings"][0]["files"]["mcap"]).exists()
     with pytest.raises(GateFailed, match="the gate is 100%"):
         result.require_success(1)
 

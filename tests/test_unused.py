@@ -31,7 +31,9 @@ def test_output_and_exit_code_are_those_of_plain_pytest(project, arguments):
 
     def run(*extra):
         words = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments, *extra]
-        done = subprocess.run(words, cwd=project.path, env=environment(), capture_output=True, text=True)
+        done = subprocess.run(
+            words, cwd=project.path, env=environment(PYTEST_ADDOPTS=""), capture_output=True, text=True
+        )
         return done.returncode, re.sub(r"in [\d.]+s", "", done.stdout + done.stderr)
 
     with_plugin = run()

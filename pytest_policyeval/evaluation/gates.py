@@ -20,6 +20,8 @@ _Value = TypeVar("_Value")
 class Verdict(NamedTuple):
     status: str
     message: str
+    # The success rate that the gate required, if it was of that kind.
+    rate: float | None = None
 
 
 class Evaluation:
@@ -95,10 +97,10 @@ class Evaluation:
         success = self.success
         message = f"{self._label} succeeded in {success}; the gate is {percent(rate)}."
         if success.rate >= rate:
-            return self._pass(message)
+            return self._pass(message, rate)
         worst = [row.number for group in self._result.failure_groups for row in group.rows[:1]]
         others = sorted({row.number for row in self.episodes if not row.success}.difference(worst))
-        self._fail(f"{message} Look at {episode_list(worst + others)}.")
+        self._fail(f"{message} Look at {episode_list(worst + others)}.", rate)
 
     def require_not_worse(self, *, optional: bool = False) -> None:
         """Gate: the policy is not clearly worse than the baseline. That is not the same as being as good."""
@@ -149,12 +151,12 @@ class Evaluation:
                 "Add a test that takes episode, and mark it @pytest.mark.success_rule."
             )
 
-    def _pass(self, message: str) -> None:
-        self._verdicts.append(Verdict(PASSED, message))
+    def _pass(self, message: str, rate: float | None = None) -> None:
+        self._verdicts.append(Verdict(PASSED, message, rate))
 
-    def _fail(self, message: str) -> None:
+    def _fail(self, message: str, rate: float | None = None) -> None:
         __tracebackhide__ = True
-        self._verdicts.append(Verdict(FAILED, message))
+        self._verdicts.append(Verdict(FAILED, message, rate))
         raise GateFailed(message)
 
 

@@ -8,6 +8,7 @@ from dataclasses import fields
 from ..records.messages import (
     Agree,
     Answer,
+    Complete,
     Declare,
     Deliver,
     Describe,
@@ -19,9 +20,10 @@ from ..records.messages import (
     Run,
     Unclaimed,
 )
-from ..records.plan import EvaluationPlan, RunPlan, Shard
+from ..records.plan import POLICY, EvaluationPlan, RunPlan, Shard
 from ..records.rows import Row
 from ..records.setup import Setup
+from ..records.survey import Survey
 
 Reply = Callable[[Answer], None]
 
@@ -52,7 +54,8 @@ class Ledger:
         self._unclaimed: dict[str, dict[Shard, None]] = {}
         self._running: dict[Shard, tuple[str, float]] = {}
         self._done: dict[Shard, bytes] = {}
-        self._waiting: dict[str, tuple[Need, Reply]] = {}
+        self._surveys: dict[Shard, Survey] = {}
+        self._waiting: dict[str, tuple[Need | Complete, Reply]] = {}
         self._agreed: dict[str, str] = {}
         self._episodes_done = 0
 
@@ -69,7 +72,7 @@ class Ledger:
                             f"workers built {evaluation} differently: {self.setups[evaluation]} and {setup}. "
                             "Seed whatever builds the model, and give every worker the same files."
                         )
-                case Need():
+                case Need() | Complete():
                     self._waiting[worker] = (message, reply)
                     self._answer()
                 case Unclaimed(evaluation):
@@ -77,9 +80,11 @@ class Ledger:
                 case Progress(shard, fraction):
                     if shard in self._running:
                         self._running[shard] = (worker, fraction)
-                case Deliver(shard, rows):
+                case Deliver(shard, rows, survey):
                     if self._running.pop(shard, None) is not None:
                         self._done[shard] = rows
+                        if survey is not None and shard.role == POLICY:
+                            self._surveys[shard] = survey
                         self._episodes_done += self._size(shard)
                     self._answer()
                 case Fail(reason):
@@ -109,6 +114,10 @@ class Ledger:
             if not all(shard in self._done for shard in shards):
                 return None
             return [row for shard in shards for row in unpack_rows(self._done[shard])]
+
+    def surveys(self, plan: EvaluationPlan) -> list[Survey]:
+        """The policy's, in episode order."""
+        return [self._surveys[shard] for shard in plan.shards() if shard in self._surveys]
 
     def progress(self) -> tuple[float, int]:
         """Episodes simulated, counting parts of running shards, and episodes planned."""
@@ -141,10 +150,12 @@ class Ledger:
                 self._waiting.pop(worker, None)
                 reply(answer)
 
-    def _answer_for(self, worker: str, need: Need) -> Answer | None:
+    def _answer_for(self, worker: str, need: Need | Complete) -> Answer | None:
         if self.error is not None:
             return Fail(self.error)
         unclaimed = self._unclaimed[need.evaluation]
+        if isinstance(need, Complete):
+            return None if any(shard.evaluation == need.evaluation for shard in self._running) else not unclaimed
         missing = [shard for shard in need.shards if shard not in self._done]
         if not missing and (need.shards or not unclaimed):
             return Rows({shard: self._done[shard] for shard in need.shards})

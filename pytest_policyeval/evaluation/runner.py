@@ -4,23 +4,25 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 
 from ..policies.checkpoint_file import LoadSettings
+from ..policies.controls import Noop
 from ..policies.driver import Driver
 from ..policies.loading import Load, open_policy
 from ..policies.sources import Source
 from ..records.errors import blaming
-from ..records.plan import POLICY, EvaluationPlan, Shard
+from ..records.plan import EvaluationPlan, Shard
 from ..records.rows import Row
 from ..records.setup import Setup
+from ..records.survey import Survey
 from ..rollout.episode import Episode
 from ..rollout.judge import Rule, judge, refuse_optimized_python
-from ..rollout.loop import Heartbeat, batch_seed, repeatable, roll_out
+from ..rollout.loop import Batch, Heartbeat, Observer, batch_seed, repeatable, roll_out
+from ..rollout.survey import Surveyor
 from ..tasks.generators import seed_globals
 from ..tasks.opening import open_simulation
 from ..tasks.simulation import Task
-from ..tasks.trees import Mask, Tree, shapes
+from ..tasks.trees import shapes
 
 
 def available_cores() -> int:
@@ -45,7 +47,7 @@ class Runner:
 
     def __init__(self, job: Job) -> None:
         refuse_optimized_python()
-        self._job = job
+        self.job = job
         self._simulation = open_simulation(job.task, job.plan.batch, job.threads, job.plan.split)
         self._drivers: dict[str, Driver] = {}
         setups = {}
@@ -59,36 +61,49 @@ class Runner:
         self._untried = [role for role, source in job.sources.items() if source.path is not None]
         self.setup = Setup(self._simulation.setup, setups)
 
-    def run(self, shard: Shard, heartbeat: Heartbeat) -> list[Row]:
-        plan = self._job.plan
+    def run(self, shard: Shard, heartbeat: Heartbeat) -> tuple[list[Row], Survey]:
+        plan, surveyor = self.job.plan, Surveyor()
+        others, self._untried = {role: self._drivers[role] for role in self._untried if role != shard.role}, []
         seed = batch_seed(plan, shard)
         with repeatable(seed):
-            try_others = partial(self._try_other_checkpoints, shard)
-            episodes = roll_out(plan, shard, self._simulation, self._drivers[shard.role], heartbeat, try_others)
+            observers = (surveyor, _Fitting(plan, shard, others))
+            episodes = roll_out(plan, shard, self._simulation, self._drivers[shard.role], heartbeat, observers)
             seed_globals(seed)
-            return [judge(episode, self._job.rules) for episode in episodes]
+            return [judge(episode, self.job.rules) for episode in episodes], surveyor.survey()
 
-    def _try_other_checkpoints(self, shard: Shard, observation: Tree, live: Mask) -> None:
-        """One step's worth, on the first observation that there is, so that a misfit shows before any rollout."""
-        plan = self._job.plan
-        others, self._untried = [role for role in self._untried if role != shard.role], []
-        for role in others if live.any() else ():
-            doing = (
-                f"the {role} {plan.checkpoints[role].label} broke, given observations of shape {shapes(observation)}"
-            )
-            with blaming(doing), self._drivers[role].running():
-                self._drivers[role].reset(plan.seeds(shard))
-                self._drivers[role].act(observation, live)
-
-    def replay(self, number: int, heartbeat: Heartbeat) -> Episode:
-        """One of the policy's episodes, from a new run of its whole batch. It can be read until the next run."""
-        plan = self._job.plan
-        shard = Shard(plan.name, POLICY, number // plan.batch)
+    def rerun(
+        self,
+        shard: Shard,
+        heartbeat: Heartbeat,
+        observers: Sequence[Observer] = (),
+        only: Sequence[int] | None = None,
+        *,
+        noop: bool = False,
+    ) -> list[Episode]:
+        """A shard's episodes, unjudged. They can be read until the next run."""
+        plan, space = self.job.plan, self._simulation.actions
+        driver = (
+            Driver(Noop(space), self.job.task, space, chunk=None, sampled=False) if noop else self._drivers[shard.role]
+        )
         with repeatable(batch_seed(plan, shard)):
-            return roll_out(plan, shard, self._simulation, self._drivers[POLICY], heartbeat)[number % plan.batch]
+            return roll_out(plan, shard, self._simulation, driver, heartbeat, observers, only)
 
     def close(self) -> None:
         for driver in self._drivers.values():
             driver.close()
-        with blaming(f"the task {self._job.plan.task} could not be closed"):
+        with blaming(f"the task {self.job.plan.task} could not be closed"):
             self._simulation.close()
+
+
+class _Fitting(Observer):
+    """Tries the other side's checkpoint on the first observation, so that a misfit shows before any rollout."""
+
+    def __init__(self, plan: EvaluationPlan, shard: Shard, drivers: Mapping[str, Driver]) -> None:
+        self._plan, self._shard, self._drivers = plan, shard, drivers
+
+    def started(self, batch: Batch) -> None:
+        for role, driver in self._drivers.items() if batch.running else ():
+            label, given = self._plan.checkpoints[role].label, shapes(batch.observation)
+            with blaming(f"the {role} {label} broke, given a batch of observations of shape {given}"), driver.running():
+                driver.reset(self._plan.seeds(self._shard))
+                driver.act(batch.observation, batch.live)

@@ -9,8 +9,9 @@ from functools import cached_property
 from importlib import metadata
 
 from ..records.plan import BASELINE, POLICY, EvaluationPlan
-from ..records.recordings import Clip, Recording
+from ..records.recordings import Clip, NotRecorded, Recording
 from ..records.setup import Notice, Setup
+from ..records.survey import Survey
 from ..records.text import counted, episode_list
 from .results import Comparison, Result, compare_success
 
@@ -39,6 +40,11 @@ class EvaluationSummary:
     recordings: Sequence[Recording] = ()
     # By (role, episode), for the first recordings only.
     clips: Mapping[tuple[str, int], Clip] = field(default_factory=dict)
+    unrecorded: Sequence[NotRecorded] = ()
+    # The policy's batches, in order.
+    surveys: Sequence[Survey] = ()
+    # See `Controlled`. None where it was not measured.
+    effect: float | None = None
 
     @property
     def policy(self) -> Result:
@@ -69,7 +75,7 @@ class EvaluationSummary:
     @cached_property
     def notices(self) -> list[Notice]:
         loaded = [notice for setup in self.setup.policies.values() for notice in setup.notices]
-        return list(dict.fromkeys([*loaded, *self._about_episodes(), *self._about_pairs()]))
+        return list(dict.fromkeys([*loaded, *self._about_episodes(), *self._about_pairs(), *self._about_recordings()]))
 
     def _about_episodes(self) -> Iterator[Notice]:
         for role, result in self.results.items():
@@ -88,6 +94,15 @@ class EvaluationSummary:
                     f"{counted(result.distinct_episodes, 'distinct episode')}. If the task ignores its seed, the "
                     "ranges below are too narrow: draw each start from sim.rng, or give GymTask a reset function.",
                 )
+
+    def _about_recordings(self) -> Iterator[Notice]:
+        missing: dict[tuple[str, str], list[int]] = {}
+        for each in self.unrecorded:
+            missing.setdefault((each.role, each.why), []).append(each.episode)
+        for (role, why), numbers in missing.items():
+            yield Notice(
+                "not recorded", f"{self.label(role)} was not recorded in {episode_list(sorted(numbers))}: {why}"
+            )
 
     def _about_pairs(self) -> Iterator[Notice]:
         if self.baseline is None:

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ..evaluation.ledger import Ledger
+from ..recording.desk import Desk
 from ..records.errors import PolicyEvalError, blaming
 from ..records.plan import RunPlan
 from ..records.text import printable
-from ..reports.folder import ResultsFolder
+from ..reports.folder import PAGE, ResultsFolder
 from .controller import GATE, MISSED, REPLAY, UNTRUSTWORTHY
 from .options import is_dry_run
 
@@ -45,7 +46,7 @@ class Conclusion:
                 terminal.write_sep("=", f"policyeval: {printable(evaluation.plan.name)}", bold=True)
                 for text, style in terminal_report(evaluation, width):
                     terminal.write_line(text, **({style: True} if style else {}))
-            terminal.write_line(f"\nResults are in {printable(self.folder)}")
+            terminal.write_line(f"\nReport: {printable(os.path.join(self.folder, PAGE))}")
         if self.unfinished:
             terminal.write_line(
                 f"Skipped or stopped early, and not reported: {printable(', '.join(self.unfinished))}", yellow=True
@@ -55,6 +56,7 @@ class Conclusion:
 def conclude(
     session: pytest.Session,
     ledger: Ledger,
+    desk: Desk,
     reports: Sequence[pytest.TestReport],
     asked: bool,
     folder: ResultsFolder,
@@ -67,7 +69,7 @@ def conclude(
         if is_dry_run(session.config):
             conclusion.code = UNTRUSTWORTHY if session.exitstatus else pytest.ExitCode.OK
             return conclusion
-        _report(conclusion, session, ledger, reports, asked, folder)
+        _report(conclusion, session, ledger, desk, reports, asked, folder)
     except PolicyEvalError as error:
         conclusion.code, conclusion.error, conclusion.run = UNTRUSTWORTHY, str(error), None
     except KeyboardInterrupt:
@@ -76,7 +78,7 @@ def conclude(
         from ..reports.junit import amend_pytest_junit
 
         output = {report.nodeid: getattr(report, MISSED) for report in reports if hasattr(report, MISSED)}
-        output |= {report.nodeid: getattr(report, GATE)[3] for report in reports if hasattr(report, GATE)}
+        output |= _gate_output(conclusion.run, reports, folder, session.config.invocation_params.dir)
         try:
             amend_pytest_junit(pytest_junit, conclusion.run, output, conclusion.error)
         except OSError as error:
@@ -88,13 +90,14 @@ def _report(
     conclusion: Conclusion,
     session: pytest.Session,
     ledger: Ledger,
+    desk: Desk,
     reports: Sequence[pytest.TestReport],
     asked: bool,
     folder: ResultsFolder,
 ) -> None:
     from ..evaluation.results import Result
     from ..evaluation.summary import EvaluationSummary, RunSummary
-    from ..reports.files import write_reports
+    from ..reports.files import append_step_summary, write_reports
 
     plan = ledger.plan or RunPlan()
     conclusion.code, stopped_at_failure = _code_of_tests(session)
@@ -111,11 +114,16 @@ def _report(
             continue
         own = [gate for _, (name, gate) in sorted(gates.items()) if name == each.name]
         results = {role: Result(found, each.rules) for role, found in rows.items()}
-        evaluations.append(EvaluationSummary(each, ledger.setups[each.name], results, own))
+        evaluations.append(
+            desk.completed(
+                EvaluationSummary(each, ledger.setups[each.name], results, own, surveys=ledger.surveys(each))
+            )
+        )
     if evaluations:
         conclusion.run = RunSummary(evaluations, passed=conclusion.code == pytest.ExitCode.OK)
         with blaming("the reports could not be written"):
-            write_reports(conclusion.run, folder)
+            write_reports(conclusion.run, folder, desk.files, session.config.invocation_params.dir)
+            append_step_summary(folder)
         relative = os.path.relpath(folder.path, session.config.invocation_params.dir)
         conclusion.folder = str(folder.path) if relative.startswith("..") else relative
     elif asked and not (conclusion.replays or stopped_at_failure):
@@ -145,7 +153,19 @@ def _gates(reports: Sequence[pytest.TestReport]) -> "dict[str, tuple[str, Gate]]
     gates: dict[str, tuple[str, Gate]] = {}
     for report in reports:
         if hasattr(report, GATE) and report.outcome in ("passed", "failed", "skipped"):
-            evaluation, *gate = getattr(report, GATE)
+            evaluation, name, status, message, rates = getattr(report, GATE)
             if report.nodeid not in gates or gates[report.nodeid][1].status != "failed":
-                gates[report.nodeid] = (evaluation, Gate(*gate))
+                gates[report.nodeid] = (evaluation, Gate(name, status, message, tuple(rates)))
     return gates
+
+
+def _gate_output(
+    run: "RunSummary | None", reports: Sequence[pytest.TestReport], folder: ResultsFolder, started_in: Path
+) -> dict[str, str]:
+    from ..reports.junit import gate_output
+
+    evaluations = {each.plan.name: each for each in run.evaluations} if run else {}
+    return {
+        node_id: gate_output(gate, evaluations[name], folder.path, started_in) if name in evaluations else gate.message
+        for node_id, (name, gate) in _gates(reports).items()
+    }

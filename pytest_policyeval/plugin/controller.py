@@ -21,6 +21,7 @@ from .signals import Terminated, interrupt_on_sigterm
 
 if TYPE_CHECKING:
     from ..evaluation.ledger import Ledger, Reply
+    from ..recording.desk import Desk
     from ..records.messages import Answer, Message
     from ..reports.folder import ResultsFolder
     from .conclusion import Conclusion
@@ -55,6 +56,14 @@ class Controller:
         return Ledger()
 
     @cached_property
+    def _desk(self) -> Desk:
+        from ..recording.desk import Desk
+
+        desk = Desk(read_settings(self._config, ("record",)).get("record"))
+        self._config.add_cleanup(desk.close)
+        return desk
+
+    @cached_property
     def _folder(self) -> ResultsFolder:
         from ..reports.folder import ResultsFolder
 
@@ -71,7 +80,17 @@ class Controller:
     # The ledger
 
     def handle(self, worker: str, message: Message, reply: Reply) -> None:
-        self._ledger.handle(worker, message, reply)
+        from ..records.messages import NeedChore
+        from ..records.recordings import Finding
+
+        if isinstance(message, NeedChore):
+            plans = {plan.name: plan for plan in self._ledger.plan.evaluations} if self._ledger.plan else {}
+            plan = plans[message.evaluation]
+            reply(self._ledger.error is None and self._desk.chore(plan, partial(self._ledger.rows, plan), message.take))
+        elif isinstance(message, Finding):
+            self._desk.accept(message)
+        else:
+            self._ledger.handle(worker, message, reply)
         if self._ledger.error is not None:
             self._tell_workers()
         elif self._bar is not None:
@@ -153,6 +172,8 @@ class Controller:
             from .progress import ProgressBar
 
             self._start()
+            # Made here, and not by the first of several threads to need it.
+            _ = self._desk
             if ProgressBar.fits(self._config):
                 self._bar = ProgressBar(self._config)
                 self._config.pluginmanager.register(self._bar)
@@ -204,7 +225,7 @@ class Controller:
             from .conclusion import conclude
 
             self._conclusion = conclude(
-                session, self._ledger, self._reports, self.asked, self._folder, self._pytest_junit
+                session, self._ledger, self._desk, self._reports, self.asked, self._folder, self._pytest_junit
             )
             session.exitstatus = self._conclusion.code
         return result

@@ -1,13 +1,13 @@
 """How rules and gates run as pytest items, in each process that runs tests."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from ..records.errors import GateFailed, PolicyEvalError, explain
-from ..records.messages import Declare, Fail, Unclaimed
+from ..records.messages import Complete, Declare, Fail, NeedChore, Unclaimed
 from ..records.plan import POLICY, EvaluationPlan
 from ..records.rows import Row
 from ..records.text import episode_list
@@ -187,7 +187,8 @@ class Items:
                 vars(report).pop("wasxfail", None)
             name = item.nodeid.removeprefix(f"{target.scope.node.nodeid}::")
             plan = self._collection.planned[target].plan
-            setattr(report, GATE, [plan.name, name, report.outcome, _gate_message(item, report, error)])
+            rates = [verdict.rate for verdict in item.stash.get(_VERDICTS, []) if verdict.rate is not None]
+            setattr(report, GATE, [plan.name, name, report.outcome, _gate_message(item, report, error), rates])
         return report
 
     def _stop(self, item: pytest.Item, error: PolicyEvalError) -> None:
@@ -196,15 +197,28 @@ class Items:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        result = yield
-        for planned in () if is_dry_run(self._config) else self._collection.reported:
+        reported = () if is_dry_run(self._config) else self._collection.reported
+        try:
+            result = yield
+        except session.Failed:
+            # Stopping at a failed gate is when the recordings are wanted most.
+            self._record(reported)
+            raise
+        for planned in reported:
             if not (session.shouldfail or session.shouldstop) and self._link.call(Unclaimed(planned.plan.name)) is True:
-                self._help_out(planned)
+                self._without_item(planned, self._working.help_out)
+        self._record(reported)
         return result
 
-    def _help_out(self, planned: Planned) -> None:
-        """Out of items, with shards left. An unreported item gives the task and the rules their fixtures."""
-        item = AddedItem.of(planned.target, "simulate", lambda _: self._working.help_out(item.stash[_REQUEST], planned))
+    def _record(self, reported: Sequence[Planned]) -> None:
+        for planned in reported if self._settings.get("record") else ():
+            questions = (Complete(planned.plan.name), NeedChore(planned.plan.name, take=False))
+            if all(self._link.call(question) is True for question in questions):
+                self._without_item(planned, self._working.do_chores)
+
+    def _without_item(self, planned: Planned, work: Callable[[pytest.FixtureRequest, Planned], None]) -> None:
+        """Out of items, with work left. An unreported item gives the task and the rules their fixtures."""
+        item = AddedItem.of(planned.target, "simulate", lambda _: work(item.stash[_REQUEST], planned))
         try:
             try:
                 item.ihook.pytest_runtest_setup(item=item)

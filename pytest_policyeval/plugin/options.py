@@ -10,7 +10,16 @@ from typing import Any, NamedTuple
 import pytest
 
 from ..records.errors import PolicyEvalError
-from ..records.limits import MAX_BATCH, MAX_EPISODES, MAX_SEED, MAX_THREADS, action_mode, seconds, whole_number
+from ..records.limits import (
+    MAX_BATCH,
+    MAX_EPISODES,
+    MAX_RECORDED,
+    MAX_SEED,
+    MAX_THREADS,
+    action_mode,
+    seconds,
+    whole_number,
+)
 
 _DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
 
@@ -65,6 +74,7 @@ OPTIONS = {
         "physics threads in each worker (default: cores / workers)",
     ),
     "timeout": Option("--policy-timeout", "SECONDS", _seconds, None, "stop the run if one batch takes longer"),
+    "record": Option("--policy-record", "N", _whole(0, MAX_RECORDED), 10, "episodes to record in each evaluation"),
     "device": Option("--policy-device", "DEVICE", _text, None, "the policy's torch device (default: cuda if present)"),
     "actions": Option("--policy-actions", "MODE", action_mode, "deterministic", "deterministic or sampled"),
 }

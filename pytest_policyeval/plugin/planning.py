@@ -105,4 +105,5 @@ def _replay(target: Target, settings: Settings, source: Source) -> Replay:
     flags += ["--policy-trust"] if settings.get("trust") else []
     flags += [f"--config-file={config.option.inifilename}"] if config.option.inifilename else []
     flags += [f"--override-ini={text}" for text in config.option.override_ini or () if "=" in text]
-    return Replay(node_ids, tuple(flags))
+    baseline = (f"--compare={settings.flags['compare']}",) if "compare" in settings.flags else ()
+    return Replay(node_ids, tuple(flags), "::".join(owner), baseline)

@@ -41,7 +41,9 @@ class ProgressBar:
             self._due = now + _REDRAW_SECONDS
             filled = int(24 * done / planned)
             text = f"simulating [{'#' * filled:-<24}] {int(done):,}/{planned:,} episodes"
-            if done and now - self._started > 1:
+            if done == planned:
+                text = "recording episodes"
+            elif done and now - self._started > 1:
                 text += f", about {(now - self._started) * (planned - done) / done:,.0f} s left"
             self._write(text[: self._columns - 1])
 

@@ -1,5 +1,6 @@
 """Gets rows from the ledger, and simulates the shards that it is handed in return."""
 
+import copy
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,8 +12,9 @@ import pytest
 
 from ..evaluation.ledger import pack_rows, unpack_rows
 from ..records.errors import PolicyEvalError, blaming, explain
-from ..records.messages import Deliver, Describe, Fail, Need, Progress, Rows, Run
-from ..records.plan import Shard
+from ..records.messages import Deliver, Describe, Fail, Need, NeedChore, Progress, Rows, Run
+from ..records.plan import POLICY, Shard
+from ..records.recordings import Control, Retake
 from ..records.rows import Row
 from ..tasks.opening import as_task
 from ..tasks.simulation import Task
@@ -59,7 +61,20 @@ class Worker:
     def replay(self, request: pytest.FixtureRequest, planned: Planned, number: int) -> "Episode":
         fixtures = self._fixtures.values(request, planned.target.scope)
         with self._guarded(f"the batch of episode {number} of {planned.plan.name}"):
-            return self._runner(planned, fixtures).replay(number, lambda fraction: None)
+            index, row = divmod(number, planned.plan.batch)
+            return self._runner(planned, fixtures).rerun(Shard(planned.plan.name, POLICY, index), lambda _: None)[row]
+
+    def do_chores(self, request: pytest.FixtureRequest, planned: Planned) -> None:
+        """Record episodes until none is left to record."""
+        from ..recording.chores import do_chore
+
+        name, fixtures = planned.plan.name, self._fixtures.values(request, planned.target.scope)
+        while isinstance(chore := self._link.call(NeedChore(name, take=True)), Retake | Control):
+            with self._guarded(f"loading {name} and its checkpoints"):
+                runner = self._runner(planned, fixtures)
+            timed = partial(self._watchdog.watching, f"a replay of {name} for its recordings")
+            for finding in do_chore(runner, chore, self._heartbeat(Shard(name, POLICY, -1)), timed):
+                self._link.send(finding)
 
     def close(self) -> None:
         if self._open is not None:
@@ -81,8 +96,8 @@ class Worker:
             with self._guarded(f"loading {name} and its checkpoints"):
                 runner = self._runner(planned, fixtures)
             with self._guarded(f"the batch of episodes {numbers[0]} to {numbers[-1]} of {name}"):
-                rows = runner.run(shard, self._heartbeat(shard))
-                self._link.send(Deliver(shard, pack_rows(rows)))
+                rows, survey = runner.run(shard, self._heartbeat(shard))
+                self._link.send(Deliver(shard, pack_rows(rows), survey))
 
     @contextmanager
     def _guarded(self, timed: str | None) -> Iterator[None]:
@@ -131,6 +146,9 @@ class Worker:
         if not isinstance(task, Task):
             with blaming(f"the fixture {task.name} gave no task"):
                 task = as_task(fixtures[task.name])
+        # Loaders and per-episode policies see the name that the marker gave.
+        task = copy.copy(task)
+        task.name = planned.target.task
         workers = getattr(self._config, "workerinput", {}).get("workercount", 1)
         job = Job(
             plan=planned.plan,

@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from .tensor_files import numpy_globals
-
 
 class Described:
     """Stands for a class or function in a pickle, and its instances for what that would have made."""
@@ -31,6 +29,8 @@ class Described:
     def extend(self, values: Any) -> None:
         pass
 
+    append = add = extend
+
 
 class _Reader(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
@@ -42,6 +42,18 @@ class _Reader(pickle.Unpickler):
         builders |= {"numpy.ndarray": np.ndarray, "numpy.dtype": np.dtype}
         return builders.get(f"{module}.{name}") or type(name, (Described,), {"module": module, "name": name})
 
+    def persistent_load(self, pid: Any) -> None:
+        """torch keeps the values of tensors outside the pickle."""
+
 
 def read_inert(pickled: bytes) -> Any:
     return _Reader(io.BytesIO(pickled)).load()
+
+
+def numpy_globals() -> list[Any]:
+    """What pickled numpy scalars and arrays refer to, under the names of numpy 1 and 2."""
+    builders = {"scalar": np.float64(0).__reduce__()[0], "_reconstruct": np.zeros(0).__reduce__()[0]}
+    named = [
+        (builder, f"numpy.{core}.multiarray.{name}") for name, builder in builders.items() for core in ("core", "_core")
+    ]
+    return [*named, np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdU"}]

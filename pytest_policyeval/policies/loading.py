@@ -1,6 +1,7 @@
 """From a located reference to a policy that is ready to run."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -93,6 +94,7 @@ def _load(file: CheckpointFile, load: Load | None, settings: LoadSettings) -> tu
         else:
             if policy is None or isinstance(policy, tuple):
                 raise PolicyEvalError(f"load must return the policy, but it returned {policy!r}.")
+            _notice_unread_normalisers(file)
             return policy, f"loaded by {getattr(load, '__name__', 'a function')}()"
     for plugin in settings.plugins:
         if (policy := plugin(file)) is not None:
@@ -137,3 +139,14 @@ def _notice_unloaded_parameters(file: CheckpointFile, policy: torch.nn.Module) -
     if strangers:
         shown = ", ".join(strangers[:4]) + (f" and {len(strangers) - 4} more" if len(strangers) > 4 else "")
         file._notice("parameters not loaded", f"load returned a policy whose {shown} did not come from the file.")
+
+
+def _notice_unread_normalisers(file: CheckpointFile) -> None:
+    """Some trainers keep the observation statistics under a key of their own, beside the model."""
+    if not (file._handed_out and isinstance(file._contents, Mapping)):
+        return
+    for key, value in file._contents.items():
+        wanted = re.search("(?<!privileged_)(?<!critic_)obs.*(norm|rms)|^normali[sz]er", str(key))
+        if wanted and isinstance(value, Mapping) and not any(name.startswith(f"{key}.") for name in file._handed_out):
+            text = f"it holds observation statistics that load did not read with file.state_dict({key!r})."
+            file._notice("statistics not loaded", text)

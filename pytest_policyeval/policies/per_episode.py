@@ -48,4 +48,4 @@ class PerEpisode:
         if not callable(factory):
             raise PolicyEvalError(f"PerEpisode takes a function of the task that makes a policy, not {factory!r}.")
         self._factory = factory
-        self.__name__ = f"PerEpisode({getattr(factory, '__name__', type(factory).__name__)})"
+        self.__name__ = getattr(factory, "__name__", type(factory).__name__).replace("<lambda>", "PerEpisode")

@@ -13,7 +13,16 @@ _COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
 _WRAPPED = "module."
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|averaged?)(?![a-z])")
 _NOT_THE_POLICY = re.compile(r"optim|schedul|scaler|rng|callbacks|loops|averaging_state|critic|value|target")
-_USUAL = ("state_dict", "model_state_dict", "model", "policy_state_dict", "policy", "actor_state_dict", "actor")
+_USUAL = (
+    "state_dict",
+    "model_state_dict",
+    "model",
+    "policy_state_dict",
+    "policy",
+    "actor_state_dict",
+    "actor",
+    "student_state_dict",
+)
 # Lightning's entries that may hold tensors but never a model.
 _SETTINGS = ("callbacks", "hyper_parameters", "datamodule_hyper_parameters")
 # Counters that averaging wrappers keep beside the weights.

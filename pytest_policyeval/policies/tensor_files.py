@@ -6,12 +6,12 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.torch
 import torch
 
 from ..records.errors import PolicyEvalError
 from .checkpoint_file import CheckpointFile
+from .inert_pickle import numpy_globals
 
 # The first pickle in a file from before torch 1.6 holds this number.
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
@@ -51,12 +51,3 @@ def check_archive(path: Path) -> None:
         # torch writes zeros when it is told not to compute them.
         if any(entry.CRC for entry in archive.infolist()) and (damaged := archive.testzip()) is not None:
             raise PolicyEvalError(f"it is damaged: {damaged} does not match its checksum. Save or copy it again.")
-
-
-def numpy_globals() -> list[Any]:
-    """What pickled numpy scalars and arrays refer to, under the names of numpy 1 and 2."""
-    builders = {"scalar": np.float64(0).__reduce__()[0], "_reconstruct": np.zeros(0).__reduce__()[0]}
-    named = [
-        (builder, f"numpy.{core}.multiarray.{name}") for name, builder in builders.items() for core in ("core", "_core")
-    ]
-    return [*named, np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdU"}]

@@ -1,10 +1,12 @@
-"""What workers and the ledger say to each other. Only `Agree`, `Need` and `Unclaimed` are answered."""
+"""What workers and the ledger say to each other. Those that ask are answered."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from .plan import RunPlan, Shard
+from .recordings import Chore, Finding
 from .setup import Setup
+from .survey import Survey
 
 
 class Agree(NamedTuple):
@@ -44,6 +46,20 @@ class Progress(NamedTuple):
 class Deliver(NamedTuple):
     shard: Shard
     rows: bytes
+    survey: Survey | None = None
+
+
+class Complete(NamedTuple):
+    """Ask whether an evaluation has all its rows, once no shard of it is running."""
+
+    evaluation: str
+
+
+class NeedChore(NamedTuple):
+    """Ask for one of a complete evaluation's chores, or without `take`, whether any is left."""
+
+    evaluation: str
+    take: bool
 
 
 class Fail(NamedTuple):
@@ -60,5 +76,5 @@ class Rows(NamedTuple):
     shards: Mapping[Shard, bytes]
 
 
-Message = Agree | Declare | Describe | Need | Unclaimed | Progress | Deliver | Fail
-Answer = Run | Rows | Fail | bool | str
+Message = Agree | Declare | Describe | Need | Unclaimed | Progress | Deliver | Complete | NeedChore | Finding | Fail
+Answer = Run | Rows | Fail | Chore | bool | str

@@ -41,6 +41,15 @@ class Replay:
     # Rule name -> its node id, up to the episode's number.
     node_ids: Mapping[str, str]
     flags: tuple[str, ...]
+    # The marked module or class, and the flag that names the baseline, if a flag did.
+    owner: str = ""
+    baseline_flags: tuple[str, ...] = ()
+
+    def whole(self, *changed: str) -> tuple[str, ...]:
+        """The command for the whole evaluation, with some flags changed."""
+        flags = {flag.partition("=")[0]: flag for flag in (*self.flags, *self.baseline_flags, *changed)}
+        overrides = [flag for flag in self.flags if flag.startswith("--override-ini=")]
+        return ("pytest", self.owner, *(flag for name, flag in flags.items() if name != "--override-ini"), *overrides)
 
     def command(self, number: int, rule: str | None = None) -> tuple[str, ...]:
         node_id = self.node_ids[rule] if rule else next(iter(self.node_ids.values()))

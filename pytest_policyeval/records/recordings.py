@@ -2,7 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from .plan import Shard
+from .rows import Row
+
+RECORDINGS = "recordings"
 # Why an episode was chosen.
 FAILURE, REGRESSION, BASELINE_RUN, LOWEST_REWARD = "failure", "regression", "baseline's run", "lowest reward"
 
@@ -32,3 +37,43 @@ class Clip:
     signals: Mapping[str, Sequence[float | None]]
     actions: Mapping[str, Sequence[float | None]]
     reward: Sequence[float | None]
+
+
+class Retake(NamedTuple):
+    """A chore: run these episodes of a shard again, and record them. Each comes with the reason for choosing it."""
+
+    shard: Shard
+    episodes: tuple[tuple[Row, str], ...]
+
+
+class Control(NamedTuple):
+    """A chore: measure how differently a few episodes go with the policy and with `noop`."""
+
+    evaluation: str
+
+
+Chore = Retake | Control
+
+
+class Recorded(NamedTuple):
+    evaluation: str
+    recording: Recording
+    clip: Clip
+    # By path within the results folder.
+    contents: Mapping[str, bytes]
+
+
+class NotRecorded(NamedTuple):
+    evaluation: str
+    role: str
+    episode: int
+    why: str
+
+
+class Controlled(NamedTuple):
+    evaluation: str
+    # The policy's effect on the motion, as a share of the motion that there is without it.
+    effect: float
+
+
+Finding = Recorded | NotRecorded | Controlled

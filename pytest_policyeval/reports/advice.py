@@ -1,12 +1,30 @@
-"""NEXT: what to do about a result."""
+"""NEXT: what the evidence says to do about a result. Each finding is given only where the data supports it."""
 
-from collections.abc import Iterator
+import math
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
+from statistics import fmean
 
+import numpy as np
+
+from ..evaluation.gates import FAILED
 from ..evaluation.summary import EvaluationSummary
+from ..records.limits import MAX_EPISODES
+from ..records.plan import POLICY
 from ..records.rows import Row
-from ..records.text import command_line, counted
+from ..records.text import command_line, counted, likely, percent
+from ..stats.regions import BEYOND, failure_region
+from .phrases import number
+
+_MOST_STEPS = 3
+# A policy that fails this share of episodes, or a gate, is in enough trouble for a diagnosis to be wanted.
+_TROUBLE = 0.2
+_FEWEST_TO_COMPARE = 3
+_NEVER_LEARNED = 0.05
+_BARELY_MOVES = 0.05
+_MOSTLY = 0.5
+_EXPLAINS_MOST = 0.8
 
 
 @dataclass(frozen=True)
@@ -17,7 +35,19 @@ class NextStep:
 
 
 def next_steps(evaluation: EvaluationSummary) -> list[NextStep]:
-    return list(islice(_steps(evaluation), 3))
+    """Causes come before symptoms: a policy that cannot see or act also looks as if it never learned."""
+    causes: list[Callable[[EvaluationSummary], NextStep | None]] = [_simulation_problems]
+    success = evaluation.policy.success
+    if success is not None:
+        if success.rate <= 1 - _TROUBLE or any(gate.status == FAILED for gate in evaluation.gates):
+            causes += [_constant_observation, _weak_actions, _clipped_actions, _one_check]
+        causes += [_reward_pays_for_failure]
+    steps = [step for find in causes if (step := find(evaluation))]
+    if success is not None:
+        symptoms = [*([] if steps else [_never_learned]), _straddled_gate, _starting_conditions]
+        steps += [step for find in symptoms if (step := find(evaluation))]
+        steps += [step for find in ([] if steps else [_look_at_one]) + [_no_gate] if (step := find(evaluation))]
+    return steps[:_MOST_STEPS]
 
 
 def replay_command(evaluation: EvaluationSummary, row: Row, *flags: str) -> str | None:
@@ -27,20 +57,173 @@ def replay_command(evaluation: EvaluationSummary, row: Row, *flags: str) -> str 
     return command_line([*replay.command(row.number, next(iter(row.missed_rules), None)), *flags])
 
 
-def _steps(evaluation: EvaluationSummary) -> Iterator[NextStep]:
-    result, comparison = evaluation.policy, evaluation.comparison
-    if result.problems:
-        row = result.problems[0]
-        text = f"Fix the simulation first: in episode {row.number}, {row.problem} after {counted(row.steps, 'step')}."
-        yield NextStep("simulation problems", text, replay_command(evaluation, row))
-    if comparison and comparison.regressed:
-        row = result.rows[comparison.regressed[0]]
+def _run_command(evaluation: EvaluationSummary, *flags: str) -> str | None:
+    replay = evaluation.plan.replay
+    return None if replay is None else command_line(replay.whole(*flags))
+
+
+def _failures(evaluation: EvaluationSummary) -> list[Row]:
+    """The worst of the commonest kind first, and no simulation problems."""
+    return [row for group in evaluation.policy.failure_groups for row in group.rows if not row.problem]
+
+
+def _inspect(evaluation: EvaluationSummary, kind: str, text: str, row: Row | None = None) -> NextStep:
+    row = row or next(iter(_failures(evaluation)), evaluation.policy.rows[0])
+    return NextStep(kind, text, replay_command(evaluation, row, "--pdb"))
+
+
+def _simulation_problems(evaluation: EvaluationSummary) -> NextStep | None:
+    if not (problems := evaluation.policy.problems):
+        return None
+    row = problems[0]
+    cure = (
+        "Look for a division by zero, or NaN weights."
+        if "not finite" in str(row.problem)
+        else "Try a smaller timestep."
+    )
+    text = (
+        f"Fix the simulation first: in episode {row.number}, {row.problem} after {counted(row.steps, 'step')}. {cure}"
+    )
+    return NextStep("simulation problems", text, replay_command(evaluation, row))
+
+
+def _constant_observation(evaluation: EvaluationSummary) -> NextStep | None:
+    if not evaluation.surveys or len(evaluation.policy.problems) == evaluation.plan.episodes:
+        return None
+    first, *others = (survey.constants for survey in evaluation.surveys)
+    stuck = [
+        f"{name} is always {value + 0:g}" for name, value in first.items() if all(o.get(name) == value for o in others)
+    ]
+    if not stuck:
+        return None
+    more = f", and {counted(len(stuck) - 3, 'more column')} never change either" if len(stuck) > 3 else ""
+    text = f"The policy may be blind to something: {', '.join(stuck[:3])}{more}. Check what the task observes there."
+    return _inspect(evaluation, "constant observation", text)
+
+
+def _weak_actions(evaluation: EvaluationSummary) -> NextStep | None:
+    if evaluation.effect is None or evaluation.effect >= _BARELY_MOVES:
+        return None
+    text = (
+        f"The actions barely move the robot: episodes go within {percent(round(evaluation.effect, 3))} of how they go "
+        "with no action at all. Check the action scale and the actuators' gear against training."
+    )
+    return NextStep("weak actions", text, _run_command(evaluation, "--compare=noop"))
+
+
+def _clipped_actions(evaluation: EvaluationSummary) -> NextStep | None:
+    if evaluation.policy.clipped <= _MOSTLY:
+        return None
+    text = (
+        f"The actions were clipped on {percent(evaluation.policy.clipped)} of steps. Unless the policy is meant to "
+        "saturate, check the action scale, and that observations are normalised as in training."
+    )
+    return _inspect(evaluation, "clipped actions", text)
+
+
+def _one_check(evaluation: EvaluationSummary) -> NextStep | None:
+    failures = _failures(evaluation)
+    alone = [row for row in failures if len(row.missed) == 1 and any(row.checks.values())]
+    if len(alone) < _FEWEST_TO_COMPARE:
+        return None
+    name, count = Counter(row.missed[0] for row in alone).most_common(1)[0]
+    if count < _EXPLAINS_MOST * len(failures):
+        return None
+    rows = [row for row in alone if row.missed[0] == name]
+    row = next((row for row in rows if evaluation.recording(POLICY, row.number)), rows[0])
+    text = (
+        f'One check explains most failures: {count:,} of {len(failures):,} missed only "{name}". '
+        f"Watch episode {row.number}. If it looks like a success, the rule is wrong: check its units and threshold."
+    )
+    return _inspect(evaluation, "one check", text, row)
+
+
+def _reward_pays_for_failure(evaluation: EvaluationSummary) -> NextStep | None:
+    failures, successes = _failures(evaluation), [row for row in evaluation.policy.rows if row.success]
+    # A task with no reward is not paying for anything.
+    if min(len(failures), len(successes)) < _FEWEST_TO_COMPARE or not any(
+        row.total_reward for row in failures + successes
+    ):
+        return None
+    failed, solved = (fmean(row.total_reward for row in rows) for rows in (failures, successes))
+    if failed < solved - 0.01 * abs(solved):
+        return None
+    text = (
+        f"Failures earn as much reward as successes ({number(failed)} against {number(solved)} on average), "
+        "so the reward pays for something other than what the rules ask. Look at the best-paid failure."
+    )
+    return _inspect(evaluation, "reward", text, max(failures, key=lambda row: row.total_reward))
+
+
+def _never_learned(evaluation: EvaluationSummary) -> NextStep | None:
+    success = evaluation.policy.success
+    if success is None or success.rate > _NEVER_LEARNED or evaluation.label(POLICY) in ("noop", "random"):
+        return None
+    text = (
+        f"The policy succeeded in {success.count:,} of {success.n:,}: it may never have learned this task. See whether "
+        "it earns more than random actions. If it did well in training, check its weights and normalisation."
+    )
+    return NextStep("never learned", text, _run_command(evaluation, "--compare=random"))
+
+
+def _straddled_gate(evaluation: EvaluationSummary) -> NextStep | None:
+    success = evaluation.policy.success
+    assert success is not None
+    # No number of episodes would settle a gate of 0 or 100%.
+    rates = [
+        rate for gate in evaluation.gates for rate in gate.rates if success.low < rate < success.high and 0 < rate < 1
+    ]
+    if not rates:
+        return None
+    # About where a 95% interval around the observed rate stops reaching the gate, and at most 25 times as many.
+    needed = 4 * rates[0] * (1 - rates[0]) / max((success.rate - rates[0]) ** 2, 1e-12)
+    wanted = min(max(needed, 2 * success.n), 25 * success.n)
+    unit = 10 ** int(math.log10(wanted))
+    text = (
+        f"The likely range, {likely(success.low, success.high)}, straddles the gate of {percent(rates[0])}: "
+        "other seeds could give the other verdict. More episodes would narrow it."
+    )
+    episodes = min(math.ceil(wanted / unit) * unit, MAX_EPISODES)
+    return NextStep("straddled gate", text, _run_command(evaluation, f"--episodes={episodes}"))
+
+
+def _starting_conditions(evaluation: EvaluationSummary) -> NextStep | None:
+    rows, surveys = evaluation.policy.rows, evaluation.surveys
+    failed = np.array([not row.success for row in rows])
+    if not surveys or failed.all() or not failed.any():
+        return None
+    shared = [name for name in surveys[0].starts if all(name in survey.starts for survey in surveys)]
+    starts = {name: np.concatenate([survey.starts[name] for survey in surveys], dtype=float) for name in shared}
+    region = failure_region({name: values for name, values in starts.items() if np.isfinite(values).all()}, failed)
+    if region is None:
+        return None
+    inside, name, unit = region.inside, *region.quantity
+    threshold = f"{'+/-' if region.side == BEYOND else ''}{region.threshold:g} {unit}".strip()
+    text = (
+        f"It fails when {name} starts {region.side} {threshold}: {(failed & inside).sum():,} of {inside.sum():,}, "
+        f"against {(failed & ~inside).sum():,} of {(~inside).sum():,} otherwise. Train on more such starts."
+    )
+    example = min((row for row in rows if inside[row.number] and not row.success), key=lambda row: row.total_reward)
+    return NextStep("starting conditions", text, replay_command(evaluation, example))
+
+
+def _look_at_one(evaluation: EvaluationSummary) -> NextStep | None:
+    regressed = set(evaluation.comparison.regressed if evaluation.comparison else ())
+    failures = _failures(evaluation)
+    if row := next((row for row in failures if row.number in regressed), None):
         text = f"Inspect episode {row.number}, which the baseline solved and the policy did not."
-        yield NextStep("regression", text, replay_command(evaluation, row, "--pdb"))
-    elif result.failure_groups and not result.problems:
-        row = result.failure_groups[0].rows[0]
-        text = f"Inspect episode {row.number}, the worst of the commonest kind of failure."
-        yield NextStep("failure", text, replay_command(evaluation, row, "--pdb"))
-    if not evaluation.gates and result.success:
-        text = "Nothing gates this evaluation, so it cannot fail. Add --require-success=RATE or --fail-if-worse."
-        yield NextStep("no gate", text, None)
+        return _inspect(evaluation, "regression", text, row)
+    if not failures:
+        return None
+    return _inspect(
+        evaluation, "failure", f"Inspect episode {failures[0].number}, the worst of the commonest kind of failure."
+    )
+
+
+def _no_gate(evaluation: EvaluationSummary) -> NextStep | None:
+    if evaluation.gates or evaluation.plan.replay is None:
+        return None
+    flag = "--fail-if-worse" if evaluation.baseline else "--require-success=0.9"
+    return NextStep(
+        "no gate", "Nothing gates this evaluation, so it cannot fail. Add a gate.", _run_command(evaluation, flag)
+    )

@@ -4,6 +4,7 @@ import csv
 import io
 
 from ..evaluation.summary import RunSummary
+from .phrases import NOT_RECORDED
 
 COLUMNS = (
     *("evaluation", "role", "checkpoint", "episode", "seed", "success", "ended_by", "steps", "duration_s"),
@@ -23,7 +24,8 @@ def episodes_csv(run: RunSummary) -> str:
             for role, row in zip(evaluation.results, rows, strict=True):
                 values = (
                     *(evaluation.plan.name, role, evaluation.label(role), row.number, row.seed, row.success),
-                    *(row.ending, row.steps, row.duration, row.total_reward, row.problem, row.start, row.digest, None),
+                    *(row.ending, row.steps, row.duration, row.total_reward, row.problem, row.start, row.digest),
+                    recording.files["mcap"] if (recording := evaluation.recording(role, row.number)) else NOT_RECORDED,
                     *map(row.checks.get, checks),
                 )
                 writer.writerow(map(_cell, values))

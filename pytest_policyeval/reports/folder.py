@@ -1,21 +1,27 @@
 """The results folder. Files appear whole or not at all, and only files of ours are replaced."""
 
+import json
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..records.errors import PolicyEvalError
+from ..records.recordings import RECORDINGS
 
 REPORT, EPISODES, JUNIT = "report.json", "episodes.csv", "junit.xml"
+PAGE, SUMMARY = "report.html", "summary.md"
 
 # How each of our files begins. A list of files would not survive being copied between CI jobs.
 _SIGNATURES = {
     REPORT: rb'"schema_version":\s*\d+,\s*"run_id"',
     EPISODES: rb"evaluation\W{1,3}role\W{1,3}checkpoint",
     JUNIT: rb'<testsuites[^>]* name="policyeval"',
+    PAGE: rb'<meta name="generator" content="policyeval">',
+    SUMMARY: rb"<!-- policyeval -->",
 }
 _STALE = ".stale"
 
@@ -44,20 +50,36 @@ class ResultsFolder:
             nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
             tempfile.TemporaryFile(dir=nearest).close()
 
-    def publish(self, files: Mapping[str, bytes]) -> None:
+    def publish(self, reports: Mapping[str, bytes], recordings: Mapping[str, Path]) -> None:
         """Write every file before showing any, and show report.json last."""
         with self._errors():
             self.path.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self.path, prefix=".writing-") as staging:
-                for name, content in files.items():
-                    with open(Path(staging, name), "wb") as file:
+                drafts = {name: Path(staging, str(index)) for index, name in enumerate([*recordings, *reports])}
+                for name, source in recordings.items():
+                    shutil.move(source, drafts[name])
+                for name, content in reports.items():
+                    with open(drafts[name], "wb") as file:
                         file.write(content)
                         os.fsync(file.fileno())
-                for name in sorted(files, key=lambda name: name == REPORT):
-                    Path(staging, name).replace(self.path / name)
-            for name in _SIGNATURES:
-                if self._is_ours(name + _STALE):
-                    (self.path / (name + _STALE)).unlink()
+                self._remove_stale()
+                for name in sorted(drafts, key=lambda name: name == REPORT):
+                    (self.path / name).parent.mkdir(exist_ok=True)
+                    drafts[name].replace(self.path / name)
+
+    def _remove_stale(self) -> None:
+        """The earlier report names its own recordings. Other files in that folder stay."""
+        if self._is_ours(REPORT + _STALE):
+            with suppress(ValueError, KeyError, TypeError):
+                report = json.loads((self.path / (REPORT + _STALE)).read_bytes())
+                for recording in (each for evaluation in report["evaluations"] for each in evaluation["recordings"]):
+                    for name in recording["files"].values():
+                        (self.path / RECORDINGS / Path(name).name).unlink(missing_ok=True)
+            with suppress(OSError):
+                (self.path / RECORDINGS).rmdir()
+        for name in _SIGNATURES:
+            if self._is_ours(name + _STALE):
+                (self.path / (name + _STALE)).unlink()
 
     def _is_free(self, name: str) -> bool:
         return not os.path.lexists(self.path / name) or self._is_ours(name)

@@ -45,7 +45,7 @@ def _evaluation(evaluation: EvaluationSummary) -> dict[str, Any]:
         "gates": [{"name": gate.name, "status": gate.status, "message": gate.message} for gate in evaluation.gates],
         "notices": [asdict(notice) for notice in evaluation.notices],
         "next": [asdict(step) for step in next_steps(evaluation)],
-        "recordings": [],
+        "recordings": [asdict(recording) for recording in evaluation.recordings],
     }
 
 

@@ -9,19 +9,22 @@ from xml.etree import ElementTree
 from junit_xml import TestCase, TestSuite
 
 from ..evaluation.gates import FAILED, SKIPPED
-from ..evaluation.summary import EvaluationSummary, RunSummary
+from ..evaluation.summary import EvaluationSummary, Gate, RunSummary
 from ..records.plan import POLICY
+from .folder import PAGE
 
+_WORKSPACES = ("CI_PROJECT_DIR", "WORKSPACE", "GITHUB_WORKSPACE")
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
-def junit_xml(run: RunSummary) -> str:
+def junit_xml(run: RunSummary, results: Path, started_in: Path) -> str:
     """A suite for each evaluation and a case for each gate."""
     root = ElementTree.Element("testsuites", name="policyeval")
     for evaluation in run.evaluations:
         cases = []
         for gate in evaluation.gates:
-            cases.append(case := TestCase(gate.name, classname=evaluation.plan.name, stdout=gate.message))
+            output = gate_output(gate, evaluation, results, started_in)
+            cases.append(case := TestCase(gate.name, classname=evaluation.plan.name, stdout=output))
             if gate.status == FAILED:
                 case.add_failure_info(gate.message or FAILED, gate.message)
             elif gate.status == SKIPPED:
@@ -34,6 +37,22 @@ def junit_xml(run: RunSummary) -> str:
         root.set(total, str(sum(int(suite.attrib[total]) for suite in root)))
     ElementTree.indent(root)
     return _serialised(root)
+
+
+def gate_output(gate: Gate, evaluation: EvaluationSummary, results: Path, started_in: Path) -> str:
+    """A gate's message and, if it failed, its attachments: paths from the CI job's workspace."""
+    if gate.status != FAILED:
+        return gate.message
+    workspace = next(filter(None, map(os.environ.get, _WORKSPACES)), started_in)
+    # GitLab shows only the first, so that is the page, which plays them all.
+    names = [
+        PAGE,
+        *(each.files[kind] for each in evaluation.recordings for kind in ("mp4", "mcap") if kind in each.files),
+    ]
+    paths = (Path(os.path.relpath(results / name, workspace)).as_posix() for name in names)
+    # A message must not pass for an attachment, and these characters would end one.
+    lines = [f"[[ATTACHMENT|{path}]]" for path in paths if not re.search(r"[|\]\r\n]", path)]
+    return "\n".join([gate.message.replace("[[ATTACHMENT|", "[ [ATTACHMENT|"), *lines])
 
 
 def amend_pytest_junit(path: Path, run: RunSummary | None, output: Mapping[str, str], error: str | None) -> None:

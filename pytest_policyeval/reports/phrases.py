@@ -7,6 +7,8 @@ from ..records.rows import Row
 from ..records.text import counted
 from ..stats.paired import NO_CLEAR_DIFFERENCE
 
+NOT_RECORDED = "not recorded"
+
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"

@@ -12,7 +12,7 @@ from ..records.rows import Row
 from ..records.text import counted, episode_list, likely, percent, printable
 from ..stats.paired import BETTER, WORSE
 from .advice import next_steps, replay_command
-from .phrases import comparison_caveat, comparison_headline, how_it_ended, missed_phrase, number
+from .phrases import NOT_RECORDED, comparison_caveat, comparison_headline, how_it_ended, missed_phrase, number
 
 _FAILURES_SHOWN = 3
 _GROUPS_SHOWN = 6
@@ -40,6 +40,9 @@ def terminal_report(evaluation: EvaluationSummary, width: int) -> Iterator[Line]
                 yield Line("")
             yield Line(title, "bold")
             yield from lines
+    for why in dict.fromkeys(each.no_video for each in evaluation.recordings if each.no_video):
+        yield Line("")
+        yield from _wrapped(f"Recordings have no video: {why}", width, 0, 2)
 
 
 def _result(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
@@ -126,6 +129,8 @@ def _went_wrong(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
         yield from _wrapped(f"episode {row.number}: {how_it_ended(row)}{solved}", width, 2, 4)
         if row.checks:
             yield from _wrapped(_checks(row), width, 4, 4)
+        recording = evaluation.recording(POLICY, row.number)
+        yield Line(f"    {recording.files['mcap'] if recording else NOT_RECORDED}")
         if command := replay_command(evaluation, row):
             yield Line(f"    {command}", "cyan")
 

@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -46,16 +46,21 @@ def roll_out(
     simulation: Simulation,
     driver: Driver,
     heartbeat: Heartbeat,
-    at_start: Callable[[Tree, Mask], None] = lambda observation, live: None,
+    observers: Sequence["Observer"] = (),
+    only: Sequence[int] | None = None,
 ) -> list[Episode]:
-    """Run one batch to its end, inside `repeatable`. The episodes can be read until the simulation's next batch."""
-    numbers, seeds = plan.numbers(shard), plan.seeds(shard)
+    """Run one batch to its end, inside `repeatable`. The episodes can be read until the simulation's next batch.
+
+    With `only`, the other episodes keep their rows, and are not stepped.
+    """
+    numbers, seeds = plan.numbers(shard) if only is None else sorted(only), plan.seeds(shard)
     in_task = f"the task {plan.task} broke"
     in_policy = f"the {shard.role} {plan.checkpoints[shard.role].label} broke"
     where = f"episodes {numbers[0]} to {numbers[-1]}"
     with blaming(f"{in_task} at the start of {where}"):
-        batch = _Batch(simulation, seeds, len(numbers))
-    at_start(batch.observation, batch.live)
+        batch = Batch(simulation, seeds, [number % plan.batch for number in numbers], observers)
+    for observer in observers:
+        observer.started(batch)
     seed_globals(batch_seed(plan, shard))
     with driver.running():
         with blaming(f"{in_policy} at the start of {where}"):
@@ -69,34 +74,53 @@ def roll_out(
             except KeyboardInterrupt:
                 raise
             except BaseException as error:
-                given = f", given observations of shape {shapes(batch.observation)}" if culprit is in_policy else ""
+                given = (
+                    f", given a batch of observations of shape {shapes(batch.observation)}"
+                    if culprit is in_policy
+                    else ""
+                )
                 raise explain(error, f"{culprit} at step {batch.step + 1} of {where}{given}") from error
             heartbeat(batch.done())
     return [
-        Episode(batch.outcome(row, number, seeds[row]), plan.task, plan.split) for row, number in enumerate(numbers)
+        Episode(batch.outcome(row, number, seeds[row]), plan.task, plan.split)
+        for row, number in zip(batch.rows, numbers, strict=True)
     ]
 
 
-class _Batch:
+class Observer:
+    """Looks on, and changes nothing."""
+
+    def started(self, batch: "Batch") -> None:
+        pass
+
+    def stepped(self, batch: "Batch", action: Tree, reward: Array) -> None:
+        pass
+
+
+class Batch:
     """The accounts of one batch. Once a row has ended, nothing changes them."""
 
-    def __init__(self, simulation: Simulation, seeds: list[int], count: int) -> None:
-        self._simulation = simulation
-        self._count = self.running = count
+    def __init__(
+        self, simulation: Simulation, seeds: list[int], rows: list[int], observers: Sequence[Observer]
+    ) -> None:
+        self.simulation = simulation
+        self.rows = rows
+        self._observers = observers
+        self.running = len(rows)
         self.step = 0
-        self.live: Mask = np.arange(len(seeds)) < count
+        self.live: Mask = np.isin(np.arange(len(seeds)), rows)
         self._rewards = np.zeros(len(seeds))
         self._clipped = np.zeros(len(seeds), int)
         # Row -> (steps, conditions, problem, final state)
         self._ended: dict[int, tuple[int, tuple[str, ...], str | None, bytes]] = {}
         first = simulation.reset(seeds, self.live)
-        self._starts = [_hashed(simulation.state(row), row_bytes(first.observation, row)) for row in range(count)]
+        self._starts = {row: _hashed(simulation.state(row), row_bytes(first.observation, row)) for row in rows}
         self.observation: Tree = map_leaves(_finite, first.observation)
         self._settle(first)
 
     def done(self) -> float:
-        limit = self._simulation.setup.max_steps
-        return 1 - self.running / self._count * (1 - self.step / limit if limit else 1)
+        limit = self.simulation.setup.max_steps
+        return 1 - self.running / len(self.rows) * (1 - self.step / limit if limit else 1)
 
     def advance(self, action: Tree) -> None:
         # MuJoCo would clamp an infinite control and zero a NaN one, both without raising.
@@ -106,12 +130,19 @@ class _Batch:
             action = map_leaves(_finite, action)
             if not self.running:
                 return
-        action, clipped = self._simulation.actions.clip(action)
+        action, clipped = self.simulation.actions.clip(action)
+        step = self.simulation.step(action, self.live)
+        if step.clamped is not None:
+            clipped = step.clamped if clipped is None else clipped | step.clamped
         if clipped is not None:
             self._clipped += clipped & self.live
-        step = self._simulation.step(action, self.live)
         self.step += 1
         self._settle(step)
+        for observer in self._observers:
+            observer.stepped(self, action, step.reward)
+
+    def steps_of(self, row: int) -> int:
+        return self._ended[row][0] if row in self._ended else self.step
 
     def _settle(self, step: Step) -> None:
         problems = step.problems
@@ -140,15 +171,15 @@ class _Batch:
             self._end(row, (SIMULATION_PROBLEM,), problem)
 
     def _end(self, row: int, held: tuple[str, ...], problem: str | None) -> None:
-        state = self._simulation.state(row) + row_bytes(self.observation, row)
+        state = self.simulation.state(row) + row_bytes(self.observation, row)
         self._ended[row] = (self.step, held, problem, state)
         self.live[row] = False
         self.running -= 1
-        self._simulation.end(row)
+        self.simulation.end(row)
 
     def outcome(self, row: int, number: int, seed: int) -> Outcome:
         steps, held, problem, state = self._ended[row]
-        reward, start, dt = float(self._rewards[row]), self._starts[row], self._simulation.setup.dt
+        reward, start, dt = float(self._rewards[row]), self._starts[row], self.simulation.setup.dt
         return Outcome(
             number=number,
             seed=seed,
@@ -160,7 +191,7 @@ class _Batch:
             start=start,
             digest=_hashed(start.encode(), state, f"{steps} {reward!r}".encode()),
             clipped_steps=int(self._clipped[row]),
-            evidence=self._simulation.evidence(row),
+            evidence=self.simulation.evidence(row),
         )
 
 

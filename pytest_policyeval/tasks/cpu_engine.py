@@ -1,7 +1,7 @@
 """One batch on `mujoco.batch`, with every field that has been read kept current."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -92,13 +92,23 @@ class CpuEngine:
         if self._stage != _NONE:
             self._computed()
 
-    def each_row(self) -> Iterator[tuple[int, Any, Any]]:
-        """The selected rows, each with its model and data. The next row overwrites them."""
+    def selected(self) -> list[int]:
+        return list(range(self.width)) if self._ids is None else self._ids.tolist()
+
+    def scene(self, row: int) -> tuple[Any, Any]:
+        """A row's model and data. The next call overwrites them."""
         model, data = self._scratch
-        for row in range(self.width) if self._ids is None else self._ids:
-            if self._parameters:
-                self._batch.get_model(row, model)
-            yield row, model, self._batch.get_data(row, data)
+        if self._parameters:
+            self._batch.get_model(row, model)
+        return model, self._batch.get_data(row, data)
+
+    def varied_parameters(self) -> dict[str, Array]:
+        """The entries of model fields that the task has written, each with its value for every row."""
+        return {
+            f"{name}{[int(index) for index in place] or ''}": values[(slice(None), *place)]
+            for name, (values, _) in self._parameters.items()
+            for place in np.argwhere((values != _shared(self._model, name)).any(axis=0))
+        }
 
     def problems(self, live: Mask) -> dict[int, str]:
         counts = self._batch.warning[:, :, 1]
@@ -184,7 +194,8 @@ class CpuEngine:
         self._computed_from = self.state.tobytes()
         if not self._on_demand:
             return
-        for row, model, data in self.each_row():
+        for row in self.selected():
+            model, data = self.scene(row)
             for compute in dict.fromkeys(_ON_DEMAND[name][0] for name in self._on_demand):
                 compute(model, data)
             for name, values in self._on_demand.items():

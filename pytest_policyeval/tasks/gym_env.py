@@ -79,8 +79,8 @@ class GymEpisode:
         self.observation: Tree = started[0]
         # An environment that resets itself as it ends would hide its last state from the rules.
         core.reset = self._refuse_reset
-        self._data = mujoco_data(core)
-        self.warnings: Array | None = None if self._data is None else self._data.warning.number
+        self.data = mujoco_data(core)
+        self.warnings: Array | None = None if self.data is None else self.data.warning.number
 
     def _first_reset(self, *args: Any, **kwargs: Any) -> Any:
         self._started = self._real_reset(*args, **kwargs)
@@ -131,7 +131,7 @@ class GymEpisode:
         return tuple(name for name, value in values.items() if value)
 
     def state(self) -> bytes:
-        data = self._data
+        data = self.data
         return b"" if data is None else b"".join(part.tobytes() for part in (data.qpos, data.qvel, data.mocap_pos))
 
     def end(self) -> None:
@@ -149,7 +149,7 @@ class GymEpisode:
             signals=lambda: {name: None for numbers in self._history for name in numbers},
             trace=self._trace,
             info=self._info,
-            mj_data=None if self._data is None else self._ended_data,
+            mj_data=None if self.data is None else self._ended_data,
         )
 
     def _trace(self, name: str) -> Array:
@@ -164,8 +164,8 @@ class GymEpisode:
     def _ended_data(self) -> Any:
         import mujoco
 
-        data = copy.copy(self._data)
+        data = copy.copy(self.data)
         # After a step, positions and sensors describe the substep before.
         for compute in (mujoco.mj_forward, mujoco.mj_rnePostConstraint, mujoco.mj_subtreeVel):
-            compute(self._data.model, data)
+            compute(self.data.model, data)
         return data

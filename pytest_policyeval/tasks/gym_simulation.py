@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,15 @@ from gymnasium import spaces
 from ..records.errors import PolicyEvalError
 from ..records.limits import MAX_STEPS
 from ..records.setup import TaskSetup
+from ..records.survey import Quantity
 from .actions import ActionSpace, Continuous, Discrete, Named
 from .generators import seed_globals
 from .gym_env import GymEpisode, make_env, mujoco_data, own_time_limit, wrappers
 from .gym_task import GymTask
 from .mujoco_health import model_sha256, warning_text
 from .simulation import Evidence, Parts, Step
-from .trees import Mask, Tree, map_leaves, stack, take
+from .source_code import CodeReader
+from .trees import Array, Mask, Tree, map_leaves, stack, take
 
 # These environments keep nothing across a reset. Any other is made anew for each batch, because what it carried over
 # would depend on which batches its worker happened to run before.
@@ -49,9 +51,7 @@ class GymSimulation:
             data = mujoco_data(core)
             self.parts = _parts(task, env, self._max_steps, None if data is None else data.model)
             self.setup = TaskSetup(
-                source=task._env
-                if isinstance(task._env, str)
-                else f"{type(core).__module__}.{type(core).__qualname__}",
+                source=_source(task, core),
                 engine="gymnasium",
                 dt=float(dt) if isinstance(dt, numbers.Real) else None,
                 max_steps=self._max_steps,
@@ -63,20 +63,20 @@ class GymSimulation:
     def reset(self, seeds: Sequence[int], live: Mask) -> Step:
         if not self._reusable:
             self.close()
-        count = int(live.sum())
-        for seed in seeds[len(self._envs) : count]:
-            seed_globals(seed)
+        rows = live.nonzero()[0].tolist()
+        for row in rows[len(self._envs) :]:
+            seed_globals(seeds[row])
             self._envs.append(make_env(self._task, self._split))
         if len({id(env.unwrapped) for env in self._envs}) < len(self._envs):
             raise PolicyEvalError("GymTask's function returned the same environment twice. It must make a new one.")
         self._steps = 0
-        self._episodes = []
-        self._observations = []
-        for env, seed in zip(self._envs[:count], seeds, strict=False):
-            self._episodes.append(GymEpisode(self._task, env, seed, self._max_steps))
-            self._observations.append(_kept(self._episodes[-1].observation))
-        self._observations += [self._observations[0]] * (self._width - count)
-        return Step(stack(self._observations), np.zeros(self._width), {}, self._problems(range(count)))
+        self._episodes: dict[int, GymEpisode] = {}
+        first = {}
+        for row, env in zip(rows, self._envs, strict=False):
+            self._episodes[row] = GymEpisode(self._task, env, seeds[row], self._max_steps)
+            first[row] = _kept(self._episodes[row].observation)
+        self._observations = [first.get(row, first[rows[0]]) for row in range(self._width)]
+        return Step(stack(self._observations), np.zeros(self._width), {}, self._problems(rows))
 
     def step(self, action: Tree, live: Mask) -> Step:
         self._steps += 1
@@ -104,6 +104,26 @@ class GymSimulation:
     def state(self, row: int) -> bytes:
         return self._episodes[row].state()
 
+    def starting_conditions(self) -> Mapping[Quantity, Array]:
+        scenes = {row: scene for row in self._episodes if (scene := self.scene(row))}
+        if not scenes:
+            return {}
+        from .poses import named_state
+
+        model, any_data = next(iter(scenes.values()))
+        rows = [scenes[row][1] if row in scenes else any_data for row in range(self._width)]
+        if any(
+            data.qpos.shape != any_data.qpos.shape or data.mocap_pos.shape != any_data.mocap_pos.shape for data in rows
+        ):
+            return {}
+        return named_state(
+            model, *(np.array([getattr(data, name) for data in rows]) for name in ("qpos", "qvel", "mocap_pos"))
+        )
+
+    def scene(self, row: int) -> tuple[Any, Any] | None:
+        data = self._episodes[row].data
+        return None if data is None else (data.model, data)
+
     def end(self, row: int) -> None:
         self._episodes[row].end()
 
@@ -113,6 +133,12 @@ class GymSimulation:
     def close(self) -> None:
         while self._envs:
             self._envs.pop().close()
+
+
+def _source(task: GymTask, core: Any) -> str:
+    name = task._env if isinstance(task._env, str) else f"{type(core).__module__}.{type(core).__qualname__}"
+    keywords = ", ".join(f"{key}={CodeReader().describe(value)}" for key, value in task._env_kwargs.items())
+    return f"{name}({keywords})" if keywords else name
 
 
 def _parts(task: GymTask, env: Any, max_steps: int | None, model: Any) -> Parts:

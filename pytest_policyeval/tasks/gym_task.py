@@ -23,7 +23,8 @@ class GymTask(Task):
         max_steps: the time limit, in place of the environment's own.
         dt: seconds for each step, where the environment has no `dt`.
 
-    The callbacks get the unwrapped environment.
+    The callbacks get the unwrapped environment. Each episode gets a new environment, made and reset with the global
+    random generators seeded by the episode's seed. Only Gymnasium's own MuJoCo and classic tasks are used again.
     """
 
     def __init__(

@@ -14,11 +14,13 @@ from ..records.errors import PolicyEvalError, choices
 from ..records.limits import MAX_STEPS, seconds, whole_number
 from ..records.rows import TIME_LIMIT
 from ..records.setup import TaskSetup
+from ..records.survey import Quantity
 from .actions import ActionSpace, Continuous, Undeclared
 from .cpu_engine import CpuEngine
 from .mujoco_health import model_sha256
 from .mujoco_model import Places, compile_model, keyframe_index
 from .mujoco_task import MujocoTask
+from .poses import named_state
 from .sim import Sim, Stage
 from .simulation import Evidence, Parts, Step, check_ending_name, named_values
 from .trees import Array, Mask, Tree, as_batch, map_leaves
@@ -41,6 +43,8 @@ class MujocoSimulation:
             )
         self._stage = Stage(self._model, Places(self._model), self._dt, split)
         self.actions = _action_space(task, self._model)
+        # With the default act, actions are clipped before they become controls.
+        self._control_range = _control_range(self._model) if _overrides(task, "act") else None
         self.parts = _parts(task, self._model)
         self.setup = TaskSetup(
             source=f"{type(task).__module__}.{type(task).__qualname__}",
@@ -79,14 +83,25 @@ class MujocoSimulation:
                 engine.step(1)
         else:
             engine.step(self._substeps)
+        clamped: Any = None
+        if self._control_range is not None:
+            controls = engine.field("ctrl")
+            clamped = ((controls < self._control_range[0]) | (controls > self._control_range[1])).any(axis=1)
         vars(sim)["step"] += 1
         endings = self._endings(live)
         reward = self._reward()
         self._record_signals()
-        return Step(self._observe(), reward, endings, engine.problems(live))
+        return Step(self._observe(), reward, endings, engine.problems(live), clamped)
 
     def state(self, row: int) -> bytes:
         return self._engine.row_bytes(row)
+
+    def starting_conditions(self) -> Mapping[Quantity, Array]:
+        state = named_state(self._model, *map(self._engine.field, ("qpos", "qvel", "mocap_pos")))
+        return {Quantity(name): values for name, values in self._engine.varied_parameters().items()} | state
+
+    def scene(self, row: int) -> tuple[Any, Any]:
+        return self._engine.scene(row)
 
     def end(self, row: int) -> None:
         self._engine.end(row)
@@ -236,7 +251,12 @@ def _action_space(task: MujocoTask, model: Any) -> ActionSpace:
                 f"action_bounds must be (low, high), each one number or {size}, not {task.action_bounds!r}. "
                 "If actions have another size, set action_size too."
             )
-    elif not own_act and not model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_CLAMPCTRL):
-        limited = model.actuator_ctrllimited.astype(bool)
-        low[limited], high[limited] = model.actuator_ctrlrange[limited].T
+    elif not own_act:
+        low, high = _control_range(model)
     return Continuous(low, high)
+
+
+def _control_range(model: Any) -> tuple[Array, Array]:
+    clamps = not model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_CLAMPCTRL)
+    limited, (low, high) = model.actuator_ctrllimited.astype(bool) & clamps, model.actuator_ctrlrange.T
+    return np.where(limited, low, -np.inf), np.where(limited, high, np.inf)

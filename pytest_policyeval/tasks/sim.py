@@ -107,8 +107,8 @@ class Sim(_Fields):
         pictures = np.zeros(
             (self.batch, height, width) if depth else (self.batch, height, width, 3), "f4" if depth else "u1"
         )
-        for row, model, data in self._engine.each_row():
-            pictures[row] = renderers[size].picture(model, data, view, depth)
+        for row in self._engine.selected():
+            pictures[row] = renderers[size].picture(*self._engine.scene(row), view, depth)
         return pictures
 
     def __getattr__(self, name: str) -> Any:

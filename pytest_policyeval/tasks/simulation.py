@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from ..records.errors import PolicyEvalError
 from ..records.rows import BUILT_IN_ENDINGS
 from ..records.setup import TaskSetup
+from ..records.survey import Quantity
 from .actions import ActionSpace
 from .trees import Array, Mask, Tree
 
@@ -21,6 +22,8 @@ class Step(NamedTuple):
     endings: Mapping[int, tuple[str, ...]]
     # Row -> what the simulator complained of.
     problems: Mapping[int, str]
+    # The rows whose controls the simulator itself had to clamp.
+    clamped: Mask | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,12 @@ class Simulation(Protocol):
 
     def state(self, row: int) -> bytes:
         """The row's state as it is now, for hashing."""
+
+    def starting_conditions(self) -> Mapping[Quantity, Array]:
+        """Right after a reset: what the simulator can name of how each row starts."""
+
+    def scene(self, row: int) -> tuple[Any, Any] | None:
+        """A live row's `MjModel` and `MjData`, to be read at once. None where the simulator is not MuJoCo."""
 
     def end(self, row: int) -> None:
         """Fix the row's result. It is not stepped again."""

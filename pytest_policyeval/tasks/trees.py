@@ -10,6 +10,9 @@ Tree: TypeAlias = Any
 Array: TypeAlias = NDArray[Any]
 Mask: TypeAlias = NDArray[np.bool_]
 
+# In one array. More than this is taken for an image or a point cloud.
+_MOST_COLUMNS = 512
+
 
 def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     if type(tree) is np.ndarray:
@@ -46,6 +49,20 @@ def as_batch(tree: Tree) -> Tree:
 
 def take(tree: Tree, row: int | slice) -> Tree:
     return map_leaves(lambda leaf: leaf[row], tree)
+
+
+def columns(tree: Tree, name: str | None) -> tuple[list[str], Array]:
+    """A batch's numbers as one table, and with `name`, the name of each column. Images and text are left out."""
+    if type(tree) is np.ndarray and tree.ndim == 2 and name is None and tree[0].size <= _MOST_COLUMNS:
+        return [], tree if tree.dtype.kind in "fiub" else np.empty((len(tree), 0))
+    if isinstance(tree, Mapping | tuple):
+        pairs = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+        parts = [columns(part, name and f"{name}[{key!r}]") for key, part in pairs]
+        return [each for names, _ in parts for each in names], np.concatenate([table for _, table in parts], axis=1)
+    if tree.dtype.kind not in "fiub" or tree.ndim > 3 or tree[0].size > _MOST_COLUMNS:
+        return [], np.empty((len(tree), 0))
+    places = np.ndindex(tree.shape[1:]) if name else ()
+    return [f"{name}{list(place) or ''}" for place in places], tree.reshape(len(tree), -1)
 
 
 def non_finite_rows(tree: Tree) -> Mask | None:

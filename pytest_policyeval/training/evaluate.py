@@ -4,7 +4,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 
 from ..evaluation.gates import Evaluation
@@ -15,11 +15,11 @@ from ..policies.checkpoint_file import LoadSettings
 from ..policies.loading import Load
 from ..policies.sources import locate
 from ..records.errors import PolicyEvalError
-from ..records.limits import MAX_BATCH, MAX_EPISODES, MAX_SEED, MAX_THREADS, action_mode, whole_number
+from ..records.limits import MAX_BATCH, MAX_EPISODES, MAX_RECORDED, MAX_SEED, MAX_THREADS, action_mode, whole_number
 from ..records.plan import BASELINE, POLICY, EvaluationPlan, Shard
 from ..records.rows import Row
 from ..records.setup import Setup
-from ..reports.files import write_reports
+from ..records.survey import Survey
 from ..reports.folder import ResultsFolder
 from ..rollout.episode import Episode
 from ..rollout.judge import Rule
@@ -28,6 +28,8 @@ from ..tasks.opening import as_task
 from .ranks import Ranks
 
 RuleFunction = Callable[[Episode], object]
+# One rank's share.
+_Part = tuple[EvaluationPlan, Setup, dict[Shard, tuple[list[Row], Survey]]]
 
 
 def evaluate(
@@ -41,6 +43,7 @@ def evaluate(
     split: str | None = None,
     compare: object = None,
     out: str | os.PathLike[str] | None = None,
+    record: int = 10,
     load: Load | None = None,
     device: str | None = None,
     actions: str = "deterministic",
@@ -52,11 +55,12 @@ def evaluate(
 
     Training is not disturbed: a module's mode and buffers, and the global random generators, are left as they were.
     Under `torch.distributed` the ranks share the batches and all get the whole result, so all of them must call this;
-    to call it on one rank, pass `distributed=False`. With `out`, the reports are written to that folder.
+    to call it on one rank, pass `distributed=False`. With `out`, the reports and up to `record`
+    recordings are written to that folder.
     What a report would open with, such as a changed task, is issued as a warning.
     """
     ranks = Ranks(distributed)
-    task = as_task(task)
+    task, record = as_task(task), whole_number(record, "record", 0, MAX_RECORDED)
     named_rules = _named([rules] if callable(rules) else list(rules))
     folder = None if out is None or ranks.rank else ResultsFolder(Path(out).absolute())
 
@@ -79,34 +83,50 @@ def evaluate(
         settings = LoadSettings(device=device, trust=trust, sampled=actions == "sampled")
         return Job(plan, task, sources, named_rules, settings, whole_number(count, "threads", 1, MAX_THREADS), load)
 
-    def simulate() -> tuple[EvaluationPlan, Setup, dict[Shard, list[Row]]]:
+    def simulate() -> _Part:
         job = prepare()
         # One side after the other, so that no rank gets only the slower one.
         shards = sorted(job.plan.shards())[ranks.rank :: ranks.size]
-        with closing(Runner(job)) as runner:
-            return job.plan, runner.setup, {shard: runner.run(shard, lambda fraction: None) for shard in shards}
+        runners.append(stack.enter_context(closing(Runner(job))))
+        return job.plan, runners[0].setup, {shard: runners[0].run(shard, lambda fraction: None) for shard in shards}
 
+    runners: list[Runner] = []
     with seeded_globals(0), ExitStack() as stack:
         given = {POLICY: policy} if compare is None else {POLICY: policy, BASELINE: compare}
         sides = {role: stack.enter_context(ranks.replica(value)) for role, value in given.items()}
-        parts = ranks.gather(simulate)
+        summary = _merged(ranks.gather(simulate))
+        if folder is not None:
+            summary = _write(summary, runners[0], folder, record)
+    for notice in summary.notices:
+        warnings.warn(notice.text, stacklevel=2)
+    return Evaluation(summary.plan, lambda plan, role: summary.results[role], verdicts=[])
+
+
+def _merged(parts: list[_Part]) -> EvaluationSummary:
     plan, setup, _ = parts[0]
     if any((other_plan, other_setup) != (plan, setup) for other_plan, other_setup, _ in parts):
         raise PolicyEvalError(
             "the ranks disagree on the weights, the task or the arguments. Give every rank the same, seed included, "
             "or let each evaluate its own with distributed=False."
         )
-    rows = {shard: found for _, _, done in parts for shard, found in done.items()}
-    results = {
-        role: Result([row for shard in plan.shards() if shard.role == role for row in rows[shard]], plan.rules)
-        for role in plan.checkpoints
-    }
-    summary = EvaluationSummary(plan, setup, results, gates=())
-    if folder is not None:
-        write_reports(RunSummary([summary], passed=True), folder)
-    for notice in summary.notices:
-        warnings.warn(notice.text, stacklevel=2)
-    return Evaluation(plan, lambda plan, role: results[role], verdicts=[])
+    done = {shard: found for _, _, own in parts for shard, found in own.items()}
+    sides = {role: [done[shard] for shard in plan.shards() if shard.role == role] for role in plan.checkpoints}
+    results = {role: Result([row for rows, _ in side for row in rows], plan.rules) for role, side in sides.items()}
+    return EvaluationSummary(plan, setup, results, gates=(), surveys=[survey for _, survey in sides[POLICY]])
+
+
+def _write(summary: EvaluationSummary, runner: Runner, folder: ResultsFolder, record: int) -> EvaluationSummary:
+    from ..recording.chores import do_chore
+    from ..recording.desk import Desk
+    from ..reports.files import write_reports
+
+    with closing(Desk(record)) as desk:
+        while not isinstance(chore := desk.chore(summary.plan, lambda role: summary.results[role].rows, True), bool):
+            for finding in do_chore(runner, chore, lambda fraction: None, nullcontext):
+                desk.accept(finding)
+        completed = desk.completed(summary)
+        write_reports(RunSummary([completed], passed=True), folder, desk.files, Path.cwd())
+    return completed
 
 
 def _named(functions: list[RuleFunction]) -> list[Rule]:

@@ -1,0 +1,1 @@
+"""Recordings of chosen episodes: replays, MCAP files, layouts and video."""

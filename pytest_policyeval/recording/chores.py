@@ -1,0 +1,136 @@
+"""A worker's side of recording. Nothing that goes wrong here changes a verdict."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from ..evaluation.runner import Runner
+from ..records.plan import POLICY, Shard
+from ..records.recordings import (
+    RECORDINGS,
+    Chore,
+    Control,
+    Controlled,
+    Finding,
+    NotRecorded,
+    Recorded,
+    Recording,
+    Retake,
+)
+from ..records.rows import Row
+from ..rollout.episode import Episode
+from ..rollout.loop import Heartbeat
+from .clips import clip_of
+from .filming import Film, film
+from .layouts import layouts
+from .mcap_file import mcap_bytes
+from .take import Take, Taper
+
+# Wraps each replay, which runs the user's code and so may hang.
+Timed = Callable[[], AbstractContextManager[object]]
+
+# For a task with no control period.
+_NOMINAL_STEP_SECONDS = 0.05
+_CONTROL_EPISODES = 8
+_WIDEST_SIGNAL = 32
+_NOT_REPEATED = (
+    "a replay did not repeat what was judged, and would have shown another episode. "
+    "The policy or the task is not repeatable: look for an unseeded generator, or state with no reset()."
+)
+
+
+def do_chore(runner: Runner, chore: Chore, heartbeat: Heartbeat, timed: Timed) -> Iterator[Finding]:
+    if isinstance(chore, Control):
+        yield from _control(runner, heartbeat, timed)
+        return
+    name, role = chore.shard.evaluation, chore.shard.role
+    waiting = {row.number: (row, reason) for row, reason in chore.episodes}
+    why = _NOT_REPEATED
+    try:
+        takes = _retake(runner, chore, heartbeat, timed)
+        seconds = runner.setup.task.dt or _NOMINAL_STEP_SECONDS
+        films = film(runner.job, [(waiting[number][0], tape) for number, tape in takes.items()], seconds)
+        for (number, tape), filmed in zip(takes.items(), films, strict=True):
+            yield _recorded(name, role, *waiting[number], tape, filmed, seconds)
+            del waiting[number]
+    except Exception as error:
+        why = f"recording failed with {type(error).__name__}: {str(error).splitlines()[0] if str(error) else ''}"
+    yield from (NotRecorded(name, role, number, why) for number in waiting)
+
+
+def _retake(runner: Runner, chore: Retake, heartbeat: Heartbeat, timed: Timed) -> dict[int, Take]:
+    """Takes of the episodes whose replay has the digest that was judged."""
+    width = runner.job.plan.batch
+    takes: dict[int, Take] = {}
+    # Stepping only these rows is quicker. It is not the same where rows share a global generator.
+    for alone in (True, False):
+        rows = {row.number: row for row, _ in chore.episodes if row.number not in takes}
+        if not rows:
+            break
+        taper = Taper({number % width: row.steps for number, row in rows.items()})
+        with timed():
+            episodes = runner.rerun(chore.shard, heartbeat, [taper], list(rows) if alone else None)
+        for episode in episodes:
+            if episode.number in rows and episode._outcome.digest == rows[episode.number].digest:
+                takes[episode.number] = _with_signals(taper.takes[episode.number % width], episode)
+    return takes
+
+
+def _with_signals(tape: Take, episode: Episode) -> Take:
+    for name in episode.trace if len(tape.steps) > 1 else ():
+        trace = episode.trace[name]
+        if trace.dtype.kind in "fiub" and 0 < trace[0].size <= _WIDEST_SIGNAL:
+            sampled = trace[np.array(tape.steps[1:]) - 1].astype(float)
+            tape.signals[str(name)] = sampled if sampled.ndim == 1 else sampled.reshape(len(sampled), -1)
+    return tape
+
+
+def _recorded(name: str, role: str, row: Row, reason: str, tape: Take, filmed: Film, seconds: float) -> Recorded:
+    stem = f"{RECORDINGS}/{_file_name(name)}-episode-{row.number}-{role}"
+    about = {"evaluation": name, "role": role, "episode": str(row.number), "seed": str(row.seed), "digest": row.digest}
+    files = {"mcap": (f"{stem}.mcap", mcap_bytes(row, tape, filmed.frames, seconds, about))}
+    files |= {
+        viewer: (f"{stem}.{viewer}.json", text) for viewer, text in layouts(row, tape, bool(filmed.frames)).items()
+    }
+    files |= {"mp4": (f"{stem}.mp4", filmed.mp4)} if filmed.mp4 else {}
+    recording = Recording(role, row.number, reason, {kind: path for kind, (path, _) in files.items()}, filmed.missing)
+    return Recorded(name, recording, clip_of(row, tape, filmed.frames, seconds), dict(files.values()))
+
+
+def _file_name(name: str) -> str:
+    """Safe on any system and in a JUnit attachment, and different for different names."""
+    safe = re.sub(r"[^A-Za-z0-9_.-]+", "_", name).lstrip(".-")[:60]
+    return safe if safe == name else f"{safe}{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:6]}"
+
+
+def _control(runner: Runner, heartbeat: Heartbeat, timed: Timed) -> Iterator[Controlled]:
+    plan = runner.job.plan
+    shard = Shard(plan.name, POLICY, 0)
+    numbers = plan.numbers(shard)[:_CONTROL_EPISODES]
+    tapers = [Taper(dict.fromkeys(numbers, runner.setup.task.max_steps or 0)) for _ in range(2)]
+    try:
+        for taper, noop in zip(tapers, (False, True), strict=True):
+            with timed():
+                runner.rerun(shard, heartbeat, [taper], numbers, noop=noop)
+        effect = _effect(*(list(taper.takes.values()) for taper in tapers))
+    except Exception:
+        # A task with its own act() may not take noop's zeros. The advice then does without.
+        return
+    if effect is not None:
+        yield Controlled(plan.name, effect)
+
+
+def _effect(acting: Sequence[Take], idle: Sequence[Take]) -> float | None:
+    """How far the policy's episodes stray from noop's, against how much noop's move and differ from each other."""
+    strayed, still = [], []
+    for ours, theirs in zip(acting, idle, strict=True):
+        shared = sum(a == b for a, b in zip(ours.steps, theirs.steps, strict=False))
+        first, second = (np.array(tape.poses or tape.observations)[:shared] for tape in (ours, theirs))
+        strayed.append(first - second)
+        still.append(second)
+    scale = float(np.sqrt(np.concatenate(still).var(axis=0).sum()))
+    effect = float(np.sqrt(np.square(np.concatenate(strayed)).mean(axis=0).sum()))
+    return effect / scale if scale > 0 and len(np.concatenate(still)) > len(still) else None
