@@ -1,17 +1,48 @@
 """The `policyeval` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
+from ..records.errors import PolicyEvalError
+from ..records.text import printable
 from .run import run_pytest
+
+_BAD_INPUT = 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments[:1] == ["run"]:
+        # Everything after the command is pytest's, --help included.
+        return run_pytest(arguments[1:])
+    parsed = _parser().parse_args(arguments)
+    try:
+        code: int = parsed.main(parsed)
+        sys.stdout.flush()
+    except PolicyEvalError as error:
+        print("policyeval: ERROR:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        return _BAD_INPUT
+    except BrokenPipeError:
+        # The reader, such as head, has seen enough. Python would try to flush again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    return code
+
+
+def _parser() -> argparse.ArgumentParser:
+    # Imported here, so that `run` does not wait for numpy and scipy.
+    from . import leaderboard, report
+
     parser = argparse.ArgumentParser(prog="policyeval", description="Evaluate robot policies as tests.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help="run pytest with the arguments that follow, and exit with 2 even if it crashes")
-    # Everything after the command is pytest's, --help included.
-    parser.parse_args(arguments[:1])
-    return run_pytest(arguments[1:])
+    for name, module, purpose in (
+        ("report", report, "print one table over many results folders"),
+        ("leaderboard", leaderboard, "rank the entries of a leaderboard"),
+    ):
+        command = commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.")
+        module.add_arguments(command)
+        command.set_defaults(main=module.main)
+    return parser
