@@ -1,5 +1,6 @@
 """What the plugin adds to a pytest run that does not use it, and what recording adds to the demo."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -8,12 +9,15 @@ import time
 from pathlib import Path
 
 CARTPOLE = Path(__file__).parents[1] / "examples" / "cartpole"
+VARIABLES = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
 
 
 def compare(what, folder, rounds, first, second):
     def seconds(arguments):
         started = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "pytest", *arguments], cwd=folder, check=True, capture_output=True)
+        subprocess.run(
+            [sys.executable, "-m", "pytest", *arguments], cwd=folder, env=VARIABLES, check=True, capture_output=True
+        )
         return time.perf_counter() - started
 
     # The first pair compiles byte code.

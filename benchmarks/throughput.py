@@ -80,7 +80,37 @@ def contenders(name, steps):
             ctrl[:] = control
             batch.step(nstep=task.substeps)
 
-    return {"policyeval": ours, "evaluate_policy": baseline, "physics": physics}
+    def with_metrics():
+        assert {"spl", "avg_jerk", "max_contact_force_n"} <= set(
+            evaluate(network, measured(task), episodes=WIDTH).metrics
+        )
+
+    runs = {"policyeval": ours, "evaluate_policy": baseline, "physics": physics}
+    return runs, {"with": with_metrics, "without": ours} if name == "HalfCheetah" else {}
+
+
+def measured(task):
+    """The same task with every metric switched on."""
+
+    class Measured(type(task)):
+        tracked = robot = "torso"
+
+        def stages(self, sim):
+            return {"started": sim.qpos[:, 0] > 0.1, "far": sim.qpos[:, 0] > 5}
+
+        def safety_events(self, sim):
+            return {"tipped": abs(sim.qpos[:, 2]) > 1}
+
+        def vetoed(self, sim):
+            return abs(sim.ctrl[:, 0]) > 0.9
+
+        def colliding(self, sim):
+            return sim.qpos[:, 1] < -0.3
+
+        def route(self, sim):
+            return {"goal": [10, 0], "radius": 0.5, "length": 9.5, "turning": 0}
+
+    return Measured()
 
 
 def seconds(run):
@@ -92,14 +122,18 @@ def seconds(run):
 def main(rounds):
     print("| task | policyeval | evaluate_policy, 64 envs | physics alone | vs evaluate_policy | vs physics |")
     print("|---|--:|--:|--:|--:|--:|")
+    kept = []
     for name, steps in STEPS.items():
-        runs = contenders(name, steps)
+        runs, pair = contenders(name, steps)
+        for _ in range(rounds if pair else 0):
+            kept.append(seconds(pair["without"]) / seconds(pair["with"]))
         times = [{key: seconds(run) for key, run in runs.items()} for _ in range(rounds)]
         rates = [f"{WIDTH * steps / statistics.median(each[key] for each in times):,.0f}" for key in runs]
         ratios = [
             f"{statistics.median(each[key] / each['policyeval'] for each in times):.2f}" for key in list(runs)[1:]
         ]
         print("|", " | ".join([name, *rates, *ratios]), "|", flush=True)
+    print(f"With every metric on, HalfCheetah keeps {statistics.median(kept):.2f} of its speed")
 
 
 if __name__ == "__main__":

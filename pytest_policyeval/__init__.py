@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .evaluation.gates import Evaluation
+    from .evaluation.gates import Evaluation, Suite
     from .plugin.marker import from_fixture
     from .policies.checkpoint import Checkpoint
     from .policies.checkpoint_file import CheckpointFile
@@ -15,9 +15,11 @@ if TYPE_CHECKING:
     from .policies.stamps import stamp
     from .policies.standalone import load_policy
     from .records.errors import GateFailed, PolicyEvalError
+    from .reports.eval_tool import EvalTool
     from .rollout.episode import Episode
     from .tasks.gym_task import GymTask
     from .tasks.mujoco_task import MujocoTask
+    from .tasks.placements import placements
     from .training.evaluate import evaluate
     from .training.monitor import Monitor
     from .training.sb3_callback import SB3Callback
@@ -26,6 +28,7 @@ __all__ = [
     "Checkpoint",
     "CheckpointFile",
     "Episode",
+    "EvalTool",
     "Evaluation",
     "GateFailed",
     "GymTask",
@@ -34,9 +37,11 @@ __all__ = [
     "PerEpisode",
     "PolicyEvalError",
     "SB3Callback",
+    "Suite",
     "evaluate",
     "from_fixture",
     "load_policy",
+    "placements",
     "stamp",
 ]
 
@@ -44,6 +49,7 @@ _HOMES = {
     "Checkpoint": "policies.checkpoint",
     "CheckpointFile": "policies.checkpoint_file",
     "Episode": "rollout.episode",
+    "EvalTool": "reports.eval_tool",
     "Evaluation": "evaluation.gates",
     "GateFailed": "records.errors",
     "GymTask": "tasks.gym_task",
@@ -52,9 +58,11 @@ _HOMES = {
     "PerEpisode": "policies.per_episode",
     "PolicyEvalError": "records.errors",
     "SB3Callback": "training.sb3_callback",
+    "Suite": "evaluation.gates",
     "evaluate": "training.evaluate",
     "from_fixture": "plugin.marker",
     "load_policy": "policies.standalone",
+    "placements": "tasks.placements",
     "stamp": "policies.stamps",
 }
 

@@ -202,7 +202,7 @@ def test_parameters_that_a_lax_load_left_random_are_noticed(model):
 
 def test_observation_statistics_that_load_did_not_read_are_noticed(model):
     torch.save({"model_state_dict": model.state_dict(), "obs_norm_state_dict": {"_mean": torch.ones(2)}}, "run.pt")
-    with pytest.warns(UserWarning, match=r"did not read with file.state_dict\('obs_norm_state_dict'\)"):
+    with pytest.warns(UserWarning, match="observation statistics, obs_norm_state_dict"):
         evaluate("run.pt", Slider(), load=load, episodes=2)
 
 
@@ -304,6 +304,7 @@ def test_another_package_adds_a_format_through_the_hook(project):
         (["best_model.zip", "rl_model_9000_steps.zip"], "best", "best_model.zip"),
         (["Hopper-v4.zip", "Hopper-v4/config.yml", "rl_model_9000_steps.zip"], "latest", "Hopper-v4.zip"),
         (["model_50.pt"], "best", None),
+        (["ep100_reward_250.pt", "ep900_reward_120.pt"], "latest", None),
         (["a/model_50.pt", "b/model_90.pt"], "latest", None),
     ],
 )
@@ -351,3 +352,51 @@ def test_any_reference_parses_to_what_prints_the_same_or_is_refused(text):
     except PolicyEvalError:
         return
     assert parse_checkpoint(checkpoint.reference + typed_options(checkpoint), Path("nowhere")) == checkpoint
+
+
+def flat(**parts):
+    return {f"{top}.{name}": value for top, part in parts.items() for name, value in part.items()}
+
+
+RAW, EMA, CRITIC, CRITIC_EMA = ({"weight": torch.tensor([value])} for value in (1.0, 2.0, 3.0, 4.0))
+COUNTERS = {"initted": torch.tensor(True), "step": torch.tensor(5)}
+
+
+@pytest.mark.parametrize(
+    ("content", "key", "name", "ema"),
+    [
+        (flat(policy=RAW, ema_policy=EMA, critic=CRITIC, ema_critic=CRITIC_EMA), None, "policy.weight", 2),
+        (flat(policy=RAW, critic=CRITIC, ema_critic=CRITIC_EMA), None, "policy.weight", None),
+        ({"actor": RAW, "critic": CRITIC, "ema_critic": CRITIC_EMA}, None, "weight", None),
+        ({"actor": RAW, "critic": CRITIC, "ema_critic": CRITIC_EMA, "actor_ema": EMA}, None, "weight", 2),
+        ({"model": RAW, "ema": EMA}, "model", "weight", 2),
+        ({"model": RAW, "modelEMA": EMA, "obs_norm": CRITIC}, None, "weight", 2),
+        ({"model": RAW, "ema": {**COUNTERS, **flat(online_model=RAW, ema_model=EMA)}}, None, "weight", 2),
+        ({"model": RAW, "ema": {"decay": 0.9, "shadow_params": [EMA["weight"]]}}, None, "weight", None),
+    ],
+)
+def test_ema_is_the_policys_own_average_or_an_error(content, key, name, ema):
+    torch.save(content, "run.pt")
+
+    def value(weights):
+        found = []
+        load_policy(f"run.pt,weights={weights}", Slider(), load=lambda file: found.append(file.state_dict(key)) or abs)
+        return found[0][name].item()
+
+    assert value("raw") == 1
+    if ema is None:
+        with pytest.raises(PolicyEvalError, match="no EMA weights"):
+            value("ema")
+    else:
+        assert value("ema") == ema
+
+
+def test_a_random_network_inside_a_function_is_noticed(model):
+    def lax(file):
+        net = network()
+        net.load_state_dict({f"actor.{name}": value for name, value in file.state_dict().items()}, strict=False)
+        return lambda observation: net(torch.as_tensor(observation, dtype=torch.float32))
+
+    torch.save({name: value + 1 for name, value in model.state_dict().items()}, "run.pt")
+    with pytest.warns(UserWarning, match="did not come from the file"):
+        evaluate("run.pt", Slider(), load=lax, episodes=2)

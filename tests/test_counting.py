@@ -24,7 +24,7 @@ class EvenFailBatched(Slider):
     time_limit = 5.0
 
     def reset(self, sim):
-        self.even = np.array([seed % 2 == 0 for seed in sim.rng._seeds])
+        self.even = np.array([seed % 2 == 0 for seed in sim.seeds])
 
     def endings(self, sim):
         return {"fell": self.even & (sim.step == 2)}
@@ -195,6 +195,7 @@ def test_a_condition_on_the_last_step_beats_the_time_limit():
         (GymTask(Counter, max_steps=9), "cut short", 5),
         (GymTask(lambda: gymnasium.wrappers.TimeLimit(Counter(), 9)), "cut short", 5),
         (GymTask(Counter, endings=lambda env, info: {"two": env.t == 2}), "two", 2),
+        (GymTask(lambda: gymnasium.wrappers.MaxAndSkipObservation(gymnasium.make("Pendulum-v1"), 4)), "time limit", 50),
         (GymTask("Pendulum-v1", max_steps=230), "time limit", 230),
     ],
 )
@@ -208,3 +209,15 @@ def test_without_a_rule_there_is_no_success():
     assert [row.success for row in result.episodes] == [None] * 3
     with pytest.raises(PolicyEvalError, match="no success rule"):
         result.require_success(0)
+
+
+def test_a_signal_that_the_last_step_lacks_is_not_a_success():
+    class Crashes(Counter):
+        def outcome(self, action):
+            return 0.0, self.t == 3, False, {"crashed": True} if self.t == 3 else {"is_success": False}
+
+    def rule(episode):
+        assert episode.final["is_success"]
+
+    with pytest.raises(PolicyEvalError, match=r"no signal 'is_success'\. It has: 'crashed'"):
+        judged(GymTask(Crashes))(rule)

@@ -25,7 +25,7 @@ def misbehaving(project, statement, marker=""):
 
         class Bad(Slider):
             def substep(self, sim):
-                if sim.step == 3 and sim.rng._seeds[0] == 64:
+                if sim.step == 3 and sim.seeds[0] == 64:
                     pathlib.Path("reached").touch()
                     {statement}
 
@@ -203,3 +203,8 @@ def test_policyeval_run_passes_a_cancellation_on(project):
         process.terminate()
         assert "cancelled by SIGTERM" in process.communicate(timeout=60)[0]
     assert process.returncode == 2
+
+
+def test_policyeval_run_retires_the_last_report_when_a_conftest_breaks(after_a_green_run):
+    after_a_green_run.write("conftest.py", "import not_installed")
+    assert (command(after_a_green_run, POLICYEVAL, "run").returncode, after_a_green_run.has_report()) == (2, False)

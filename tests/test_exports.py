@@ -145,3 +145,22 @@ def test_onnx_that_does_not_fit_names_both_shapes():
     torch.onnx.export(mlp(7), (torch.zeros(1, 7),), "policy.onnx", dynamo=False)
     with pytest.raises(PolicyEvalError, match=r"shape \(7,\) for each episode, but the task's is \(2,\)"):
         evaluate("policy.onnx", Slider())
+
+
+class Remembers(torch.nn.Module):
+    """Keeps the first row in a plain attribute, and broadcasts it over any batch without a word."""
+
+    def __init__(self):
+        super().__init__()
+        self.before = torch.zeros(1)
+
+    def forward(self, obs, deterministic: bool = False):
+        action, self.before = obs[:, :1] + self.before, obs[0, :1]
+        return action if deterministic else action + torch.randn_like(action)
+
+
+def test_torchscript_gets_the_action_mode_and_keeps_plain_attributes_apart():
+    torch.jit.script(Remembers()).save("policy.pt")
+    expected = STEPS[:, :, :1] + np.concatenate([np.zeros((1, 5, 1)), STEPS[:-1, :, :1]])
+    assert_acts("policy.pt", expected)
+    assert abs(load_policy("policy.pt", Slider(), actions="sampled")(STEPS[0]) - expected[0]).max() > 0.1

@@ -92,7 +92,7 @@ def test_a_flags_gate_that_was_skipped_is_not_a_pass(project):
     with_gates(project, "pytestmark = [pytestmark, pytest.mark.skipif(True, reason='no robot')]")
     run = project.run("--policy=toys:solves_100", "--require-success=0.9")
     assert run.code == 2
-    assert run.says("require-success was asked for, but was skipped")
+    assert run.says("require-success of Slider was asked for, but was skipped")
 
 
 @pytest.mark.parametrize("workers", [(), ("-n", "2")])

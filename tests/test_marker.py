@@ -159,3 +159,45 @@ def test_a_marker_or_rule_that_could_mislead_is_refused(project, source, message
     run = project.run("--policy=noop")
     assert (run.code, project.has_report()) == (2, False)
     assert run.says(message)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (
+            "class Rules:\n    @pytest.mark.success_rule\n    def test_no(self, episode): assert False",
+            "Rename it TestRules",
+        ),
+        ("def test_unmarked(episode): assert False", "takes episode but is not a rule"),
+        ("def hide(f): return lambda episode: f(episode)\n@hide\n" + EXTRA_RULE.format(""), "functools.wraps"),
+        (
+            "class TestOwn:\n    @pytest.fixture(autouse=True)\n    def strict(self): self.limit = 100\n"
+            "    @pytest.mark.success_rule\n    def test_long(self, episode): pass",
+            "strict prepares self",
+        ),
+    ],
+)
+def test_a_rule_that_would_not_count_is_refused_whatever_is_selected(project, source, message):
+    project.write("test_eval.py", RULE, source, "def test_gate(evaluation): pass")
+    run = project.run("test_eval.py::test_gate", "--policy=noop")
+    assert run.code == 2
+    assert run.says(message)
+
+
+def test_files_outside_the_rootdir_keep_their_own_results(project):
+    project.write("ci/pytest.ini", "[pytest]\npythonpath = ..")
+    for folder, rule in (("a", RULE), ("b", RULE.replace("> 0", "< 0"))):
+        project.write(f"{folder}/__init__.py", "")
+        project.write(f"{folder}/test_eval.py", rule)
+    assert project.run("a", "b", "-c", "ci/pytest.ini", "--policy=toys:solves_87", "--require-success=0.5").code == 1
+    assert succeeded(project) == {"a/test_eval.py.Slider": 87, "b/test_eval.py.Slider": 13}
+
+
+def test_a_module_of_the_same_name_never_stands_in_for_the_policys(project):
+    project.write("conftest.py", "")
+    for folder, count in (("a", 0), ("b", 100)):
+        project.write(f"{folder}/mine.py", f"from toys import solves_{count} as act")
+        project.write(f"{folder}/test_{folder}.py", RULE.replace("episodes=100", "policy='mine:act'"))
+    run = project.run("a", "b")
+    assert run.code == 2
+    assert run.says("mine is already imported from", "Rename one of them")

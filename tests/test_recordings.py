@@ -380,3 +380,23 @@ def test_every_kind_of_geom_has_its_size_place_and_colour():
     mujoco.mju_quat2Mat(turn, np.array([orientation.w, *xyz(orientation)]))
     corners = np.stack([x, -minus_y, up], axis=1) @ turn.reshape(3, 3).T + xyz(wedge.pose.position)
     np.testing.assert_allclose(corners, [[0, 0, 0], [0.4, 0, 0], [0, 0.2, 0], [0, 0, 0.1]], atol=1e-6)
+
+
+def test_a_slow_replay_costs_the_recording_and_not_the_verdict(project):
+    slow = """
+        import time
+
+        class Tires(Slider):
+            def substep(self, sim):
+                time.sleep(0.5 * pathlib.Path("judged").exists())
+
+        pytestmark = pytest.mark.policyeval(task=Tires(), episodes=8)
+
+        def test_gate(evaluation):
+            evaluation.require_success(0)
+            pathlib.Path("judged").touch()
+        """
+    project.write("test_eval.py", RULE, "import pathlib", slow)
+    run = project.run("--policy=toys:solves_0", "--policy-record=1", "--policy-timeout=3", **NO_OPENGL)
+    assert (run.code, recorded(project)) == (0, [])
+    assert run.says("came too near to --policy-timeout")

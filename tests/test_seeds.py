@@ -1,6 +1,8 @@
 """Episodes owe nothing to their neighbours, to earlier batches or to the other checkpoint."""
 
+import functools
 import random
+import types
 
 import mujoco
 import numpy as np
@@ -111,6 +113,7 @@ class Pile(MujocoTask):
     substeps = 5
     time_limit = 0.5
     pushes = np.zeros(1)
+    wear = types.SimpleNamespace(total=0.0)
 
     def reset(self, sim):
         sim.qpos[:, :2] += sim.rng.uniform(-0.05, 0.05, 2)
@@ -118,7 +121,8 @@ class Pile(MujocoTask):
 
     def act(self, sim, action):
         self.pushes += 0.001
-        sim.ctrl += action * self.pushes
+        self.wear.total += 0.001
+        sim.ctrl += action * (self.pushes + self.wear.total)
         sim.mocap_pos[:, 0, 0] -= 0.004
 
     def observe(self, sim):
@@ -152,7 +156,10 @@ class BufferedStepCount(torch.nn.Module):
         return (self.count - 1).expand(len(observation), 1) / 100
 
 
-@pytest.mark.parametrize("policy", [StepCount(), BufferedStepCount(), PerEpisode(lambda task: StepCount())])
+@pytest.mark.parametrize(
+    "policy",
+    [StepCount(), functools.partial(StepCount().__call__), BufferedStepCount(), PerEpisode(lambda task: StepCount())],
+)
 def test_a_policy_that_counts_its_steps_starts_every_episode_at_0(policy):
     rows = evaluate(policy, GymTask(Counter), episodes=7, batch=3).episodes
     assert [row.total_reward for row in rows] == pytest.approx([0.00 + 0.01 + 0.02 + 0.03 + 0.04] * 7)

@@ -232,3 +232,17 @@ def test_a_split_reaches_the_task():
     assert (result.name, result.episodes[0].total_reward) == ("Shifted-far", 50)
     with pytest.raises(PolicyEvalError, match="It has: 'near', 'far'"):
         evaluate("noop", Shifted(), split="mid")
+
+
+@pytest.mark.parametrize(("body", "cure"), [("goal", r"sim.mocap_pos\[:, 0\]"), ("box", "free joint's qpos")])
+def test_placing_a_mocap_or_free_body_through_the_model_is_refused(body, cure):
+    class Misplaces(MujocoTask):
+        model = mujoco.MjSpec.from_string(
+            ARM.format(sensors="").replace("<body", '<body name="goal" mocap="true"/><body', 1)
+        )
+
+        def reset(self, sim):
+            sim.body(body).pos = sim.rng.uniform(1, 2, 3)
+
+    with pytest.raises(PolicyEvalError, match=cure):
+        evaluate("noop", Misplaces(), episodes=2)

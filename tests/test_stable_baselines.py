@@ -207,3 +207,31 @@ def test_the_published_hopper_is_refused_without_its_statistics(reference_data, 
     shutil.copytree(reference_data / "sb3/ppo/Hopper-v3_1", tmp_path / "run", ignore=ignore)
     with pytest.raises(PolicyEvalError, match="normalize=PATH"):
         load_policy("run/Hopper-v3.zip", "Hopper-v5")
+
+
+def test_statistics_that_were_dropped_or_left_over_are_refused():
+    model = trained(sb3.PPO, "Pendulum-v1", normalise={}, **ON)
+    model.save("first")
+    with pytest.raises(PolicyEvalError, match="loaded without it"):
+        evaluate(sb3.PPO.load("first"), "Pendulum-v1")
+    sb3.PPO.load("first", env=model.env).save("again")
+    with pytest.raises(PolicyEvalError, match="was trained with VecNormalize"):
+        load_policy("again.zip", "Pendulum-v1")
+    model.get_vec_normalize_env().save("first_vecnormalize.pkl")
+    trained(sb3.PPO, "Pendulum-v1", **ON).save("first")
+    with pytest.raises(PolicyEvalError, match="from an earlier run"):
+        load_policy("first.zip", "Pendulum-v1")
+
+
+def test_what_predict_clips_is_reported_as_clipped():
+    model = trained(sb3.PPO, "Pendulum-v1", **ON)
+    assert evaluate(model, "Pendulum-v1", episodes=1).episodes[0].clipped_steps == 0
+    model.policy.action_net.bias.data += 30
+    assert evaluate(model, "Pendulum-v1", episodes=1).episodes[0].clipped_steps == 200
+
+
+def test_sampling_leaves_the_exploration_noise_of_training_alone():
+    model = trained(sb3.PPO, "Pendulum-v1", use_sde=True, **ON)
+    noise = model.policy.action_dist.exploration_matrices
+    evaluate(model, "Pendulum-v1", episodes=1, actions="sampled")
+    assert model.policy.action_dist.exploration_matrices is noise

@@ -23,7 +23,7 @@ class Rail(MujocoTask):
     time_limit = 0.5
 
     def __init__(self, gain=1):
-        self.gain = gain
+        self.gain = helper = gain
 
     def reset(self, sim):
         sim.qpos[:] = sim.rng.uniform(-SPREAD, SPREAD, 1)
@@ -36,7 +36,8 @@ def unrelated():
 '''
 FILES = {
     "rail.py": TASK,
-    "helper.py": "def scaled(x):\n    return x * 2\n",
+    "helper.py": "import torch\n@torch.no_grad()\ndef scaled(x):\n    from inner import bent\n    return bent(x * 2)\n",
+    "inner.py": "def bent(x):\n    return x + 0\n",
     "rail.xml": SLIDER,
     "test_eval.py": """
 import pytest
@@ -90,6 +91,7 @@ def test_an_edit_that_changes_nothing_is_no_change(project, stamped, name, old, 
     [
         ("rail.py", "* self.gain", "+ self.gain", "its code (Rail)"),
         ("helper.py", "x * 2", "x * 3", "its code (scaled)"),
+        ("inner.py", "x + 0", "x + 1", "its code (bent)"),
         ("rail.py", "SPREAD = 0.5", "SPREAD = 0.6", "its parameters (SPREAD from 0.5 to 0.6)"),
         ("test_eval.py", "Rail()", "Rail(gain=2)", "its parameters (gain from 1 to 2)"),
         ("rail.xml", 'mass="1"', 'mass="1.1"', "its model (body_mass, body_inertia)"),
@@ -120,3 +122,19 @@ def test_a_gymnasium_task_is_compared_by_what_it_is_and_not_by_how_it_was_made(t
         run(GymTask("Hopper-v5", env_kwargs={"healthy_reward": 2}))
     with pytest.warns(UserWarning, match=r"its code \(.*ClipReward"):
         run(GymTask(lambda: gymnasium.wrappers.ClipReward(gymnasium.make("Hopper-v5"), 0, 1)))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_wrappers_function_is_a_change_and_a_split_or_a_render_mode_is_not(tmp_path):
+    def scaled(function, **keywords):
+        return gymnasium.wrappers.TransformObservation(gymnasium.make("Pendulum-v1", **keywords), function, None)
+
+    def run(task, split=None):
+        evaluate(tmp_path / "model.bin", task, episodes=1, split=split, load=lambda file: lambda o: o[:, :1])
+
+    same = {"function": lambda o: o * 2}
+    (tmp_path / "model.bin").write_text("weights")
+    stamp(tmp_path / "model.bin", GymTask(scaled, env_kwargs=same))
+    run(GymTask(scaled, env_kwargs={**same, "render_mode": "rgb_array"}, splits={"moon": {"g": 1.6}}), "moon")
+    with pytest.warns(UserWarning, match="its code"):
+        run(GymTask(scaled, env_kwargs={"function": lambda o: o * 3}))

@@ -59,12 +59,13 @@ def test_a_worker_with_no_items_takes_shards_with_the_fixtures_that_they_need(pr
 
         @pytest.mark.policyeval(task=from_fixture("task"), batch=50)
         class TestIt:
-            def setup_method(self):
-                self.ready = True
+            @classmethod
+            def setup_class(cls):
+                cls.ready = True
 
             @pytest.mark.success_rule
             def test_lasts(self, episode):
-                assert episode.survived
+                assert episode.survived and self.ready
         """,
     )
     assert project.run("--policy=noop", "-n", "2", "--dist=loadfile", "--policy-timeout=60").code == 0

@@ -20,7 +20,7 @@ from ..records.messages import (
     Run,
     Unclaimed,
 )
-from ..records.plan import POLICY, EvaluationPlan, RunPlan, Shard
+from ..records.plan import EvaluationPlan, RunPlan, Shard
 from ..records.rows import Row
 from ..records.setup import Setup
 from ..records.survey import Survey
@@ -83,7 +83,7 @@ class Ledger:
                 case Deliver(shard, rows, survey):
                     if self._running.pop(shard, None) is not None:
                         self._done[shard] = rows
-                        if survey is not None and shard.role == POLICY:
+                        if survey is not None:
                             self._surveys[shard] = survey
                         self._episodes_done += self._size(shard)
                     self._answer()
@@ -115,9 +115,9 @@ class Ledger:
                 return None
             return [row for shard in shards for row in unpack_rows(self._done[shard])]
 
-    def surveys(self, plan: EvaluationPlan) -> list[Survey]:
-        """The policy's, in episode order."""
-        return [self._surveys[shard] for shard in plan.shards() if shard in self._surveys]
+    def surveys(self, plan: EvaluationPlan) -> dict[str, list[Survey]]:
+        """By role, in episode order."""
+        return {role: [self._surveys[each] for each in plan.shards() if each.role == role] for role in plan.checkpoints}
 
     def progress(self) -> tuple[float, int]:
         """Episodes simulated, counting parts of running shards, and episodes planned."""

@@ -1,5 +1,6 @@
 """The numbers of one evaluation. Gates and every report read them from here."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,11 +9,14 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from ..records.errors import PolicyEvalError
+from ..records.metric_kinds import ALL, BUILT_IN_METRICS, FAILURES, HIGHER, ROW_METRICS, SOLVED, SOUND, Kind
 from ..records.rows import SIMULATION_PROBLEM, Row
-from ..records.text import likely, percent, points
+from ..records.text import counted, likely, number, percent, points
 from ..stats.means import bootstrap
 from ..stats.paired import paired_test
 from ..stats.rates import wilson
+from ..stats.sign_flip import sign_flip_test
 
 
 @dataclass(frozen=True)
@@ -37,22 +41,46 @@ def rate_of(count: int, n: int) -> Rate:
 class Mean:
     """The mean of `n` values, with a 95% bootstrap interval. `values` has one for each episode, NaN where absent."""
 
-    mean: float
-    low: float
-    high: float
-    n: int
     values: NDArray[np.float64] = field(repr=False, compare=False)
+    mean: float
+    n: int
+    better: str | None
+    # The episodes that should have a value and have none.
+    missing: tuple[int, ...] = field(repr=False)
+    # A rate gets Wilson's interval: a bootstrap of 50 yeses would have no width.
+    yes_or_no: bool = field(default=False, repr=False)
+
+    @cached_property
+    def _interval(self) -> tuple[float, float]:
+        if self.yes_or_no:
+            return wilson(round(self.mean * self.n), self.n)
+        return bootstrap(self.values[~np.isnan(self.values)])
+
+    @property
+    def low(self) -> float:
+        return self._interval[0]
+
+    @property
+    def high(self) -> float:
+        return self._interval[1]
+
+    def __str__(self) -> str:
+        spread = "in each of" if self.low == self.high else f"likely {number(self.low)} to {number(self.high)},"
+        return f"{number(self.mean)} ({spread} {counted(self.n, 'episode')})"
 
 
-def mean_of(values: Sequence[float]) -> Mean:
+def mean_of(values: Sequence[float], better: str | None = None, missing: tuple[int, ...] = ()) -> Mean:
     array = np.array(values, np.float64)
     present = array[~np.isnan(array)]
-    return Mean(float(present.mean()), *bootstrap(present), len(present), array)
+    return Mean(array, float(present.mean()), len(present), better, missing)
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """The policy against the baseline, episode by episode. `improved` and `regressed` are episode numbers."""
+    """The policy against the baseline, episode by episode. `improved` and `regressed` are episode numbers.
+
+    `difference` is the policy's rate or mean minus the baseline's, over the `pairs` episodes in which both have one.
+    """
 
     verdict: str
     improved: tuple[int, ...]
@@ -61,10 +89,14 @@ class Comparison:
     low: float
     high: float
     p_value: float
+    pairs: int
+    # For a metric: the policy's and the baseline's.
+    means: tuple[float, ...] = ()
 
     def __str__(self) -> str:
+        in_units = f"{self.difference:+.4g}, likely {self.low:+.4g} to {self.high:+.4g}"
         return (
-            f"{points(self.difference, self.low, self.high)} "
+            f"{in_units if self.means else points(self.difference, self.low, self.high)} "
             f"({len(self.improved):,} improved, {len(self.regressed):,} regressed, p = {self.p_value:.2g})"
         )
 
@@ -107,10 +139,30 @@ class Result:
 
     @cached_property
     def metrics(self) -> Mapping[str, Mean]:
-        # The reward and length of an episode that blew up say nothing about the policy.
-        sound = [None if row.problem else row for row in self.rows]
-        names = ("total_reward", "steps") if any(sound) else ()
-        return {name: mean_of([getattr(row, name) if row else np.nan for row in sound]) for name in names}
+        """Those that some episode has: the built-in ones, then the rules' own."""
+        kinds = dict(BUILT_IN_METRICS)
+        for name, better in dict.fromkeys(pair for row in self.rows for pair in row.directions):
+            if kinds.setdefault(name, Kind(better)).better != better:
+                raise PolicyEvalError(f"the metric {name!r} is recorded with two values of better. Give it one.")
+        present = {name for row in self.rows for name in row.metrics}
+        present |= set(ROW_METRICS) if len(self.problems) < len(self.rows) else set()
+        return {name: self._mean(name, kind) for name, kind in kinds.items() if name in present}
+
+    def _mean(self, name: str, kind: Kind) -> Mean:
+        def value(row: Row) -> float:
+            # The reward and length of an episode that blew up say nothing about the policy.
+            return (
+                (np.nan if row.problem else getattr(row, name))
+                if name in ROW_METRICS
+                else row.metrics.get(name, np.nan)
+            )
+
+        def expected(row: Row) -> bool:
+            return bool({ALL: True, SOLVED: row.success, FAILURES: not row.success, SOUND: row.problem}[kind.of])
+
+        values = list(map(value, self.rows))
+        missing = tuple(place for place, row in enumerate(self.rows) if math.isnan(values[place]) and expected(row))
+        return replace(mean_of(values, kind.better, missing), yes_or_no=kind.yes_or_no)
 
     @cached_property
     def failure_groups(self) -> Sequence[FailureGroup]:
@@ -141,9 +193,31 @@ class Result:
         return len({row.digest for row in self.rows})
 
 
+def pooled(results: Sequence[Result], rules: Sequence[str]) -> Result:
+    return results[0] if len(results) == 1 else Result([row for result in results for row in result.rows], rules)
+
+
 def compare_success(policy: Result, baseline: Result) -> Comparison:
-    pairs = list(zip(policy.rows, baseline.rows, strict=True))
-    improved = tuple(new.number for new, old in pairs if new.success and not old.success)
-    regressed = tuple(new.number for new, old in pairs if old.success and not new.success)
+    pairs = list(enumerate(zip(policy.rows, baseline.rows, strict=True)))
+    improved = tuple(place for place, (new, old) in pairs if new.success and not old.success)
+    regressed = tuple(place for place, (new, old) in pairs if old.success and not new.success)
     test = paired_test(len(improved), len(regressed), len(pairs))
-    return Comparison(test.verdict, improved, regressed, test.difference, test.low, test.high, test.p_value)
+    return Comparison(test.verdict, improved, regressed, test.difference, test.low, test.high, test.p_value, len(pairs))
+
+
+def compare_metric(name: str, policy: Mean, baseline: Mean) -> Comparison:
+    if policy.better is None:
+        raise PolicyEvalError(
+            f"it is not known whether more {name} is better. Record a metric with episode.metric(..., better=...)."
+        )
+    differences = policy.values - baseline.values
+    both = ~np.isnan(differences)
+    if not both.any():
+        raise PolicyEvalError(f"there is no episode in which both sides have {name}, so it cannot be compared.")
+    test = sign_flip_test(differences[both], policy.better == HIGHER)
+    gains = differences if policy.better == HIGHER else -differences
+    improved, regressed = (tuple(np.flatnonzero(which).tolist()) for which in (gains > 0, gains < 0))
+    means = (float(policy.values[both].mean()), float(baseline.values[both].mean()))
+    return Comparison(
+        test.verdict, improved, regressed, test.difference, test.low, test.high, test.p_value, int(both.sum()), means
+    )

@@ -1,7 +1,8 @@
 """Turns the shards of one evaluation into rows, in this process."""
 
 import os
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -61,15 +62,23 @@ class Runner:
         self._untried = [role for role, source in job.sources.items() if source.path is not None]
         self.setup = Setup(self._simulation.setup, setups)
 
-    def run(self, shard: Shard, heartbeat: Heartbeat) -> tuple[list[Row], Survey]:
-        plan, surveyor = self.job.plan, Surveyor()
+    def run(
+        self, shard: Shard, heartbeat: Heartbeat, judged: Callable[[list[Episode], list[Row]], None] | None = None
+    ) -> tuple[list[Row], Survey]:
+        """`judged` is called while the episodes can still be read."""
+        plan, driver, surveyor = self.job.plan, self._drivers[shard.role], Surveyor()
         others, self._untried = {role: self._drivers[role] for role in self._untried if role != shard.role}, []
-        seed = batch_seed(plan, shard)
+        seed, started = batch_seed(plan, shard), time.perf_counter()
         with repeatable(seed):
             observers = (surveyor, _Fitting(plan, shard, others))
-            episodes = roll_out(plan, shard, self._simulation, self._drivers[shard.role], heartbeat, observers)
+            episodes = roll_out(plan, shard, self._simulation, driver, heartbeat, observers)
+            with blaming(f"the {shard.role} {plan.checkpoints[shard.role].label} could not report its usage"):
+                survey = surveyor.survey(time.perf_counter() - started, driver)
             seed_globals(seed)
-            return [judge(episode, self.job.rules) for episode in episodes], surveyor.survey()
+            rows = [judge(episode, self.job.rules) for episode in episodes]
+            if judged is not None:
+                judged(episodes, rows)
+        return rows, survey
 
     def rerun(
         self,

@@ -8,12 +8,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import metadata
 
+from ..records.metric_kinds import BUILT_IN_METRICS
 from ..records.plan import BASELINE, POLICY, EvaluationPlan
-from ..records.recordings import Clip, NotRecorded, Recording
+from ..records.prices import Prices
+from ..records.recordings import Clip, Controlled, NotRecorded, Recording
 from ..records.setup import Notice, Setup
 from ..records.survey import Survey
 from ..records.text import counted, episode_list
-from .results import Comparison, Result, compare_success
+from .cost import Cost, cost_of, dollars_for, usage_by_model
+from .results import Comparison, Result, compare_success, pooled
 
 _LIBRARIES = ("pytest-policyeval", "pytest", "mujoco", "gymnasium", "numpy", "scipy", "torch")
 
@@ -29,22 +32,9 @@ class Gate:
     rates: tuple[float, ...] = ()
 
 
-@dataclass(frozen=True)
-class EvaluationSummary:
-    plan: EvaluationPlan
-    setup: Setup
+class _Sides:
     # By role, the policy first.
     results: Mapping[str, Result]
-    gates: Sequence[Gate]
-    # In order of interest. A regression is followed by the baseline's run of the same episode.
-    recordings: Sequence[Recording] = ()
-    # By (role, episode), for the first recordings only.
-    clips: Mapping[tuple[str, int], Clip] = field(default_factory=dict)
-    unrecorded: Sequence[NotRecorded] = ()
-    # The policy's batches, in order.
-    surveys: Sequence[Survey] = ()
-    # See `Controlled`. None where it was not measured.
-    effect: float | None = None
 
     @property
     def policy(self) -> Result:
@@ -53,6 +43,46 @@ class EvaluationSummary:
     @property
     def baseline(self) -> Result | None:
         return self.results.get(BASELINE)
+
+    @cached_property
+    def comparison(self) -> Comparison | None:
+        return compare_success(self.policy, self.baseline) if self.baseline and self.policy.success else None
+
+    @cached_property
+    def check_names(self) -> list[str]:
+        return list({name: None for result in self.results.values() for name in result.checks})
+
+    @cached_property
+    def metric_names(self) -> list[str]:
+        found = {name: None for result in self.results.values() for name in result.metrics}
+        return [name for name in {**BUILT_IN_METRICS, **found} if name in found]
+
+
+@dataclass(frozen=True)
+class EvaluationSummary(_Sides):
+    plan: EvaluationPlan
+    setup: Setup
+    results: Mapping[str, Result]
+    gates: Sequence[Gate]
+    # In order of interest. A regression is followed by the baseline's run of the same episode.
+    recordings: Sequence[Recording] = ()
+    # By (role, episode), for the first recordings only.
+    clips: Mapping[tuple[str, int], Clip] = field(default_factory=dict)
+    unrecorded: Sequence[NotRecorded] = ()
+    # Each side's batches, in order.
+    surveys: Mapping[str, Sequence[Survey]] = field(default_factory=dict)
+    prices: Prices = field(default_factory=dict)
+    traced: bool = False
+    # None where it was not measured.
+    control: Controlled | None = None
+
+    @property
+    def name(self) -> str:
+        return self.plan.name
+
+    @cached_property
+    def costs(self) -> Mapping[str, Cost]:
+        return {role: cost_of(surveys, self.prices) for role, surveys in self.surveys.items()}
 
     def label(self, role: str) -> str:
         return self.plan.checkpoints[role].label
@@ -65,17 +95,19 @@ class EvaluationSummary:
         return {(each.role, each.episode): each for each in self.recordings}
 
     @cached_property
-    def comparison(self) -> Comparison | None:
-        return compare_success(self.policy, self.baseline) if self.baseline and self.plan.rules else None
-
-    @cached_property
-    def check_names(self) -> list[str]:
-        return list({name: None for result in self.results.values() for name in result.checks})
-
-    @cached_property
     def notices(self) -> list[Notice]:
         loaded = [notice for setup in self.setup.policies.values() for notice in setup.notices]
-        return list(dict.fromkeys([*loaded, *self._about_episodes(), *self._about_pairs(), *self._about_recordings()]))
+        return list(
+            dict.fromkeys(
+                [
+                    *loaded,
+                    *self._about_episodes(),
+                    *self._about_pairs(),
+                    *self._about_prices(),
+                    *self._about_recordings(),
+                ]
+            )
+        )
 
     def _about_episodes(self) -> Iterator[Notice]:
         for role, result in self.results.items():
@@ -94,6 +126,15 @@ class EvaluationSummary:
                     f"{counted(result.distinct_episodes, 'distinct episode')}. If the task ignores its seed, the "
                     "ranges below are too narrow: draw each start from sim.rng, or give GymTask a reset function.",
                 )
+
+    def _about_prices(self) -> Iterator[Notice]:
+        for role, surveys in self.surveys.items() if self.prices else ():
+            for model, used in usage_by_model(surveys).items():
+                if dollars_for(used, self.prices.get(model)) is None:
+                    yield Notice(
+                        "no price",
+                        f"The price table has no model {model!r}, so the cost of {self.label(role)} is not known.",
+                    )
 
     def _about_recordings(self) -> Iterator[Notice]:
         missing: dict[tuple[str, str], list[int]] = {}
@@ -124,6 +165,29 @@ class EvaluationSummary:
             yield Notice("same checkpoint", f"{new.label} and {old.label} {how}, so comparing them shows nothing.")
 
 
+@dataclass(frozen=True)
+class SuiteSummary(_Sides):
+    """A marker's evaluations, pooled."""
+
+    name: str
+    members: Sequence[EvaluationSummary]
+    gates: Sequence[Gate]
+
+    @cached_property
+    def results(self) -> Mapping[str, Result]:  # type: ignore[override]
+        roles = [role for role in (POLICY, BASELINE) if all(role in each.results for each in self.members)]
+        return {
+            role: pooled([each.results[role] for each in self.members], self.members[0].plan.rules) for role in roles
+        }
+
+    def label(self, role: str) -> str:
+        labels = {each.label(role) for each in self.members}
+        return labels.pop() if len(labels) == 1 else f"the {role}"
+
+
+Gated = EvaluationSummary | SuiteSummary
+
+
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for library in _LIBRARIES:
@@ -138,5 +202,10 @@ def _versions() -> dict[str, str]:
 class RunSummary:
     evaluations: Sequence[EvaluationSummary]
     passed: bool
+    suites: Sequence[SuiteSummary] = ()
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     versions: Mapping[str, str] = field(default_factory=_versions)
+
+    @property
+    def gated(self) -> list[Gated]:
+        return [*self.evaluations, *self.suites]

@@ -17,7 +17,7 @@ from .fixtures import refuse_overrides
 from .link import Link
 from .marker import RULE_MARKER, Owner, Scope, owner_of, read_scope
 from .options import Settings, replayed_ids
-from .planning import Planned, Target, evaluation_names, plan_evaluation, reference
+from .planning import Planned, Target, evaluation_names, plan_evaluation, reference, suite_names, targets_of
 
 # An item costs about 2 ms under xdist. Above this many episodes, each item shows a range of them.
 _ITEM_FOR_EACH_UP_TO = 1_000
@@ -66,6 +66,7 @@ class Collection:
         self._collected: dict[Scope, None] = {}
         self.planned: dict[Target, Planned] = {}
         self.reported: list[Planned] = []
+        self.suites: dict[Scope, str] = {}
 
     def parametrize(self, metafunc: pytest.Metafunc) -> None:
         definition = metafunc.definition
@@ -76,14 +77,14 @@ class Collection:
                 "Add pytestmark = pytest.mark.policyeval(task=...) to its module."
             )
         if owner not in self._scopes:
-            self._scopes[owner] = read_scope(owner)
+            self._scopes[owner] = read_scope(owner, self._settings)
         scope = self._scopes[owner]
+        targets = targets_of(scope)
         if definition.get_closest_marker(RULE_MARKER):
-            views = [view for task in scope.tasks for view in self._views(Target(scope, task), definition)]
+            views = [view for target in targets for view in self._views(target, definition)]
             metafunc.parametrize("episode", views, ids=[_id(view) for view in views], indirect=True)
-        elif "evaluation" in metafunc.fixturenames and len(scope.tasks) > 1:
-            ids = [scope.id_prefix(task)[:-1] for task in scope.tasks]
-            metafunc.parametrize("evaluation", [Target(scope, task) for task in scope.tasks], ids=ids, indirect=True)
+        elif "evaluation" in metafunc.fixturenames and targets[0].id_prefix:
+            metafunc.parametrize("evaluation", targets, ids=[each.id_prefix[:-1] for each in targets], indirect=True)
 
     def _views(self, target: Target, definition: pytest.Function) -> list[RuleView]:
         scope, chain = target.scope, definition.listchain()
@@ -94,7 +95,7 @@ class Collection:
             )
         episodes, batch = (self._settings.get(key, scope.keywords.get(key)) for key in ("episodes", "batch"))
         address = "::".join(node.name for node in chain if isinstance(node, pytest.Class | pytest.Function))
-        pattern = re.escape(f"{address}[{scope.id_prefix(target.task)}") + r"episode-(\d+)\]"
+        pattern = re.escape(f"{address}[{target.id_prefix}") + r"episode-(\d+)\]"
         matches = (re.fullmatch(pattern, rest) for file, rest in self._replayed if file == definition.path.resolve())
         replays = {int(match[1]) for match in matches if match}
         if beyond := [number for number in replays if number >= episodes]:
@@ -130,7 +131,12 @@ class Collection:
         if not (scope := self._scope_of(item)):
             return None
         parameter = item.callspec.params.get("evaluation") if hasattr(item, "callspec") else None
-        return parameter if isinstance(parameter, Target) else Target(scope, next(iter(scope.tasks)))
+        return parameter if isinstance(parameter, Target) else targets_of(scope)[0]
+
+    def suite_of(self, item: pytest.Item) -> Scope | None:
+        """The marker whose evaluations a gate's item pools."""
+        wants = isinstance(item, pytest.Function) and "suite" in item.fixturenames and not view_of(item)
+        return self._scope_of(item) if wants else None
 
     def _scope_of(self, item: pytest.Item) -> Scope | None:
         owner = owner_of(item)
@@ -140,13 +146,16 @@ class Collection:
         """Plan what the selected items and the flags need, and add the flags' gates to `items`."""
         settings = self._settings
         wanted: dict[Target, bool] = {}
+        gated_suites: set[Scope] = set()
         for item in items:
-            if target := self.target_of(item):
-                if reference(target, POLICY, settings) or "compare" in settings.flags:
-                    view = view_of(item)
-                    wanted[target] = wanted.get(target, False) or not (view and view.replay)
-                else:
-                    item.add_marker(pytest.mark.skip(reason=NO_POLICY))
+            one, suite, view = self.target_of(item), self.suite_of(item), view_of(item)
+            targets = targets_of(suite) if suite else [one] if one else []
+            if not all(reference(target, POLICY, settings) or "compare" in settings.flags for target in targets):
+                item.add_marker(pytest.mark.skip(reason=NO_POLICY))
+                continue
+            for target in targets:
+                wanted[target] = wanted.get(target, False) or not (view and view.replay)
+            gated_suites |= {suite} if suite else set()
         gates: list[AddedItem] = []
         for target, name in evaluation_names(self._collected).items():
             # A flag gates every evaluation that was collected. An ini setting gates those that run anyway.
@@ -161,8 +170,16 @@ class Collection:
             gates += own
             last = max((i for i, item in enumerate(items) if target.scope.node in item.listchain()), default=len(items))
             items[last + 1 : last + 1] = own
-        plan = RunPlan(tuple(planned.plan for planned in self.reported), frozenset(gate.nodeid for gate in gates))
-        return plan, gates
+        members = {}
+        for scope, name in suite_names(self._collected).items():
+            own_names = tuple(each.plan.name for each in self.reported if each.target.scope is scope)
+            # A suite with some of its evaluations deselected would be a different number under the same name.
+            if len(own_names) == len(targets_of(scope)) and (len(own_names) > 1 or scope in gated_suites):
+                self.suites[scope], members[name] = name, own_names
+        plans = tuple(planned.plan for planned in self.reported)
+        return RunPlan(
+            plans, frozenset((self.planned[gate.target].plan.name, gate.name) for gate in gates), members
+        ), gates
 
     def _agree(self, key: str, proposal: str) -> str:
         answer = self._link.call(Agree(key, proposal))
@@ -179,9 +196,7 @@ def view_of(item: pytest.Item) -> RuleView | None:
 def _id(view: RuleView) -> str:
     first, last = view.episodes[0], view.episodes[-1]
     whole_range = len(view.episodes) > 1 or (first >= _ITEM_FOR_EACH_UP_TO and not view.replay)
-    return view.target.scope.id_prefix(view.target.task) + (
-        f"episodes-{first}-{last}" if whole_range else f"episode-{first}"
-    )
+    return view.target.id_prefix + (f"episodes-{first}-{last}" if whole_range else f"episode-{first}")
 
 
 def _gates(target: Target, settings: Settings, with_ini: bool) -> list[AddedItem]:
@@ -191,7 +206,7 @@ def _gates(target: Target, settings: Settings, with_ini: bool) -> list[AddedItem
         actions["require-success"] = lambda evaluation: evaluation.require_success(values["require_success"])
     if "fail_if_worse" in values:
         actions["fail-if-worse"] = lambda evaluation: evaluation.require_not_worse()
-    suffix = f"-{prefix[:-1]}" if (prefix := target.scope.id_prefix(target.task)) else ""
+    suffix = f"-{prefix[:-1]}" if (prefix := target.id_prefix) else ""
     return [AddedItem.of(target, name + suffix, action) for name, action in actions.items()]
 
 

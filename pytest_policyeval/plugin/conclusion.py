@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +12,12 @@ from ..evaluation.ledger import Ledger
 from ..recording.desk import Desk
 from ..records.errors import PolicyEvalError, blaming
 from ..records.plan import RunPlan
+from ..records.prices import Prices, read_prices
 from ..records.text import printable
 from ..reports.folder import PAGE, ResultsFolder
 from .controller import GATE, MISSED, REPLAY, UNTRUSTWORTHY
-from .options import is_dry_run
+from .options import Settings, is_dry_run, read_settings
+from .tools import score_run
 
 if TYPE_CHECKING:
     from ..evaluation.summary import Gate, RunSummary
@@ -29,6 +31,8 @@ class Conclusion:
     folder: str = ""
     replays: list[str] = field(default_factory=list)
     unfinished: list[str] = field(default_factory=list)
+    # What the EvalTools and the leaderboard say, each line with whether it is a failure.
+    scores: list[tuple[str, bool]] = field(default_factory=list)
 
     def show(self, terminal: Any) -> None:
         for text in self.replays:
@@ -39,18 +43,35 @@ class Conclusion:
                 terminal.write_line(printable(line), red=not line.startswith(" "))
             return
         if self.run is not None:
-            from ..reports.terminal import terminal_report
+            from ..reports.terminal import suite_report, terminal_report
 
             width = terminal.config.get_terminal_writer().fullwidth
-            for evaluation in self.run.evaluations:
-                terminal.write_sep("=", f"policyeval: {printable(evaluation.plan.name)}", bold=True)
-                for text, style in terminal_report(evaluation, width):
+            sections = [(each.name, terminal_report(each, width)) for each in self.run.evaluations]
+            for name, lines in sections + [(each.name, suite_report(each, width)) for each in self.run.suites]:
+                terminal.write_sep("=", f"policyeval: {printable(name)}", bold=True)
+                for text, style in lines:
                     terminal.write_line(text, **({style: True} if style else {}))
+            for text, failed in [("", False), *self.scores] if self.scores else ():
+                terminal.write_line(printable(text), red=failed)
             terminal.write_line(f"\nReport: {printable(os.path.join(self.folder, PAGE))}")
         if self.unfinished:
             terminal.write_line(
                 f"Skipped or stopped early, and not reported: {printable(', '.join(self.unfinished))}", yellow=True
             )
+
+
+def check_files(settings: Settings) -> None:
+    """Refuse before any episode what would be refused after them."""
+    _prices(settings)
+    if (leaderboard := settings.path("leaderboard")) is not None:
+        from ..reports.leaderboard import check_leaderboard
+
+        check_leaderboard(leaderboard)
+
+
+def _prices(settings: Settings) -> Prices:
+    path = settings.path("prices")
+    return {} if path is None else read_prices(path)
 
 
 def conclude(
@@ -96,34 +117,50 @@ def _report(
     folder: ResultsFolder,
 ) -> None:
     from ..evaluation.results import Result
-    from ..evaluation.summary import EvaluationSummary, RunSummary
+    from ..evaluation.summary import EvaluationSummary, RunSummary, SuiteSummary
     from ..reports.files import append_step_summary, write_reports
 
     plan = ledger.plan or RunPlan()
     conclusion.code, stopped_at_failure = _code_of_tests(session)
     gates = _gates(reports)
     gate_failed = any(gate.status == "failed" for _, gate in gates.values())
-    decided = {node_id for node_id, (_, gate) in gates.items() if gate.status != "skipped"}
+    decided = {key for key, (_, gate) in gates.items() if gate.status != "skipped"}
     if (undecided := sorted(plan.required_gates - decided)) and not (stopped_at_failure and gate_failed):
-        raise PolicyEvalError(f"the gate {undecided[0]} was asked for, but was skipped or never ran.")
-    evaluations = []
+        raise PolicyEvalError(
+            f"the gate {undecided[0][1]} of {undecided[0][0]} was asked for, but was skipped or never ran."
+        )
+    settings = read_settings(session.config)
+    prices = _prices(settings)
+
+    def gates_of(owner: str) -> "list[Gate]":
+        return [gate for (name, _), (_, gate) in sorted(gates.items()) if name == owner]
+
+    evaluations = {}
     for each in plan.evaluations:
         rows = {role: found for role in each.checkpoints if (found := ledger.rows(each, role)) is not None}
         if len(rows) < len(each.checkpoints):
             conclusion.unfinished.append(each.name)
             continue
-        own = [gate for _, (name, gate) in sorted(gates.items()) if name == each.name]
         results = {role: Result(found, each.rules) for role, found in rows.items()}
-        evaluations.append(
-            desk.completed(
-                EvaluationSummary(each, ledger.setups[each.name], results, own, surveys=ledger.surveys(each))
-            )
-        )
+        summary = EvaluationSummary(each, ledger.setups[each.name], results, gates_of(each.name))
+        measured = replace(summary, surveys=ledger.surveys(each), prices=prices, traced=bool(settings.get("traces")))
+        evaluations[each.name] = desk.completed(measured)
     if evaluations:
-        conclusion.run = RunSummary(evaluations, passed=conclusion.code == pytest.ExitCode.OK)
+        suites = [
+            SuiteSummary(name, [evaluations[member] for member in members], gates_of(name))
+            for name, members in plan.suites.items()
+            if set(members) <= set(evaluations)
+        ]
+        conclusion.run = RunSummary([*evaluations.values()], conclusion.code == pytest.ExitCode.OK, suites)
         with blaming("the reports could not be written"):
             write_reports(conclusion.run, folder, desk.files, session.config.invocation_params.dir)
-            append_step_summary(folder)
+        if conclusion.unfinished or stopped_at_failure:
+            conclusion.scores = (
+                [("The run is incomplete, so it was not scored.", True)] if settings.get("leaderboard") else []
+            )
+        else:
+            conclusion.scores = score_run(conclusion.run, folder.path, settings.path("leaderboard"))
+        append_step_summary(folder)
         relative = os.path.relpath(folder.path, session.config.invocation_params.dir)
         conclusion.folder = str(folder.path) if relative.startswith("..") else relative
     elif asked and not (conclusion.replays or stopped_at_failure):
@@ -146,16 +183,16 @@ def _code_of_tests(session: pytest.Session) -> tuple[int, bool]:
     raise PolicyEvalError("pytest stopped before the run was complete, for the reason that it prints.")
 
 
-def _gates(reports: Sequence[pytest.TestReport]) -> "dict[str, tuple[str, Gate]]":
-    """Node id -> (evaluation, gate). Where a gate ran more than once, as under --dist each, a failure stands."""
+def _gates(reports: Sequence[pytest.TestReport]) -> "dict[tuple[str, str], tuple[str, Gate]]":
+    """(evaluation, gate's name) -> (node id, gate). If one ran twice, as under --dist each, a failure stands."""
     from ..evaluation.summary import Gate
 
-    gates: dict[str, tuple[str, Gate]] = {}
+    gates: dict[tuple[str, str], tuple[str, Gate]] = {}
     for report in reports:
         if hasattr(report, GATE) and report.outcome in ("passed", "failed", "skipped"):
-            evaluation, name, status, message, rates = getattr(report, GATE)
-            if report.nodeid not in gates or gates[report.nodeid][1].status != "failed":
-                gates[report.nodeid] = (evaluation, Gate(name, status, message, tuple(rates)))
+            owner, name, status, message, rates = getattr(report, GATE)
+            if (owner, name) not in gates or gates[owner, name][1].status != "failed":
+                gates[owner, name] = (report.nodeid, Gate(name, status, message, tuple(rates)))
     return gates
 
 
@@ -164,8 +201,8 @@ def _gate_output(
 ) -> dict[str, str]:
     from ..reports.junit import gate_output
 
-    evaluations = {each.plan.name: each for each in run.evaluations} if run else {}
+    evaluations = {each.name: each for each in run.gated} if run else {}
     return {
         node_id: gate_output(gate, evaluations[name], folder.path, started_in) if name in evaluations else gate.message
-        for node_id, (name, gate) in _gates(reports).items()
+        for (name, _), (node_id, gate) in _gates(reports).items()
     }

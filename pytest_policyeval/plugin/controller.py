@@ -88,7 +88,10 @@ class Controller:
             plan = plans[message.evaluation]
             reply(self._ledger.error is None and self._desk.chore(plan, partial(self._ledger.rows, plan), message.take))
         elif isinstance(message, Finding):
-            self._desk.accept(message)
+            try:
+                self._desk.accept(message)
+            except OSError as error:
+                self._ledger.fail(f"the traces could not be stored in the temporary folder: {error.strerror}.")
         else:
             self._ledger.handle(worker, message, reply)
         if self._ledger.error is not None:
@@ -147,10 +150,13 @@ class Controller:
     def _start(self) -> None:
         if self._started or is_dry_run(self._config):
             return
+        from .conclusion import check_files
+
         self._started = True
         interrupt_on_sigterm(self._config)
         try:
             self._folder.prepare()
+            check_files(read_settings(self._config))
             if self._pytest_junit == self._folder.path.resolve() / "junit.xml":
                 raise PolicyEvalError("--junitxml names the results folder's own junit.xml. Choose another path.")
         except PolicyEvalError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
@@ -9,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ..records.errors import explain
+from ..records.verdict import VERDICT_FILE
 from . import arguments, hookspecs
 from .controller import Controller
 from .options import add_options, asks_for_evaluation
 
 if TYPE_CHECKING:
-    from ..evaluation.gates import Evaluation
+    from ..evaluation.gates import Evaluation, Suite
     from .items import Items
 
 _CONTROLLER = pytest.StashKey[Controller]()
@@ -43,7 +45,7 @@ def pytest_load_initial_conftests(
     if arguments.needs_restart(early_config):
         early_config.stash[_RESTART] = True
         arguments.disarm(early_config, parser, args)
-    if not asks_for_evaluation(early_config.known_args_namespace):
+    if not (asks_for_evaluation(early_config.known_args_namespace) or VERDICT_FILE in os.environ):
         return (yield)
     result = None
     try:
@@ -115,3 +117,9 @@ def episode(request: pytest.FixtureRequest) -> Any:
 def evaluation(request: pytest.FixtureRequest) -> Evaluation:
     """The results of the task in the `policyeval` marker, and the gates on them."""
     return _items(request.config).evaluation(request)
+
+
+@pytest.fixture
+def suite(request: pytest.FixtureRequest) -> Suite:
+    """The evaluations of the `policyeval` marker, pooled, with the same gates."""
+    return _items(request.config).suite(request)

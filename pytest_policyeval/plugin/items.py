@@ -14,18 +14,22 @@ from ..records.text import episode_list
 from .collection import AddedItem, Collection, RuleView, view_of
 from .controller import GATE, MISSED, REPLAY
 from .link import Link
+from .marker import Scope
 from .options import is_dry_run, read_settings
 from .planning import Planned
 from .worker import RunStopped, Worker
 
 if TYPE_CHECKING:
-    from ..evaluation.gates import Evaluation, Verdict
+    from ..evaluation.gates import Evaluation, Suite, Verdict
     from ..evaluation.results import Result
 
 _REQUEST = pytest.StashKey[pytest.FixtureRequest]()
 _VERDICTS: "pytest.StashKey[list[Verdict]]" = pytest.StashKey()
 # Attributes for the item's report, which carries them to the controller.
 _NOTES = pytest.StashKey[dict[str, Any]]()
+_ONLY_IN_GATES = (
+    "must be an argument of a test that is not a rule, in a module or class marked pytest.mark.policyeval(task=...)."
+)
 
 
 class Items:
@@ -84,15 +88,30 @@ class Items:
 
     def evaluation(self, request: pytest.FixtureRequest) -> "Evaluation":
         from ..evaluation.gates import Evaluation
-        from ..evaluation.results import Result
 
         target = self._collection.target_of(request.node)
         if target is None or view_of(request.node):
-            raise PolicyEvalError(
-                "evaluation must be an argument of a test that is not a rule, in a module or class marked "
-                "pytest.mark.policyeval(task=...)."
-            )
-        siblings = {each.plan.name: each for each in self._collection.reported if each.target.scope is target.scope}
+            raise PolicyEvalError(f"evaluation {_ONLY_IN_GATES}")
+        plan, (siblings, results, verdicts) = (
+            self._collection.planned[target].plan,
+            self._for_gate(request, target.scope),
+        )
+        return Evaluation(plan.name, [plan], results, verdicts, siblings)
+
+    def suite(self, request: pytest.FixtureRequest) -> "Suite":
+        from ..evaluation.gates import Suite
+
+        if (scope := self._collection.suite_of(request.node)) is None:
+            raise PolicyEvalError(f"suite {_ONLY_IN_GATES}")
+        return Suite(self._collection.suites[scope], *self._for_gate(request, scope))
+
+    def _for_gate(
+        self, request: pytest.FixtureRequest, scope: Scope
+    ) -> "tuple[list[EvaluationPlan], Callable[[EvaluationPlan, str], Result], list[Verdict]]":
+        """The marker's evaluations, the source of their results, and where the test's verdicts go."""
+        from ..evaluation.results import Result
+
+        siblings = {each.plan.name: each for each in self._collection.reported if each.target.scope is scope}
 
         def results(plan: EvaluationPlan, role: str) -> Result:
             if (plan.name, role) not in self._results:
@@ -101,9 +120,7 @@ class Items:
             return self._results[plan.name, role]
 
         request.node.stash[_REQUEST] = request
-        verdicts: list[Verdict] = []
-        request.node.stash[_VERDICTS] = verdicts
-        return Evaluation(self._collection.planned[target].plan, results, verdicts, [s.plan for s in siblings.values()])
+        return [each.plan for each in siblings.values()], results, request.node.stash.setdefault(_VERDICTS, [])
 
     @property
     def _working(self) -> Worker:
@@ -142,7 +159,7 @@ class Items:
         if outcome.problem:
             raise AssertionError(f"episode {episode.number} had a simulation problem: {outcome.problem}")
         rule = next(rule for rule in view.target.scope.rules if rule.name == view.rule)
-        refuse_returned(item.obj(episode=episode, **{name: item.funcargs[name] for name in rule.fixtures}))
+        refuse_returned(rule.function()(episode=episode, **{name: item.funcargs[name] for name in rule.fixtures}))
         if missed := [check for check in episode._checks if check.where]:
             names = ", ".join(f"{check.name!r}" + (f" ({check.note})" if check.note else "") for check in missed)
             # The traceback ends in the rule, at the check, so that --pdb stops among the rule's variables.
@@ -162,7 +179,7 @@ class Items:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        target = self._collection.target_of(item)
+        owner = self._owner_of(item)
         error = call.excinfo.value if call.excinfo else None
         view = view_of(item)
         if call.when == "call":
@@ -170,26 +187,36 @@ class Items:
         if isinstance(error, RunStopped):
             report.outcome, report.longrepr = "skipped", (str(item.path), 1, "Skipped: the evaluation was stopped")
             item.session.shouldfail = "policyeval stopped the run"
-        elif isinstance(error, PolicyEvalError) and (target or call.when == "setup"):
+        elif isinstance(error, PolicyEvalError) and (owner or call.when == "setup"):
             self._stop(item, error)
             if not (view and view.replay):
                 # The summary gives the whole message, with the user's frames.
                 report.outcome, report.longrepr = "failed", str(error).partition("\n")[0]
         elif view and error and call.when == "call" and not isinstance(error, AssertionError):
             self._stop(item, explain(error, f"the rule {view.rule} broke on episode {view.episodes[0]}"))
-        elif target in self._collection.planned and not view and (call.when == "call" or not report.passed):
-            assert target is not None
+        elif owner and not view and (call.when == "call" or not report.passed):
             if isinstance(error, GateFailed) and (crash := getattr(report.longrepr, "reprcrash", None)):
                 crash.message = str(error)
             if isinstance(item, AddedItem) and isinstance(error, GateFailed):
                 # An xfail mark on the module must not excuse a gate that a flag asked for.
                 report.outcome, report.longrepr = "failed", str(error)
                 vars(report).pop("wasxfail", None)
-            name = item.nodeid.removeprefix(f"{target.scope.node.nodeid}::")
-            plan = self._collection.planned[target].plan
+            chain = item.listchain()
+            name = "::".join(node.name for node in chain[chain.index(owner[0].node) + 1 :])
             rates = [verdict.rate for verdict in item.stash.get(_VERDICTS, []) if verdict.rate is not None]
-            setattr(report, GATE, [plan.name, name, report.outcome, _gate_message(item, report, error), rates])
+            setattr(report, GATE, [owner[1], name, report.outcome, _gate_message(item, report, error), rates])
+        if call.when == "teardown" and _VERDICTS in item.stash:
+            # A plugin may run the item again.
+            del item.stash[_VERDICTS]
         return report
+
+    def _owner_of(self, item: pytest.Item) -> tuple[Scope, str] | None:
+        """The marker of a rule's or gate's item, and the name of its evaluation or suite."""
+        collection = self._collection
+        if (target := collection.target_of(item)) is not None and target in collection.planned:
+            return target.scope, collection.planned[target].plan.name
+        scope = collection.suite_of(item)
+        return (scope, collection.suites[scope]) if scope is not None and scope in collection.suites else None
 
     def _stop(self, item: pytest.Item, error: PolicyEvalError) -> None:
         self._link.send(Fail(str(error)))

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import types
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +11,13 @@ import pytest
 
 from ..records.errors import PolicyEvalError, choices
 from ..records.limits import MAX_BATCH, MAX_EPISODES, whole_number
+from ..records.plan import evaluation_name
 from ..tasks.opening import as_task
 from ..tasks.simulation import Task
+from .options import Settings
 
 MARKER, RULE_MARKER = "policyeval", "success_rule"
-_KEYWORDS = ("task", "episodes", "batch", "policy", "compare", "load")
+_KEYWORDS = ("task", "episodes", "batch", "splits", "policy", "compare", "load", "tools")
 _REFUSED_ON_RULES = ("parametrize", "skip", "skipif", "xfail", "usefixtures")
 
 Owner = pytest.Module | pytest.Class
@@ -58,6 +61,8 @@ class Scope:
     keywords: Mapping[str, Any]
     tasks: Mapping[str, Task | _FromFixture]
     rules: tuple[RuleDefinition, ...]
+    # Those that this run evaluates.
+    splits: tuple[str | None, ...]
 
     @property
     def fixtures(self) -> set[str]:
@@ -65,9 +70,10 @@ class Scope:
         tasks = {task.name for task in self.tasks.values() if isinstance(task, _FromFixture)}
         return tasks.union(*(rule.fixtures for rule in self.rules))
 
-    def id_prefix(self, task: str) -> str:
-        """What tells a task's items from its siblings'."""
-        return f"{_id_text(task)}-" if len(self.tasks) > 1 else ""
+    def id_prefix(self, task: str, split: str | None) -> str:
+        """What tells an evaluation's items from its siblings'."""
+        several = len(self.tasks) > 1 or max(len(self.splits), len(self.keywords.get("splits") or ())) > 1
+        return f"{_id_text(evaluation_name(task, split))}-" if several else ""
 
 
 def owner_of(node: pytest.Item) -> Owner | None:
@@ -78,7 +84,7 @@ def owner_of(node: pytest.Item) -> Owner | None:
     return next((owner for owner in owners if _marks(owner)), None)
 
 
-def read_scope(node: Owner) -> Scope:
+def read_scope(node: Owner, settings: Settings) -> Scope:
     # A class's marks come in the order of its bases, the most derived last.
     mark = _marks(node)[-1]
     try:
@@ -93,7 +99,12 @@ def read_scope(node: Owner) -> Scope:
                 whole_number(mark.kwargs[key], key, 1, limit)
         if not (mark.kwargs.get("load") is None or callable(mark.kwargs["load"])):
             raise PolicyEvalError(f"load must be a function of a CheckpointFile, not {mark.kwargs['load']!r}.")
-        scope = Scope(node, mark.kwargs, _tasks(mark.kwargs.get("task")), tuple(_rules(node, node.obj, ())))
+        tasks = _tasks(mark.kwargs.get("task"))
+        splits = _splits(tasks, mark.kwargs.get("splits"), settings)
+        scope = Scope(node, mark.kwargs, tasks, tuple(_rules(node, node.obj, ())), splits)
+        names = [evaluation_name(task, split) for task in tasks for split in splits]
+        if len(set(map(_id_text, names))) < len(names):
+            raise PolicyEvalError(f"the names {choices(names)} must differ in their letters or digits.")
         for key in ("policy", "compare"):
             if isinstance(given := mark.kwargs.get(key), Mapping) and set(given) != set(scope.tasks):
                 raise PolicyEvalError(f"{key} is for {choices(given)}, but the tasks are {choices(scope.tasks)}.")
@@ -113,9 +124,17 @@ def _tasks(declared: object) -> dict[str, Task | _FromFixture]:
         tasks = {only.name: only}
     if not all(isinstance(name, str) and name for name in tasks):
         raise PolicyEvalError(f"a task's name must be text, not one of {choices(tasks)}.")
-    if len(set(map(_id_text, tasks))) < len(tasks):
-        raise PolicyEvalError(f"the task names {choices(tasks)} must differ in their ASCII letters or digits.")
     return tasks
+
+
+def _splits(tasks: Mapping[str, Task | _FromFixture], declared: Any, settings: Settings) -> tuple[str | None, ...]:
+    if declared is not None and not (isinstance(declared, list | tuple) and all(isinstance(s, str) for s in declared)):
+        raise PolicyEvalError(f'splits must be a list of names, as in splits=["nominal"], not {declared!r}.')
+    splits = tuple(settings.get("split", declared or None) or ())
+    for name, task in tasks.items():
+        if isinstance(task, Task) and (unknown := [split for split in splits if split not in task.splits]):
+            raise PolicyEvalError(f"the task {name} has no split {unknown[0]!r}. It has: {choices(task.splits)}.")
+    return splits or (None,)
 
 
 def _id_text(name: str) -> str:
@@ -127,18 +146,57 @@ def _rules(node: Owner, holder: Any, path: tuple[str, ...]) -> Iterator[RuleDefi
     """Read off the module or class itself, so that selecting tests cannot change what success means."""
     if any(mark.name == RULE_MARKER for mark in _own_marks(holder)):
         raise PolicyEvalError("the success_rule marker goes on each rule's function, not on a module or class.")
-    spaces = [vars(cls) for cls in reversed(holder.__mro__)] if isinstance(holder, type) else [vars(holder)]
-    for name, raw in {name: value for space in spaces for name, value in space.items()}.items():
+    members = _members(holder)
+    classes = {name: value for name, value in members.items() if inspect.isclass(value)}
+    collected = [cls for name, cls in classes.items() if node.istestclass(cls, name) and getattr(cls, "__test__", True)]
+    for name, raw in members.items():
         value = raw.__func__ if isinstance(raw, staticmethod | classmethod) else raw
-        if inspect.isclass(value):
-            marked = any(mark.name == MARKER for cls in value.__mro__ for mark in _own_marks(cls))
-            if not marked and node.istestclass(value, name) and getattr(value, "__test__", True):
+        if name in classes and value in collected:
+            if not any(mark.name == MARKER for cls in value.__mro__ for mark in _own_marks(cls)):
                 yield from _rules(node, value, (*path, name))
-        elif inspect.isfunction(value) and any(
-            mark.name == RULE_MARKER for mark in _own_marks(value) + _own_marks(raw)
-        ):
+        elif name in classes:
+            inherited = any(value in cls.__mro__ for cls in (*collected, holder) if isinstance(cls, type))
+            if not inherited and any(map(_is_rule, _members(value).values())):
+                raise PolicyEvalError(
+                    f"the class {name} holds rules, but is not collected as tests. Rename it Test{name}."
+                )
+        elif inspect.isfunction(value) and _is_rule(raw):
             bound = isinstance(holder, type) and not isinstance(raw, staticmethod)
+            if bound and (setups := [each for each, member in members.items() if _sets_up_self(each, member)]):
+                raise PolicyEvalError(
+                    f"{setups[0]} prepares self for each test, but the rule {name} is judged outside any test and "
+                    "would not see it. Use a class attribute, or a module-scoped fixture."
+                )
             yield RuleDefinition((*path, name), holder, _fixtures_of(node, name, value, bound))
+        elif callable(value) and node.istestfunction(value, name) and _judges_unmarked(value, members):
+            raise PolicyEvalError(
+                f"{name} takes episode but is not a rule, so it would not count. Mark this test with "
+                "@pytest.mark.success_rule, and let any decorator on it use functools.wraps."
+            )
+
+
+def _members(holder: Any) -> dict[str, Any]:
+    spaces = [vars(cls) for cls in reversed(holder.__mro__)] if isinstance(holder, type) else [vars(holder)]
+    return {name: value for space in spaces for name, value in space.items()}
+
+
+def _is_rule(member: Any) -> bool:
+    if not isinstance(member, types.FunctionType | staticmethod | classmethod):
+        return False
+    return any(mark.name == RULE_MARKER for mark in _own_marks(member) + _own_marks(getattr(member, "__func__", None)))
+
+
+def _judges_unmarked(function: Any, members: Mapping[str, Any]) -> bool:
+    """Also where a decorator has hidden both the mark and the signature."""
+    own = "episode" in members or any(mark.name == "parametrize" for mark in _own_marks(function))
+    hidden = inspect.getclosurevars(function).nonlocals.values() if inspect.isfunction(function) else ()
+    return any(map(_is_rule, hidden)) or (not own and "episode" in inspect.signature(function).parameters)
+
+
+def _sets_up_self(name: str, member: Any) -> bool:
+    # Where pytest 8.4 and later, and earlier versions, keep a fixture's settings.
+    fixture: Any = getattr(member, "_fixture_function_marker", None) or getattr(member, "_pytestfixturefunction", None)
+    return name == "setup_method" or (fixture is not None and fixture.autouse and fixture.scope == "function")
 
 
 def _fixtures_of(node: Owner, name: str, function: Any, bound: bool) -> tuple[str, ...]:

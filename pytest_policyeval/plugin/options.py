@@ -48,6 +48,10 @@ def _text(text: str, name: str) -> str:
     return text
 
 
+def _names(text: str, name: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(part.strip() for part in text.split(",")))
+
+
 class Option(NamedTuple):
     flag: str
     metavar: str
@@ -75,10 +79,16 @@ OPTIONS = {
     ),
     "timeout": Option("--policy-timeout", "SECONDS", _seconds, None, "stop the run if one batch takes longer"),
     "record": Option("--policy-record", "N", _whole(0, MAX_RECORDED), 10, "episodes to record in each evaluation"),
+    "split": Option("--policy-split", "NAMES", _names, None, "the splits to evaluate, separated by commas"),
+    "prices": Option("--policy-prices", "FILE", _text, None, "a JSON table of what tokens cost"),
+    "leaderboard": Option("--policy-leaderboard", "FILE", _text, None, "append the run's score to this JSON file"),
     "device": Option("--policy-device", "DEVICE", _text, None, "the policy's torch device (default: cuda if present)"),
     "actions": Option("--policy-actions", "MODE", action_mode, "deterministic", "deterministic or sampled"),
 }
-_FAIL_IF_WORSE = "gate every evaluation on not being clearly worse than the baseline"
+_SWITCHES = {
+    "fail_if_worse": ("--fail-if-worse", "gate every evaluation on not being clearly worse than the baseline"),
+    "traces": ("--policy-traces", "write each episode's physics.jsonl and result.json"),
+}
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -88,8 +98,9 @@ def add_options(parser: pytest.Parser) -> None:
         # Values are checked later, and may be missing here: argparse's own refusals exit with 4.
         group.addoption(option.flag, dest=f"policyeval_{key}", metavar=option.metavar, nargs="?", const="", help=text)
         parser.addini(f"policyeval_{key}", f"default for {option.flag}")
-    group.addoption("--fail-if-worse", dest="policyeval_fail_if_worse", action="store_true", help=_FAIL_IF_WORSE)
-    parser.addini("policyeval_fail_if_worse", "default for --fail-if-worse", type="bool", default=False)
+    for key, (flag, text) in _SWITCHES.items():
+        group.addoption(flag, dest=f"policyeval_{key}", action="store_true", help=text)
+        parser.addini(f"policyeval_{key}", f"default for {flag}", type="bool", default=False)
     group.addoption(
         "--policy-trust", dest="policyeval_trust", action="store_true", help="let a checkpoint's pickled code run"
     )
@@ -114,10 +125,13 @@ class Settings:
         values = (self.flags.get(key), marker, self.ini.get(key), default)
         return next((value for value in values if value is not None), None)
 
+    def path(self, key: str) -> Path | None:
+        base = self.ini_base if key in self.ini and key not in self.flags else self.flag_base
+        return None if self.get(key) is None else base / Path(self.get(key)).expanduser()
+
     @property
     def out(self) -> Path:
-        base = self.ini_base if "out" in self.ini and "out" not in self.flags else self.flag_base
-        return base / Path(self.get("out")).expanduser()
+        return self.path("out") or self.flag_base
 
 
 def read_settings(config: pytest.Config, keys: tuple[str, ...] = tuple(OPTIONS)) -> Settings:
@@ -131,9 +145,8 @@ def read_settings(config: pytest.Config, keys: tuple[str, ...] = tuple(OPTIONS))
             flags[key] = option.parse(text, option.flag)
         if text := _ini(config, name):
             ini[key] = option.parse(text, name)
-    flags |= {key: True for key in ("fail_if_worse", "trust") if config.getoption(f"policyeval_{key}")}
-    if _ini(config, "policyeval_fail_if_worse"):
-        ini["fail_if_worse"] = True
+    flags |= {key: True for key in (*_SWITCHES, "trust") if config.getoption(f"policyeval_{key}")}
+    ini |= {key: True for key in _SWITCHES if _ini(config, f"policyeval_{key}")}
     return Settings(
         flags, ini, config.invocation_params.dir, config.inipath.parent if config.inipath else config.rootpath
     )

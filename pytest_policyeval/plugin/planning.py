@@ -12,9 +12,10 @@ import pytest
 from ..policies.checkpoint import typed_options
 from ..policies.sources import Source, locate
 from ..records.errors import PolicyEvalError
-from ..records.plan import BASELINE, POLICY, EvaluationPlan, Replay
+from ..records.plan import BASELINE, POLICY, EvaluationPlan, Replay, evaluation_name
 from .marker import Scope
 from .options import OPTIONS, Settings
+from .tools import describe_tools
 
 _ROLES = {POLICY: "policy", BASELINE: "compare"}
 # The flags that change an episode.
@@ -23,10 +24,19 @@ _REPLAYED = ("episodes", "batch", "seed", "actions", "device")
 
 @dataclass(frozen=True)
 class Target:
-    """One task of one marker."""
+    """One task of one marker, in one split."""
 
     scope: Scope
     task: str
+    split: str | None
+
+    @property
+    def id_prefix(self) -> str:
+        return self.scope.id_prefix(self.task, self.split)
+
+
+def targets_of(scope: Scope) -> list[Target]:
+    return [Target(scope, task, split) for task in scope.tasks for split in scope.splits]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,12 +51,37 @@ def evaluation_names(scopes: Iterable[Scope]) -> dict[Target, str]:
 
     Where two markers have a task of one name, each gets its module's or class's name in front.
     """
-    targets = [Target(scope, task) for scope in sorted(scopes, key=lambda s: s.node.nodeid) for task in scope.tasks]
-    names = {target: target.task for target in targets}
-    for qualifier in (lambda node: node.name.removesuffix(".py"), lambda node: node.nodeid):
+    targets = [target for scope in sorted(scopes, key=_long_name) for target in targets_of(scope)]
+    plain = {target: evaluation_name(target.task, target.split) for target in targets}
+    names = dict(plain)
+    for qualifier in (_short_name, _long_name):
         taken = Counter(names.values())
-        names |= {t: f"{qualifier(t.scope.node)}.{t.task}" for t in targets if taken[names[t]] > 1}  # type: ignore[no-untyped-call]
+        names |= {t: f"{qualifier(t.scope)}.{plain[t]}" for t in targets if taken[names[t]] > 1}
+    if twice := [name for name, count in Counter(names.values()).items() if count > 1]:
+        raise PolicyEvalError(f"two evaluations are both named {twice[0]}. Collect each file once, or rename a task.")
     return names
+
+
+def suite_names(scopes: Iterable[Scope]) -> dict[Scope, str]:
+    """A suite is named for its module or class, and for its splits where they are not those of the marker."""
+    ordered = sorted(scopes, key=_long_name)
+    taken = Counter(map(_short_name, ordered))
+    names = {}
+    for scope in ordered:
+        names[scope] = (_long_name if taken[_short_name(scope)] > 1 else _short_name)(scope) + " suite"
+        if set(scope.splits) != set(scope.keywords.get("splits") or [None]):
+            names[scope] += f" (only {', '.join(map(str, scope.splits))})"
+    return names
+
+
+def _short_name(scope: Scope) -> str:
+    return scope.node.name.removesuffix(".py")
+
+
+def _long_name(scope: Scope) -> str:
+    """From the path, because node ids are not unique for files outside pytest's rootdir."""
+    file = Path(os.path.relpath(scope.node.path, scope.node.config.invocation_params.dir)).as_posix()
+    return "::".join([file, *(node.name for node in scope.node.listchain() if isinstance(node, pytest.Class))])
 
 
 def reference(target: Target, role: str, settings: Settings) -> tuple[Any, Path] | None:
@@ -78,6 +113,8 @@ def plan_evaluation(
         rules=tuple(rule.name for rule in scope.rules),
         checkpoints={role: source.plan for role, source in sources.items()},
         actions=settings.get("actions"),
+        split=target.split,
+        tools=describe_tools(scope.keywords.get("tools"), scope.node.path),
         replay=_replay(target, settings, sources[POLICY]) if scope.rules else None,
     )
     return Planned(target, plan, sources)
@@ -85,12 +122,9 @@ def plan_evaluation(
 
 def _replay(target: Target, settings: Settings, source: Source) -> Replay:
     scope, config = target.scope, target.scope.node.config
-    file = os.path.relpath(scope.node.path, settings.flag_base)
-    owner = [file if file[0] not in "-@" else f"./{file}"]
-    owner += [node.name for node in scope.node.listchain() if isinstance(node, pytest.Class)]
-    node_ids = {
-        rule.name: "::".join([*owner, *rule.path]) + f"[{scope.id_prefix(target.task)}episode-" for rule in scope.rules
-    }
+    owner = _long_name(scope)
+    owner = f"./{owner}" if owner[0] in "-@" else owner
+    node_ids = {rule.name: "::".join([owner, *rule.path]) + f"[{target.id_prefix}episode-" for rule in scope.rules}
     flags = []
     if "policy" in settings.flags:
         flags.append(f"--policy={source.typed}")
@@ -102,8 +136,9 @@ def _replay(target: Target, settings: Settings, source: Source) -> Replay:
         # By the time of the replay, training may have saved a later one.
         flags.append(f"--policy={os.path.relpath(source.path, settings.flag_base)}{typed_options(source.checkpoint)}")
     flags += [f"{OPTIONS[key].flag}={settings.flags[key]}" for key in _REPLAYED if key in settings.flags]
+    flags += [f"--policy-split={','.join(settings.flags['split'])}"] if "split" in settings.flags else []
     flags += ["--policy-trust"] if settings.get("trust") else []
     flags += [f"--config-file={config.option.inifilename}"] if config.option.inifilename else []
     flags += [f"--override-ini={text}" for text in config.option.override_ini or () if "=" in text]
     baseline = (f"--compare={settings.flags['compare']}",) if "compare" in settings.flags else ()
-    return Replay(node_ids, tuple(flags), "::".join(owner), baseline)
+    return Replay(node_ids, tuple(flags), owner, baseline)

@@ -96,8 +96,14 @@ class Worker:
             with self._guarded(f"loading {name} and its checkpoints"):
                 runner = self._runner(planned, fixtures)
             with self._guarded(f"the batch of episodes {numbers[0]} to {numbers[-1]} of {name}"):
-                rows, survey = runner.run(shard, self._heartbeat(shard))
+                traced = partial(self._send_traces, shard, runner) if self._settings.get("traces") else None
+                rows, survey = runner.run(shard, self._heartbeat(shard), traced)
                 self._link.send(Deliver(shard, pack_rows(rows), survey))
+
+    def _send_traces(self, shard: Shard, runner: "Runner", episodes: "list[Episode]", rows: list[Row]) -> None:
+        from ..recording.traces import traces_of
+
+        self._link.send(traces_of(shard, episodes, rows, runner.setup.task.dt))
 
     @contextmanager
     def _guarded(self, timed: str | None) -> Iterator[None]:

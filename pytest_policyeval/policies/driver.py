@@ -1,6 +1,8 @@
 """Calling any policy in one way: numpy observations in, checked numpy actions out."""
 
+import functools
 import inspect
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -15,6 +17,7 @@ from ..tasks.simulation import Task
 from ..tasks.trees import Array, Mask, Tree, map_leaves, take
 from .per_episode import PerEpisode, RowPolicy, gather
 from .torch_policy import device_of, evaluating, modules_in, to_numpy, to_torch
+from .usage import Usage, read_usage
 
 _CANNOT_SAMPLE = (
     "it has no way to sample, so --policy-actions=sampled would report deterministic actions as sampled. "
@@ -31,6 +34,9 @@ class _Caller:
                 f"a policy is a callable from observations to actions, not a {type(policy).__name__}."
             )
         self._policy = policy
+        # The object behind a bound method or a partial, which has the reset() and the usage().
+        inner = policy.func if isinstance(policy, functools.partial) else policy
+        self._owner = getattr(inner, "__self__", inner)
         self._sampled = sampled
         self._device = device_of(policy) if isinstance(policy, torch.nn.Module) else None
         function = policy if self._device is None else policy.forward
@@ -38,9 +44,22 @@ class _Caller:
 
     def reset(self, seeds: Any) -> None:
         self._seeds, self._fresh, self._needs_gradients = seeds, True, False
-        reset = getattr(getattr(self._policy, "__self__", self._policy), "reset", None)
-        if reset is None:
-            return
+        reset = getattr(self._owner, "reset", None)
+        if reset is not None:
+            self._reset(reset, seeds)
+        self._used_before = self._used()
+
+    def usage(self) -> Usage:
+        """Since the reset. The policy's own `usage()` gives running totals."""
+        used = self._used()
+        used.subtract({key: min(amount, used[key]) for key, amount in self._used_before.items() if key in used})
+        return used
+
+    def _used(self) -> Usage:
+        report = getattr(self._owner, "usage", None)
+        return read_usage(report()) if callable(report) else Usage()
+
+    def _reset(self, reset: Callable[..., object], seeds: Any) -> None:
         first = next(iter(_parameters(reset).values()), None)
         # An optional parameter of another name, such as rsl_rl's dones, means something else.
         if first is None or first.kind in (first.VAR_POSITIONAL, first.VAR_KEYWORD):
@@ -89,6 +108,9 @@ class _Batched(RowPolicy):
     def act_on(self, observation: Tree, live: Mask) -> Tree:
         return self._caller(observation)
 
+    def usage(self) -> Usage:
+        return self._caller.usage()
+
 
 class _OneForEach(RowPolicy):
     samples = True
@@ -102,6 +124,12 @@ class _OneForEach(RowPolicy):
 
     def act_on(self, observation: Tree, live: Mask) -> Tree:
         return gather(live, lambda row: self._caller(row)(map_leaves(_as_array, take(observation, row))))
+
+    def usage(self) -> Usage:
+        total = Usage()
+        for caller in self._callers.values():
+            total.update(caller.usage())
+        return total
 
     def _caller(self, row: int) -> _Caller:
         if row not in self._callers:
@@ -137,16 +165,31 @@ class Driver:
 
     def reset(self, seeds: Sequence[int]) -> None:
         self._queue.clear()
+        #: Seconds for each call of the policy in this batch.
+        self.latencies: list[float] = []
         self._policy.reset(seeds)
 
     def act(self, observation: Tree, live: Mask) -> Tree:
         if self._chunk is None:
-            return self._space.accept(self._policy.act_on(observation, live), live)
+            return self._space.accept(self._timed(observation, live), live)
         if not self._queue:
             # All rows start together and none restarts, so one queue serves the batch.
-            answer = map_leaves(self._whole_chunk, self._policy.act_on(observation, live))
+            answer = map_leaves(self._whole_chunk, self._timed(observation, live))
             self._queue.extend(map_leaves(lambda leaf, k=k: leaf[:, k], answer) for k in range(self._chunk))
         return self._space.accept(self._queue.popleft(), live)
+
+    def _timed(self, observation: Tree, live: Mask) -> Tree:
+        started = time.perf_counter()
+        answer = self._policy.act_on(observation, live)
+        self.latencies.append(time.perf_counter() - started)
+        return answer
+
+    @property
+    def clipped(self) -> Mask | None:
+        return self._policy.clipped
+
+    def usage(self) -> Usage:
+        return self._policy.usage()
 
     def close(self) -> None:
         self._policy.close()

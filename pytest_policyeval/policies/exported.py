@@ -18,6 +18,7 @@ class Exported(RowPolicy):
     def __init__(self, module: Any, device: str) -> None:
         self._saved = module
         self._device = device
+        self.samples = _takes_mode(module)
         self._row_by_row: bool | None = None
         self._seeds: Sequence[int] = ()
         self._copies: dict[int | None, Any] = {}
@@ -33,8 +34,13 @@ class Exported(RowPolicy):
                 with seeded_globals(0):
                     self._row_by_row = self._needs_single_rows(tensors, len(live))
             if not self._row_by_row:
-                return to_numpy(self._copy(None)(tensors))
-            return gather(live, lambda row: take(to_numpy(self._copy(row)(take(tensors, slice(row, row + 1)))), 0))
+                return to_numpy(self._call(self._copy(None), tensors))
+            return gather(
+                live, lambda row: take(to_numpy(self._call(self._copy(row), take(tensors, slice(row, row + 1)))), 0)
+            )
+
+    def _call(self, module: Any, tensors: Tree) -> Any:
+        return module(tensors, deterministic=self.deterministic) if self.samples else module(tensors)
 
     def _copy(self, row: int | None) -> Any:
         if row not in self._copies:
@@ -53,22 +59,47 @@ class Exported(RowPolicy):
     def _needs_single_rows(self, tensors: Tree, width: int) -> bool:
         first = take(tensors, slice(0, 1))
         module = self._fresh()
-        before = [buffer.clone() for buffer in module.buffers()]
+        before = _state(module)
         try:
-            single = module(map_leaves(copy.copy, first))
+            single = self._call(module, map_leaves(copy.deepcopy, first))
         except (RuntimeError, AssertionError, torch.jit.Error):
             # Fixed at another width, or wrong for this task. The call on the whole batch tells which.
             return False
-        if not all(map(torch.equal, before, module.buffers())):
+        if _state(module) != before:
             return True
         try:
-            whole = self._fresh()(tensors)
+            whole = self._call(self._fresh(), map_leaves(copy.deepcopy, tensors))
         except (RuntimeError, AssertionError, torch.jit.Error):
             return True
         # A trace may have baked in view(1, -1) or the like.
         return [leaf.shape[:1] for leaf in leaves(single)] == [(1,)] * len(leaves(single)) and any(
             leaf.shape[:1] != (width,) for leaf in leaves(whole)
         )
+
+
+def _takes_mode(module: Any) -> bool:
+    scripted = isinstance(module, torch.jit.ScriptModule)
+    return scripted and any(argument.name == "deterministic" for argument in module.forward.schema.arguments)
+
+
+def _state(module: Any) -> list[Any]:
+    """Whatever a call could change: buffers, and in TorchScript, plain attributes too."""
+
+    def frozen(value: Any) -> Any:
+        if torch.is_tensor(value):
+            return value.shape, value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+        if isinstance(value, list | tuple | dict):
+            return [frozen(inner) for inner in (value.items() if isinstance(value, dict) else value)]
+        return value if isinstance(value, int | float | str | None) else type(value)
+
+    values = list(module.buffers())
+    scripted: list[Any] = list(module.modules()) if isinstance(module, torch.jit.ScriptModule) else []
+    for part in scripted:
+        described: Any = torch._C.ConcreteModuleType.from_jit_type(part._c._type())
+        values += [
+            getattr(part, name) for name, (_, is_parameter) in described.get_attributes().items() if not is_parameter
+        ]
+    return list(map(frozen, values))
 
 
 def _reset_methods(module: Any) -> list[str]:

@@ -1,7 +1,6 @@
 """From a located reference to a policy that is ready to run."""
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,13 +12,14 @@ from ..tasks.simulation import Simulation, Task
 from .checkpoint_file import CheckpointFile, DescribesItself, LoadSettings
 from .controls import Noop, Random
 from .driver import Driver
+from .load_checks import notice_what_load_left_out
 from .loaders import loader_for
 from .sb3_policy import from_live_model
 from .server import ServerPolicy
 from .sources import BUILT_IN, Source, import_attribute, path_sha256
 from .stamps import stamp_notices
 from .tensor_files import is_safetensors, is_torch_save
-from .torch_policy import choose_device, device_of
+from .torch_policy import choose_device, device_of, modules_in
 
 Load = Callable[[CheckpointFile], Any]
 
@@ -79,7 +79,7 @@ def _from_file(file: CheckpointFile, load: Load | None, settings: LoadSettings) 
         raise PolicyEvalError("it changed during the run. Evaluate a copy that the trainer does not overwrite.")
     if isinstance(policy, torch.nn.Module):
         policy.to(file.device)
-        _notice_unloaded_parameters(file, policy)
+    notice_what_load_left_out(file, modules_in(policy))
     notices = (*stamp_notices(file._source, file._simulation), *file._notices)
     return policy, PolicySetup(kind, file.device, file._files, notices)
 
@@ -94,7 +94,6 @@ def _load(file: CheckpointFile, load: Load | None, settings: LoadSettings) -> tu
         else:
             if policy is None or isinstance(policy, tuple):
                 raise PolicyEvalError(f"load must return the policy, but it returned {policy!r}.")
-            _notice_unread_normalisers(file)
             return policy, f"loaded by {getattr(load, '__name__', 'a function')}()"
     for plugin in settings.plugins:
         if (policy := plugin(file)) is not None:
@@ -124,29 +123,3 @@ def _refuse_placeholder(file: CheckpointFile) -> None:
         raise PolicyEvalError("the file is empty. Save or copy it again.")
     if file._head.startswith(b"version https://git-lfs"):
         raise PolicyEvalError("the file is a Git LFS pointer, not the checkpoint. Run git lfs pull.")
-
-
-def _notice_unloaded_parameters(file: CheckpointFile, policy: torch.nn.Module) -> None:
-    """`load_state_dict(strict=False)` leaves random weights in place without a word."""
-
-    def sample(tensor: torch.Tensor) -> bytes:
-        return tensor.detach().flatten()[:32].to(torch.bfloat16).float().cpu().numpy().tobytes()
-
-    if not file._handed_out:
-        return
-    saved = {sample(value) for value in file._handed_out.values() if torch.is_tensor(value) and not value.is_quantized}
-    strangers = [name for name, value in policy.named_parameters() if sample(value) not in saved]
-    if strangers:
-        shown = ", ".join(strangers[:4]) + (f" and {len(strangers) - 4} more" if len(strangers) > 4 else "")
-        file._notice("parameters not loaded", f"load returned a policy whose {shown} did not come from the file.")
-
-
-def _notice_unread_normalisers(file: CheckpointFile) -> None:
-    """Some trainers keep the observation statistics under a key of their own, beside the model."""
-    if not (file._handed_out and isinstance(file._contents, Mapping)):
-        return
-    for key, value in file._contents.items():
-        wanted = re.search("(?<!privileged_)(?<!critic_)obs.*(norm|rms)|^normali[sz]er", str(key))
-        if wanted and isinstance(value, Mapping) and not any(name.startswith(f"{key}.") for name in file._handed_out):
-            text = f"it holds observation statistics that load did not read with file.state_dict({key!r})."
-            file._notice("statistics not loaded", text)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..records.errors import PolicyEvalError
 from ..tasks.trees import Mask, Tree, leaves, map_leaves, stack
+from .usage import Usage
 
 
 class RowPolicy(ABC):
@@ -16,6 +17,8 @@ class RowPolicy(ABC):
     #: Whether it can sample its actions. If so, the driver sets `deterministic`.
     samples = False
     deterministic = True
+    #: The rows whose last action it had to clip by itself.
+    clipped: Mask | None = None
 
     @abstractmethod
     def reset(self, seeds: Sequence[int]) -> None: ...
@@ -23,6 +26,10 @@ class RowPolicy(ABC):
     @abstractmethod
     def act_on(self, observation: Tree, live: Mask) -> Tree:
         """Numpy actions for a batch. Those of rows that are not live are never used."""
+
+    def usage(self) -> Usage:
+        """What it has used since the reset, if it says."""
+        return Usage()
 
     def close(self) -> None:  # noqa: B027
         """Let go of connections."""

@@ -46,7 +46,8 @@ def _best(run: Path, found: list[Path]) -> list[Path]:
 def _latest(run: Path, found: list[Path]) -> list[Path]:
     refuse_several(run, len({path.parents[1] for path in found if path.name == _LEROBOT}) > 1)
     final = [path for path in found if _words(path) & {"last", "latest", "final"} or _is_zoo_final(path)]
-    if len(final) <= 1 and (progress := lightning_progress(run, found)):
+    progress = lightning_progress(run, found) if len(final) <= 1 else {}
+    if progress:
         # Lightning's names need not hold the step, and its last.ckpt can be older than another callback's file.
         newest_rankings(run, progress)
         steps = {path: state.step for path, state in progress.items()}
@@ -55,6 +56,8 @@ def _latest(run: Path, found: list[Path]) -> list[Path]:
     else:
         steps = {path: step for path in found if "best" not in _words(path) and (step := _step(path)) is not None}
     refuse_several(run, len({path.parents[1 if path.name == _LEROBOT else 0] for path in steps}) > 1)
+    if not progress and _ambiguous(list(steps)):
+        return list(steps)
     last = max(steps.values(), default=None)
     newest = [path for path, step in steps.items() if step == last]
     return [path for path in newest if path in final] or newest
@@ -86,6 +89,12 @@ def _words(path: Path) -> set[str]:
 
 def _step(path: Path) -> int | None:
     return next((int(match[1]) for pattern in _STEP if (match := pattern.search(_name(path)))), None)
+
+
+def _ambiguous(paths: list[Path]) -> bool:
+    """Names such as ep100_reward_250, in which the last number need not be the step."""
+    guessed = [_name(path) for path in paths if not any(pattern.search(_name(path)) for pattern in _STEP[:-1])]
+    return len({tuple(re.findall(r"\d+", re.sub(r"-v\d+$", "", name))[:-1]) for name in guessed}) > 1
 
 
 def _is_zoo_final(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """Acting as a Stable-Baselines3 model does."""
 
+import copy
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -41,6 +42,10 @@ class Sb3Policy(RowPolicy):
         if self._epsilon and not self.deterministic:
             explores = np.random.random(len(live)) < self._epsilon
             action = np.where(explores, np.random.randint(self._network.action_space.n, size=len(live)), action)
+        space = self._network.action_space
+        if action.dtype.kind == "f" and not self._network.squash_output:
+            # predict() has clipped already, which would hide it from the report.
+            self.clipped = ((action <= space.low) | (action >= space.high)).reshape(len(live), -1).any(axis=1)
         return action
 
     def _check(self, observation: Tree) -> None:
@@ -73,4 +78,23 @@ def from_live_model(model: object) -> Sb3Policy | None:
     if base is None or not isinstance(model, base.BaseAlgorithm):
         return None
     wrapper = model.get_vec_normalize_env()
-    return Sb3Policy(model.policy, wrapper and wrapper.normalize_obs, getattr(model, "exploration_rate", None))
+    if wrapper is None and model._last_original_obs is not None and not hasattr(model, "buffer_size"):
+        raise PolicyEvalError(
+            "the model was trained with VecNormalize, but was loaded without it. "
+            "Give the path of its zip instead, or load it with env=VecNormalize.load(...)."
+        )
+    return Sb3Policy(
+        _without_noise_of_its_own(model.policy),
+        wrapper and wrapper.normalize_obs,
+        getattr(model, "exploration_rate", None),
+    )
+
+
+def _without_noise_of_its_own(network: Any) -> Any:
+    """Sampling with gSDE draws new exploration noise, which must not replace the noise that training is using."""
+    actor = getattr(network, "actor", network)
+    if not getattr(actor, "use_sde", False):
+        return network
+    twin = copy.copy(actor)
+    twin.action_dist = copy.copy(actor.action_dist)
+    return twin

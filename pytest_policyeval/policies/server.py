@@ -10,6 +10,7 @@ import numpy as np
 from ..records.errors import PolicyEvalError, choices, import_extra
 from ..tasks.trees import Mask, Tree, take
 from .per_episode import RowPolicy, gather
+from .usage import Usage, read_usage
 
 API_KEY = "POLICYEVAL_API_KEY"
 DEFAULT_TIMEOUT = 60.0
@@ -47,6 +48,10 @@ class ServerPolicy(RowPolicy):
 
     def reset(self, seeds: Sequence[int]) -> None:
         """The protocol has no reset."""
+        self._used = Usage()
+
+    def usage(self) -> Usage:
+        return self._used
 
     def act_on(self, observation: Tree, live: Mask) -> Tree:
         request = observation if isinstance(observation, dict) else {"state": observation}
@@ -59,6 +64,8 @@ class ServerPolicy(RowPolicy):
         if not isinstance(answer, dict) or "actions" not in answer:
             found = f"the keys {choices(answer)}" if isinstance(answer, dict) else f"a {type(answer).__name__}"
             raise PolicyEvalError(f"the server answered with {found}, not with a dict that has 'actions'.")
+        if answer.get("usage") is not None:
+            self._used.update(read_usage(answer["usage"]))
         return answer["actions"]
 
     def _exchange(self, request: Any) -> Any:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -71,19 +72,25 @@ def locate(value: object, base: Path, task: str, agree: Callable[[str, str], str
 
 
 def import_attribute(reference: str, base: Path) -> Any:
-    """`module:attribute`, looked for on Python's path and then in `base`."""
+    """`module:attribute`, looked for in `base` and then on Python's path."""
     module, _, attribute = reference.partition(":")
-    sys.path.append(str(base))
+    top = module.partition(".")[0]
+    sys.path.insert(0, str(base))
     try:
         with blaming(f"{reference} could not be imported"):
-            return reduce(getattr, attribute.split("."), importlib.import_module(module))
+            imported, here = importlib.import_module(module), PathFinder.find_spec(top, [str(base)])
+            found = getattr(sys.modules[top], "__file__", None)
+            if here and here.origin and not (found and os.path.samefile(found, here.origin)):
+                raise PolicyEvalError(
+                    f"{top} is already imported from {found}, and Python would use that in place of {here.origin}. "
+                    "Rename one of them."
+                )
+            return reduce(getattr, attribute.split("."), imported)
     finally:
         sys.path.remove(str(base))
 
 
 def _importable(module: str, base: Path) -> bool:
-    from importlib.machinery import PathFinder
-
     top = module.partition(".")[0]
     return top in sys.modules or PathFinder.find_spec(top, [*sys.path, str(base)]) is not None
 

@@ -13,6 +13,7 @@ _COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
 _WRAPPED = "module."
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|averaged?)(?![a-z])")
 _NOT_THE_POLICY = re.compile(r"optim|schedul|scaler|rng|callbacks|loops|averaging_state|critic|value|target")
+_STATISTICS = re.compile(r"norm|rms|mean_std")
 _USUAL = (
     "state_dict",
     "model_state_dict",
@@ -43,31 +44,53 @@ def select_weights(contents: Any, weights: str, key: str | None) -> dict[str, An
             )
         # Lightning's weight averaging stores the average under the usual name.
         models = {"state_dict": models["current_model_state"], "ema_state_dict": models["state_dict"]}
-    kinds = {
-        (name, kind): part for name, model in models.items() for kind, part in _raw_and_averaged(name, model).items()
+    if not models:
+        raise PolicyEvalError(f"it holds no state dict. Its keys: {choices(contents)}.")
+    if key is not None and key not in models:
+        raise PolicyEvalError(f"it has no state dict under {key!r}. It has: {choices(models)}.")
+    kinds = {name: _raw_and_averaged(name, model) for name, model in models.items()}
+    # The model is chosen first, and then its own average, so that a critic's average never stands in for the policy's.
+    name = _main_model(kinds) if key is None else key
+    if weights in kinds[name]:
+        return _stripped(kinds[name][weights])
+    if weights == "raw":
+        raise PolicyEvalError(f"it has no raw weights{f' under {name!r}' if name else ''}. Ask for weights=ema.")
+    raw = _stripped(kinds[name]["raw"])
+    if key is not None and _STATISTICS.search(key):
+        return raw
+    averages = {
+        other: average
+        for other, parts in kinds.items()
+        if "ema" in parts and (average := _stripped(parts["ema"])).keys() <= raw.keys()
     }
-    candidates = {name: part for (name, kind), part in kinds.items() if kind == weights}
-    if key is not None:
-        if key not in models:
-            raise PolicyEvalError(f"it has no state dict under {key!r}. It has: {choices(models)}.")
-        candidates = {name: part for name, part in candidates.items() if key in (name, _unaveraged(name))}
-    if not candidates:
-        if not models:
-            raise PolicyEvalError(f"it holds no state dict. Its keys: {choices(contents)}.")
-        other = "raw" if weights == "ema" else "ema"
-        raise PolicyEvalError(
-            f"it has no {'EMA' if weights == 'ema' else 'raw'} weights{f' for {key!r}' if key else ''}, only "
-            f"{choices(name or 'one state dict' for name in models)}. Ask for weights={other}."
+    own = [other for other in averages if _unaveraged(other) == name] or [
+        other
+        for other in averages
+        if _unaveraged(other) not in models and not _NOT_THE_POLICY.search(other) and name == _main_model(kinds)
+    ]
+    if len(own) == 1:
+        # An average may leave out the buffers.
+        return raw | averages[own[0]]
+    seen = [str(each) for each in {**contents, **models} if _is_averaged(str(each).partition(".")[0])]
+    raise PolicyEvalError(
+        f"it has no EMA weights{f' for {name!r}' if name else ''}"
+        + (
+            f" that can be told from {choices(seen[:3])}. Read them in load, by file.weights."
+            if seen
+            else ". Ask for weights=raw."
         )
-    if len(candidates) > 1:
-        likely = [name for name in candidates if not _NOT_THE_POLICY.search(name)]
-        usual = [name for name in likely if _unaveraged(name) in (*_USUAL, "")]
-        if len(usual or likely) != 1:
-            raise PolicyEvalError(
-                f"it holds several state dicts: {choices(candidates)}. Choose one in load, with file.state_dict(key)."
-            )
-        return _stripped(candidates[(usual or likely)[0]])
-    return _stripped(next(iter(candidates.values())))
+    )
+
+
+def _main_model(kinds: Mapping[str, Mapping[str, Any]]) -> str:
+    names = [name for name in kinds if not _is_averaged(name) and "raw" in kinds[name]] or list(kinds)
+    likely = [name for name in names if not (_NOT_THE_POLICY.search(name) or _STATISTICS.search(name))]
+    usual = [name for name in likely if _unaveraged(name) in (*_USUAL, "")]
+    if len(names) > 1 and len(usual or likely) != 1:
+        raise PolicyEvalError(
+            f"it holds several state dicts: {choices(names)}. Choose one in load, with file.state_dict(key)."
+        )
+    return (usual or likely or names)[0]
 
 
 def _models(contents: Mapping[Any, Any], path: str = "") -> dict[str, Mapping[str, Any]]:
@@ -91,21 +114,42 @@ def _is_state_dict(contents: Mapping[Any, Any]) -> bool:
 def _raw_and_averaged(name: str, model: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
     """Sort a state dict into raw and averaged weights. One module may hold both, as `model.*` and `ema_model.*`."""
     tops = {key.partition(".")[0] for key in model if "." in key}
-    for top in sorted(top for top in tops if _AVERAGED.search(top.lower())):
-        averaged = _stripped(_under(model, top))
-        twins = [
-            other
-            for other in tops
-            if not _AVERAGED.search(other.lower()) and _stripped(_under(model, other)).keys() == averaged.keys()
-        ]
-        if len(twins) == 1:
-            # Both kinds get the raw model's names, so that one load function serves both.
-            raw = {key: value for key, value in model.items() if not key.startswith(f"{top}.")}
-            raw = {key: value for key, value in raw.items() if key not in _BOOKKEEPING}
-            own = [key for key in raw if key.startswith(f"{twins[0]}.") and key.partition(".")[2] not in _BOOKKEEPING]
-            names = dict(zip(own, _stripped(_under(model, twins[0])), strict=True))
-            return {"raw": raw, "ema": {key: averaged[names[key]] if key in names else raw[key] for key in raw}}
-    return {"ema" if _AVERAGED.search(name.lower()) or "n_averaged" in model else "raw": model}
+    if "ema_model" in tops and tops <= {"ema_model", "online_model"}:
+        # The layout of ema-pytorch.
+        parts = {"raw": _under(model, "online_model"), "ema": _under(model, "ema_model")}
+        return {kind: part for kind, part in parts.items() if part}
+    twins = {top: twin for top in sorted(filter(_is_averaged, tops)) if (twin := _twin(model, top, tops))}
+    if not twins:
+        return {"ema" if _is_averaged(name) or "n_averaged" in model else "raw": model}
+    raw = {key: value for key, value in model.items() if key.partition(".")[0] not in (*twins, *_BOOKKEEPING)}
+    policies = {top: twin for top, twin in twins.items() if not _NOT_THE_POLICY.search(twin)}
+    if not policies or len(set(twins.values())) < len(twins):
+        return {"raw": raw}
+    # Both kinds get the raw model's names, so that one load function serves both.
+    averaged = dict(raw)
+    for top, twin in twins.items():
+        values = _stripped(_under(model, top))
+        names = zip(_under(model, twin), _stripped(_under(model, twin)), strict=True)
+        averaged |= {f"{twin}.{full}": values[plain] for full, plain in names}
+    return {"raw": raw, "ema": averaged}
+
+
+def _twin(model: Mapping[str, Any], top: str, tops: set[str]) -> str | None:
+    """The part of the module that `top` is the average of."""
+    keys = _stripped(_under(model, top)).keys()
+    alike = [other for other in tops if not _is_averaged(other) and _stripped(_under(model, other)).keys() == keys]
+    if _unaveraged(top) in tops:
+        return _unaveraged(top) if _unaveraged(top) in alike else None
+    alike = alike if len(alike) == 1 else [other for other in alike if not _NOT_THE_POLICY.search(other)]
+    return alike[0] if len(alike) == 1 and not _NOT_THE_POLICY.search(top) else None
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
+def _is_averaged(name: str) -> bool:
+    return _AVERAGED.search(_snake_case(name)) is not None
 
 
 def _under(model: Mapping[str, Any], top: str) -> dict[str, Any]:
@@ -114,7 +158,7 @@ def _under(model: Mapping[str, Any], top: str) -> dict[str, Any]:
 
 def _unaveraged(name: str) -> str:
     """`ema_actor` and `actor_ema` -> `actor`."""
-    return re.sub(r"_+", "_", _AVERAGED.sub("", name)).strip("_.")
+    return re.sub(r"_+", "_", _AVERAGED.sub("", _snake_case(name))).strip("_.")
 
 
 def _stripped(model: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """A worker's side of recording. Nothing that goes wrong here changes a verdict."""
 
-import hashlib
-import re
+import itertools
+import math
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from ..records.recordings import (
     Recorded,
     Recording,
     Retake,
+    file_name,
 )
 from ..records.rows import Row
 from ..rollout.episode import Episode
@@ -35,6 +37,7 @@ Timed = Callable[[], AbstractContextManager[object]]
 # For a task with no control period.
 _NOMINAL_STEP_SECONDS = 0.05
 _CONTROL_EPISODES = 8
+_SHARE_OF_TIMEOUT = 0.7
 _WIDEST_SIGNAL = 32
 _NOT_REPEATED = (
     "a replay did not repeat what was judged, and would have shown another episode. "
@@ -72,11 +75,30 @@ def _retake(runner: Runner, chore: Retake, heartbeat: Heartbeat, timed: Timed) -
             break
         taper = Taper({number % width: row.steps for number, row in rows.items()})
         with timed():
-            episodes = runner.rerun(chore.shard, heartbeat, [taper], list(rows) if alone else None)
+            episodes = runner.rerun(chore.shard, _bounded(runner, heartbeat), [taper], list(rows) if alone else None)
         for episode in episodes:
             if episode.number in rows and episode._outcome.digest == rows[episode.number].digest:
                 takes[episode.number] = _with_signals(taper.takes[episode.number % width], episode)
     return takes
+
+
+class _Enough(Exception):
+    pass
+
+
+def _bounded(runner: Runner, heartbeat: Heartbeat, steps: float = math.inf) -> Heartbeat:
+    """Ends a replay after `steps`, and gives up on a slow one before --policy-timeout would end the whole run."""
+    deadline = time.monotonic() + _SHARE_OF_TIMEOUT * (runner.job.settings.timeout or math.inf)
+    taken = itertools.count(1)
+
+    def beat(fraction: float) -> None:
+        heartbeat(fraction)
+        if time.monotonic() > deadline:
+            raise TimeoutError("its replay came too near to --policy-timeout.")
+        if next(taken) >= steps:
+            raise _Enough
+
+    return beat
 
 
 def _with_signals(tape: Take, episode: Episode) -> Take:
@@ -89,7 +111,7 @@ def _with_signals(tape: Take, episode: Episode) -> Take:
 
 
 def _recorded(name: str, role: str, row: Row, reason: str, tape: Take, filmed: Film, seconds: float) -> Recorded:
-    stem = f"{RECORDINGS}/{_file_name(name)}-episode-{row.number}-{role}"
+    stem = f"{RECORDINGS}/{file_name(name)}-episode-{row.number}-{role}"
     about = {"evaluation": name, "role": role, "episode": str(row.number), "seed": str(row.seed), "digest": row.digest}
     files = {"mcap": (f"{stem}.mcap", mcap_bytes(row, tape, filmed.frames, seconds, about))}
     files |= {
@@ -100,27 +122,25 @@ def _recorded(name: str, role: str, row: Row, reason: str, tape: Take, filmed: F
     return Recorded(name, recording, clip_of(row, tape, filmed.frames, seconds), dict(files.values()))
 
 
-def _file_name(name: str) -> str:
-    """Safe on any system and in a JUnit attachment, and different for different names."""
-    safe = re.sub(r"[^A-Za-z0-9_.-]+", "_", name).lstrip(".-")[:60]
-    return safe if safe == name else f"{safe}{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:6]}"
-
-
 def _control(runner: Runner, heartbeat: Heartbeat, timed: Timed) -> Iterator[Controlled]:
     plan = runner.job.plan
     shard = Shard(plan.name, POLICY, 0)
     numbers = plan.numbers(shard)[:_CONTROL_EPISODES]
     tapers = [Taper(dict.fromkeys(numbers, runner.setup.task.max_steps or 0)) for _ in range(2)]
     try:
-        for taper, noop in zip(tapers, (False, True), strict=True):
-            with timed():
-                runner.rerun(shard, heartbeat, [taper], numbers, noop=noop)
+        with timed():
+            longest = max(each.steps for each in runner.rerun(shard, _bounded(runner, heartbeat), tapers[:1], numbers))
+        with timed(), suppress(_Enough):
+            runner.rerun(shard, _bounded(runner, heartbeat, longest), tapers[1:], numbers, noop=True)
+        largest = max(
+            float(np.abs(action).max(initial=0)) for tape in tapers[0].takes.values() for action in tape.actions
+        )
         effect = _effect(*(list(taper.takes.values()) for taper in tapers))
     except Exception:
         # A task with its own act() may not take noop's zeros. The advice then does without.
         return
     if effect is not None:
-        yield Controlled(plan.name, effect)
+        yield Controlled(plan.name, effect, largest)
 
 
 def _effect(acting: Sequence[Take], idle: Sequence[Take]) -> float | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..records.plan import POLICY, EvaluationPlan, Shard
-from ..records.recordings import Chore, Clip, Control, Controlled, Finding, NotRecorded, Recording, Retake
+from ..records.recordings import Chore, Clip, Control, Controlled, Finding, NotRecorded, Recording, Retake, Traces
 from ..records.rows import Row
 
 if TYPE_CHECKING:
@@ -32,12 +33,13 @@ class Desk:
         self._limit = limit
         self._lock = threading.Lock()
         self._staging: tempfile.TemporaryDirectory[str] | None = None
+        self._names = itertools.count()
         self._chores: dict[str, list[Chore]] = {}
         # By (evaluation, role, episode). The chosen are in order, each with whether it goes on the page.
         self._chosen: dict[_Key, bool] = {}
         self._outcomes: dict[_Key, Recording | NotRecorded] = {}
         self._clips: dict[_Key, Clip] = {}
-        self._effects: dict[str, float] = {}
+        self._controls: dict[str, Controlled] = {}
 
     def chore(self, plan: EvaluationPlan, rows: Callable[[str], Sequence[Row] | None], take: bool) -> Chore | bool:
         """For an evaluation that has all its rows: the next chore, or without `take`, whether there is one."""
@@ -70,13 +72,15 @@ class Desk:
     def accept(self, finding: Finding) -> None:
         with self._lock:
             if isinstance(finding, Controlled):
-                self._effects[finding.evaluation] = finding.effect
+                self._controls[finding.evaluation] = finding
+            elif isinstance(finding, Traces):
+                self.files |= {name: self._stored(content) for name, content in finding.contents.items()}
             elif isinstance(finding, NotRecorded):
                 self._outcomes[finding.evaluation, finding.role, finding.episode] = finding
             else:
                 key = (finding.evaluation, finding.recording.role, finding.recording.episode)
                 try:
-                    self.files |= {name: self._stored(name, content) for name, content in finding.contents.items()}
+                    self.files |= {name: self._stored(content) for name, content in finding.contents.items()}
                 except OSError as error:
                     self._outcomes[key] = NotRecorded(*key, f"its files could not be stored ({error.strerror}).")
                     return
@@ -84,9 +88,9 @@ class Desk:
                 if self._chosen[key]:
                     self._clips[key] = finding.clip
 
-    def _stored(self, name: str, content: bytes) -> Path:
+    def _stored(self, content: bytes) -> Path:
         self._staging = self._staging or tempfile.TemporaryDirectory(prefix="policyeval-")
-        path = Path(self._staging.name, Path(name).name)
+        path = Path(self._staging.name, str(next(self._names)))
         path.write_bytes(content)
         return path
 
@@ -99,7 +103,7 @@ class Desk:
             recordings=[each for each in outcomes if isinstance(each, Recording)],
             clips={key[1:]: self._clips[key] for key in keys if key in self._clips},
             unrecorded=[each for each in outcomes if isinstance(each, NotRecorded)],
-            effect=self._effects.get(name),
+            control=self._controls.get(name),
         )
 
     def close(self) -> None:

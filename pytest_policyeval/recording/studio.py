@@ -33,14 +33,17 @@ class PosedScene(NamedTuple):
     backend: str
 
     def pictures(self) -> Iterator[Array]:
-        """From the model's first camera; without one, from a view that keeps the moving bodies in sight."""
+        """From the model's first camera that is not a robot's own eye, or a view that follows the moving bodies."""
         model, data = self.model, mujoco.MjData(self.model)
-        camera = named_camera(model, 0 if model.ncam else None)
         moving = model.body_weldid > 0
+        outside = np.flatnonzero(
+            (model.cam_mode != int(mujoco.mjtCamLight.mjCAMLIGHT_FIXED)) | ~moving[model.cam_bodyid]
+        )
+        camera = named_camera(model, int(outside[0]) if len(outside) else None)
         with closing(Renderer(model, *_SIZE, self.backend, quick=True)) as renderer:
             for pose in self.poses:
                 apply_pose(model, data, pose)
-                if not model.ncam and moving.any():
+                if not len(outside) and moving.any():
                     away = data.xpos[moving].mean(axis=0) - camera.lookat
                     camera.lookat += away * max(0, 1 - 0.25 * camera.distance / max(np.linalg.norm(away), 1e-9))
                 yield renderer.picture(model, data, camera)

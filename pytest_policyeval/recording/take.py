@@ -63,7 +63,7 @@ class Taper(Observer):
         if (scene := batch.simulation.scene(row)) is not None:
             pose = read_pose(*scene)
             tape.poses.append(pose if np.isfinite(pose).all() or not tape.poses else tape.poses[-1])
-            tape.model = tape.model or copy.copy(scene[0])
+            tape.model = copy.copy(scene[0]) if tape.model is None or not batch.live[row] else tape.model
 
 
 def spread(count: int, most: int) -> list[int]:

@@ -3,10 +3,9 @@
 import numbers
 
 from .errors import PolicyEvalError
-from .plan import SEED_STRIDE
 
-# More episodes than this would run into the next --policy-seed's.
-MAX_EPISODES = SEED_STRIDE
+# Also the distance between two values of --policy-seed, so that their episodes never overlap.
+MAX_EPISODES = 10_000_000
 MAX_BATCH = 65_536
 MAX_STEPS = 1_000_000
 MAX_RECORDED = 10_000

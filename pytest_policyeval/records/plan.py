@@ -4,14 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .limits import MAX_EPISODES
+
 POLICY = "policy"
 BASELINE = "baseline"
 
-SEED_STRIDE = 10_000_000
-
 
 def episode_seed(run_seed: int, number: int) -> int:
-    return (run_seed * SEED_STRIDE + number) % 2**32
+    return (run_seed * MAX_EPISODES + number) % 2**32
+
+
+def evaluation_name(task: str, split: str | None) -> str:
+    return task if split is None else f"{task}-{split}"
 
 
 class Shard(NamedTuple):
@@ -69,6 +73,8 @@ class EvaluationPlan:
     split: str | None = None
     # Holds paths as one worker sees them, so workers may differ on it.
     replay: Replay | None = field(default=None, compare=False)
+    # The marker's EvalTools, as the controller can load them.
+    tools: tuple[bytes, ...] = field(default=(), compare=False)
 
     def shards(self, episodes: range | None = None) -> list[Shard]:
         """The shards that hold these episodes. The sides alternate, so that a broken baseline shows early."""
@@ -89,5 +95,7 @@ class EvaluationPlan:
 class RunPlan:
     # The evaluations that this run completes and reports. Replays are not among them.
     evaluations: tuple[EvaluationPlan, ...] = ()
-    # Node ids of the gates that flags and ini settings ask for.
-    required_gates: frozenset[str] = frozenset()
+    # (evaluation, gate) for the gates that flags and ini settings ask for.
+    required_gates: frozenset[tuple[str, str]] = frozenset()
+    # Suite name -> the names of all its evaluations.
+    suites: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

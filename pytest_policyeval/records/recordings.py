@@ -1,5 +1,7 @@
 """What is kept of a recorded episode."""
 
+import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -74,6 +76,22 @@ class Controlled(NamedTuple):
     evaluation: str
     # The policy's effect on the motion, as a share of the motion that there is without it.
     effect: float
+    largest_action: float
 
 
-Finding = Recorded | NotRecorded | Controlled
+class Traces(NamedTuple):
+    # By path within the results folder.
+    contents: Mapping[str, bytes]
+
+
+Finding = Recorded | NotRecorded | Controlled | Traces
+
+
+def file_name(name: str) -> str:
+    """Safe on any system and in a JUnit attachment, and different for different names."""
+    safe = re.sub(r"[^A-Za-z0-9_.-]+", "_", name).lstrip(".-")[:60]
+    return safe if safe == name else f"{safe}{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:6]}"
+
+
+def traces_folder(evaluation: str) -> str:
+    return f"traces/{file_name(evaluation)}"

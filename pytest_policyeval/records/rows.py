@@ -1,7 +1,7 @@
 """A judged episode, without its traces."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 TIME_LIMIT = "time limit"
 CUT_SHORT = "cut short"
@@ -31,3 +31,7 @@ class Row:
     notes: tuple[tuple[str, str], ...]
     # Steps on which some part of the action lay outside the task's bounds.
     clipped_steps: int
+    # Those that apply, besides total_reward and steps.
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    # (metric, which way is better), for those that rules recorded.
+    directions: tuple[tuple[str, str | None], ...] = ()

@@ -19,6 +19,8 @@ class TaskSetup:
     dt: float | None
     max_steps: int | None
     model_sha256: str | None
+    has_stages: bool = False
+    labels: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What advice needs to know of a batch, beyond its rows."""
+"""What advice and the cost need to know of a batch, beyond its rows."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -14,3 +14,8 @@ class Survey(NamedTuple):
     starts: Mapping[Quantity, Sequence[float]]
     # The observation columns that had one value at every step of every episode.
     constants: Mapping[str, float]
+    wall_s: float
+    # Seconds for each call of the policy.
+    latencies: Sequence[float]
+    # (model, amount's name) -> what the policy says that it used.
+    usage: Mapping[tuple[str, str], float]

@@ -33,6 +33,10 @@ def points(difference: float, low: float, high: float) -> str:
     return "{} points, likely {} to {}".format(shown, *ends)
 
 
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

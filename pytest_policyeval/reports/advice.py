@@ -13,9 +13,8 @@ from ..evaluation.summary import EvaluationSummary
 from ..records.limits import MAX_EPISODES
 from ..records.plan import POLICY
 from ..records.rows import Row
-from ..records.text import command_line, counted, likely, percent
+from ..records.text import command_line, counted, likely, number, percent
 from ..stats.regions import BEYOND, failure_region
-from .phrases import number
 
 _MOST_STEPS = 3
 # A policy that fails this share of episodes, or a gate, is in enough trouble for a diagnosis to be wanted.
@@ -23,6 +22,7 @@ _TROUBLE = 0.2
 _FEWEST_TO_COMPARE = 3
 _NEVER_LEARNED = 0.05
 _BARELY_MOVES = 0.05
+_TINY_ACTION = 0.1
 _MOSTLY = 0.5
 _EXPLAINS_MOST = 0.8
 
@@ -90,7 +90,7 @@ def _simulation_problems(evaluation: EvaluationSummary) -> NextStep | None:
 def _constant_observation(evaluation: EvaluationSummary) -> NextStep | None:
     if not evaluation.surveys or len(evaluation.policy.problems) == evaluation.plan.episodes:
         return None
-    first, *others = (survey.constants for survey in evaluation.surveys)
+    first, *others = (survey.constants for survey in evaluation.surveys[POLICY])
     stuck = [
         f"{name} is always {value + 0:g}" for name, value in first.items() if all(o.get(name) == value for o in others)
     ]
@@ -102,12 +102,17 @@ def _constant_observation(evaluation: EvaluationSummary) -> NextStep | None:
 
 
 def _weak_actions(evaluation: EvaluationSummary) -> NextStep | None:
-    if evaluation.effect is None or evaluation.effect >= _BARELY_MOVES:
+    control = evaluation.control
+    if control is None or control.effect >= _BARELY_MOVES:
         return None
     text = (
-        f"The actions barely move the robot: episodes go within {percent(round(evaluation.effect, 3))} of how they go "
-        "with no action at all. Check the action scale and the actuators' gear against training."
+        f"The actions barely move the robot: episodes go within {percent(round(control.effect, 3))} of how they go "
+        "with no action at all. "
     )
+    if control.largest_action < _TINY_ACTION:
+        text += f"The largest was {control.largest_action:.2g}: the policy never learned, or its output lacks a scale."
+    else:
+        text += "Check the action scale and the actuators' gear against training."
     return NextStep("weak actions", text, _run_command(evaluation, "--compare=noop"))
 
 
@@ -188,7 +193,7 @@ def _straddled_gate(evaluation: EvaluationSummary) -> NextStep | None:
 
 
 def _starting_conditions(evaluation: EvaluationSummary) -> NextStep | None:
-    rows, surveys = evaluation.policy.rows, evaluation.surveys
+    rows, surveys = evaluation.policy.rows, evaluation.surveys.get(POLICY, ())
     failed = np.array([not row.success for row in rows])
     if not surveys or failed.all() or not failed.any():
         return None

@@ -4,6 +4,7 @@ import csv
 import io
 
 from ..evaluation.summary import RunSummary
+from ..records.metric_kinds import ROW_METRICS
 from .phrases import NOT_RECORDED
 
 COLUMNS = (
@@ -16,9 +17,10 @@ _FORMULA_STARTS = tuple("=+-@\t\r\n'")
 
 def episodes_csv(run: RunSummary) -> str:
     checks = list({name: None for evaluation in run.evaluations for name in evaluation.check_names})
+    metrics = list({name: None for each in run.evaluations for name in each.metric_names if name not in ROW_METRICS})
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([*COLUMNS, *(f"check:{name}" for name in checks)])
+    writer.writerow([*COLUMNS, *(f"check:{name}" for name in checks), *(f"metric:{name}" for name in metrics)])
     for evaluation in run.evaluations:
         for rows in zip(*(result.rows for result in evaluation.results.values()), strict=True):
             for role, row in zip(evaluation.results, rows, strict=True):
@@ -27,6 +29,7 @@ def episodes_csv(run: RunSummary) -> str:
                     *(row.ending, row.steps, row.duration, row.total_reward, row.problem, row.start, row.digest),
                     recording.files["mcap"] if (recording := evaluation.recording(role, row.number)) else NOT_RECORDED,
                     *map(row.checks.get, checks),
+                    *map(row.metrics.get, metrics),
                 )
                 writer.writerow(map(_cell, values))
     return text.getvalue()

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..records.errors import PolicyEvalError
-from ..records.recordings import RECORDINGS
+from ..records.recordings import RECORDINGS, traces_folder
 
 REPORT, EPISODES, JUNIT = "report.json", "episodes.csv", "junit.xml"
 PAGE, SUMMARY = "report.html", "summary.md"
@@ -64,7 +64,7 @@ class ResultsFolder:
                         os.fsync(file.fileno())
                 self._remove_stale()
                 for name in sorted(drafts, key=lambda name: name == REPORT):
-                    (self.path / name).parent.mkdir(exist_ok=True)
+                    (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                     drafts[name].replace(self.path / name)
 
     def _remove_stale(self) -> None:
@@ -75,11 +75,23 @@ class ResultsFolder:
                 for recording in (each for evaluation in report["evaluations"] for each in evaluation["recordings"]):
                     for name in recording["files"].values():
                         (self.path / RECORDINGS / Path(name).name).unlink(missing_ok=True)
+                for evaluation in report["evaluations"]:
+                    if evaluation["traces"]:
+                        self._remove_traces(self.path / traces_folder(evaluation["name"]))
             with suppress(OSError):
                 (self.path / RECORDINGS).rmdir()
         for name in _SIGNATURES:
             if self._is_ours(name + _STALE):
                 (self.path / (name + _STALE)).unlink()
+
+    def _remove_traces(self, root: Path) -> None:
+        episodes = list(root.glob("*/episode-*"))
+        for episode in episodes:
+            for name in ("physics.jsonl", "result.json"):
+                (episode / name).unlink(missing_ok=True)
+        for folder in (*episodes, *{episode.parent for episode in episodes}, root, root.parent):
+            with suppress(OSError):
+                folder.rmdir()
 
     def _is_free(self, name: str) -> bool:
         return not os.path.lexists(self.path / name) or self._is_ours(name)

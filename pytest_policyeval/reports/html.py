@@ -11,7 +11,7 @@ from markupsafe import Markup
 from ..evaluation.summary import RunSummary
 from ..records import text
 from ..records.plan import episode_seed
-from . import advice, html_charts, html_episodes, html_recordings, html_verdict, phrases
+from . import advice, html_charts, html_episodes, html_recordings, phrases, verdict
 
 # One script is made of these, so that each can use what the earlier ones define.
 _SCRIPTS = ("dom.js", "episodes.js", "grid.js", "plots.js", "player.js", "viewer.js", "table.js", "main.js")
@@ -24,14 +24,17 @@ _HELPERS = (
     html_charts.rate_axis,
     html_charts.reward_chart,
     html_recordings.file_links,
-    html_verdict.failed_gates,
-    html_verdict.gate_tally,
-    html_verdict.is_gated,
-    html_verdict.verdict_reason,
+    verdict.failed_gates,
+    verdict.gate_tally,
+    verdict.is_gated,
+    verdict.verdict_reason,
     phrases.comparison_caveat,
     phrases.comparison_headline,
+    phrases.cost_phrase,
+    phrases.metric_range,
     phrases.missed_phrase,
-    phrases.number,
+    phrases.shown_metrics,
+    text.number,
     text.counted,
     text.episode_list,
     text.likely,

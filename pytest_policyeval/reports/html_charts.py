@@ -7,8 +7,7 @@ from math import isfinite
 
 from ..evaluation.results import Comparison
 from ..evaluation.summary import EvaluationSummary
-from ..records.text import percent
-from .phrases import number
+from ..records.text import number, percent
 
 _BINS = 48
 # Half-widths of the difference axis, in points. Even, so that the ticks halfway out are whole.

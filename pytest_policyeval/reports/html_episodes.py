@@ -8,9 +8,8 @@ import numpy as np
 
 from ..evaluation.summary import EvaluationSummary
 from ..records.rows import Row
-from ..records.text import printable
+from ..records.text import number, printable
 from .advice import replay_command
-from .phrases import number
 
 # An assert's message can differ in every episode, and would then outweigh the rest of a large page.
 _EPISODES_WITH_NOTES = 2000

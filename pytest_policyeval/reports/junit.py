@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 from junit_xml import TestCase, TestSuite
 
 from ..evaluation.gates import FAILED, SKIPPED
-from ..evaluation.summary import EvaluationSummary, Gate, RunSummary
+from ..evaluation.summary import Gate, Gated, RunSummary, SuiteSummary
 from ..records.plan import POLICY
 from .folder import PAGE
 
@@ -20,16 +20,16 @@ _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 def junit_xml(run: RunSummary, results: Path, started_in: Path) -> str:
     """A suite for each evaluation and a case for each gate."""
     root = ElementTree.Element("testsuites", name="policyeval")
-    for evaluation in run.evaluations:
+    for evaluation in run.gated:
         cases = []
         for gate in evaluation.gates:
             output = gate_output(gate, evaluation, results, started_in)
-            cases.append(case := TestCase(gate.name, classname=evaluation.plan.name, stdout=output))
+            cases.append(case := TestCase(gate.name, classname=evaluation.name, stdout=output))
             if gate.status == FAILED:
                 case.add_failure_info(gate.message or FAILED, gate.message)
             elif gate.status == SKIPPED:
                 case.add_skipped_info(gate.message or SKIPPED)
-        suite = TestSuite(evaluation.plan.name, cases, properties=_counts(evaluation)).build_xml_doc()
+        suite = TestSuite(evaluation.name, cases, properties=_counts(evaluation)).build_xml_doc()
         # Jenkins's schema has no such attribute.
         del suite.attrib["disabled"]
         root.append(suite)
@@ -39,15 +39,17 @@ def junit_xml(run: RunSummary, results: Path, started_in: Path) -> str:
     return _serialised(root)
 
 
-def gate_output(gate: Gate, evaluation: EvaluationSummary, results: Path, started_in: Path) -> str:
+def gate_output(gate: Gate, evaluation: Gated, results: Path, started_in: Path) -> str:
     """A gate's message and, if it failed, its attachments: paths from the CI job's workspace."""
     if gate.status != FAILED:
         return gate.message
     workspace = next(filter(None, map(os.environ.get, _WORKSPACES)), started_in)
+    members = evaluation.members if isinstance(evaluation, SuiteSummary) else [evaluation]
+    recordings = [recording for member in members for recording in member.recordings]
     # GitLab shows only the first, so that is the page, which plays them all.
     names = [
         PAGE,
-        *(each.files[kind] for each in evaluation.recordings for kind in ("mp4", "mcap") if kind in each.files),
+        *(each.files[kind] for each in recordings for kind in ("mp4", "mcap") if kind in each.files),
     ]
     paths = (Path(os.path.relpath(results / name, workspace)).as_posix() for name in names)
     # A message must not pass for an attachment, and these characters would end one.
@@ -63,9 +65,9 @@ def amend_pytest_junit(path: Path, run: RunSummary | None, output: Mapping[str, 
         properties = suite.find("properties")
         if properties is None:
             suite.insert(0, properties := ElementTree.Element("properties"))
-        for evaluation in run.evaluations:
+        for evaluation in run.gated:
             for name, value in _counts(evaluation).items():
-                ElementTree.SubElement(properties, "property", name=f"{evaluation.plan.name}.{name}", value=value)
+                ElementTree.SubElement(properties, "property", name=f"{evaluation.name}.{name}", value=value)
     cases: dict[str, list[ElementTree.Element]] = {}
     for case in suite.iter("testcase"):
         cases.setdefault(case.get("name", ""), []).append(case)
@@ -90,13 +92,15 @@ def amend_pytest_junit(path: Path, run: RunSummary | None, output: Mapping[str, 
     draft.replace(path)
 
 
-def _counts(evaluation: EvaluationSummary) -> dict[str, str]:
+def _counts(evaluation: Gated) -> dict[str, str]:
     counts: dict[str, object] = {}
     for role, result in evaluation.results.items():
         own: dict[str, object] = {"checkpoint": evaluation.label(role), "episodes": len(result.rows)}
         if (success := result.success) is not None:
             own |= {"succeeded": success.count, "rate": success.rate, "low": success.low, "high": success.high}
         own["problems"] = len(result.problems)
+        for name, mean in result.metrics.items():
+            own |= {f"metric:{name}": mean.mean, f"metric:{name}:low": mean.low, f"metric:{name}:high": mean.high}
         counts |= {name if role == POLICY else f"{role}_{name}": value for name, value in own.items()}
     if (comparison := evaluation.comparison) is not None:
         counts |= {"verdict": comparison.verdict, "difference": comparison.difference, "p_value": comparison.p_value}

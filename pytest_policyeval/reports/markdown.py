@@ -6,19 +6,20 @@ from itertools import groupby
 
 from ..evaluation.gates import FAILED, PASSED
 from ..evaluation.results import Result
-from ..evaluation.summary import EvaluationSummary, Gate, RunSummary
+from ..evaluation.summary import EvaluationSummary, Gate, Gated, RunSummary
 from ..records.plan import BASELINE, POLICY
 from ..records.text import counted, episode_list, printable
 from .advice import NextStep, next_steps
-from .html_verdict import failed_gates, verdict_reason
-from .phrases import comparison_caveat, missed_phrase
+from .phrases import comparison_caveat, metric_range, missed_phrase, shown_metrics
+from .verdict import failed_gates, verdict_reason
 
-# Five lists of this many bytes also fit in a GitHub comment, which holds 65,536 characters.
-_LIST_BYTES = 12_000
+# Six lists of this many bytes also fit in a GitHub comment, which holds 65,536 characters.
+_LIST_BYTES = 10_000
 # In characters.
 _LONGEST_NAME, _LONGEST_SENTENCE, _LONGEST_COMMAND = 120, 600, 1000
 _GROUPS_SHOWN = 4
 _HEADER = "| Evaluation | Policy | Baseline | Difference |\n|---|---|---|---|\n"
+_METRICS_HEADER = "| Mean, and its likely range | Policy | Baseline |\n|---|---|---|\n"
 
 # A word or number that means nothing to Markdown, nor to GitHub, which links GH-1 and commit hashes.
 _PLAIN_WORD = re.compile(
@@ -31,10 +32,11 @@ _PLAIN_WORD = re.compile(
 def summary_markdown(run: RunSummary) -> str:
     # Lists are cut from the end, so what failed comes first.
     ordered = sorted(run.evaluations, key=lambda each: all(gate.status != FAILED for gate in each.gates))
-    gates = failed_gates(run) + [(each, gate) for each in ordered for gate in each.gates if gate.status != FAILED]
+    pooled_first: list[Gated] = [*run.suites, *ordered]
+    gates = failed_gates(run) + [(each, gate) for each in pooled_first for gate in each.gates if gate.status != FAILED]
 
-    def where(evaluation: EvaluationSummary) -> str:
-        return f"In {_name(evaluation.plan.name)}: " if len(ordered) > 1 else ""
+    def where(evaluation: Gated) -> str:
+        return f"In {_name(evaluation.name)}: " if len(ordered) > 1 else ""
 
     notices = [f"- ⚠️ {where(each)}{_sentence(notice.text)}" for each in ordered for notice in each.notices]
     failures = [f"- {where(each)}{text}" for each in ordered for text in _failures(each.policy)]
@@ -43,10 +45,11 @@ def summary_markdown(run: RunSummary) -> str:
         f"## {'✅ policyeval passed' if run.passed else '❌ policyeval failed'}",
         verdict_reason(run),
         *_section("Notices", notices),
-        *_section("Results", [_row(each) for each in ordered], _HEADER),
+        *_section("Results", [_row(each) for each in pooled_first], _HEADER),
         *_section("Gates", [_gate(where(each), gate) for each, gate in gates]),
         *_section("Failures", failures),
         *_section("Next", steps),
+        *_section("Metrics", [row for each in ordered for row in _metrics(each, len(ordered) > 1)], _METRICS_HEADER),
     ]
     return "<!-- policyeval -->\n" + "\n\n".join(blocks) + "\n"
 
@@ -66,18 +69,28 @@ def _section(title: str, items: Sequence[str], header: str = "") -> Iterator[str
         yield f"{len(items) - len(shown):,} more not shown here. See `report.html`."
 
 
-def _row(evaluation: EvaluationSummary) -> str:
+def _row(evaluation: Gated) -> str:
     difference = "-"
     if comparison := evaluation.comparison:
         difference = f"**{comparison.verdict}**: {comparison}"
         if caveat := comparison_caveat(comparison):
             difference += f". {caveat}"
-    cells = _name(evaluation.plan.name), _side(evaluation, POLICY), _side(evaluation, BASELINE), difference
+    cells = _name(evaluation.name), _side(evaluation, POLICY), _side(evaluation, BASELINE), difference
+    return _table_row(cells)
+
+
+def _metrics(evaluation: EvaluationSummary, named: bool) -> Iterator[str]:
+    for name in shown_metrics(evaluation):
+        sides = (metric_range(side, name) if side else "-" for side in (evaluation.policy, evaluation.baseline))
+        yield _table_row([f"{_name(evaluation.name)} {_name(name)}" if named else _name(name), *sides])
+
+
+def _table_row(cells: Sequence[str]) -> str:
     # A bar ends a cell even inside a code span.
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 
 
-def _side(evaluation: EvaluationSummary, role: str) -> str:
+def _side(evaluation: Gated, role: str) -> str:
     if (result := evaluation.results.get(role)) is None:
         return "-"
     outcome = result.success or f"{counted(len(result.rows), 'episode')}, no success rule"

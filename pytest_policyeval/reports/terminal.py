@@ -6,13 +6,22 @@ from typing import NamedTuple
 
 from ..evaluation.gates import FAILED, PASSED
 from ..evaluation.results import Result
-from ..evaluation.summary import EvaluationSummary
+from ..evaluation.summary import EvaluationSummary, Gated, SuiteSummary
 from ..records.plan import BASELINE, POLICY, episode_seed
 from ..records.rows import Row
 from ..records.text import counted, episode_list, likely, percent, printable
 from ..stats.paired import BETTER, WORSE
 from .advice import next_steps, replay_command
-from .phrases import NOT_RECORDED, comparison_caveat, comparison_headline, how_it_ended, missed_phrase, number
+from .phrases import (
+    NOT_RECORDED,
+    comparison_caveat,
+    comparison_headline,
+    cost_phrase,
+    how_it_ended,
+    metric_range,
+    missed_phrase,
+    shown_metrics,
+)
 
 _FAILURES_SHOWN = 3
 _GROUPS_SHOWN = 6
@@ -45,8 +54,25 @@ def terminal_report(evaluation: EvaluationSummary, width: int) -> Iterator[Line]
         yield from _wrapped(f"Recordings have no video: {why}", width, 0, 2)
 
 
+def suite_report(suite: SuiteSummary, width: int) -> Iterator[Line]:
+    size = max(len(each.name) for each in suite.members)
+    for each in suite.members:
+        rates = " against ".join(str(side.success) for side in each.results.values() if side.success)
+        yield from _wrapped(f"{each.name:<{size}}  {rates}", width, 2, size + 4)
+    yield Line("")
+    yield from _rates(suite, width)
+    yield from _gates(suite, width)
+
+
 def _result(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
-    result = evaluation.policy
+    yield from _rates(evaluation, width)
+    yield Line("")
+    yield from _table(evaluation)
+    yield from _failure_groups(evaluation.policy, width)
+    yield from _gates(evaluation, width)
+
+
+def _rates(evaluation: Gated, width: int) -> Iterator[Line]:
     for role, side in evaluation.results.items():
         label, success = evaluation.label(role), side.success
         if success is None:
@@ -62,14 +88,18 @@ def _result(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
         yield from _wrapped(comparison_headline(comparison), width, 2, 4, style)
         if caveat := comparison_caveat(comparison):
             yield from _wrapped(caveat, width, 4, 4)
-    yield Line("")
-    yield from _table(evaluation)
+
+
+def _failure_groups(result: Result, width: int) -> Iterator[Line]:
     if result.failure_groups:
         yield Line("")
     for group in result.failure_groups[:_GROUPS_SHOWN]:
         yield from _wrapped(f"{len(group.rows):,} {missed_phrase(group)}: {episode_list(group.episodes)}", width, 2, 4)
     if rest := result.failure_groups[_GROUPS_SHOWN:]:
         yield Line(f"  {sum(len(group.rows) for group in rest):,} failed in {counted(len(rest), 'other way')}")
+
+
+def _gates(evaluation: Gated, width: int) -> Iterator[Line]:
     if evaluation.gates:
         yield Line("")
     for gate in evaluation.gates:
@@ -85,13 +115,9 @@ def _table(evaluation: EvaluationSummary) -> Iterator[Line]:
     def held(side: Result, name: str) -> str:
         return f"{rate.count:,}/{rate.n:,}" if (rate := side.checks.get(name)) else "-"
 
-    def mean(side: Result, name: str) -> str:
-        return number(side.metrics[name].mean) if name in side.metrics else "-"
-
     rows = [["", *evaluation.results]] if evaluation.baseline else []
     rows += [[printable(name), *(held(side, name) for side in sides)] for name in evaluation.check_names]
-    rows += [["mean reward", *(mean(side, "total_reward") for side in sides)]]
-    rows += [["mean steps", *(mean(side, "steps") for side in sides)]]
+    rows += [[printable(name), *(metric_range(side, name) for side in sides)] for name in shown_metrics(evaluation)]
     if any(side.clipped for side in sides):
         rows += [["steps clipped", *(percent(side.clipped) for side in sides)]]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -115,6 +141,12 @@ def _tested(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
     facts["episodes"] = f"{plan.episodes:,}, seeds {first} to {last}, in batches of {plan.batch:,}"
     facts["actions"] = plan.actions
     facts["rules"] = ", ".join(plan.rules) or "none"
+    if plan.split:
+        facts["split"] = plan.split
+    if task.labels:
+        facts["labels"] = ", ".join(f"{name}: {text}" for name, text in task.labels.items())
+    if evaluation.costs:
+        facts["cost"] = "; baseline ".join(map(cost_phrase, evaluation.costs.values()))
     for name, fact in facts.items():
         yield from _wrapped(f"{name:<10}{fact}", width, 2, 12)
 

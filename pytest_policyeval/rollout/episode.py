@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ..metrics.episode_metrics import before_verdict
 from ..records.errors import PolicyEvalError, choices
+from ..records.metric_kinds import BUILT_IN_METRICS, HIGHER, LOWER
 from ..records.rows import BUILT_IN_ENDINGS, TIME_LIMIT
 from ..tasks.simulation import Evidence
 from ..tasks.trees import Array
@@ -24,6 +26,7 @@ class Outcome:
     number: int
     seed: int
     steps: int
+    dt: float | None
     duration: float | None
     total_reward: float
     # The conditions that held on the ending step. The first one names the ending.
@@ -77,6 +80,8 @@ class Episode:
     def __init__(self, outcome: Outcome, task: str, split: str | None) -> None:
         self._outcome = outcome
         self._checks: list[Check] = []
+        self._own_metrics: dict[str, float] = {}
+        self._directions: dict[str, str | None] = {}
         self.number = outcome.number
         self.seed = outcome.seed
         self.task = task
@@ -89,9 +94,13 @@ class Episode:
         #: Signal name -> its value after each step.
         self.trace: Mapping[str, Array] = _Lookup("signal", evidence.signals, lambda name: evidence.trace(name).copy())
         #: Signal name -> its value after the last step.
-        self.final: Mapping[str, Any] = _Lookup(
-            "signal", evidence.signals, lambda name: evidence.trace(name)[-1].copy()
-        )
+        self.final: Mapping[str, Any] = _Lookup("signal", evidence.at_end, self._last)
+
+    def _last(self, name: str) -> Any:
+        """A signal that the last step lacks is NaN in its trace, which an assert would take for true."""
+        if name not in self._outcome.evidence.at_end():
+            raise KeyError(name)
+        return self._outcome.evidence.trace(name)[-1].copy()
 
     def __repr__(self) -> str:
         return f"<episode {self.number}: {self.ending} after {self.steps} steps, reward {self.total_reward:.6g}>"
@@ -129,6 +138,35 @@ class Episode:
         if info is None:
             raise PolicyEvalError("only a Gymnasium environment has info. Read episode.final or episode.mj_data.")
         return _Lookup("info key", info.keys, info.__getitem__)
+
+    @cached_property
+    def _measured(self) -> dict[str, float]:
+        return before_verdict(self._outcome.evidence.trajectory, self._outcome.dt)
+
+    @property
+    def metrics(self) -> Mapping[str, float]:
+        """The metrics that apply to this episode and do not depend on its verdict."""
+        known = {"total_reward": self.total_reward, "steps": self.steps, **self._measured}
+        return _Lookup("metric", known.keys, known.__getitem__)
+
+    def metric(self, name: str, value: Any, *, better: str | None = None) -> None:
+        """Record a number, where `better` is "higher" or "lower". It never changes the verdict; a NaN is absent."""
+        if not isinstance(name, str) or not name or name in BUILT_IN_METRICS:
+            raise PolicyEvalError(f"a metric needs a name that is not a built-in one's, not {name!r}.")
+        if better not in (HIGHER, LOWER, None):
+            raise PolicyEvalError(f'better must be "higher" or "lower", not {better!r}.')
+        if name in self._directions or len(self._directions) >= MAX_CHECKS:
+            raise PolicyEvalError(
+                f"{name!r} is recorded twice, or is one of over {MAX_CHECKS:,}. Record one number for each name."
+            )
+        array = _array(value)
+        if array.ndim or array.dtype.kind not in "fiub":
+            raise PolicyEvalError(
+                f"metric {name!r} needs one number, not {_described(value)}. Reduce it, as with .max()."
+            )
+        self._directions[name] = better
+        if np.isfinite(array):
+            self._own_metrics[name] = float(array)
 
     def check(self, name: str, value: Any, *, required: bool = True) -> bool:
         """Record whether something held, and return it. A required no misses the episode, and the rule goes on."""

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ..metrics.episode_metrics import after_problem, after_verdict
 from ..records.errors import PolicyEvalError, explain
 from ..records.rows import Row
 from .episode import Check, Episode
@@ -48,10 +49,15 @@ def judge(episode: Episode, rules: Sequence[Rule]) -> Row:
                 missed[check.name] = missed_rules[rule.name] = None
             if check.note:
                 notes.setdefault(check.name, check.note)
+    success, trajectory = not (missed or outcome.problem) if rules else None, outcome.evidence.trajectory
+    if outcome.problem:
+        metrics = after_problem(trajectory, bool(rules))
+    else:
+        metrics = episode._measured | after_verdict(trajectory, episode._measured, success, outcome.duration)
     return Row(
         number=outcome.number,
         seed=outcome.seed,
-        success=not (missed or outcome.problem) if rules else None,
+        success=success,
         ending=episode.ending,
         steps=outcome.steps,
         duration=outcome.duration,
@@ -64,6 +70,8 @@ def judge(episode: Episode, rules: Sequence[Rule]) -> Row:
         missed_rules=tuple(missed_rules),
         notes=tuple(notes.items()),
         clipped_steps=outcome.clipped_steps,
+        metrics=metrics | episode._own_metrics,
+        directions=tuple(episode._directions.items()),
     )
 
 

@@ -70,7 +70,7 @@ def roll_out(
             try:
                 action = driver.act(batch.observation, batch.live)
                 culprit = in_task
-                batch.advance(action)
+                batch.advance(action, driver.clipped)
             except KeyboardInterrupt:
                 raise
             except BaseException as error:
@@ -122,7 +122,7 @@ class Batch:
         limit = self.simulation.setup.max_steps
         return 1 - self.running / len(self.rows) * (1 - self.step / limit if limit else 1)
 
-    def advance(self, action: Tree) -> None:
+    def advance(self, action: Tree, clipped_already: Mask | None) -> None:
         # MuJoCo would clamp an infinite control and zero a NaN one, both without raising.
         broken = non_finite_rows(action)
         if broken is not None:
@@ -132,8 +132,9 @@ class Batch:
                 return
         action, clipped = self.simulation.actions.clip(action)
         step = self.simulation.step(action, self.live)
-        if step.clamped is not None:
-            clipped = step.clamped if clipped is None else clipped | step.clamped
+        for elsewhere in (clipped_already, step.clamped):
+            if elsewhere is not None:
+                clipped = elsewhere if clipped is None else clipped | elsewhere
         if clipped is not None:
             self._clipped += clipped & self.live
         self.step += 1
@@ -184,6 +185,7 @@ class Batch:
             number=number,
             seed=seed,
             steps=steps,
+            dt=dt,
             duration=None if dt is None else round(steps * dt, 12),
             total_reward=reward,
             held=held,

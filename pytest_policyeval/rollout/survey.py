@@ -4,6 +4,7 @@ from array import array
 
 import numpy as np
 
+from ..policies.driver import Driver
 from ..records.survey import Quantity, Survey
 from ..tasks.trees import Array, Tree, columns
 from .loop import Batch, Observer
@@ -28,5 +29,6 @@ class Surveyor(Observer):
             values = columns(batch.observation, None)[1][:, self._constant][self._rows]
             self._constant = self._constant[(values == self._first[self._constant]).all(axis=0)]
 
-    def survey(self) -> Survey:
-        return Survey(self._starts, {self._names[index]: float(self._first[index]) for index in self._constant})
+    def survey(self, wall_s: float, driver: Driver) -> Survey:
+        constants = {self._names[index]: float(self._first[index]) for index in self._constant}
+        return Survey(self._starts, constants, wall_s, array("f", driver.latencies), dict(driver.usage()))

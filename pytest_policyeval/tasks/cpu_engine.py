@@ -47,7 +47,11 @@ _ON_DEMAND: dict[str, tuple[Callable[[Any, Any], None], tuple[Any, ...]]] = {
 class CpuEngine:
     """Writes are found by comparing with what was last computed from, since a task holds plain arrays."""
 
-    def __init__(self, model: Any, width: int, threads: int, keyframe: int) -> None:
+    def __init__(self, model: Any, width: int, threads: int, keyframe: int, contact_sensor: bool) -> None:
+        """With `contact_sensor`, the model's last sensor is ours, and the task does not see it."""
+        self._own_sensors = model.nsensor - contact_sensor
+        self._own_readings = model.sensor_adr[-1] if contact_sensor else model.nsensordata
+        self._peak_force = np.zeros(width) if contact_sensor else None
         self._model = model
         # Without persistence, a field that a call did not compute holds another row's value.
         self._batch = Batch(model, width, min(threads, width), persistent=True)
@@ -88,9 +92,24 @@ class CpuEngine:
 
     def step(self, count: int) -> None:
         self._apply_model_writes()
-        self._batch.step(self._ids, count, stage=self._stage)
+        if self._peak_force is None:
+            self._batch.step(self._ids, count, stage=self._stage)
+        else:
+            # An impact can peak and pass within one action, so every substep is read.
+            readings = self._batch.rollout(count, record=("sensordata",), ids=self._ids)["sensordata"]
+            rows = slice(None) if self._ids is None else self._ids
+            normal = np.abs(readings[:, :, self._own_readings :: 3]).max(axis=(1, 2))
+            self._peak_force[rows] = np.maximum(self._peak_force[rows], normal)
+            if self._stage != _NONE:
+                self._batch.forward(self._ids, stage=self._stage)
         if self._stage != _NONE:
             self._computed()
+
+    def take_peak_force(self) -> Array:
+        """Each row's largest normal force on the robot since the last call."""
+        assert self._peak_force is not None
+        peak, self._peak_force = self._peak_force, np.zeros(self.width)
+        return peak
 
     def selected(self) -> list[int]:
         return list(range(self.width)) if self._ids is None else self._ids.tolist()
@@ -155,8 +174,10 @@ class CpuEngine:
             self._on_demand[name] = np.zeros_like(values)
             values = self._on_demand[name].view()
             values.flags.writeable = False
-        self._outputs[name] = values
-        kinematic = name.startswith(_KINEMATIC) or (name == "sensordata" and _ACC not in self._model.sensor_needstage)
+        self._outputs[name] = values[:, : self._own_readings] if name == "sensordata" else values
+        kinematic = name.startswith(_KINEMATIC) or (
+            name == "sensordata" and _ACC not in self._model.sensor_needstage[: self._own_sensors]
+        )
         self._stage = max(self._stage, _VEL if kinematic else _ACC)
         self._computed_from = b""
 
@@ -182,6 +203,7 @@ class CpuEngine:
         written = [pair for pair in self._parameters.values() if pair[0].tobytes() != pair[1].tobytes()]
         if not written:
             return
+        self._refuse_placing_by_model()
         # Only the rows that changed: deriving constants again may move their last bit.
         changed = np.logical_or.reduce([(new != old).reshape(self.width, -1).any(axis=1) for new, old in written])
         changed[list(self._ended)] = False
@@ -189,6 +211,19 @@ class CpuEngine:
         for values, applied in self._parameters.values():
             applied[...] = values
         self._computed_from = b""
+
+    def _refuse_placing_by_model(self) -> None:
+        """Mocap and free bodies take their place from the state, so the write would change nothing."""
+        model = self._model
+        for name in ("body_pos", "body_quat"):
+            moved: Any = np.not_equal(*self._parameters[name]).any(axis=(0, 2)) if name in self._parameters else []
+            for body in np.flatnonzero(moved):
+                mocap = model.body_mocapid[body] >= 0
+                if mocap or int(mujoco.mjtJoint.mjJNT_FREE) in model.jnt_type[model.jnt_bodyid == body]:
+                    where = f"sim.mocap_{name[5:]}[:, {model.body_mocapid[body]}]" if mocap else "its free joint's qpos"
+                    raise PolicyEvalError(
+                        f"writing {name} does not move the body {model.body(body).name!r}. Write {where}."
+                    )
 
     def _computed(self) -> None:
         self._computed_from = self.state.tobytes()

@@ -8,9 +8,11 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from ..metrics.trajectory import Trajectory
 from ..records.errors import PolicyEvalError
 from ..records.rows import CUT_SHORT, TIME_LIMIT
 from .generators import seed_globals
+from .gym_instruments import GymInstruments
 from .gym_task import GymTask
 from .simulation import Evidence, check_ending_name, named_values
 from .trees import Array, Tree
@@ -63,7 +65,7 @@ class GymEpisode:
         self._history: list[dict[str, Any]] = []
         self._conditions = {TERMINATED: None}
         self._info: Mapping[str, Any] = {}
-        self._tried_to_reset = False
+        self._tried_to_reset = self._ended = False
         if (stale := mujoco_data(core)) is not None:
             stale.warning.number[:] = 0
         seed_globals(seed)
@@ -81,6 +83,8 @@ class GymEpisode:
         core.reset = self._refuse_reset
         self.data = mujoco_data(core)
         self.warnings: Array | None = None if self.data is None else self.data.warning.number
+        measured = task._tracked is not None or any(task._flags.values())
+        self._instruments = GymInstruments(task, core, self.data, started[1]) if measured else None
 
     def _first_reset(self, *args: Any, **kwargs: Any) -> Any:
         self._started = self._real_reset(*args, **kwargs)
@@ -105,19 +109,27 @@ class GymEpisode:
             for name, value in named_values(self._task._signals(self._core, info), "signals").items():
                 numbers[name] = np.array(value)
         self._history.append(numbers)
+        if self._instruments is not None:
+            self._instruments.read(info)
         held = () if self._task._endings is None else self._named_endings(info)
         if terminated:
             held += (TERMINATED,)
         if len(self._history) == self._max_steps:
             held += (TIME_LIMIT,)
         elif truncated:
-            held += (TIME_LIMIT if self._max_steps is None else CUT_SHORT,)
+            held += (TIME_LIMIT if self._max_steps is None or self._inner_limit_reached() else CUT_SHORT,)
         if self._tried_to_reset and not held:
             raise PolicyEvalError(
                 "the environment called its own reset() in the middle of an episode. "
                 "Let it return terminated or truncated instead."
             )
         return reward, held
+
+    def _inner_limit_reached(self) -> bool:
+        """A wrapper that repeats actions uses up the environment's own limit in fewer steps of ours."""
+        limits = [each for each in wrappers(self._env) if isinstance(each, gymnasium.wrappers.TimeLimit)]
+        wanted = self._task._max_steps or 0
+        return any((each._elapsed_steps or 0) >= each._max_episode_steps >= wanted for each in limits)
 
     def _named_endings(self, info: Mapping[str, Any]) -> tuple[str, ...]:
         assert self._task._endings is not None
@@ -139,17 +151,25 @@ class GymEpisode:
         self._info = {
             key: value.copy() if isinstance(value, np.ndarray) else value for key, value in self._info.items()
         }
+        self._ended = True
         del self._core.reset
         if self._own_reset is not None:
             self._core.reset = self._own_reset
+
+    def dress_scene(self) -> None:
+        """Gymnasium-Robotics moves its goal marker only when it renders. That is harmless once the episode is over."""
+        if self._ended and hasattr(self._core, "_render_callback"):
+            self._core._render_callback()
 
     def evidence(self) -> Evidence:
         return Evidence(
             conditions=self._conditions,
             signals=lambda: {name: None for numbers in self._history for name in numbers},
             trace=self._trace,
+            at_end=lambda: self._history[-1],
             info=self._info,
             mj_data=None if self.data is None else self._ended_data,
+            trajectory=Trajectory() if self._instruments is None else self._instruments.trajectory(),
         )
 
     def _trace(self, name: str) -> Array:

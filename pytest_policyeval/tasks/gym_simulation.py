@@ -1,6 +1,7 @@
 """A batch of Gymnasium environments."""
 
 import dataclasses
+import inspect
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -26,7 +27,17 @@ from .trees import Array, Mask, Tree, map_leaves, stack, take
 _RESET_COMPLETELY = ("gymnasium.envs.mujoco.", "gymnasium.envs.classic_control.")
 _PASSIVE_WRAPPERS = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "Monitor", "RecordEpisodeStatistics")
 _BASES = ("builtins", "typing", "abc", "gymnasium.core", "gymnasium.utils", "gymnasium.envs.mujoco.mujoco_env")
-_NOT_SETTINGS = ("render_", "_ezpickle", "_np_random", "_saved_kwargs", "width", "height", "camera_")
+_NOT_SETTINGS = (
+    "spec",
+    "_cached_spec",
+    "render_",
+    "_ezpickle",
+    "_np_random",
+    "_saved_kwargs",
+    "width",
+    "height",
+    "camera_",
+)
 _MAX_STEPS_WITHOUT_LIMIT = MAX_STEPS // 10
 
 
@@ -45,7 +56,13 @@ class GymSimulation:
                 isinstance(task._env, str)
                 and type(core).__module__.startswith(_RESET_COMPLETELY)
                 and not (env.spec and env.spec.additional_wrappers)
-                and not (task._reset or task._signals or task._endings)
+                and not (
+                    task._reset
+                    or task._signals
+                    or task._endings
+                    or callable(task._tracked)
+                    or any(task._flags.values())
+                )
             )
             dt = task._dt or getattr(core, "dt", None)
             data = mujoco_data(core)
@@ -56,9 +73,13 @@ class GymSimulation:
                 dt=float(dt) if isinstance(dt, numbers.Real) else None,
                 max_steps=self._max_steps,
                 model_sha256=None if data is None else model_sha256(data.model),
+                has_stages=task._flags["stages"] is not None,
             )
         finally:
             env.close()
+        if split is not None:
+            # A split is meant to differ from training. What a stamp is compared with is the task without it.
+            self.parts = GymSimulation(task, width, None).parts
 
     def reset(self, seeds: Sequence[int], live: Mask) -> Step:
         if not self._reusable:
@@ -122,6 +143,7 @@ class GymSimulation:
 
     def scene(self, row: int) -> tuple[Any, Any] | None:
         data = self._episodes[row].data
+        self._episodes[row].dress_scene()
         return None if data is None else (data.model, data)
 
     def end(self, row: int) -> None:
@@ -159,7 +181,8 @@ def _parts(task: GymTask, env: Any, max_steps: int | None, model: Any) -> Parts:
 def _is_setting(value: object) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_setting, value))
-    return isinstance(value, numbers.Number | str | np.ndarray) or dataclasses.is_dataclass(value)
+    plain = isinstance(value, numbers.Number | str | np.ndarray)
+    return plain or inspect.isfunction(value) or dataclasses.is_dataclass(value)
 
 
 def _kept(observation: Tree) -> Tree:

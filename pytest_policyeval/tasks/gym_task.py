@@ -20,6 +20,11 @@ class GymTask(Task):
         endings: `endings(env, info)` -> name to boolean: conditions that end an episode, besides `terminated`.
         reset: `reset(env, seed)`, called before `env.reset(seed=seed)`, for an environment that ignores its seed.
         splits: split name -> the `env_kwargs` that differ in it.
+        tracked: for motion metrics, the name of a MuJoCo site or body, or `tracked(env, info)` -> a position in metres.
+        stages: `stages(env, info)` -> name to boolean, in the order in which the stages should be reached.
+        safety_events: `safety_events(env, info)` -> name to boolean.
+        vetoed: `vetoed(env, info)` -> whether a safety layer refused this step's motion.
+        labels: name -> text, for grouping reports.
         max_steps: the time limit, in place of the environment's own.
         dt: seconds for each step, where the environment has no `dt`.
 
@@ -36,6 +41,11 @@ class GymTask(Task):
         endings: Callback | None = None,
         reset: Callable[[Any, int], object] | None = None,
         splits: Mapping[str, Mapping[str, Any]] | None = None,
+        tracked: str | Callable[[Any, Mapping[str, Any]], Any] | None = None,
+        stages: Callback | None = None,
+        safety_events: Callback | None = None,
+        vetoed: Callable[[Any, Mapping[str, Any]], object] | None = None,
+        labels: Mapping[str, object] | None = None,
         max_steps: int | None = None,
         dt: float | None = None,
     ) -> None:
@@ -44,7 +54,8 @@ class GymTask(Task):
                 f"GymTask takes an id or a function that makes an environment, not a {type(env).__name__}: "
                 "each episode needs its own. Write GymTask(lambda: MyEnv())."
             )
-        for name, callback in (("signals", signals), ("endings", endings), ("reset", reset)):
+        self._flags = {"stages": stages, "safety_events": safety_events, "vetoed": vetoed}
+        for name, callback in {"signals": signals, "endings": endings, "reset": reset, **self._flags}.items():
             if callback is not None and not callable(callback):
                 raise PolicyEvalError(f"GymTask's {name} must be a function, not a {type(callback).__name__}.")
         if splits is not None and not (
@@ -57,6 +68,8 @@ class GymTask(Task):
         self._env_kwargs = dict(env_kwargs or {})
         self._splits = dict(splits or {})
         self.splits = tuple(self._splits)
+        self.labels = labels or {}
+        self._tracked = tracked
         self._signals = signals
         self._endings = endings
         self._reset = reset

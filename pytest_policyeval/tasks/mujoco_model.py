@@ -14,6 +14,9 @@ from ..records.errors import PolicyEvalError, choices
 from ..records.limits import seconds
 from .mujoco_task import MujocoTask
 
+# The sensor ranks contacts by their whole force, so it takes several to be sure of the largest normal one.
+_REDUCE_TO_LARGEST, _CONTACTS_READ = 2, 8
+
 
 def compile_model(task: MujocoTask) -> Any:
     """A model of our own: the user's spec or model is left as it is."""
@@ -37,6 +40,31 @@ def compile_model(task: MujocoTask) -> Any:
     if task.timestep is not None:
         model.opt.timestep = seconds(task.timestep, "timestep")
     return model
+
+
+def with_contact_sensor(task: MujocoTask, model: Any) -> Any:
+    """The task's model with a last sensor for the largest forces on its robot. Sensors do not change the physics."""
+    bodies = [model.body(index).name for index in range(1, model.nbody)]
+    if task.robot not in bodies:
+        raise PolicyEvalError(
+            f"robot is {task.robot!r}, which is not a body. The bodies: {choices(filter(None, bodies))}."
+        )
+    if isinstance(task.model, mujoco.MjModel) or str(task.model).endswith(".mjb"):
+        raise PolicyEvalError(
+            "robot needs a sensor, which a compiled model cannot be given. Set model to MJCF or an MjSpec."
+        )
+    spec = task.model.copy() if isinstance(task.model, mujoco.MjSpec) else mujoco.MjSpec.from_file(str(task.model))
+    spec.add_sensor(
+        type=mujoco.mjtSensor.mjSENS_CONTACT,
+        objtype=mujoco.mjtObj.mjOBJ_XBODY,
+        objname=task.robot,
+        intprm=[1 << int(mujoco.mjtConDataField.mjCONDATA_FORCE), _REDUCE_TO_LARGEST, _CONTACTS_READ],
+    )
+    sensed = spec.compile()
+    if sensed.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_SENSOR):
+        raise PolicyEvalError("robot needs a sensor, but the model switches sensors off. Switch them on.")
+    sensed.opt.timestep = model.opt.timestep
+    return sensed
 
 
 def keyframe_index(model: Any, keyframe: str | int | None) -> int:

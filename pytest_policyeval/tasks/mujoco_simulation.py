@@ -17,10 +17,11 @@ from ..records.setup import TaskSetup
 from ..records.survey import Quantity
 from .actions import ActionSpace, Continuous, Undeclared
 from .cpu_engine import CpuEngine
+from .instruments import Instruments
 from .mujoco_health import model_sha256
-from .mujoco_model import Places, compile_model, keyframe_index
-from .mujoco_task import MujocoTask
-from .poses import named_state
+from .mujoco_model import Places, compile_model, keyframe_index, with_contact_sensor
+from .mujoco_task import MujocoTask, overrides
+from .poses import named_state, tracked_point
 from .sim import Sim, Stage
 from .simulation import Evidence, Parts, Step, check_ending_name, named_values
 from .trees import Array, Mask, Tree, as_batch, map_leaves
@@ -31,7 +32,9 @@ class MujocoSimulation:
         self._pristine = task
         self._width = width
         self._threads = threads
-        self._model = compile_model(task)
+        plain = compile_model(task)
+        self._model = plain if task.robot is None else with_contact_sensor(task, plain)
+        self._tracked = None if task.tracked is None else tracked_point(plain, task.tracked)
         self._keyframe = keyframe_index(self._model, task.keyframe)
         self._substeps = whole_number(task.substeps, "substeps", 1, MAX_STEPS)
         self._dt = float(self._model.opt.timestep) * self._substeps
@@ -44,20 +47,21 @@ class MujocoSimulation:
         self._stage = Stage(self._model, Places(self._model), self._dt, split)
         self.actions = _action_space(task, self._model)
         # With the default act, actions are clipped before they become controls.
-        self._control_range = _control_range(self._model) if _overrides(task, "act") else None
-        self.parts = _parts(task, self._model)
+        self._control_range = _control_range(self._model) if overrides(task, "act") else None
+        self.parts = _parts(task, plain)
         self.setup = TaskSetup(
             source=f"{type(task).__module__}.{type(task).__qualname__}",
             engine="mujoco.batch",
             dt=self._dt,
             max_steps=self._max_steps,
             model_sha256=model_sha256(self._model),
+            has_stages=overrides(task, "stages"),
         )
 
     def reset(self, seeds: Sequence[int], live: Mask) -> Step:
         self._task = _fresh(self._pristine)
-        self._has_substep = _overrides(self._task, "substep")
-        self._engine = CpuEngine(self._model, self._width, self._threads, self._keyframe)
+        self._has_substep = overrides(self._task, "substep")
+        self._engine = CpuEngine(self._model, self._width, self._threads, self._keyframe, self._task.robot is not None)
         self._sim = Sim(self._stage, self._engine, seeds)
         self._traces: dict[str, list[Array]] = {}
         self._stacked: dict[str, Array] = {}
@@ -67,6 +71,7 @@ class MujocoSimulation:
         self._task.reset(self._sim)
         self._engine.refresh()
         observation = self._observe()
+        self._instruments = Instruments(self._task, self._sim, self._engine, self._tracked)
         self._check_model()
         self._selected = False
         return Step(observation, np.zeros(self._width), {}, self._engine.problems(live))
@@ -91,6 +96,7 @@ class MujocoSimulation:
         endings = self._endings(live)
         reward = self._reward()
         self._record_signals()
+        self._instruments.read()
         return Step(self._observe(), reward, endings, engine.problems(live), clamped)
 
     def state(self, row: int) -> bytes:
@@ -115,8 +121,10 @@ class MujocoSimulation:
             conditions=self._conditions,
             signals=self._traces.keys,
             trace=partial(self._trace, row),
+            at_end=self._traces.keys,
             info=None,
             mj_data=partial(self._engine.ended_data, row),
+            trajectory=self._instruments.trajectory(row, self._steps[row]),
         )
 
     def close(self) -> None:
@@ -189,10 +197,6 @@ class MujocoSimulation:
             )
 
 
-def _overrides(task: MujocoTask, method: str) -> bool:
-    return getattr(getattr(task, method), "__func__", None) is not getattr(MujocoTask, method)
-
-
 def _attributes(task: MujocoTask) -> dict[str, Any]:
     """The values set in the task's classes and on the task itself."""
     inherited = {name: value for cls in reversed(type(task).__mro__) for name, value in vars(cls).items()}
@@ -210,7 +214,8 @@ def _parts(task: MujocoTask, model: Any) -> Parts:
     parameters = {
         name: value
         for name, value in _attributes(task).items()
-        if name not in ("model", "name") and not (hasattr(MujocoTask, name) and _is_default(name, value))
+        if name not in ("model", "name", "labels", "tracked", "robot")
+        and not (hasattr(MujocoTask, name) and _is_default(name, value))
     }
     return Parts(classes, parameters, model)
 
@@ -225,16 +230,15 @@ def _fresh(task: MujocoTask) -> MujocoTask:
     clone = copy.copy(task)
     shared: dict[int, Any] = {id(task): clone}
     for name, value in _attributes(task).items():
-        # Arrays and containers in the class body would otherwise carry one batch's writes into the next.
-        mutable = name in vars(task) or isinstance(value, np.ndarray | list | set | Mapping)
-        if mutable and not isinstance(value, mujoco.MjModel | mujoco.MjSpec):
+        # Values in the class body too, which would otherwise carry one batch's writes into the next.
+        if not isinstance(value, mujoco.MjModel | mujoco.MjSpec):
             with suppress(TypeError, copy.Error):
                 vars(clone)[name] = copy.deepcopy(value, shared)
     return clone
 
 
 def _action_space(task: MujocoTask, model: Any) -> ActionSpace:
-    own_act = _overrides(task, "act")
+    own_act = overrides(task, "act")
     if own_act and task.action_size is None and task.action_bounds is None:
         return Undeclared(model.nu)
     size = model.nu if task.action_size is None else whole_number(task.action_size, "action_size", 1, MAX_STEPS)

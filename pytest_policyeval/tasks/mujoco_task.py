@@ -34,6 +34,10 @@ class MujocoTask(Task):
     action_size: int | None = None
     #: `(low, high)` that actions are clipped to. The default is the control ranges, or no bounds with your own `act`.
     action_bounds: tuple[Any, Any] | None = None
+    #: The site or body whose motion is measured. For navigation, its x axis is the heading.
+    tracked: str | None = None
+    #: The root body of the robot, whose contact forces are measured.
+    robot: str | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -69,6 +73,24 @@ class MujocoTask(Task):
         """Name -> a value for each episode: what rules read as `episode.trace` and `episode.final`."""
         return {}
 
+    def stages(self, sim: Sim) -> Mapping[str, Any]:
+        """Name -> a boolean for each episode, in the order in which the stages should be reached."""
+        return {}
+
+    def safety_events(self, sim: Sim) -> Mapping[str, Any]:
+        """Name -> a boolean for each episode: whether that unwanted thing is happening."""
+        return {}
+
+    def vetoed(self, sim: Sim) -> Any:
+        """A boolean for each episode: whether a safety layer refused this step's motion."""
+
+    def colliding(self, sim: Sim) -> Any:
+        """A boolean for each episode. Each run of steps on which it is true is one collision."""
+
+    def route(self, sim: Sim) -> Mapping[str, Any]:
+        """After `reset`: the `goal` (x, y), its `radius`, and the shortest path's `length` and `turning`."""
+        return {}
+
     def _simulation(self, width: int, threads: int, split: str | None) -> Simulation:
         import mujoco
 
@@ -82,3 +104,7 @@ class MujocoTask(Task):
                 "Upgrade to MuJoCo 3.17 or later, or use GymTask."
             ) from None
         return MujocoSimulation(self, width, threads, split)
+
+
+def overrides(task: MujocoTask, method: str) -> bool:
+    return getattr(getattr(task, method), "__func__", None) is not getattr(MujocoTask, method)

@@ -1,5 +1,8 @@
 """From what a user gives as a task to a simulation of it."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 from ..records.errors import PolicyEvalError, blaming, choices
 from .gym_task import GymTask
 from .mujoco_health import no_log_file
@@ -15,7 +18,11 @@ def open_simulation(task: Task, width: int, threads: int, split: str | None = No
     if split is not None and split not in task.splits:
         raise PolicyEvalError(f"the task {task.name} has no split {split!r}. It has: {choices(task.splits)}.")
     with blaming(f"the task {task.name} could not be built"), seeded_globals(0), no_log_file():
-        return task._simulation(width, threads, split)
+        if not isinstance(task.labels, Mapping):
+            raise PolicyEvalError(f"labels must be a dict of name to text, not {task.labels!r}.")
+        simulation = task._simulation(width, threads, split)
+    simulation.setup = replace(simulation.setup, labels={str(name): str(text) for name, text in task.labels.items()})
+    return simulation
 
 
 def as_task(value: object) -> Task:

@@ -6,6 +6,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
+from ..records.errors import PolicyEvalError, choices
 from ..records.survey import Quantity
 from .trees import Array
 
@@ -49,3 +50,17 @@ def named_state(model: Any, qpos: Array, qvel: Array, mocap_pos: Array) -> dict[
 def _coordinates(model: Any, body: int, positions: Array) -> Iterator[tuple[Quantity, Array]]:
     for index, axis in enumerate("xyz"):
         yield Quantity(f"the {axis} of body {model.body(body).name or body}", "m"), positions[:, index]
+
+
+def tracked_point(model: Any, name: str) -> tuple[str, int]:
+    """("site" or "body", its index)."""
+    known = {
+        getattr(model, kind)(index).name: (kind, index)
+        for kind, count in (("body", model.nbody), ("site", model.nsite))
+        for index in range(count)
+    }
+    if not name or name not in known:
+        raise PolicyEvalError(
+            f"tracked is {name!r}, which is no site or body. There are: {choices(filter(None, known))}."
+        )
+    return known[name]

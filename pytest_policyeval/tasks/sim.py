@@ -68,6 +68,8 @@ class Sim(_Fields):
     #: Actions that have been simulated: 0 in `reset` and the first `act`, 1 in the first `endings`.
     step: int
     split: str | None
+    #: Each row's episode seed.
+    seeds: tuple[int, ...]
     rng: EpisodeRng
     #: The Array API namespace of the arrays.
     xp: Any
@@ -77,7 +79,9 @@ class Sim(_Fields):
 
     def __init__(self, stage: Stage, engine: CpuEngine, seeds: Sequence[int]) -> None:
         vars(self).update(batch=len(seeds), dt=stage.dt, step=0, split=stage.split, rng=EpisodeRng(seeds))
-        vars(self).update(xp=array_api_compat.numpy, _stage=stage, _engine=engine, _lent_model=False)
+        vars(self).update(
+            seeds=tuple(seeds), xp=array_api_compat.numpy, _stage=stage, _engine=engine, _lent_model=False
+        )
 
     @property
     def model(self) -> Any:

@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
+from ..metrics.trajectory import Trajectory
 from ..records.errors import PolicyEvalError
 from ..records.rows import BUILT_IN_ENDINGS
 from ..records.setup import TaskSetup
@@ -33,8 +35,11 @@ class Evidence:
     conditions: Collection[str]
     signals: Callable[[], Collection[str]]
     trace: Callable[[str], Array]
+    # The signals that the last step had.
+    at_end: Callable[[], Collection[str]]
     info: Mapping[str, Any] | None
     mj_data: Callable[[], Any] | None
+    trajectory: Trajectory
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,8 @@ class Task(ABC):
     name: str
     #: The names of the task's variants, such as held-out placements.
     splits: Collection[str] = ()
+    #: Such as {"category": "pushing", "difficulty": "hard"}. Reports carry them, and can be grouped by them.
+    labels: Mapping[str, object] = MappingProxyType({})
 
     @abstractmethod
     def _simulation(self, width: int, threads: int, split: str | None) -> Simulation: ...

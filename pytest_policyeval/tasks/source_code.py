@@ -10,6 +10,8 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -50,9 +52,8 @@ class CodeReader:
         if inspect.isfunction(thing):
             scope |= inspect.getclosurevars(thing).nonlocals
         for name, value in _named_values(tree, scope):
-            if inspect.isclass(value) or inspect.isroutine(value):
-                if _is_project_code(value):
-                    self.read(value)
+            if _is_code(value):
+                self._text(value, 0)
             elif not inspect.ismodule(value):
                 self.constants[name] = self.describe(value)
 
@@ -68,8 +69,11 @@ class CodeReader:
             return os.path.basename(value)
         if value is None or isinstance(value, int | float | str | bytes | enum.Enum | range | slice):
             return repr(value)
-        if inspect.isclass(value) or inspect.isroutine(value):
-            if _is_project_code(value):
+        if type(value).__name__ == "ScriptFunction":
+            self.code[value.name] = short_hash(value.code.encode())
+            return str(value.name)
+        if _is_code(value):
+            if _is_project_code(inspect.unwrap(value)):
                 self.read(value)
             return str(value.__name__)
         if isinstance(value, functools.partial):
@@ -90,6 +94,11 @@ class CodeReader:
         if depth and (_is_project_code(kind) or kind.__name__.endswith("Namespace")):
             return self._text(kind, 0) + self._text(getattr(value, "__dict__", {}), depth)
         return kind.__name__
+
+
+def _is_code(value: Any) -> bool:
+    wrapped = callable(value) and inspect.isfunction(getattr(value, "__wrapped__", None))
+    return wrapped or inspect.isclass(value) or inspect.isroutine(value) or type(value).__name__ == "ScriptFunction"
 
 
 def _is_project_code(thing: Any) -> bool:
@@ -125,17 +134,16 @@ def _syntax(thing: Any) -> ast.AST | None:
 
 def _named_values(tree: ast.AST, scope: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """The module-level names that the code reads, and the members that it reads of the project's modules."""
+    if isinstance(tree, ast.ClassDef):
+        # Each method has local names of its own, and the class body has none that hide the module's.
+        for part in (*tree.bases, *tree.body):
+            yield from _named_values(part, scope)
+        return
     nodes = list(ast.walk(tree))
     local = {node.arg for node in nodes if isinstance(node, ast.arg)}
-    local |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    # In a class body, `limit = limit` reads the module's.
-    local -= {
-        t.id
-        for line in getattr(tree, "body", ())
-        if isinstance(tree, ast.ClassDef)
-        for t in getattr(line, "targets", ())
-        if isinstance(t, ast.Name)
-    }
+    if not isinstance(tree, ast.Assign | ast.AnnAssign):
+        local |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    scope = {**scope, **_imported(nodes, scope.get("__package__"))}
 
     def resolve(node: ast.AST) -> Any:
         if isinstance(node, ast.Name):
@@ -151,3 +159,17 @@ def _named_values(tree: ast.AST, scope: Mapping[str, Any]) -> Iterator[tuple[str
     for node in nodes:
         if (value := resolve(node)) is not None:
             yield ast.unparse(node), value
+
+
+def _imported(nodes: list[ast.AST], package: str | None) -> dict[str, Any]:
+    """What the import statements inside a function would bind."""
+    names: dict[str, Any] = {}
+    for node in nodes:
+        # An import in a branch that this task never takes may well fail.
+        with suppress(Exception):
+            if isinstance(node, ast.ImportFrom):
+                module = import_module("." * node.level + (node.module or ""), package)
+                names |= {each.asname or each.name: getattr(module, each.name) for each in node.names}
+            elif isinstance(node, ast.Import):
+                names |= {each.asname or each.name: import_module(each.name) for each in node.names}
+    return names

@@ -16,7 +16,7 @@ from ..policies.loading import Load
 from ..policies.sources import locate
 from ..records.errors import PolicyEvalError
 from ..records.limits import MAX_BATCH, MAX_EPISODES, MAX_RECORDED, MAX_SEED, MAX_THREADS, action_mode, whole_number
-from ..records.plan import BASELINE, POLICY, EvaluationPlan, Shard
+from ..records.plan import BASELINE, POLICY, EvaluationPlan, Shard, evaluation_name
 from ..records.rows import Row
 from ..records.setup import Setup
 from ..records.survey import Survey
@@ -69,7 +69,7 @@ def evaluate(
             folder.prepare()
         sources = {role: locate(value, Path.cwd(), task.name) for role, value in sides.items()}
         plan = EvaluationPlan(
-            name=task.name if split is None else f"{task.name}-{split}",
+            name=evaluation_name(task.name, split),
             task=task.name,
             episodes=whole_number(episodes, "episodes", 1, MAX_EPISODES),
             batch=whole_number(batch, "batch", 1, MAX_BATCH),
@@ -99,7 +99,7 @@ def evaluate(
             summary = _write(summary, runners[0], folder, record)
     for notice in summary.notices:
         warnings.warn(notice.text, stacklevel=2)
-    return Evaluation(summary.plan, lambda plan, role: summary.results[role], verdicts=[])
+    return Evaluation(summary.name, [summary.plan], lambda plan, role: summary.results[role], verdicts=[])
 
 
 def _merged(parts: list[_Part]) -> EvaluationSummary:
@@ -112,7 +112,9 @@ def _merged(parts: list[_Part]) -> EvaluationSummary:
     done = {shard: found for _, _, own in parts for shard, found in own.items()}
     sides = {role: [done[shard] for shard in plan.shards() if shard.role == role] for role in plan.checkpoints}
     results = {role: Result([row for rows, _ in side for row in rows], plan.rules) for role, side in sides.items()}
-    return EvaluationSummary(plan, setup, results, gates=(), surveys=[survey for _, survey in sides[POLICY]])
+    return EvaluationSummary(
+        plan, setup, results, gates=(), surveys={role: [survey for _, survey in side] for role, side in sides.items()}
+    )
 
 
 def _write(summary: EvaluationSummary, runner: Runner, folder: ResultsFolder, record: int) -> EvaluationSummary:

@@ -67,7 +67,7 @@ def _flattened(values: Mapping[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, Evaluation):
-            success = {_SUCCESS: value.success.rate} if value._plan.rules else {}
+            success = {_SUCCESS: value.success.rate} if value._plans[0].rules else {}
             value = success | {name: metric.mean for name, metric in value.metrics.items()}
         flat |= (
             {f"{key}/{name}": inner for name, inner in value.items()} if isinstance(value, Mapping) else {key: value}

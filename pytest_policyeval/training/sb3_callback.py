@@ -74,8 +74,12 @@ class SB3Callback(BaseCallback):
     def _save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         savers = {path: self.model.save}
+        beside = path.with_name(f"{path.stem}_vecnormalize.pkl")
         if (statistics := self.model.get_vec_normalize_env()) is not None:
-            savers[path.with_name(f"{path.stem}_vecnormalize.pkl")] = statistics.save  # type: ignore[assignment]
+            savers[beside] = statistics.save  # type: ignore[assignment]
+        else:
+            # An earlier run's statistics would be taken for this model's.
+            beside.unlink(missing_ok=True)
         # A job that is killed while saving keeps the best checkpoint so far.
         drafts = {final: final.with_name(f".{final.name}") for final in savers}
         for final, save in savers.items():

@@ -63,7 +63,13 @@ def _find(model: Path, archive: Sb3Archive, zoo: ZooConfig | None) -> Path | Non
     own = [f"{model.stem}{joint}{word}.pkl" for joint in "_." for word in ("vecnormalize", "vec_normalize")]
     own.append(re.sub(r"_(\d+_steps)$", r"_vecnormalize_\1", model.stem) + ".pkl")
     pickles = sorted(path for path in model.parent.glob("*.pkl") if _holds_statistics(path))
+    used = _was_normalised(archive)
     if found := next((path for path in pickles if path.name in own), None):
+        if used is False and archive.described("_last_original_obs") is None:
+            raise PolicyEvalError(
+                f"it was trained without VecNormalize, but {found.name} is beside it, perhaps from an earlier run. "
+                "Remove that file, or say normalize=none."
+            )
         return found
     if zoo is not None:
         if zoo.normalises and not (zoo.folder / "vecnormalize.pkl").is_file():
@@ -72,7 +78,6 @@ def _find(model: Path, archive: Sb3Archive, zoo: ZooConfig | None) -> Path | Non
                 f"{zoo.folder / 'vecnormalize.pkl'} is missing. Without it the policy would act on nonsense. {_CURE}."
             )
         return zoo.folder / "vecnormalize.pkl" if zoo.normalises else None
-    used = _was_normalised(archive)
     if used is False:
         return None
     if len(pickles) == 1 and len(list(model.parent.glob("*.zip"))) <= 1 and not re.search(r"\d_steps", pickles[0].name):
@@ -100,7 +105,8 @@ def _was_normalised(archive: Sb3Archive) -> bool | None:
     """What the model's last observations give away; None where they do not tell."""
     last, original = archive.described("_last_obs"), archive.described("_last_original_obs")
     if last is None:
-        return None
+        # Loading a model and saving it again clears the one, and keeps the other.
+        return True if original is not None and "buffer_size" not in archive else None
     if "buffer_size" not in archive:
         # On-policy algorithms keep an original only under VecNormalize.
         if original is None:

@@ -3,25 +3,25 @@
 from collections import Counter
 
 from ..evaluation.gates import FAILED, PASSED, SKIPPED
-from ..evaluation.summary import EvaluationSummary, Gate, RunSummary
+from ..evaluation.summary import Gate, Gated, RunSummary
 from ..records.text import counted
 
 
-def failed_gates(run: RunSummary) -> list[tuple[EvaluationSummary, Gate]]:
-    return [(each, gate) for each in run.evaluations for gate in each.gates if gate.status == FAILED]
+def failed_gates(run: RunSummary) -> list[tuple[Gated, Gate]]:
+    return [(each, gate) for each in run.gated for gate in each.gates if gate.status == FAILED]
 
 
 def is_gated(run: RunSummary) -> bool:
-    return any(gate.status != SKIPPED for each in run.evaluations for gate in each.gates)
+    return any(gate.status != SKIPPED for each in run.gated for gate in each.gates)
 
 
-def gate_tally(evaluation: EvaluationSummary) -> str:
+def gate_tally(evaluation: Gated) -> str:
     counts = Counter(gate.status for gate in evaluation.gates)
     return ", ".join(f"{counts[status]:,} {status}" for status in (FAILED, PASSED, SKIPPED) if counts[status]) or "none"
 
 
 def verdict_reason(run: RunSummary) -> str:
-    counts = Counter(gate.status for each in run.evaluations for gate in each.gates)
+    counts = Counter(gate.status for each in run.gated for gate in each.gates)
     gates = counted(counts.total(), "gate")
     skipped = f", {counts[SKIPPED]:,} skipped" if counts[SKIPPED] else ""
     if counts[FAILED]:

@@ -1,0 +1,27 @@
+"""The user's table of token prices."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+from .errors import PolicyEvalError
+
+# Model -> "prompt", "completion" and perhaps "cached" -> dollars for a million tokens.
+Prices = Mapping[str, Mapping[str, float]]
+
+_FORM = 'Write {"MODEL": {"prompt": 3.0, "completion": 15.0, "cached": 0.3}}, in dollars for a million tokens.'
+
+
+def read_prices(path: Path) -> Prices:
+    try:
+        table = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise PolicyEvalError(f"the price table {path} cannot be read ({error}). {_FORM}") from None
+    if not isinstance(table, dict):
+        raise PolicyEvalError(f"the price table {path} is not a JSON object. {_FORM}")
+    for model, price in table.items():
+        named = isinstance(price, dict) and {"prompt", "completion"} <= set(price) <= {"prompt", "completion", "cached"}
+        if not named or not all(type(value) in (int, float) and 0 <= value < math.inf for value in price.values()):
+            raise PolicyEvalError(f"the price table {path} has {price!r} for {model!r}. {_FORM}")
+    return table

@@ -1,0 +1,98 @@
+"""What a MujocoTask declares for its metrics, read after each step. A task that declares nothing pays nothing."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..metrics.trajectory import Route, Trajectory
+from ..records.errors import PolicyEvalError, choices
+from .cpu_engine import CpuEngine
+from .mujoco_task import MujocoTask, overrides
+from .sim import Sim
+from .simulation import named_values
+from .trees import Array
+
+_NAMED, _PLAIN = ("stages", "safety_events"), ("vetoed", "colliding")
+_ROUTE_KEYS = ("goal", "radius", "length", "turning")
+
+
+class Instruments:
+    """For one batch, from just after its reset."""
+
+    def __init__(self, task: MujocoTask, sim: Sim, engine: CpuEngine, tracked: tuple[str, int] | None) -> None:
+        self._task, self._sim, self._engine = task, sim, engine
+        self._tracked = None if tracked is None else getattr(sim, tracked[0])(tracked[1])
+        self._methods = [name for name in (*_NAMED, *_PLAIN) if overrides(task, name)]
+        self._route = self._read_route() if overrides(task, "route") else None
+        # By field of Trajectory, and by name within it where it has names.
+        self._series: dict[tuple[str, str | None], list[Array]] = {}
+        self._stacked: dict[tuple[str, str | None], Array] = {}
+        self._read_place()
+
+    def read(self) -> None:
+        self._read_place()
+        if self._task.robot is not None:
+            self._add("contact_forces", None, self._engine.take_peak_force())
+        for method in self._methods:
+            value = getattr(self._task, method)(self._sim)
+            values: Mapping[Any, Any] = named_values(value, method) if method in _NAMED else {None: value}
+            if self._sim.step > 1 and list(values) != [name for field, name in self._series if field == method]:
+                raise PolicyEvalError(
+                    f"{method}() returned {choices(values)} at step {self._sim.step}, and other names before."
+                )
+            for name, flags in values.items():
+                self._add(method, name, self._flags(flags, f"{method}()" + ("" if name is None else f"[{name!r}]")))
+
+    def trajectory(self, row: int, steps: int) -> Trajectory:
+        if self._series:
+            self._stacked, self._series = {key: np.array(values) for key, values in self._series.items()}, {}
+        fields: dict[str, Any] = {method: {} for method in self._methods if method in _NAMED}
+        for (field, name), values in self._stacked.items():
+            own = values[: steps + (field in ("positions", "headings")), row]
+            fields[field] = own if name is None else {**fields[field], name: own}
+        if (route := self._route) is not None:
+            turning = float(route["turning"][row]) if "turning" in route else None
+            fields["route"] = Route(
+                route["goal"][row], float(route["radius"][row]), float(route["length"][row]), turning
+            )
+        return Trajectory(**fields)
+
+    def _add(self, field: str, name: str | None, values: Array) -> None:
+        self._series.setdefault((field, name), []).append(values)
+
+    def _read_place(self) -> None:
+        if self._tracked is not None:
+            self._add("positions", None, self._tracked.xpos.copy())
+            if self._route is not None:
+                turn = self._tracked.xmat
+                self._add("headings", None, np.arctan2(turn[:, 3], turn[:, 0]))
+
+    def _flags(self, value: Any, what: str) -> Array:
+        flags = np.array(value)
+        if flags.dtype != bool or flags.shape != (self._sim.batch,):
+            raise PolicyEvalError(
+                f"{what} is {flags.dtype} of shape {flags.shape}, but must be a boolean for each episode: "
+                f"shape ({self._sim.batch},)."
+            )
+        return flags
+
+    def _read_route(self) -> dict[str, Array]:
+        if self._tracked is None:
+            raise PolicyEvalError("route() needs tracked: the site or body that should reach the goal.")
+        route, width = named_values(self._task.route(self._sim), "route"), self._sim.batch
+        if not set(_ROUTE_KEYS[:3]) <= set(route) <= set(_ROUTE_KEYS):
+            raise PolicyEvalError(
+                f"route() returned {choices(route)}. It must give goal, radius, length and perhaps turning."
+            )
+        values = {}
+        for key, value in route.items():
+            shape = (width, 2) if key == "goal" else (width,)
+            if np.shape(value) not in (shape, shape[1:]) or not np.isfinite(value).all():
+                raise PolicyEvalError(f"route()[{key!r}] must be finite and of shape {shape}, not {np.shape(value)}.")
+            values[key] = np.array(np.broadcast_to(value, shape), float)
+        if (values["length"] <= 0).any():
+            raise PolicyEvalError(
+                "route()['length'] must be above 0 in every episode: it is the shortest path, in metres."
+            )
+        return values
