@@ -95,15 +95,23 @@ class CpuEngine:
         if self._peak_force is None:
             self._batch.step(self._ids, count, stage=self._stage)
         else:
-            # An impact can peak and pass within one action, so every substep is read.
-            readings = self._batch.rollout(count, record=("sensordata",), ids=self._ids)["sensordata"]
-            rows = slice(None) if self._ids is None else self._ids
-            normal = np.abs(readings[:, :, self._own_readings :: 3]).max(axis=(1, 2))
-            self._peak_force[rows] = np.maximum(self._peak_force[rows], normal)
-            if self._stage != _NONE:
-                self._batch.forward(self._ids, stage=self._stage)
+            self._step_reading_forces(self._peak_force, count)
         if self._stage != _NONE:
             self._computed()
+
+    def _step_reading_forces(self, peak: Array, count: int) -> None:
+        """An impact can peak and pass within one action, so every substep is read."""
+        rows, normals = slice(None) if self._ids is None else self._ids, slice(self._own_readings, None, 3)
+        readings = self._batch.bind("sensordata")
+        # Only step() goes on from the stages that are already computed, which saves a tenth of the time.
+        self._batch.step(self._ids)
+        largest = np.abs(readings[rows, normals]).max(axis=1)
+        if count > 1:
+            rest = self._batch.rollout(count - 1, record=("sensordata",), ids=self._ids)["sensordata"]
+            np.maximum(largest, np.abs(rest[:, :, normals]).max(axis=(1, 2)), out=largest)
+        peak[rows] = np.maximum(peak[rows], largest)
+        if self._stage != _NONE:
+            self._batch.forward(self._ids, stage=self._stage)
 
     def take_peak_force(self) -> Array:
         """Each row's largest normal force on the robot since the last call."""

@@ -22,12 +22,15 @@ class Instruments:
 
     def __init__(self, task: MujocoTask, sim: Sim, engine: CpuEngine, tracked: tuple[str, int] | None) -> None:
         self._task, self._sim, self._engine = task, sim, engine
-        self._tracked = None if tracked is None else getattr(sim, tracked[0])(tracked[1])
+        # Live views, which the engine keeps current from their first read on.
+        point = None if tracked is None else getattr(sim, tracked[0])(tracked[1])
+        self._tracked = None if point is None else (point.xpos, point.xmat if overrides(task, "route") else None)
         self._methods = [name for name in (*_NAMED, *_PLAIN) if overrides(task, name)]
         self._route = self._read_route() if overrides(task, "route") else None
         # By field of Trajectory, and by name within it where it has names.
         self._series: dict[tuple[str, str | None], list[Array]] = {}
         self._stacked: dict[tuple[str, str | None], Array] = {}
+        self._names: dict[str, list[str | None]] = {}
         self._read_place()
 
     def read(self) -> None:
@@ -37,12 +40,12 @@ class Instruments:
         for method in self._methods:
             value = getattr(self._task, method)(self._sim)
             values: Mapping[Any, Any] = named_values(value, method) if method in _NAMED else {None: value}
-            if self._sim.step > 1 and list(values) != [name for field, name in self._series if field == method]:
+            if self._names.setdefault(method, list(values)) != list(values):
                 raise PolicyEvalError(
                     f"{method}() returned {choices(values)} at step {self._sim.step}, and other names before."
                 )
             for name, flags in values.items():
-                self._add(method, name, self._flags(flags, f"{method}()" + ("" if name is None else f"[{name!r}]")))
+                self._add(method, name, self._flags(flags, method, name))
 
     def trajectory(self, row: int, steps: int) -> Trajectory:
         if self._series:
@@ -63,14 +66,16 @@ class Instruments:
 
     def _read_place(self) -> None:
         if self._tracked is not None:
-            self._add("positions", None, self._tracked.xpos.copy())
-            if self._route is not None:
-                turn = self._tracked.xmat
+            self._engine.refresh()
+            position, turn = self._tracked
+            self._add("positions", None, position.copy())
+            if turn is not None:
                 self._add("headings", None, np.arctan2(turn[:, 3], turn[:, 0]))
 
-    def _flags(self, value: Any, what: str) -> Array:
+    def _flags(self, value: Any, method: str, name: str | None) -> Array:
         flags = np.array(value)
         if flags.dtype != bool or flags.shape != (self._sim.batch,):
+            what = f"{method}()" if name is None else f"{method}()[{name!r}]"
             raise PolicyEvalError(
                 f"{what} is {flags.dtype} of shape {flags.shape}, but must be a boolean for each episode: "
                 f"shape ({self._sim.batch},)."
