@@ -138,7 +138,7 @@ def main(rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     # MuJoCo logs its warnings into the working directory.

@@ -61,7 +61,7 @@ def test_navigation(project):
         assert 3.85 < episode["path_length_m"] < episode["time_to_target_s"]
         assert 1 <= episode["path_ratio"] < 1.25
         assert episode["spl"] == pytest.approx(1 / episode["path_ratio"])
-        assert 0.95 * episode["spl"] < episode["soft_spl"] <= episode["spl"]
+        assert episode["soft_spl"] == pytest.approx(episode["spl"])
         assert 0 <= episode["excess_turning_rad_per_m"] < 1
     for episode in metrics(project, "baseline"):
         assert (episode["arrived"], episode["spl"], episode["collisions"]) == (0, 0, 0)
