@@ -22,7 +22,8 @@ class ProgressBar:
         config.add_cleanup(self._close)
         self._lock = threading.RLock()
         self._shown = False
-        self._started: float | None = None
+        # The time and the count at the first progress, which comes after imports and loading.
+        self._started: tuple[float, float] | None = None
         self._due = 0.0
         self._columns = shutil.get_terminal_size().columns
 
@@ -35,7 +36,7 @@ class ProgressBar:
     def draw(self, done: float, planned: int) -> None:
         now = time.monotonic()
         with self._lock:
-            self._started = self._started or now
+            self._started = self._started or ((now, done) if done else None)
             if now < self._due or not planned:
                 return
             self._due = now + _REDRAW_SECONDS
@@ -43,8 +44,9 @@ class ProgressBar:
             text = f"simulating [{'#' * filled:-<24}] {int(done):,}/{planned:,} episodes"
             if done == planned:
                 text = "recording episodes"
-            elif done and now - self._started > 1:
-                text += f", about {(now - self._started) * (planned - done) / done:,.0f} s left"
+            elif self._started and now - self._started[0] > 1 and done > self._started[1]:
+                rate = (done - self._started[1]) / (now - self._started[0])
+                text += f", about {(planned - done) / rate:,.0f} s left"
             self._write(text[: self._columns - 1])
 
     def clear(self) -> None:
