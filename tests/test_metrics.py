@@ -42,10 +42,12 @@ DROP = """
 """
 
 
-@pytest.mark.parametrize("stepwise", [False, True])
-def test_peak_force_and_path_match_plain_mujoco_at_every_substep(stepwise):
+@pytest.mark.parametrize(("stepwise", "integrator"), [(False, "Euler"), (True, "implicitfast"), (False, "RK4")])
+def test_peak_force_and_path_match_plain_mujoco_at_every_substep(stepwise, integrator):
+    xml = DROP.replace("<mujoco>", f'<mujoco><option integrator="{integrator}"/>')
+
     class Drop(MujocoTask):
-        model = mujoco.MjSpec.from_string(DROP)
+        model = mujoco.MjSpec.from_string(xml)
         substeps, time_limit, robot, tracked = 20, 0.6, "robot", "hand"
 
         def reset(self, sim):
@@ -60,18 +62,18 @@ def test_peak_force_and_path_match_plain_mujoco_at_every_substep(stepwise):
             def substep(self, sim):
                 pass
 
-    model, force = mujoco.MjModel.from_xml_string(DROP), np.zeros(6)
+    model, force = mujoco.MjModel.from_xml_string(xml), np.zeros(6)
     for row in evaluate("noop", Drop(), episodes=6, batch=8).episodes:
         data, peak, places = mujoco.MjData(model), 0, []
         data.qvel[:6] = np.random.default_rng(row.seed).uniform(-2, 2, 6)
         for substep in range(301):
             mujoco.mj_forward(model, data)
             places += [data.site("hand").xpos.copy()] if substep % 20 == 0 else []
-            mujoco.mj_step(model, data)
             for index in range(data.ncon if substep < 300 else 0):
                 if model.body("robot").id in model.body_rootid[model.geom_bodyid[data.contact[index].geom]]:
                     mujoco.mj_contactForce(model, data, index, force)
                     peak = max(peak, force[0])
+            mujoco.mj_step(model, data)
         assert row.metrics["max_contact_force_n"] == pytest.approx(peak, rel=1e-9)
         assert row.metrics["path_length_m"] == pytest.approx(np.linalg.norm(np.diff(places, axis=0), axis=1).sum())
         assert peak > 10
@@ -268,3 +270,23 @@ def test_a_placement_that_collides_is_drawn_again_or_is_an_error():
     assert np.linalg.norm(apart[:, 0] - apart[:, 1], axis=1).min() >= 0.08
     with pytest.raises(PolicyEvalError, match="in a row collided"):
         placements([0], "nominal", collides=lambda xy: True)
+
+
+def test_a_motion_that_could_not_be_measured_fails_a_gate_on_jerk():
+    task = GymTask(Counter, dt=0.1, tracked=lambda env, info: [np.nan if env.episode_seed == env.t == 1 else env.t, 0])
+    with pytest.raises(GateFailed, match="missing in episode 1;"):
+        evaluate("noop", task, episodes=3).require_metric("avg_jerk", at_most=1)
+
+
+def test_a_policy_that_always_or_never_succeeds_gets_a_verdict_and_not_an_error():
+    def forward(episode):
+        assert episode.total_reward > 0
+
+    task = GymTask(Counter, dt=0.1, safety_events=lambda env, info: {"bump": False})
+    perfect, hopeless = (
+        evaluate(constant(a), task, rules=[forward], compare=constant(-a), episodes=8) for a in (1, -1)
+    )
+    perfect.require_metric("safe_failure", at_least=0.9)
+    perfect.require_not_worse(metric="safe_failure")
+    with pytest.raises(GateFailed, match=r"No episode of .* has execution_time_s"):
+        hopeless.require_not_worse(metric="execution_time_s")

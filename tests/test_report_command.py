@@ -408,3 +408,10 @@ def test_bad_arguments_exit_with_2(report, arguments, phrase):
     done = report(*arguments.split())
     assert done.code == 2
     assert done.says(phrase), done.output
+
+
+def test_two_objects_of_one_class_in_one_run_stay_apart(report):
+    write("run", evaluation(side("1111", "Gain", None), side("0000", "Gain", None)))
+    done = report("run")
+    assert done.code == 0
+    assert done.says("Gain 4 4 100.0 [51.0, 100.0]", "Gain (baseline) 4 0 0.0 [0.0, 49.0]")

@@ -135,3 +135,55 @@ def test_traces_are_written_for_each_episode_and_removed_by_the_next_run(project
     assert (result["success"], result["digest"]) == (False, project.rows()[7]["digest"])
     assert project.run("--policy=noop", "--episodes=5").code == 0
     assert not (project.results / "traces").exists()
+
+
+def test_splits_that_repeat_each_other_do_not_make_a_difference_clear(project):
+    task = "class Same(Slider):\n    splits = ('a', 'b', 'c')\n"
+    marker = "pytestmark = pytest.mark.policyeval(task=Same(), splits=Same.splits)"
+    project.write("test_eval.py", RULE, task, marker, "def test_better(suite): suite.require_better()")
+    flags = "--policy=toys:solves_70", "--compare=noop"
+    run = project.run(*flags, "--episodes=2")
+    assert run.code == 2
+    assert run.says("2 episodes that are not copies of each other can never show a difference")
+    run = project.run(*flags, "--episodes=8")
+    assert run.says("NOTICE The 24 episodes of test_eval suite were 8 distinct episodes")
+    assert not run.says("Nothing gates")
+    assert all("8 distinct episodes" in (project.results / name).read_text() for name in ("report.html", "summary.md"))
+
+
+PLANS = """
+import numpy as np
+
+class Plans:
+    tokens, model = 0, "m"
+
+    def reset(self, seeds):
+        self.tokens += 1000 * len(seeds)
+
+    def __call__(self, observation):
+        return np.ones((len(observation), 1))
+
+    def usage(self):
+        return {"model": self.model, "prompt_tokens": self.tokens}
+
+class Zeroes(Plans):
+    def reset(self, seeds):
+        self.tokens = 0
+
+    def __call__(self, observation):
+        self.tokens += 1
+        return super().__call__(observation)
+
+class Switches(Plans):
+    def __call__(self, observation):
+        self.model = f"m{self.tokens}"
+        return super().__call__(observation)
+"""
+
+
+def test_tokens_spent_in_reset_count_and_totals_are_never_split_by_guess(project):
+    project.write("test_eval.py", RULE)
+    project.write("plans.py", PLANS)
+    project.run("--policy=plans:Plans", "--compare=plans:Zeroes", "--episodes=8", "--policy-batch=2")
+    assert [project.evaluation()[side]["cost"]["prompt_tokens"] for side in ("result", "baseline")] == [8000, 40]
+    assert project.run("--policy=plans:Switches").says("usage() changed its model")

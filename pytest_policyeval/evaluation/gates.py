@@ -67,11 +67,11 @@ class _Gated:
     @property
     def checks(self) -> Mapping[str, Rate]:
         """Check name -> how often it held, among the episodes in which a rule made it."""
-        return _Named("check", self._result.checks)
+        return _Named("check", self._result.checks, self._label)
 
     @property
     def metrics(self) -> Mapping[str, Mean]:
-        return _Named("metric", self._result.metrics)
+        return _Named("metric", self._result.metrics, self._label)
 
     @property
     def episodes(self) -> Sequence[Row]:
@@ -117,6 +117,8 @@ class _Gated:
         limits = {words: limit for words, limit in (("at least", at_least), ("at most", at_most)) if limit is not None}
         if not limits or not all(isinstance(limit, numbers.Real) and math.isfinite(limit) for limit in limits.values()):
             raise PolicyEvalError(f"require_metric({name!r}) needs a finite at_least or at_most.")
+        if name == "safe_failure" and "safety_events" in self.metrics and all(row.success for row in self.episodes):
+            return self._pass(f"{self._label} never failed, so there is no safe_failure to gate.")
         if name not in self.metrics and self._could_have(name):
             return self._fail(f"No episode of {self._label} has {name}.")
         mean = self.metrics[name]
@@ -149,6 +151,15 @@ class _Gated:
             return self._verdicts.append(Verdict(SKIPPED, "There is no baseline to compare with."))
         if self.baseline is not None:
             self._refuse_too_few(sum(plan.episodes for plan in self._plans), "")
+            if metric is not None and metric not in self.metrics and metric in self.baseline.metrics:
+                if metric == "safe_failure" and asked == WORSE and all(row.success for row in self.episodes):
+                    return self._pass(f"{self._label} never failed, so its safe_failure cannot be worse.")
+                return self._fail(f"No episode of {self._label} has {metric}, and some of {self.baseline._label} do.")
+            if len(self._plans) > 1:
+                pairs = {
+                    (new.digest, old.digest) for new, old in zip(self.episodes, self.baseline.episodes, strict=True)
+                }
+                self._refuse_too_few(len(pairs), " that are not copies of each other")
         comparison = self.compare(metric=metric)
         assert self.baseline is not None
         if metric is None:
@@ -230,7 +241,7 @@ class Suite(_Gated):
     @cached_property
     def evaluations(self) -> Mapping[str, Evaluation]:
         parts = (Evaluation(p.name, [p], self._results, self._verdicts, self._plans, self._role) for p in self._plans)
-        return _Named("evaluation", {each.name: each for each in parts})
+        return _Named("evaluation", {each.name: each for each in parts}, self.name)
 
     def _fail(self, message: str, rate: float | None = None) -> None:
         __tracebackhide__ = True
@@ -244,9 +255,9 @@ class Suite(_Gated):
 
 
 class _Named(dict[str, _Value]):
-    def __init__(self, what: str, values: Mapping[str, _Value]) -> None:
+    def __init__(self, what: str, values: Mapping[str, _Value], owner: str) -> None:
         super().__init__(values)
-        self._what = what
+        self._what, self._owner = what, owner
 
     def __missing__(self, name: str) -> _Value:
-        raise PolicyEvalError(f"the evaluation has no {self._what} {name!r}. It has: {choices(self)}.")
+        raise PolicyEvalError(f"{self._owner} has no {self._what} {name!r}. It has: {choices(self)}.")

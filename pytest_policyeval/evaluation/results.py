@@ -158,7 +158,8 @@ class Result:
             )
 
         def expected(row: Row) -> bool:
-            return bool({ALL: True, SOLVED: row.success, FAILURES: not row.success, SOUND: row.problem}[kind.of])
+            unmeasured = "path_length_m" not in row.metrics
+            return bool({ALL: True, SOLVED: row.success, FAILURES: not row.success, SOUND: unmeasured}[kind.of])
 
         values = list(map(value, self.rows))
         missing = tuple(place for place, row in enumerate(self.rows) if math.isnan(values[place]) and expected(row))

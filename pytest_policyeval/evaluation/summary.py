@@ -73,6 +73,8 @@ class EvaluationSummary(_Sides):
     surveys: Mapping[str, Sequence[Survey]] = field(default_factory=dict)
     prices: Prices = field(default_factory=dict)
     traced: bool = False
+    # Whether a gate on its suite covers it.
+    in_gated_suite: bool = False
     # None where it was not measured.
     control: Controlled | None = None
 
@@ -183,6 +185,18 @@ class SuiteSummary(_Sides):
     def label(self, role: str) -> str:
         labels = {each.label(role) for each in self.members}
         return labels.pop() if len(labels) == 1 else f"the {role}"
+
+    @cached_property
+    def notices(self) -> list[Notice]:
+        """Copies within one evaluation have that evaluation's notice."""
+        distinct = self.policy.distinct_episodes
+        if distinct == sum(each.policy.distinct_episodes for each in self.members):
+            return []
+        text = (
+            f"The {len(self.policy.rows):,} episodes of {self.name} were {counted(distinct, 'distinct episode')}, "
+            "so its ranges are too narrow. Its tasks or splits repeat each other: check that reset reads sim.split."
+        )
+        return [Notice("repeated episodes", text)]
 
 
 Gated = EvaluationSummary | SuiteSummary

@@ -144,7 +144,8 @@ def _report(
         results = {role: Result(found, each.rules) for role, found in rows.items()}
         summary = EvaluationSummary(each, ledger.setups[each.name], results, gates_of(each.name))
         measured = replace(summary, surveys=ledger.surveys(each), prices=prices, traced=bool(settings.get("traces")))
-        evaluations[each.name] = desk.completed(measured)
+        covered = any(gates_of(name) for name, members in plan.suites.items() if each.name in members)
+        evaluations[each.name] = desk.completed(replace(measured, in_gated_suite=covered))
     if evaluations:
         suites = [
             SuiteSummary(name, [evaluations[member] for member in members], gates_of(name))

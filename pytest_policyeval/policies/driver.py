@@ -5,7 +5,7 @@ import inspect
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
 import numpy as np
@@ -45,14 +45,26 @@ class _Caller:
     def reset(self, seeds: Any) -> None:
         self._seeds, self._fresh, self._needs_gradients = seeds, True, False
         reset = getattr(self._owner, "reset", None)
+        before = Usage()
+        # Before its first reset, a policy may have no totals to report.
+        with suppress(AttributeError):
+            before = self._used()
         if reset is not None:
             self._reset(reset, seeds)
-        self._used_before = self._used()
+        # A planner may spend tokens in its reset. Totals that fell there were set back to zero.
+        after = self._used()
+        zeroed = sum(after.values()) < sum(before.values())
+        self._used_before = Usage() if zeroed else before
 
     def usage(self) -> Usage:
         """Since the reset. The policy's own `usage()` gives running totals."""
         used = self._used()
-        used.subtract({key: min(amount, used[key]) for key, amount in self._used_before.items() if key in used})
+        if any(amount and key not in used for key, amount in self._used_before.items()):
+            raise PolicyEvalError(
+                "usage() changed its model, so its running totals cannot be split between the two. "
+                "Report one model, or give dollars and leave the model out."
+            )
+        used.subtract(self._used_before)
         return used
 
     def _used(self) -> Usage:

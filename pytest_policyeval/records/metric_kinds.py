@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 HIGHER, LOWER = "higher", "lower"
-# SOUND is any episode without a simulation problem: the metric may not apply to it, but a problem hides it.
+# A SOUND metric need not apply to an episode whose motion was measured, and is missing from any other.
 ALL, SOLVED, FAILURES, SOUND = "all", "solved", "failures", "sound"
 
 

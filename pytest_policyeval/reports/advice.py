@@ -226,7 +226,7 @@ def _look_at_one(evaluation: EvaluationSummary) -> NextStep | None:
 
 
 def _no_gate(evaluation: EvaluationSummary) -> NextStep | None:
-    if evaluation.gates or evaluation.plan.replay is None:
+    if evaluation.gates or evaluation.in_gated_suite or evaluation.plan.replay is None:
         return None
     flag = "--fail-if-worse" if evaluation.baseline else "--require-success=0.9"
     return NextStep(

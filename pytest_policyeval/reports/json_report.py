@@ -49,7 +49,6 @@ def _evaluation(evaluation: EvaluationSummary) -> dict[str, Any]:
         "result": _result(evaluation, POLICY),
         "baseline": _result(evaluation, BASELINE) if evaluation.baseline else None,
         **_verdicts(evaluation),
-        "notices": [asdict(notice) for notice in evaluation.notices],
         "next": [asdict(step) for step in next_steps(evaluation)],
         "recordings": [asdict(recording) for recording in evaluation.recordings],
         "traces": traces_folder(plan.name) if evaluation.traced else None,
@@ -71,6 +70,7 @@ def _verdicts(gated: Gated) -> dict[str, Any]:
     return {
         "comparison": {key: getattr(gated.comparison, key) for key in keys} if gated.comparison else None,
         "gates": [{"name": gate.name, "status": gate.status, "message": gate.message} for gate in gated.gates],
+        "notices": [asdict(notice) for notice in gated.notices],
     }
 
 

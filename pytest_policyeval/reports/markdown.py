@@ -38,7 +38,7 @@ def summary_markdown(run: RunSummary) -> str:
     def where(evaluation: Gated) -> str:
         return f"In {_name(evaluation.name)}: " if len(ordered) > 1 else ""
 
-    notices = [f"- ⚠️ {where(each)}{_sentence(notice.text)}" for each in ordered for notice in each.notices]
+    notices = [f"- ⚠️ {where(each)}{_sentence(notice.text)}" for each in pooled_first for notice in each.notices]
     failures = [f"- {where(each)}{text}" for each in ordered for text in _failures(each.policy)]
     steps = [_step(where(each), step) for each in ordered for step in next_steps(each)]
     blocks = [

@@ -4,7 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -101,6 +101,9 @@ def _sides(folder: Path, report: Any) -> Iterator[Side]:
                 _get(checkpoint, "weights", str),
                 _get(checkpoint, "sha256", str, None),
             )
+            if role == BASELINE and plan.sha256 is None and plan.reference == each["result"]["checkpoint"]["reference"]:
+                # Two objects of one class have one name, and nothing to hash.
+                plan = replace(plan, reference=f"{plan.reference} (baseline)")
             files = tuple(sorted(map(str, _get(checkpoint, "files", dict).values())))
             yield Side(
                 folder=folder,

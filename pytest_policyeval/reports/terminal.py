@@ -35,8 +35,7 @@ class Line(NamedTuple):
 
 def terminal_report(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
     """Sentences are wrapped to `width`. Commands never are, so that they can be copied."""
-    for notice in evaluation.notices:
-        yield from _wrapped(f"NOTICE  {notice.text}", width, 0, 8, "yellow")
+    yield from _notices(evaluation, width)
     sections = {
         "RESULT": _result(evaluation, width),
         "WHAT WAS TESTED": _tested(evaluation, width),
@@ -55,6 +54,7 @@ def terminal_report(evaluation: EvaluationSummary, width: int) -> Iterator[Line]
 
 
 def suite_report(suite: SuiteSummary, width: int) -> Iterator[Line]:
+    yield from _notices(suite, width)
     size = max(len(each.name) for each in suite.members)
     for each in suite.members:
         rates = " against ".join(str(side.success) for side in each.results.values() if side.success)
@@ -62,6 +62,11 @@ def suite_report(suite: SuiteSummary, width: int) -> Iterator[Line]:
     yield Line("")
     yield from _rates(suite, width)
     yield from _gates(suite, width)
+
+
+def _notices(evaluation: Gated, width: int) -> Iterator[Line]:
+    for notice in evaluation.notices:
+        yield from _wrapped(f"NOTICE  {notice.text}", width, 0, 8, "yellow")
 
 
 def _result(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
