@@ -1,6 +1,8 @@
 """What `sim` guarantees, against MuJoCo's own functions on a plain MjData."""
 
 import copy
+import gc
+import weakref
 
 import mujoco
 import numpy as np
@@ -246,3 +248,26 @@ def test_placing_a_mocap_or_free_body_through_the_model_is_refused(body, cure):
 
     with pytest.raises(PolicyEvalError, match=cure):
         evaluate("noop", Misplaces(), episodes=2)
+
+
+def test_a_batch_is_freed_as_the_next_begins_without_a_garbage_collection():
+    engines, alive = [], []
+
+    class Watched(Slider):
+        def reset(self, sim):
+            super().reset(sim)
+            engines.append(weakref.ref(sim._engine))
+
+        def endings(self, sim):
+            alive.append(sum(engine() is not None for engine in engines))
+            return {}
+
+    def misses(episode):
+        episode.check("far", episode.final["x"] > 9)
+
+    gc.disable()
+    try:
+        evaluate("noop", Watched(), rules=[misses], episodes=8, batch=2)
+    finally:
+        gc.enable()
+    assert (len(engines), max(alive)) == (4, 1)

@@ -151,7 +151,7 @@ class Items:
 
         __tracebackhide__ = True
         episode = self._working.replay(request, planned, view.episodes[0])
-        outcome = episode._outcome
+        outcome, episode._keeps_frames = episode._outcome, True
         item.stash[_NOTES] = {
             REPLAY: f"{planned.plan.name} episode {episode.number} (seed {episode.seed}): {episode.ending} after "
             f"{episode.steps} steps, reward {episode.total_reward!r}, digest {outcome.digest}"

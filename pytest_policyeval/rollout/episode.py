@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from types import TracebackType
 from typing import Any
 
@@ -80,6 +80,8 @@ class Episode:
     def __init__(self, outcome: Outcome, task: str, split: str | None) -> None:
         self._outcome = outcome
         self._checks: list[Check] = []
+        # Only for a replay. A kept frame is a reference cycle, which holds the whole batch until a full collection.
+        self._keeps_frames = False
         self._own_metrics: dict[str, float] = {}
         self._directions: dict[str, str | None] = {}
         self.number = outcome.number
@@ -94,13 +96,7 @@ class Episode:
         #: Signal name -> its value after each step.
         self.trace: Mapping[str, Array] = _Lookup("signal", evidence.signals, lambda name: evidence.trace(name).copy())
         #: Signal name -> its value after the last step.
-        self.final: Mapping[str, Any] = _Lookup("signal", evidence.at_end, self._last)
-
-    def _last(self, name: str) -> Any:
-        """A signal that the last step lacks is NaN in its trace, which an assert would take for true."""
-        if name not in self._outcome.evidence.at_end():
-            raise KeyError(name)
-        return self._outcome.evidence.trace(name)[-1].copy()
+        self.final: Mapping[str, Any] = _Lookup("signal", evidence.at_end, partial(_last, evidence))
 
     def __repr__(self) -> str:
         return f"<episode {self.number}: {self.ending} after {self.steps} steps, reward {self.total_reward:.6g}>"
@@ -201,11 +197,18 @@ class Episode:
                 f"an episode takes {MAX_CHECKS:,} checks at most. For one at each step, use always()."
             )
         where = None
-        if required and not held:
+        if required and not held and self._keeps_frames:
             rule = sys._getframe(2)
             where = TracebackType(None, rule, rule.f_lasti, rule.f_lineno)
         self._checks.append(Check(name, held, required, note, where))
         return held
+
+
+def _last(evidence: Evidence, name: str) -> Any:
+    """A signal that the last step lacks is NaN in its trace, which an assert would take for true."""
+    if name not in evidence.at_end():
+        raise KeyError(name)
+    return evidence.trace(name)[-1].copy()
 
 
 def _array(value: Any) -> Array:
