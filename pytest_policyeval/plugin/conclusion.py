@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -142,10 +142,17 @@ def _report(
             conclusion.unfinished.append(each.name)
             continue
         results = {role: Result(found, each.rules) for role, found in rows.items()}
-        summary = EvaluationSummary(each, ledger.setups[each.name], results, gates_of(each.name))
-        measured = replace(summary, surveys=ledger.surveys(each), prices=prices, traced=bool(settings.get("traces")))
-        covered = any(gates_of(name) for name, members in plan.suites.items() if each.name in members)
-        evaluations[each.name] = desk.completed(replace(measured, in_gated_suite=covered))
+        summary = EvaluationSummary(
+            each,
+            ledger.setups[each.name],
+            results,
+            gates_of(each.name),
+            surveys=ledger.surveys(each),
+            prices=prices,
+            traced=bool(settings.get("traces")),
+            in_gated_suite=any(gates_of(name) for name, members in plan.suites.items() if each.name in members),
+        )
+        evaluations[each.name] = desk.completed(summary)
     if evaluations:
         suites = [
             SuiteSummary(name, [evaluations[member] for member in members], gates_of(name))

@@ -1,4 +1,4 @@
-"""Reading a trainer's YAML config without building the Python objects that it names."""
+"""Reading what `yaml.dump` wrote as plain data. No Python tag is imported or called."""
 
 from pathlib import Path
 from typing import Any
@@ -7,19 +7,20 @@ from ..records.errors import PolicyEvalError, import_extra
 
 
 def read_yaml(path: Path, extra: str) -> Any:
-    """A tagged value comes back as the plain mapping, list or text under its tag."""
+    """A tagged value comes back as the plain mapping, tuple or text under its tag."""
     yaml = import_extra("yaml", extra)
 
-    def untagged(loader: Any, suffix: str, node: Any) -> Any:
+    def untagged(loader: Any, tag: str, node: Any) -> Any:
         if isinstance(node, yaml.MappingNode):
             return loader.construct_mapping(node, deep=True)
         if isinstance(node, yaml.SequenceNode):
-            return loader.construct_sequence(node, deep=True)
-        return loader.construct_scalar(node) or suffix.partition("name:")[2]
+            return tuple(loader.construct_sequence(node, deep=True))
+        return tag.removeprefix("name:") if tag.startswith("name:") else node.value
 
-    loader: Any = type("Loader", (yaml.SafeLoader,), {})
-    loader.add_multi_constructor("", untagged)
+    # A subclass, because constructors are registered on the class and the user's own safe_load must stay strict.
+    plain: Any = type("PlainLoader", (yaml.SafeLoader,), {})
+    plain.add_multi_constructor("tag:yaml.org,2002:python/", untagged)
     try:
-        return yaml.load(path.read_bytes(), loader)
+        return yaml.load(path.read_bytes(), plain)
     except yaml.YAMLError as error:
-        raise PolicyEvalError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        raise PolicyEvalError(f"{path} is not valid YAML. Mend it, or copy it from the run again.\n{error}") from None

@@ -1,7 +1,7 @@
 """The two ways in which an evaluation says no, and how a user's exception becomes one of them."""
 
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -27,6 +27,11 @@ class GateFailed(AssertionError):
 def choices(names: Iterable[object]) -> str:
     """Valid choices, for an error message."""
     return ", ".join(map(repr, names)) or "none"
+
+
+def some_choices(names: Sequence[object]) -> str:
+    """The first few of what may be hundreds, such as a network's tensors."""
+    return choices(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 def explain(error: BaseException, doing: str) -> PolicyEvalError:

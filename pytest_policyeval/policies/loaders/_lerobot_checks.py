@@ -7,7 +7,7 @@ from typing import Any
 import safetensors
 import torch
 
-from ...records.errors import PolicyEvalError, choices
+from ...records.errors import PolicyEvalError, choices, some_choices
 
 
 def check_weights(policy: torch.nn.Module, files: Sequence[Path]) -> None:
@@ -25,8 +25,8 @@ def check_weights(policy: torch.nn.Module, files: Sequence[Path]) -> None:
                     loaded.add(_memory(own))
     # Tied weights are saved under one of their names.
     missing = [name for name, own in tensors.items() if own.numel() and _memory(own) not in loaded]
-    problems = [f"the policy's {_some(missing)} did not come from the file"] if missing else []
-    problems += [f"the policy has no place for {_some(unused)}"] if unused else []
+    problems = [f"the policy's {some_choices(missing)} did not come from the file"] if missing else []
+    problems += [f"the policy has no place for {some_choices(unused)}"] if unused else []
     if problems:
         raise PolicyEvalError(
             f"its weights do not all load: {', and '.join(problems)}. Check that config.json belongs to these weights, "
@@ -66,7 +66,3 @@ def _same(own: torch.Tensor, saved: torch.Tensor) -> bool:
 
 def _memory(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.numel()
-
-
-def _some(names: Sequence[str]) -> str:
-    return choices(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -10,8 +10,8 @@ from torch import nn
 
 from ...records.errors import PolicyEvalError, choices
 from ..checkpoint_file import CheckpointFile
+from ..plain_yaml import read_yaml
 from ._rsl_rl_tensors import OTHER_WAYS, ActorTensors
-from ._rsl_rl_yaml import read_yaml
 
 _ACTIVATIONS: dict[str, type[nn.Module]] = {
     "crelu": nn.CELU,
@@ -108,7 +108,10 @@ class Config:
 def read_config(file: CheckpointFile, tensors: ActorTensors) -> Config:
     name = "policy" if tensors.joint else tensors.role
     path = file.depends_on(_find(file.path, name))
-    root = Section(path, "", read_yaml(path))
+    content = read_yaml(path, "rsl-rl")
+    if not isinstance(content, dict):
+        raise PolicyEvalError(f"{path} holds no settings. Copy it from the run again.")
+    root = Section(path, "", content)
     model = root.section(name)
     root.stock_class(_RUNNERS)
     _check_architecture(model, tensors)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...records.errors import PolicyEvalError, choices
+from ...records.errors import PolicyEvalError, choices, some_choices
 from ..state_dicts import _stripped
 
 Tensors = dict[str, torch.Tensor]
@@ -119,7 +119,7 @@ def _may_act(key: object, value: object) -> bool:
 def _refuse_unknown(names: Sequence[str]) -> None:
     if not names:
         return
-    shown = choices(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    shown = some_choices(names)
     part = "a CNN" if any("cnn" in str(name) for name in names) else "something other than a plain MLP, LSTM or GRU"
     raise PolicyEvalError(
         f"it is an rsl_rl checkpoint with {part} ({shown}), and leaving that out could change the actions. {OTHER_WAYS}"

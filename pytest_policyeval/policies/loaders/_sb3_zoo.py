@@ -58,7 +58,7 @@ def _is_run(config: Path, model: Path) -> bool:
 
 
 def _names(entry: Any) -> list[str]:
-    if isinstance(entry, list | Mapping):
+    if isinstance(entry, list | tuple | Mapping):
         return [name for item in entry for name in _names(item)]
     return [] if entry is None else [str(entry).rpartition(".")[2]]
 
@@ -67,6 +67,6 @@ def _mapping(path: Path) -> dict[str, Any]:
     content = read_yaml(path, "sb3")
     try:
         # An OrderedDict is stored as a list of one list of pairs.
-        return dict(content[0] if isinstance(content, list) else content)
+        return dict(content[0] if isinstance(content, list | tuple) else content)
     except (TypeError, ValueError, IndexError):
         raise PolicyEvalError(f"{path} is not the config that RL Zoo writes. Restore it, or move it away.") from None
