@@ -9,20 +9,21 @@ from dataclasses import dataclass
 from ..policies.checkpoint_file import LoadSettings
 from ..policies.controls import Noop
 from ..policies.driver import Driver
-from ..policies.loading import Load, open_policy
+from ..policies.loading import Load, open_adversary, open_policy
 from ..policies.sources import Source
 from ..records.errors import blaming
-from ..records.plan import EvaluationPlan, Shard
+from ..records.plan import ADVERSARY, EvaluationPlan, Shard
 from ..records.rows import Row
 from ..records.setup import Setup
 from ..records.survey import Survey
+from ..rollout.batch import Batch, Observer
 from ..rollout.episode import Episode
 from ..rollout.judge import Rule, judge, refuse_optimized_python
-from ..rollout.loop import Batch, Heartbeat, Observer, batch_seed, repeatable, roll_out
+from ..rollout.loop import Heartbeat, batch_seed, repeatable, roll_out
 from ..rollout.survey import Surveyor
 from ..tasks.generators import seed_globals
 from ..tasks.opening import open_simulation
-from ..tasks.simulation import Task
+from ..tasks.simulation import Build, Task
 from ..tasks.trees import shapes
 
 
@@ -36,6 +37,7 @@ class Job:
 
     plan: EvaluationPlan
     task: Task
+    # By role, and the adversary if there is one.
     sources: Mapping[str, Source]
     rules: Sequence[Rule]
     settings: LoadSettings
@@ -49,17 +51,18 @@ class Runner:
     def __init__(self, job: Job) -> None:
         refuse_optimized_python()
         self.job = job
-        self._simulation = open_simulation(job.task, job.plan.batch, job.threads, job.plan.split)
+        self._simulation = open_simulation(
+            job.task, Build(job.plan.batch, job.threads, job.plan.split, job.plan.engine, job.settings.device)
+        )
         self._drivers: dict[str, Driver] = {}
         setups = {}
         with ExitStack() as undo:
             undo.callback(self.close)
             for role, source in job.sources.items():
-                self._drivers[role], setups[role] = open_policy(
-                    source, job.task, self._simulation, job.settings, job.load
-                )
+                load = open_adversary if role == ADVERSARY else open_policy
+                self._drivers[role], setups[role] = load(source, job.task, self._simulation, job.settings, job.load)
             undo.pop_all()
-        self._untried = [role for role, source in job.sources.items() if source.path is not None]
+        self._untried = [role for role, source in job.sources.items() if source.path and role != ADVERSARY]
         self.setup = Setup(self._simulation.setup, setups)
 
     def run(
@@ -71,7 +74,9 @@ class Runner:
         seed, started = batch_seed(plan, shard), time.perf_counter()
         with repeatable(seed):
             observers = (surveyor, _Fitting(plan, shard, others))
-            episodes = roll_out(plan, shard, self._simulation, driver, heartbeat, observers)
+            episodes = roll_out(
+                plan, shard, self._simulation, driver, heartbeat, observers, None, self._drivers.get(ADVERSARY)
+            )
             with blaming(f"the {shard.role} {plan.checkpoints[shard.role].label} could not report its usage"):
                 survey = surveyor.survey(time.perf_counter() - started, driver)
             seed_globals(seed)
@@ -95,7 +100,9 @@ class Runner:
             Driver(Noop(space), self.job.task, space, chunk=None, sampled=False) if noop else self._drivers[shard.role]
         )
         with repeatable(batch_seed(plan, shard)):
-            return roll_out(plan, shard, self._simulation, driver, heartbeat, observers, only)
+            return roll_out(
+                plan, shard, self._simulation, driver, heartbeat, observers, only, self._drivers.get(ADVERSARY)
+            )
 
     def close(self) -> None:
         for driver in self._drivers.values():

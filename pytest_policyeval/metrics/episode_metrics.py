@@ -15,6 +15,10 @@ _SHORTEST_FOR_TURNING = 0.05
 def before_verdict(trajectory: Trajectory, dt: float | None) -> dict[str, float]:
     """The metrics that rules can read."""
     found: dict[str, float | None] = {}
+    if trajectory.safety_margins is not None:
+        found["safe"] = bool((trajectory.safety_margins >= 0).all())
+    if trajectory.target_margins is not None:
+        found["reach_avoid"] = found["safe"] and bool((trajectory.target_margins >= 0).any())
     if trajectory.stages:
         found["progress"] = _stages_reached(trajectory.stages) / len(trajectory.stages)
     if (positions := trajectory.positions) is not None:
@@ -57,6 +61,7 @@ def after_problem(trajectory: Trajectory, judged: bool) -> dict[str, float]:
     """An episode that blew up has no measurements, and must not drop out of the scores that count failures."""
     names = ["progress"] if judged or trajectory.stages else []
     names += ["safe_failure"] if judged and trajectory.safety_events is not None else []
+    names += ["reach_avoid"] if trajectory.target_margins is not None else []
     names += ["arrived", "spl", "soft_spl"] if trajectory.route is not None else []
     return dict.fromkeys(names, 0.0)
 

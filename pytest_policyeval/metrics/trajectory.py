@@ -27,6 +27,8 @@ class Trajectory:
     positions: Floats | None = None
     headings: Floats | None = None
     # After each step.
+    safety_margins: Floats | None = None
+    target_margins: Floats | None = None
     contact_forces: Floats | None = None
     stages: Mapping[str, Flags] | None = None
     safety_events: Mapping[str, Flags] | None = None

@@ -17,6 +17,7 @@ from ..records.limits import (
     MAX_SEED,
     MAX_THREADS,
     action_mode,
+    engine_name,
     seconds,
     whole_number,
 )
@@ -84,10 +85,21 @@ OPTIONS = {
     "leaderboard": Option("--policy-leaderboard", "FILE", _text, None, "append the run's score to this JSON file"),
     "device": Option("--policy-device", "DEVICE", _text, None, "the policy's torch device (default: cuda if present)"),
     "actions": Option("--policy-actions", "MODE", action_mode, "deterministic", "deterministic or sampled"),
+    "engine": Option("--policy-engine", "ENGINE", engine_name, "cpu", "cpu or warp: what runs a MujocoTask's physics"),
+    "adversary": Option("--policy-adversary", "POLICY", _text, None, "plays against both sides; repeat it for several"),
+    "tolerance": Option(
+        "--policy-tolerance", "T", parse_rate, None, "gate every evaluation on being shown to lose at most this much"
+    ),
+    "cache": Option("--policy-cache", "DIR", _text, None, "keep finished batches here, and reuse them"),
+    "ray": Option("--policy-ray", "ADDRESS", _text, None, "simulate on this Ray cluster; local starts one"),
 }
+# This flag may be given several times, and its ini setting has a line for each value.
+_REPEATED = "adversary"
 _SWITCHES = {
     "fail_if_worse": ("--fail-if-worse", "gate every evaluation on not being clearly worse than the baseline"),
     "traces": ("--policy-traces", "write each episode's physics.jsonl and result.json"),
+    "early_stop": ("--policy-early-stop", "simulate only until every gate is decided"),
+    "verify": ("--policy-verify", "first check that the evaluation itself is sound"),
 }
 
 
@@ -96,8 +108,9 @@ def add_options(parser: pytest.Parser) -> None:
     for key, option in OPTIONS.items():
         text = option.help if option.default is None else f"{option.help} (default: {option.default})"
         # Values are checked later, and may be missing here: argparse's own refusals exit with 4.
-        group.addoption(option.flag, dest=f"policyeval_{key}", metavar=option.metavar, nargs="?", const="", help=text)
-        parser.addini(f"policyeval_{key}", f"default for {option.flag}")
+        name, action = f"policyeval_{key}", "append" if key == _REPEATED else "store"
+        group.addoption(option.flag, dest=name, action=action, metavar=option.metavar, nargs="?", const="", help=text)
+        parser.addini(name, f"default for {option.flag}")
     for key, (flag, text) in _SWITCHES.items():
         group.addoption(flag, dest=f"policyeval_{key}", action="store_true", help=text)
         parser.addini(f"policyeval_{key}", f"default for {flag}", type="bool", default=False)
@@ -108,7 +121,10 @@ def add_options(parser: pytest.Parser) -> None:
 
 def asks_for_evaluation(namespace: object) -> bool:
     """Whether the flags promise an evaluation, so that a run without one must not pass."""
-    given = (getattr(namespace, f"policyeval_{key}", None) for key in ("policy", "compare", "require_success"))
+    given = (
+        getattr(namespace, f"policyeval_{key}", None)
+        for key in ("policy", "compare", "require_success", "tolerance", "adversary")
+    )
     return any(value is not None for value in given) or getattr(namespace, "policyeval_fail_if_worse", False)
 
 
@@ -139,12 +155,14 @@ def read_settings(config: pytest.Config, keys: tuple[str, ...] = tuple(OPTIONS))
     ini: dict[str, Any] = {}
     for key in keys:
         option, name = OPTIONS[key], f"policyeval_{key}"
-        if (text := config.getoption(name)) is not None:
-            if not text.strip():
+        if (given := config.getoption(name)) is not None:
+            if not all(text.strip() for text in (given if key == _REPEATED else [given])):
                 raise PolicyEvalError(f"{option.flag} was given no value. If a variable should fill it, it is not set.")
-            flags[key] = option.parse(text, option.flag)
+            flags[key] = list(given) if key == _REPEATED else option.parse(given, option.flag)
         if text := _ini(config, name):
-            ini[key] = option.parse(text, name)
+            ini[key] = (
+                [*filter(None, map(str.strip, text.splitlines()))] if key == _REPEATED else option.parse(text, name)
+            )
     flags |= {key: True for key in (*_SWITCHES, "trust") if config.getoption(f"policyeval_{key}")}
     ini |= {key: True for key in _SWITCHES if _ini(config, f"policyeval_{key}")}
     return Settings(

@@ -19,7 +19,7 @@ from .tools import describe_tools
 
 _ROLES = {POLICY: "policy", BASELINE: "compare"}
 # The flags that change an episode.
-_REPLAYED = ("episodes", "batch", "seed", "actions", "device")
+_REPLAYED = ("episodes", "batch", "seed", "actions", "device", "engine")
 
 
 @dataclass(frozen=True)
@@ -114,6 +114,7 @@ def plan_evaluation(
         checkpoints={role: source.plan for role, source in sources.items()},
         actions=settings.get("actions"),
         split=target.split,
+        engine=settings.get("engine"),
         tools=describe_tools(scope.keywords.get("tools"), scope.node.path),
         replay=_replay(target, settings, sources[POLICY]) if scope.rules else None,
     )

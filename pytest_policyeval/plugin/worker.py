@@ -1,6 +1,5 @@
 """Gets rows from the ledger, and simulates the shards that it is handed in return."""
 
-import copy
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,16 +10,13 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ..evaluation.ledger import pack_rows, unpack_rows
-from ..records.errors import PolicyEvalError, blaming, explain
+from ..records.errors import PolicyEvalError, explain
 from ..records.messages import Deliver, Describe, Fail, Need, NeedChore, Progress, Rows, Run
 from ..records.plan import POLICY, Shard
 from ..records.recordings import Control, Retake
 from ..records.rows import Row
-from ..tasks.opening import as_task
-from ..tasks.simulation import Task
 from .fixtures import SteadyFixtures
 from .link import Link
-from .marker import RuleDefinition
 from .options import Settings
 from .planning import Planned
 from .watchdog import Watchdog
@@ -137,9 +133,8 @@ class Worker:
         return beat
 
     def _runner(self, planned: Planned, fixtures: dict[str, Any]) -> "Runner":
-        from ..evaluation.runner import Job, Runner, available_cores
-        from ..policies.checkpoint_file import LoadSettings
-        from ..rollout.judge import Rule
+        from ..evaluation.runner import Runner
+        from .jobs import job_for
 
         if self._open is not None:
             opened, values, runner = self._open
@@ -147,35 +142,7 @@ class Worker:
             if opened is planned and all(values[name] is value for name, value in fixtures.items()):
                 return runner
             self.close()
-        scope, settings = planned.target.scope, self._settings
-        task = scope.tasks[planned.target.task]
-        if not isinstance(task, Task):
-            with blaming(f"the fixture {task.name} gave no task"):
-                task = as_task(fixtures[task.name])
-        # Loaders and per-episode policies see the name that the marker gave.
-        task = copy.copy(task)
-        task.name = planned.target.task
-        workers = getattr(self._config, "workerinput", {}).get("workercount", 1)
-        job = Job(
-            plan=planned.plan,
-            task=task,
-            sources=planned.sources,
-            rules=[Rule(rule.name, partial(_call_rule, rule, fixtures)) for rule in scope.rules],
-            settings=LoadSettings(
-                device=settings.get("device"),
-                trust=bool(settings.get("trust")),
-                sampled=planned.plan.actions == "sampled",
-                timeout=settings.get("timeout"),
-                plugins=(lambda file: scope.node.ihook.pytest_policyeval_load(file=file),),
-            ),
-            threads=settings.get("threads") or max(1, available_cores() // workers),
-            load=scope.keywords.get("load"),
-        )
-        runner = Runner(job)
+        runner = Runner(job_for(self._config, self._settings, planned, fixtures))
         self._open = (planned, fixtures, runner)
         self._link.send(Describe(planned.plan.name, runner.setup))
         return runner
-
-
-def _call_rule(rule: RuleDefinition, fixtures: dict[str, Any], episode: "Episode") -> object:
-    return rule.function()(episode=episode, **{name: fixtures[name] for name in rule.fixtures})

@@ -25,12 +25,13 @@ class Noop(RowPolicy):
 class Random(RowPolicy):
     samples = True
 
-    def __init__(self, space: ActionSpace) -> None:
+    def __init__(self, space: ActionSpace, adversary: bool = False) -> None:
         self._space = space
+        # Keeps these draws apart from those that placed the episode, and an adversary's from a policy's.
+        self._key = (3,) if adversary else (2,)
 
     def reset(self, seeds: Sequence[int]) -> None:
-        # The spawn key keeps these draws apart from those that placed the episode.
-        self._streams = [np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(2,))) for seed in seeds]
+        self._streams = [np.random.default_rng(np.random.SeedSequence(seed, spawn_key=self._key)) for seed in seeds]
 
     def act_on(self, observation: Tree, live: Mask) -> Tree:
         return gather(live, lambda row: self._space.sample(self._streams[row]))

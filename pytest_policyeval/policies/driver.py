@@ -13,6 +13,7 @@ import torch
 
 from ..records.errors import PolicyEvalError
 from ..tasks.actions import ActionSpace
+from ..tasks.generators import seeded_globals
 from ..tasks.simulation import Task
 from ..tasks.trees import Array, Mask, Tree, map_leaves, take
 from .per_episode import PerEpisode, RowPolicy, gather
@@ -83,7 +84,22 @@ class _Caller:
         else:
             reset()
 
+    def value(self, observation: Tree) -> Any:
+        function: Any = getattr(self._owner, "value", None)
+        # A layer of that name is more often a head that takes features.
+        if not callable(function) or isinstance(function, torch.nn.Module):
+            return None
+        device = device_of(self._owner) if isinstance(self._owner, torch.nn.Module) else None
+        value = function(map_leaves(_copied, observation) if device is None else to_torch(observation, device))
+        if value is not None:
+            # A recurrent policy has taken a step.
+            self.reset(self._seeds)
+        return to_numpy(value)
+
     def __call__(self, observation: Tree) -> Tree:
+        return to_numpy(self.answer(observation))
+
+    def answer(self, observation: Tree) -> Any:
         try:
             action = self._call(observation)
         except RuntimeError as error:
@@ -98,7 +114,7 @@ class _Caller:
             action = action.sample() if self._sampled else _most_likely(action)
         elif self._sampled and not self._keywords:
             raise PolicyEvalError(_CANNOT_SAMPLE)
-        return to_numpy(action)
+        return action
 
     def _call(self, observation: Tree) -> Any:
         given = map_leaves(_copied, observation) if self._device is None else to_torch(observation, self._device)
@@ -120,6 +136,16 @@ class _Batched(RowPolicy):
     def act_on(self, observation: Tree, live: Mask) -> Tree:
         return self._caller(observation)
 
+    def act_on_device(self, observation: Tree) -> Tree | None:
+        if self._caller._device is None:
+            return None
+        if (answer := self._caller.answer(observation)) is None:
+            raise PolicyEvalError("the policy returned None. Return the actions.")
+        return answer
+
+    def value(self, observation: Tree, live: Mask) -> Any:
+        return self._caller.value(observation)
+
     def usage(self) -> Usage:
         return self._caller.usage()
 
@@ -136,6 +162,15 @@ class _OneForEach(RowPolicy):
 
     def act_on(self, observation: Tree, live: Mask) -> Tree:
         return gather(live, lambda row: self._caller(row)(map_leaves(_as_array, take(observation, row))))
+
+    def value(self, observation: Tree, live: Mask) -> Any:
+        values = np.zeros(len(live))
+        for row in np.flatnonzero(live).tolist():
+            value = self._caller(row).value(map_leaves(_as_array, take(observation, row)))
+            if value is None:
+                return None
+            values[row] = _values(np.reshape(value, -1), 1)[0]
+        return values
 
     def usage(self) -> Usage:
         total = Usage()
@@ -190,6 +225,22 @@ class Driver:
             self._queue.extend(map_leaves(lambda leaf, k=k: leaf[:, k], answer) for k in range(self._chunk))
         return self._space.accept(self._queue.popleft(), live)
 
+    def act_on_device(self, observation: Tree) -> Tree | None:
+        """Unchecked tensors for tensors. None where the policy needs arrays, and `act` is the way."""
+        if self._chunk is not None:
+            return None
+        started = time.perf_counter()
+        answer = self._policy.act_on_device(observation)
+        if answer is not None:
+            self.latencies.append(time.perf_counter() - started)
+        return answer
+
+    def value(self, observation: Tree, live: Mask) -> Array | None:
+        """Right after the reset: a number for each row, or None if the policy has no value function."""
+        with seeded_globals(0):
+            values = self._policy.value(observation, live)
+        return None if values is None else _values(values, len(live))
+
     def _timed(self, observation: Tree, live: Mask) -> Tree:
         started = time.perf_counter()
         answer = self._policy.act_on(observation, live)
@@ -214,6 +265,20 @@ class Driver:
                 f"but the policy returned {np.shape(leaf)}."
             )
         return np.array(leaf)
+
+
+def _values(values: Any, width: int) -> Array:
+    if (
+        not isinstance(values, np.ndarray)
+        or values.dtype.kind not in "fiu"
+        or values.shape not in ((width,), (width, 1))
+    ):
+        found = f"{values.dtype} of shape {values.shape}" if isinstance(values, np.ndarray) else type(values).__name__
+        raise PolicyEvalError(
+            f"value() returned {found}, but must give one number for each episode, 0 or more where it is safe. "
+            "If that method is something else, rename it."
+        )
+    return values.astype(np.float64).reshape(width)
 
 
 def _parameters(function: Any) -> dict[str, inspect.Parameter]:

@@ -1,7 +1,7 @@
 """Running an exported torch module, which may be fixed at batch 1 and may keep hidden state in itself."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,17 +27,30 @@ class Exported(RowPolicy):
         self._seeds, self._copies = seeds, {}
 
     def act_on(self, observation: Tree, live: Mask) -> Tree:
+        return self._on_rows(observation, live, lambda row, tensors: self._call(self._copy(row), tensors))
+
+    def act_on_device(self, observation: Tree) -> Tree | None:
         tensors = to_torch(observation, self._device)
-        # The profiling executor rewrites a graph after its first calls, and with it the last bits of its results.
-        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-            if self._row_by_row is None:
-                with seeded_globals(0):
-                    self._row_by_row = self._needs_single_rows(tensors, len(live))
-            if not self._row_by_row:
-                return to_numpy(self._call(self._copy(None), tensors))
-            return gather(
-                live, lambda row: take(to_numpy(self._call(self._copy(row), take(tensors, slice(row, row + 1)))), 0)
-            )
+        with _unoptimized():
+            return None if self._takes_single_rows(tensors) else self._call(self._copy(None), tensors)
+
+    def value(self, observation: Tree, live: Mask) -> Any:
+        if not (isinstance(self._saved, torch.jit.ScriptModule) and self._saved._c._has_method("value")):
+            return None
+        return self._on_rows(observation, live, lambda row, tensors: self._fresh().value(tensors))
+
+    def _on_rows(self, observation: Tree, live: Mask, call: Callable[[int | None, Tree], Any]) -> Tree:
+        tensors = to_torch(observation, self._device)
+        with _unoptimized():
+            if not self._takes_single_rows(tensors):
+                return to_numpy(call(None, tensors))
+            return gather(live, lambda row: take(to_numpy(call(row, take(tensors, slice(row, row + 1)))), 0))
+
+    def _takes_single_rows(self, tensors: Tree) -> bool:
+        if self._row_by_row is None:
+            with seeded_globals(0):
+                self._row_by_row = self._needs_single_rows(tensors, len(leaves(tensors)[0]))
+        return self._row_by_row
 
     def _call(self, module: Any, tensors: Tree) -> Any:
         return module(tensors, deterministic=self.deterministic) if self.samples else module(tensors)
@@ -75,6 +88,11 @@ class Exported(RowPolicy):
         return [leaf.shape[:1] for leaf in leaves(single)] == [(1,)] * len(leaves(single)) and any(
             leaf.shape[:1] != (width,) for leaf in leaves(whole)
         )
+
+
+def _unoptimized() -> Any:
+    """The profiling executor rewrites a graph after its first calls, and with it the last bits of its results."""
+    return torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
 
 
 def _takes_mode(module: Any) -> bool:

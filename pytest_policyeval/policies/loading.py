@@ -1,12 +1,15 @@
 """From a located reference to a policy that is ready to run."""
 
+import copy
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..records.errors import PolicyEvalError, blaming
 from ..records.setup import Notice, PolicySetup
+from ..tasks.devices import choose_device
 from ..tasks.generators import seeded_globals
 from ..tasks.simulation import Simulation, Task
 from .checkpoint_file import CheckpointFile, DescribesItself, LoadSettings
@@ -19,7 +22,7 @@ from .server import ServerPolicy
 from .sources import BUILT_IN, Source, import_attribute, path_sha256
 from .stamps import stamp_notices
 from .tensor_files import is_safetensors, is_torch_save
-from .torch_policy import choose_device, device_of, modules_in
+from .torch_policy import device_of, modules_in
 
 Load = Callable[[CheckpointFile], Any]
 
@@ -41,6 +44,23 @@ def open_policy(
                 CheckpointFile(source, task, simulation, settings, device), own or load, settings
             )
         return Driver(policy, task, simulation.actions, chunk=checkpoint.chunk, sampled=settings.sampled), setup
+
+
+def open_adversary(
+    source: Source, task: Task, simulation: Simulation, settings: LoadSettings, load: Load | None = None
+) -> tuple[Driver, PolicySetup]:
+    """It sees the policy's observations, and always takes its deterministic actions."""
+    if simulation.disturbances is None:
+        raise PolicyEvalError(
+            f"the task {task.name} takes no disturbance, so the adversary {source.plan.label} would change nothing. "
+            "Give the task a disturb function that applies the adversary's action, or leave the adversary out."
+        )
+    if source.path is None and source.policy is None and source.typed == "random":
+        random = Random(simulation.disturbances, adversary=True)
+        return Driver(random, task, simulation.disturbances, chunk=None, sampled=False), PolicySetup("built in")
+    its_view = copy.copy(simulation)
+    its_view.actions = simulation.disturbances
+    return open_policy(source, task, its_view, replace(settings, sampled=False), load)
 
 
 def _without_file(

@@ -27,6 +27,14 @@ class RowPolicy(ABC):
     def act_on(self, observation: Tree, live: Mask) -> Tree:
         """Numpy actions for a batch. Those of rows that are not live are never used."""
 
+    def act_on_device(self, observation: Tree) -> Tree | None:
+        """Tensors for tensors, with no wait for their device. None where it cannot act so."""
+        return None
+
+    def value(self, observation: Tree, live: Mask) -> Any:
+        """Right after the reset: each row's value, which changes no later action. None where it has none."""
+        return None
+
     def usage(self) -> Usage:
         """What it has used since the reset, if it says."""
         return Usage()

@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..records.errors import PolicyEvalError
 from ..tasks.trees import Mask, Tree, map_leaves
 from .per_episode import RowPolicy
+from .torch_policy import to_numpy
 
 
 class Sb3Policy(RowPolicy):
@@ -35,10 +37,7 @@ class Sb3Policy(RowPolicy):
             actor.reset_noise(len(seeds))
 
     def act_on(self, observation: Tree, live: Mask) -> Tree:
-        if not self._checked:
-            self._check(observation)
-        observation = map_leaves(np.copy, observation) if self._normalise is None else self._normalise(observation)
-        action, self._memory = self._network.predict(observation, self._memory, None, self.deterministic)
+        action, self._memory = self._network.predict(self._seen(observation), self._memory, None, self.deterministic)
         if self._epsilon and not self.deterministic:
             explores = np.random.random(len(live)) < self._epsilon
             action = np.where(explores, np.random.randint(self._network.action_space.n, size=len(live)), action)
@@ -47,6 +46,21 @@ class Sb3Policy(RowPolicy):
             # predict() has clipped already, which would hide it from the report.
             self.clipped = ((action <= space.low) | (action >= space.high)).reshape(len(live), -1).any(axis=1)
         return action
+
+    def value(self, observation: Tree, live: Mask) -> Any:
+        """The critic's V, or its Q of the deterministic action. Of twin critics, the lower."""
+        network = self._network
+        was_training = network.training
+        network.set_training_mode(False)
+        try:
+            return to_numpy(_critic_value(network, network.obs_to_tensor(self._seen(observation))[0], len(live)))
+        finally:
+            network.set_training_mode(was_training)
+
+    def _seen(self, observation: Tree) -> Tree:
+        if not self._checked:
+            self._check(observation)
+        return map_leaves(np.copy, observation) if self._normalise is None else self._normalise(observation)
 
     def _check(self, observation: Tree) -> None:
         def channels_first(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -65,6 +79,24 @@ class Sb3Policy(RowPolicy):
                 f"are {found.get('', found)}. {self._hint or 'Give the task the wrappers that it was trained with.'}"
             )
         self._checked = True
+
+
+def _critic_value(network: Any, observation: Any, width: int) -> Any:
+    if hasattr(network, "lstm_hidden_state_shape"):
+        layers, _, size = network.lstm_hidden_state_shape
+        memory = torch.zeros(layers, width, size, device=network.device)
+        return network.predict_values(observation, (memory, memory), torch.ones(width, device=network.device))
+    if hasattr(network, "predict_values"):
+        return network.predict_values(observation)
+    if hasattr(network, "q_net"):
+        return network.q_net(observation).amax(dim=1)
+    if hasattr(network, "quantile_net"):
+        return network.quantile_net(observation).mean(dim=1).amax(dim=1)
+    if not hasattr(network, "critic"):
+        return None
+    answers = network.critic(observation, network._predict(observation, deterministic=True))
+    # TQC's critics give quantiles, in one tensor.
+    return (torch.cat(answers, dim=1) if isinstance(answers, tuple) else answers.mean(dim=2)).amin(dim=1)
 
 
 def _shapes(space: Any) -> dict[str, tuple[int, ...]]:

@@ -9,7 +9,7 @@ from ..records.errors import PolicyEvalError
 from ..records.setup import Notice
 from ..tasks.fingerprint import Fingerprint, differences, fingerprint
 from ..tasks.opening import as_task, open_simulation
-from ..tasks.simulation import Simulation
+from ..tasks.simulation import Build, Simulation
 from .sources import Source, path_sha256
 
 STAMP_VERSION = 1
@@ -28,7 +28,7 @@ def stamp(checkpoint: str | os.PathLike[str], task: object) -> Path:
     if not path.exists():
         raise PolicyEvalError(f"{checkpoint} does not exist. Save the checkpoint first, and then stamp it.")
     task = as_task(task)
-    with closing(open_simulation(task, 1, 1)) as simulation:
+    with closing(open_simulation(task, Build())) as simulation:
         parts = fingerprint(simulation.parts)
     content = {"stamp_version": STAMP_VERSION, "checkpoint_sha256": path_sha256(path), "task": task.name, **parts}
     sidecar = stamp_path(path)

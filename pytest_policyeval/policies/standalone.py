@@ -10,7 +10,8 @@ import torch
 
 from ..records.limits import action_mode
 from ..tasks.opening import as_task, open_simulation
-from ..tasks.trees import Tree, as_batch, leaves
+from ..tasks.simulation import Build
+from ..tasks.trees import Array, Mask, Tree, as_batch, leaves
 from .checkpoint_file import LoadSettings
 from .driver import Driver
 from .loading import Load, open_policy
@@ -34,7 +35,7 @@ def load_policy(
     task = as_task(task)
     source = locate(reference, Path.cwd(), task.name)
     settings = LoadSettings(device=device, trust=trust, sampled=action_mode(actions, "actions") == "sampled")
-    with closing(open_simulation(task, 1, 1)) as simulation:
+    with closing(open_simulation(task, Build(device=device))) as simulation:
         driver, _ = open_policy(source, task, simulation, settings, load)
     return LoadedPolicy(driver, source.plan.label)
 
@@ -61,9 +62,17 @@ class LoadedPolicy:
         self._driver.close()
 
     def __call__(self, observation: Any) -> Tree:
+        with torch.no_grad():
+            return self._driver.act(*self._batch_of(observation))
+
+    def value(self, observation: Any) -> Array | None:
+        """The value of each row's first observation, or None if the policy has no value function."""
+        with torch.no_grad():
+            return self._driver.value(*self._batch_of(observation))
+
+    def _batch_of(self, observation: Any) -> tuple[Tree, Mask]:
         observation = as_batch(observation)
         width = len(leaves(observation)[0])
         if width != self._width:
             self.reset(range(width))
-        with torch.no_grad():
-            return self._driver.act(observation, np.ones(width, bool))
+        return observation, np.ones(width, bool)

@@ -9,19 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..records.errors import PolicyEvalError
-from ..tasks.trees import Array, Tree, map_leaves
-
-
-def choose_device(asked: str | None) -> str:
-    if asked is None:
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        torch.zeros(1, device=asked).cpu()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).partition("\n")[0]
-        raise PolicyEvalError(f"the device {asked!r} is not available ({cause}). Try cpu.") from None
-    return asked
+from ..tasks.trees import Tree, map_leaves
 
 
 def device_of(module: torch.nn.Module) -> str:
@@ -32,7 +20,9 @@ def device_of(module: torch.nn.Module) -> str:
 def to_torch(observation: Tree, device: str) -> Tree:
     """New tensors, with floats as float32. Text becomes a list of strings."""
 
-    def convert(leaf: Array) -> Any:
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(device, torch.float32 if leaf.is_floating_point() else leaf.dtype, copy=True)
         if leaf.dtype == object:
             return leaf.tolist()
         tensor = torch.from_numpy(np.array(leaf, np.float32 if leaf.dtype.kind == "f" else None, order="C"))

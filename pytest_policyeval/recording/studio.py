@@ -55,7 +55,7 @@ class ActedScene(NamedTuple):
     task: Any
     split: str | None
     seed: int
-    script: Sequence[Tree]
+    script: Sequence[tuple[Tree, ...]]
     last_observation: Array
     problem: str | None
 
@@ -71,7 +71,10 @@ class ActedScene(NamedTuple):
             episode = GymEpisode(self.task, env, self.seed, len(self.script))
             for step in range(len(self.script) + 1):
                 if step:
-                    episode.step(self.script[step - 1])
+                    action, *disturbance = self.script[step - 1]
+                    if disturbance:
+                        episode.disturb(*disturbance)
+                    episode.step(action)
                 if step in self.steps:
                     yield np.asarray(env.unwrapped.render())
         if not (

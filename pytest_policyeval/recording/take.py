@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..rollout.loop import Batch, Observer
+from ..rollout.batch import Batch, Observer
 from ..tasks.poses import read_pose
-from ..tasks.trees import Array, Tree, columns, map_leaves, take
+from ..tasks.trees import Array, Tree, columns, map_leaves, take, to_host
 
 # A longer episode keeps every so many steps, and its last.
 MOST_SAMPLES = 2_000
@@ -27,7 +27,8 @@ class Take:
     # With a model, for MuJoCo. Any other simulator is filmed by doing every action again.
     poses: list[Array] = field(default_factory=list)
     model: Any = None
-    script: list[Tree] = field(default_factory=list)
+    # For each step: the action, and an adversary's if there is one.
+    script: list[tuple[Tree, ...]] = field(default_factory=list)
     action_names: list[str] = field(default_factory=list)
     # Name -> a row for each of steps[1:].
     signals: dict[str, Array] = field(default_factory=dict)
@@ -43,12 +44,14 @@ class Taper(Observer):
         for row in self.takes:
             self._sample(batch, row, np.empty(0), math.nan)
 
-    def stepped(self, batch: Batch, action: Tree, reward: Array) -> None:
+    def stepped(self, batch: Batch, action: Tree, disturbance: Tree | None, reward: Array) -> None:
+        action, disturbance, reward = to_host((action, disturbance, reward))
         for row, tape in self.takes.items():
             if batch.steps_of(row) < batch.step:
                 continue
             if not tape.poses:
-                tape.script.append(map_leaves(np.copy, take(action, row)))
+                moves = (action,) if disturbance is None else (action, disturbance)
+                tape.script.append(map_leaves(np.copy, take(moves, row)))
             if batch.step % self._strides[row] == 0 or not batch.live[row]:
                 names, values = columns(take(action, slice(row, row + 1)), None if tape.action_names else "action")
                 tape.action_names = tape.action_names or names

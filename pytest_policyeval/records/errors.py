@@ -11,6 +11,11 @@ _PACKAGE = str(Path(__file__).parents[1])
 _PLUMBING = ("/contextlib.py", "/torch/nn/modules/module.py", "/importlib/__init__.py")
 _FRAMES_SHOWN = 8
 
+NO_VALUE = (
+    "the policy has no value function. Give it a method value(observation) that returns a number for each episode; "
+    "in TorchScript, mark it @torch.jit.export."
+)
+
 
 class PolicyEvalError(Exception):
     """The evaluation cannot give a trustworthy number. Under pytest, the run exits with 2."""

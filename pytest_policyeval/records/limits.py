@@ -35,3 +35,9 @@ def action_mode(value: str, name: str) -> str:
     if value not in ("deterministic", "sampled"):
         raise PolicyEvalError(f"{name} must be deterministic or sampled, not {value!r}.")
     return value
+
+
+def engine_name(value: str, name: str) -> str:
+    if value not in ("cpu", "warp"):
+        raise PolicyEvalError(f"{name} must be cpu or warp, not {value!r}.")
+    return value

@@ -18,6 +18,9 @@ class Kind(NamedTuple):
 BUILT_IN_METRICS = {
     "total_reward": Kind(HIGHER),
     "steps": Kind(None),
+    "safe": Kind(HIGHER, ALL, True),
+    "reach_avoid": Kind(HIGHER, ALL, True),
+    "start_value": Kind(None),
     "progress": Kind(HIGHER),
     "execution_time_s": Kind(LOWER, SOLVED),
     "execution_speed": Kind(HIGHER, SOLVED),

@@ -8,14 +8,15 @@ from .limits import MAX_EPISODES
 
 POLICY = "policy"
 BASELINE = "baseline"
+ADVERSARY = "adversary"
 
 
 def episode_seed(run_seed: int, number: int) -> int:
     return (run_seed * MAX_EPISODES + number) % 2**32
 
 
-def evaluation_name(task: str, split: str | None) -> str:
-    return task if split is None else f"{task}-{split}"
+def evaluation_name(task: str, split: str | None, opponent: str | None = None) -> str:
+    return task + ("" if split is None else f"-{split}") + ("" if opponent is None else f"-vs-{opponent}")
 
 
 class Shard(NamedTuple):
@@ -51,9 +52,9 @@ class Replay:
 
     def whole(self, *changed: str) -> tuple[str, ...]:
         """The command for the whole evaluation, with some flags changed."""
-        flags = {flag.partition("=")[0]: flag for flag in (*self.flags, *self.baseline_flags, *changed)}
-        overrides = [flag for flag in self.flags if flag.startswith("--override-ini=")]
-        return ("pytest", self.owner, *(flag for name, flag in flags.items() if name != "--override-ini"), *overrides)
+        replaced = {flag.partition("=")[0] for flag in changed}
+        kept = (flag for flag in (*self.flags, *self.baseline_flags) if flag.partition("=")[0] not in replaced)
+        return ("pytest", self.owner, *kept, *changed)
 
     def command(self, number: int, rule: str | None = None) -> tuple[str, ...]:
         node_id = self.node_ids[rule] if rule else next(iter(self.node_ids.values()))
@@ -71,6 +72,11 @@ class EvaluationPlan:
     checkpoints: Mapping[str, CheckpointPlan]
     actions: str = "deterministic"
     split: str | None = None
+    engine: str = "cpu"
+    # It plays against both sides.
+    adversary: CheckpointPlan | None = None
+    # What the evaluations that differ only in their adversary share as a name. None where there are no such others.
+    contest: str | None = None
     # Holds paths as one worker sees them, so workers may differ on it.
     replay: Replay | None = field(default=None, compare=False)
     # The marker's EvalTools, as the controller can load them.

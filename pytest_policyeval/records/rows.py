@@ -13,7 +13,7 @@ BUILT_IN_ENDINGS = (TIME_LIMIT, CUT_SHORT, SIMULATION_PROBLEM)
 class Row:
     number: int
     seed: int
-    # None where the evaluation has no rule.
+    # None where the evaluation has neither a rule nor margins.
     success: bool | None
     ending: str
     steps: int
@@ -35,3 +35,10 @@ class Row:
     metrics: Mapping[str, float] = field(default_factory=dict)
     # (metric, which way is better), for those that rules recorded.
     directions: tuple[tuple[str, str | None], ...] = ()
+    # The policy's value() at the start, where it has one.
+    value: float | None = None
+
+    @property
+    def safe(self) -> bool | None:
+        """None where the task has no margins."""
+        return bool(self.metrics["safe"]) if "safe" in self.metrics else None

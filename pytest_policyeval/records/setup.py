@@ -20,6 +20,7 @@ class TaskSetup:
     max_steps: int | None
     model_sha256: str | None
     has_stages: bool = False
+    has_margins: bool = False
     labels: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -35,4 +36,5 @@ class PolicySetup:
 @dataclass(frozen=True)
 class Setup:
     task: TaskSetup
+    # By role, and the adversary if there is one.
     policies: Mapping[str, PolicySetup]

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from types import TracebackType
 from typing import Any
@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from ..metrics.episode_metrics import before_verdict
-from ..records.errors import PolicyEvalError, choices
+from ..records.errors import NO_VALUE, PolicyEvalError, choices
 from ..records.metric_kinds import BUILT_IN_METRICS, HIGHER, LOWER
 from ..records.rows import BUILT_IN_ENDINGS, TIME_LIMIT
+from ..tasks.margins import MARGINS
 from ..tasks.simulation import Evidence
 from ..tasks.trees import Array
 
@@ -36,6 +37,8 @@ class Outcome:
     digest: str
     clipped_steps: int
     evidence: Evidence
+    has_margins: bool
+    value: float | None
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,7 @@ class Episode:
         self.total_reward = outcome.total_reward
         #: A condition that the task named, `time limit`, `cut short` or `simulation problem`.
         self.ending = outcome.held[0]
-        evidence = outcome.evidence
+        evidence = _with_margins(outcome.evidence) if outcome.has_margins else outcome.evidence
         #: Signal name -> its value after each step.
         self.trace: Mapping[str, Array] = _Lookup("signal", evidence.signals, lambda name: evidence.trace(name).copy())
         #: Signal name -> its value after the last step.
@@ -119,6 +122,30 @@ class Episode:
         if name not in known:
             raise PolicyEvalError(f"the task has no ending {name!r}. It has: {choices(known)}.")
         return name in self._outcome.held
+
+    @property
+    def safe(self) -> bool:
+        """The safety margin `g` was never below 0."""
+        if not self._outcome.has_margins:
+            raise PolicyEvalError(
+                "the task has no margins, so nothing says what is safe. Give it margins that return g."
+            )
+        return not self._outcome.problem and bool(self._measured["safe"])
+
+    @property
+    def reached(self) -> bool:
+        """The target margin `l` was 0 or more after some step. That says nothing of safety."""
+        margins = self._outcome.evidence.trajectory.target_margins
+        if margins is None:
+            raise PolicyEvalError("the task has no target to reach. Give it margins that return (g, l).")
+        return bool((margins >= 0).any())
+
+    @property
+    def value(self) -> float:
+        """The policy's `value()` of the first observation."""
+        if self._outcome.value is None:
+            raise PolicyEvalError(NO_VALUE)
+        return self._outcome.value
 
     @cached_property
     def mj_data(self) -> Any:
@@ -202,6 +229,18 @@ class Episode:
             where = TracebackType(None, rule, rule.f_lasti, rule.f_lineno)
         self._checks.append(Check(name, held, required, note, where))
         return held
+
+
+def _with_margins(evidence: Evidence) -> Evidence:
+    """The margins are signals too, unless the task has signals of those names."""
+    found = {name: getattr(evidence.trajectory, field) for field, name in MARGINS.items()}
+    margins = {name: values for name, values in found.items() if values is not None and name not in evidence.signals()}
+    return replace(
+        evidence,
+        signals=lambda: [*evidence.signals(), *margins],
+        at_end=lambda: [*evidence.at_end(), *margins],
+        trace=lambda name: margins[name] if name in margins else evidence.trace(name),
+    )
 
 
 def _last(evidence: Evidence, name: str) -> Any:

@@ -1,6 +1,7 @@
 """Success rules, and the row that they make of an episode."""
 
 import inspect
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -14,6 +15,16 @@ from .episode import Check, Episode
 class Rule(NamedTuple):
     name: str
     function: Callable[[Episode], object]
+
+
+def _stays_safe_and_reaches(episode: Episode) -> None:
+    episode.always("safe", episode._outcome.evidence.trajectory.safety_margins >= 0)  # type: ignore[operator]
+    if episode._outcome.evidence.trajectory.target_margins is not None:
+        episode.check("reached", episode.reached)
+
+
+# For a task that has margins and no rule.
+_BY_MARGINS = Rule("margins", _stays_safe_and_reaches)
 
 
 def refuse_optimized_python() -> None:
@@ -38,6 +49,7 @@ def refuse_returned(value: object) -> None:
 def judge(episode: Episode, rules: Sequence[Rule]) -> Row:
     """Run every rule. An episode with a simulation problem has failed already, and its state means nothing."""
     outcome = episode._outcome
+    rules = rules or ([_BY_MARGINS] if outcome.has_margins else [])
     checks: dict[str, bool] = {}
     missed: dict[str, None] = {}
     missed_rules: dict[str, None] = {}
@@ -51,9 +63,11 @@ def judge(episode: Episode, rules: Sequence[Rule]) -> Row:
                 notes.setdefault(check.name, check.note)
     success, trajectory = not (missed or outcome.problem) if rules else None, outcome.evidence.trajectory
     if outcome.problem:
-        metrics = after_problem(trajectory, bool(rules))
+        metrics = after_problem(trajectory, bool(rules)) | ({"safe": 0.0} if outcome.has_margins else {})
     else:
         metrics = episode._measured | after_verdict(trajectory, episode._measured, success, outcome.duration)
+    if outcome.has_margins and outcome.value is not None and math.isfinite(outcome.value):
+        metrics["start_value"] = outcome.value
     return Row(
         number=outcome.number,
         seed=outcome.seed,
@@ -72,6 +86,7 @@ def judge(episode: Episode, rules: Sequence[Rule]) -> Row:
         clipped_steps=outcome.clipped_steps,
         metrics=metrics | episode._own_metrics,
         directions=tuple(episode._directions.items()),
+        value=outcome.value,
     )
 
 

@@ -1,13 +1,15 @@
 """Notes how a batch's episodes start, and which observation columns never change."""
 
 from array import array
+from typing import Any
 
 import numpy as np
 
 from ..policies.driver import Driver
 from ..records.survey import Quantity, Survey
-from ..tasks.trees import Array, Tree, columns
-from .loop import Batch, Observer
+from ..tasks.trees import Array, Tree, columns, map_leaves, to_host
+from .batch import Batch, Observer
+from .device_batch import DeviceBatch
 
 _MOST_STARTS = 96
 
@@ -22,13 +24,28 @@ class Surveyor(Observer):
         self._starts = {name: array("f", each) for name, each in list(starts.items())[:_MOST_STARTS]}
         self._names, self._first = names, values[0]
         self._constant: Array = np.flatnonzero((values == values[0]).all(axis=0))
+        # On a device, what has changed is noted there and read at the end.
+        self._tensors = batch.tensors if isinstance(batch, DeviceBatch) else None
+        self._moved = None if self._tensors is None else map_leaves(_moved, *[self._tensors] * 2)
 
-    def stepped(self, batch: Batch, action: Tree, reward: Array) -> None:
+    def stepped(self, batch: Batch, action: Tree, disturbance: Tree | None, reward: Array) -> None:
         # After a step or two, there is usually none left to watch.
-        if len(self._constant):
+        if not len(self._constant):
+            return
+        if isinstance(batch, DeviceBatch):
+            self._moved = map_leaves(_moved, batch.tensors, self._tensors, self._moved)
+        else:
             values = columns(batch.observation, None)[1][:, self._constant][self._rows]
             self._constant = self._constant[(values == self._first[self._constant]).all(axis=0)]
 
     def survey(self, wall_s: float, driver: Driver) -> Survey:
+        if self._tensors is not None:
+            moved = columns(to_host(self._moved), None)[1][self._rows].any(axis=0)
+            self._constant = self._constant[~moved[self._constant]]
         constants = {self._names[index]: float(self._first[index]) for index in self._constant}
         return Survey(self._starts, constants, wall_s, array("f", driver.latencies), dict(driver.usage()))
+
+
+def _moved(now: Any, first: Any, before: Any = False) -> Any:
+    """Text stays as it is, so that it has no columns here either."""
+    return now if isinstance(now, np.ndarray) else (now != first) | before

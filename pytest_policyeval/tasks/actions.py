@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from ..records.errors import PolicyEvalError, choices
+from ..records.limits import MAX_STEPS, whole_number
 from .trees import Array, Mask, Tree
 
 
@@ -145,3 +146,30 @@ class Undeclared:
                 "the model has no actuators to tell the size of an action. Set action_size on the task."
             )
         return self.controls
+
+
+def bounded(what: str, size: int, bounds: Any) -> Continuous:
+    """From a task's `action_size` and `action_bounds`, or those of another `what`."""
+    low, high = np.full(size, -np.inf), np.full(size, np.inf)
+    if bounds is not None:
+        try:
+            low[:], high[:] = bounds
+        except (TypeError, ValueError):
+            low[:] = np.nan
+        if not (low <= high).all():
+            raise PolicyEvalError(
+                f"{what}_bounds must be (low, high), each one number or {size}, not {bounds!r}. "
+                f"If {what}s have another size, set {what}_size too."
+            )
+    return Continuous(low, high)
+
+
+def disturbance_space(actions: ActionSpace, size: int | None, bounds: Any) -> ActionSpace:
+    """An adversary acts as the policy does, unless the task says otherwise."""
+    if size is None and bounds is None:
+        return actions
+    if size is None:
+        size = (
+            np.size(bounds[0]) if isinstance(bounds, tuple | list) and np.ndim(bounds[0]) else np.size(actions.zero())
+        )
+    return bounded("disturbance", whole_number(size, "disturbance_size", 1, MAX_STEPS), bounds)

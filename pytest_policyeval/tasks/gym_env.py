@@ -83,7 +83,7 @@ class GymEpisode:
         core.reset = self._refuse_reset
         self.data = mujoco_data(core)
         self.warnings: Array | None = None if self.data is None else self.data.warning.number
-        measured = task._tracked is not None or any(task._flags.values())
+        measured = task._tracked is not None or task._margins is not None or any(task._flags.values())
         self._instruments = GymInstruments(task, core, self.data, started[1]) if measured else None
 
     def _first_reset(self, *args: Any, **kwargs: Any) -> Any:
@@ -93,6 +93,14 @@ class GymEpisode:
     def _refuse_reset(self, *args: Any, **kwargs: Any) -> Any:
         self._tried_to_reset = True
         return copy.deepcopy(self._started)
+
+    def disturb(self, action: Tree) -> None:
+        assert self._task._disturb is not None
+        self._task._disturb(self._core, action)
+
+    @property
+    def broken_margin(self) -> bool:
+        return self._instruments is not None and self._instruments.broken_margin
 
     def step(self, action: Tree) -> tuple[Any, tuple[str, ...]]:
         """The reward, and the conditions that ended the episode, if any."""

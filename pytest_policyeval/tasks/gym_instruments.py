@@ -1,5 +1,6 @@
 """What a GymTask declares for its metrics, read from one environment."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from ..metrics.trajectory import Trajectory
 from ..records.errors import PolicyEvalError
 from .gym_task import GymTask
+from .margins import read_margins
 from .simulation import named_values
 from .trees import Array
 
@@ -17,6 +19,10 @@ class GymInstruments:
         self._core, self._data, self._tracked = core, data, task._tracked
         self._callbacks = {name: callback for name, callback in task._flags.items() if callback is not None}
         self._flags: dict[str, list[Any]] = {name: [] for name in self._callbacks}
+        self._read_margins = task._margins
+        self._margins: dict[str, list[float]] = {}
+        #: Whether the last step's margins were not all finite.
+        self.broken_margin = False
         if isinstance(self._tracked, str):
             if data is None:
                 raise PolicyEvalError(
@@ -30,6 +36,11 @@ class GymInstruments:
     def read(self, info: Mapping[str, Any]) -> None:
         if self._tracked is not None:
             self._positions.append(self._position(info))
+        if self._read_margins is not None:
+            margins = read_margins(self._read_margins(self._core, info), (), len(self._margins) or None)
+            for field, margin in margins.items():
+                self._margins.setdefault(field, []).append(float(margin))
+            self.broken_margin = not all(map(math.isfinite, margins.values()))
         for method, callback in self._callbacks.items():
             value = callback(self._core, info)
             flags: dict[str, Any] = {"": value} if method == "vetoed" else dict(named_values(value, method))
@@ -55,6 +66,7 @@ class GymInstruments:
 
     def trajectory(self) -> Trajectory:
         fields: dict[str, Any] = {"positions": np.array(self._positions) if self._positions else None}
+        fields |= {field: np.array(values) for field, values in self._margins.items()}
         for method, steps in self._flags.items():
             series = {name: np.array([step[name] for step in steps], bool) for name in (steps[0] if steps else ())}
             fields[method] = series.get("") if method == "vetoed" else series

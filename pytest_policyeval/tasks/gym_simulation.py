@@ -7,16 +7,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from ..records.errors import PolicyEvalError
 from ..records.limits import MAX_STEPS
 from ..records.setup import TaskSetup
 from ..records.survey import Quantity
-from .actions import ActionSpace, Continuous, Discrete, Named
+from .actions import disturbance_space
 from .generators import seed_globals
 from .gym_env import GymEpisode, make_env, mujoco_data, own_time_limit, wrappers
+from .gym_spaces import action_space
 from .gym_task import GymTask
+from .margins import NOT_FINITE
 from .mujoco_health import model_sha256, warning_text
 from .simulation import Evidence, Parts, Step
 from .source_code import CodeReader
@@ -42,6 +43,8 @@ _MAX_STEPS_WITHOUT_LIMIT = MAX_STEPS // 10
 
 
 class GymSimulation:
+    device: str | None = None
+
     def __init__(self, task: GymTask, width: int, split: str | None) -> None:
         self._split = split
         self._task = task
@@ -50,7 +53,8 @@ class GymSimulation:
         env = make_env(task, split)
         try:
             core = env.unwrapped
-            self.actions = _action_space(env.action_space)
+            self.actions = action_space(env.action_space)
+            self.disturbances = disturbance_space(self.actions, *task._disturbance) if task._disturb else None
             self._max_steps = task._max_steps or own_time_limit(env)
             self._reusable = (
                 isinstance(task._env, str)
@@ -60,6 +64,8 @@ class GymSimulation:
                     task._reset
                     or task._signals
                     or task._endings
+                    or task._margins
+                    or task._disturb
                     or callable(task._tracked)
                     or any(task._flags.values())
                 )
@@ -74,6 +80,7 @@ class GymSimulation:
                 max_steps=self._max_steps,
                 model_sha256=None if data is None else model_sha256(data.model),
                 has_stages=task._flags["stages"] is not None,
+                has_margins=task._margins is not None,
             )
         finally:
             env.close()
@@ -99,7 +106,7 @@ class GymSimulation:
         self._observations = [first.get(row, first[rows[0]]) for row in range(self._width)]
         return Step(stack(self._observations), np.zeros(self._width), {}, self._problems(rows))
 
-    def step(self, action: Tree, live: Mask) -> Step:
+    def step(self, action: Tree, live: Mask, disturbance: Tree | None) -> Step:
         self._steps += 1
         if self._max_steps is None and self._steps > _MAX_STEPS_WITHOUT_LIMIT:
             raise PolicyEvalError(
@@ -111,6 +118,8 @@ class GymSimulation:
         plain = type(action) is np.ndarray
         for row in rows:
             episode = self._episodes[row]
+            if disturbance is not None:
+                episode.disturb(take(disturbance, row))
             reward, held = episode.step(action[row] if plain else take(action, row))
             rewards[row] = reward.item() if type(reward) is np.ndarray else reward
             self._observations[row] = _kept(episode.observation)
@@ -120,7 +129,10 @@ class GymSimulation:
 
     def _problems(self, rows: Sequence[int]) -> dict[int, str]:
         counters = ((row, self._episodes[row].warnings) for row in rows)
-        return {row: warning_text(counts) for row, counts in counters if counts is not None and any(counts.tolist())}
+        broken = [row for row in rows if self._episodes[row].broken_margin] if self.setup.has_margins else ()
+        return dict.fromkeys(broken, NOT_FINITE) | {
+            row: warning_text(counts) for row, counts in counters if counts is not None and any(counts.tolist())
+        }
 
     def state(self, row: int) -> bytes:
         return self._episodes[row].state()
@@ -175,7 +187,9 @@ def _parts(task: GymTask, env: Any, max_steps: int | None, model: Any) -> Parts:
         if _is_setting(value) and not name.startswith(_NOT_SETTINGS)
     }
     parameters |= {"max_steps": max_steps, "observations": str(env.observation_space), "actions": str(env.action_space)}
-    return Parts([*classes, *filter(None, (task._reset, task._endings))], parameters, model)
+    return Parts(
+        [*classes, *filter(None, (task._reset, task._endings, task._margins, task._disturb))], parameters, model
+    )
 
 
 def _is_setting(value: object) -> bool:
@@ -190,20 +204,3 @@ def _kept(observation: Tree) -> Tree:
     if type(observation) is np.ndarray:
         return observation.copy()
     return map_leaves(lambda leaf: leaf if isinstance(leaf, str) else np.array(leaf), observation)
-
-
-def _action_space(space: Any) -> ActionSpace:
-    if isinstance(space, spaces.Box):
-        return (Continuous if space.low.dtype.kind == "f" else Discrete)(space.low, space.high)
-    if isinstance(space, spaces.Discrete):
-        return Discrete(np.asarray(space.start), np.asarray(space.start + space.n - 1))
-    if isinstance(space, spaces.MultiDiscrete):
-        return Discrete(space.start, space.start + space.nvec - 1)
-    if isinstance(space, spaces.MultiBinary):
-        return Discrete(np.zeros(space.shape, np.int8), np.ones(space.shape, np.int8))
-    if isinstance(space, spaces.Dict):
-        return Named({key: _action_space(part) for key, part in space.spaces.items()})
-    raise PolicyEvalError(
-        f"the action space {space} is not supported. Wrap the environment so that it takes a Box, Discrete, "
-        "MultiDiscrete, MultiBinary or a Dict of these."
-    )

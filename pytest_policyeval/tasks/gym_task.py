@@ -5,7 +5,7 @@ from typing import Any
 
 from ..records.errors import PolicyEvalError, import_extra
 from ..records.limits import MAX_STEPS, seconds, whole_number
-from .simulation import Simulation, Task
+from .simulation import Build, Simulation, Task, check_callbacks, factory_name, refuse_engine
 
 Callback = Callable[[Any, Mapping[str, Any]], Mapping[str, Any]]
 
@@ -17,6 +17,9 @@ class GymTask(Task):
         env: an id, or a function that makes a new environment.
         env_kwargs: keywords for `gymnasium.make`, or for that function.
         signals: `signals(env, info)` -> name to value, after each step. Numbers in `info` are signals already.
+        margins: `margins(env, info)` -> `g` or `(g, l)`: `g < 0` is a violation, and `l >= 0` is in the target.
+        disturb: `disturb(env, action)` applies an adversary's action, before each step.
+        disturbance_size, disturbance_bounds: of that action, where they are not those of the policy's.
         endings: `endings(env, info)` -> name to boolean: conditions that end an episode, besides `terminated`.
         reset: `reset(env, seed)`, called before `env.reset(seed=seed)`, for an environment that ignores its seed.
         splits: split name -> the `env_kwargs` that differ in it.
@@ -38,6 +41,10 @@ class GymTask(Task):
         *,
         env_kwargs: Mapping[str, Any] | None = None,
         signals: Callback | None = None,
+        margins: Callable[[Any, Mapping[str, Any]], Any] | None = None,
+        disturb: Callable[[Any, Any], object] | None = None,
+        disturbance_size: int | None = None,
+        disturbance_bounds: tuple[Any, Any] | None = None,
         endings: Callback | None = None,
         reset: Callable[[Any, int], object] | None = None,
         splits: Mapping[str, Mapping[str, Any]] | None = None,
@@ -55,15 +62,14 @@ class GymTask(Task):
                 "each episode needs its own. Write GymTask(lambda: MyEnv())."
             )
         self._flags = {"stages": stages, "safety_events": safety_events, "vetoed": vetoed}
-        for name, callback in {"signals": signals, "endings": endings, "reset": reset, **self._flags}.items():
-            if callback is not None and not callable(callback):
-                raise PolicyEvalError(f"GymTask's {name} must be a function, not a {type(callback).__name__}.")
+        check_callbacks(
+            "GymTask", signals=signals, margins=margins, disturb=disturb, endings=endings, reset=reset, **self._flags
+        )
         if splits is not None and not (
             isinstance(splits, Mapping) and all(isinstance(v, Mapping) for v in splits.values())
         ):
             raise PolicyEvalError(f"GymTask's splits must be a dict of split name to env_kwargs, not {splits!r}.")
-        name = env.rpartition(":")[2] if isinstance(env, str) else getattr(getattr(env, "func", env), "__name__", "env")
-        self.name = "env" if name == "<lambda>" else name
+        self.name = env.rpartition(":")[2] if isinstance(env, str) else factory_name(env)
         self._env = env
         self._env_kwargs = dict(env_kwargs or {})
         self._splits = dict(splits or {})
@@ -71,13 +77,21 @@ class GymTask(Task):
         self.labels = labels or {}
         self._tracked = tracked
         self._signals = signals
+        self._margins = margins
+        self._disturb = disturb
+        self._disturbance = (disturbance_size, disturbance_bounds)
         self._endings = endings
         self._reset = reset
         self._max_steps = None if max_steps is None else whole_number(max_steps, "max_steps", 1, MAX_STEPS)
         self._dt = None if dt is None else seconds(dt, "dt")
 
-    def _simulation(self, width: int, threads: int, split: str | None) -> Simulation:
+    @property
+    def _may_have_margins(self) -> bool:
+        return self._margins is not None
+
+    def _simulation(self, build: Build) -> Simulation:
+        refuse_engine(build, "GymTask")
         import_extra("gymnasium", "gymnasium")
         from .gym_simulation import GymSimulation
 
-        return GymSimulation(self, width, split)
+        return GymSimulation(self, build.width, build.split)

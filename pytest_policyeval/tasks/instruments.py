@@ -8,10 +8,11 @@ import numpy as np
 from ..metrics.trajectory import Route, Trajectory
 from ..records.errors import PolicyEvalError, choices
 from .cpu_engine import CpuEngine
+from .margins import NOT_FINITE, read_margins
 from .mujoco_task import MujocoTask, overrides
 from .sim import Sim
 from .simulation import named_values
-from .trees import Array
+from .trees import Array, Mask, non_finite_rows
 
 _NAMED, _PLAIN = ("stages", "safety_events"), ("vetoed", "colliding")
 _ROUTE_KEYS = ("goal", "radius", "length", "turning")
@@ -27,13 +28,16 @@ class Instruments:
         self._tracked = None if point is None else (point.xpos, point.xmat if overrides(task, "route") else None)
         self._methods = [name for name in (*_NAMED, *_PLAIN) if overrides(task, name)]
         self._route = self._read_route() if overrides(task, "route") else None
+        self._has_margins = overrides(task, "margins")
+        self._margin_count: int | None = None
         # By field of Trajectory, and by name within it where it has names.
         self._series: dict[tuple[str, str | None], list[Array]] = {}
         self._stacked: dict[tuple[str, str | None], Array] = {}
         self._names: dict[str, list[str | None]] = {}
         self._read_place()
 
-    def read(self) -> None:
+    def read(self, live: Mask) -> dict[int, str]:
+        """Row -> what was wrong with its readings."""
         self._read_place()
         if self._task.robot is not None:
             self._add("contact_forces", None, self._engine.take_peak_force())
@@ -46,6 +50,15 @@ class Instruments:
                 )
             for name, flags in values.items():
                 self._add(method, name, self._flags(flags, method, name))
+        return self._read_margins(live) if self._has_margins else {}
+
+    def _read_margins(self, live: Mask) -> dict[int, str]:
+        margins = read_margins(self._task.margins(self._sim), (self._sim.batch,), self._margin_count)
+        self._margin_count = len(margins)
+        for field, values in margins.items():
+            self._add(field, None, np.array(values, np.float64))
+        broken = non_finite_rows(margins)
+        return {} if broken is None else dict.fromkeys(np.flatnonzero(broken & live).tolist(), NOT_FINITE)
 
     def trajectory(self, row: int, steps: int) -> Trajectory:
         if self._series:

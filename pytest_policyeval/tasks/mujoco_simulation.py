@@ -15,7 +15,7 @@ from ..records.limits import MAX_STEPS, seconds, whole_number
 from ..records.rows import TIME_LIMIT
 from ..records.setup import TaskSetup
 from ..records.survey import Quantity
-from .actions import ActionSpace, Continuous, Undeclared
+from .actions import ActionSpace, Continuous, Undeclared, bounded, disturbance_space
 from .cpu_engine import CpuEngine
 from .instruments import Instruments
 from .mujoco_health import model_sha256
@@ -23,15 +23,17 @@ from .mujoco_model import Places, compile_model, keyframe_index, with_contact_se
 from .mujoco_task import MujocoTask, overrides
 from .poses import named_state, tracked_point
 from .sim import Sim, Stage
-from .simulation import Evidence, Parts, Step, check_ending_name, named_values
+from .simulation import Build, Evidence, Parts, Step, check_ending_name, named_values
 from .trees import Array, Mask, Tree, as_batch, map_leaves
 
 
 class MujocoSimulation:
-    def __init__(self, task: MujocoTask, width: int, threads: int, split: str | None) -> None:
+    device: str | None = None
+
+    def __init__(self, task: MujocoTask, build: Build) -> None:
         self._pristine = task
-        self._width = width
-        self._threads = threads
+        self._width = build.width
+        self._threads = build.threads
         plain = compile_model(task)
         self._model = plain if task.robot is None else with_contact_sensor(task, plain)
         self._tracked = None if task.tracked is None else tracked_point(plain, task.tracked)
@@ -44,8 +46,9 @@ class MujocoSimulation:
             raise PolicyEvalError(
                 f"time_limit makes {self._max_steps:,} steps, and the most is {MAX_STEPS:,}. Lower it."
             )
-        self._stage = Stage(self._model, Places(self._model), self._dt, split)
+        self._stage = Stage(self._model, Places(self._model), self._dt, build.split)
         self.actions = _action_space(task, self._model)
+        self.disturbances = _disturbance_space(task, self.actions)
         # With the default act, actions are clipped before they become controls.
         self._control_range = _control_range(self._model) if overrides(task, "act") else None
         self.parts = _parts(task, plain)
@@ -56,6 +59,7 @@ class MujocoSimulation:
             max_steps=self._max_steps,
             model_sha256=model_sha256(self._model),
             has_stages=overrides(task, "stages"),
+            has_margins=overrides(task, "margins"),
         )
 
     def reset(self, seeds: Sequence[int], live: Mask) -> Step:
@@ -76,12 +80,14 @@ class MujocoSimulation:
         self._selected = False
         return Step(observation, np.zeros(self._width), {}, self._engine.problems(live))
 
-    def step(self, action: Tree, live: Mask) -> Step:
+    def step(self, action: Tree, live: Mask, disturbance: Tree | None) -> Step:
         task, sim, engine = self._task, self._sim, self._engine
         if not self._selected:
             engine.select(live)
             self._selected = True
         task.act(sim, action)
+        if disturbance is not None:
+            task.disturb(sim, disturbance)
         if self._has_substep:
             for _ in range(self._substeps):
                 task.substep(sim)
@@ -96,8 +102,8 @@ class MujocoSimulation:
         endings = self._endings(live)
         reward = self._reward()
         self._record_signals()
-        self._instruments.read()
-        return Step(self._observe(), reward, endings, engine.problems(live), clamped)
+        problems = self._instruments.read(live) | engine.problems(live)
+        return Step(self._observe(), reward, endings, problems, clamped)
 
     def state(self, row: int) -> bytes:
         return self._engine.row_bytes(row)
@@ -244,20 +250,15 @@ def _action_space(task: MujocoTask, model: Any) -> ActionSpace:
     size = model.nu if task.action_size is None else whole_number(task.action_size, "action_size", 1, MAX_STEPS)
     if not own_act and size != model.nu:
         raise PolicyEvalError(f"action_size is {size}, but the model has {model.nu} controls. Write an act() for it.")
-    low, high = np.full(size, -np.inf), np.full(size, np.inf)
-    if task.action_bounds is not None:
-        try:
-            low[:], high[:] = task.action_bounds
-        except (TypeError, ValueError):
-            low[:] = np.nan
-        if not (low <= high).all():
-            raise PolicyEvalError(
-                f"action_bounds must be (low, high), each one number or {size}, not {task.action_bounds!r}. "
-                "If actions have another size, set action_size too."
-            )
-    elif not own_act:
-        low, high = _control_range(model)
-    return Continuous(low, high)
+    if task.action_bounds is None and not own_act:
+        return Continuous(*_control_range(model))
+    return bounded("action", size, task.action_bounds)
+
+
+def _disturbance_space(task: MujocoTask, actions: ActionSpace) -> ActionSpace | None:
+    if not overrides(task, "disturb"):
+        return None
+    return disturbance_space(actions, task.disturbance_size, task.disturbance_bounds)
 
 
 def _control_range(model: Any) -> tuple[Array, Array]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..records.errors import PolicyEvalError
-from .simulation import Simulation, Task
+from .simulation import Build, Simulation, Task
 
 if TYPE_CHECKING:
     from .sim import Sim
@@ -34,6 +34,9 @@ class MujocoTask(Task):
     action_size: int | None = None
     #: `(low, high)` that actions are clipped to. The default is the control ranges, or no bounds with your own `act`.
     action_bounds: tuple[Any, Any] | None = None
+    #: The same two for an adversary's action. The default is that of the policy's.
+    disturbance_size: int | None = None
+    disturbance_bounds: tuple[Any, Any] | None = None
     #: The site or body whose motion is measured. For navigation, its x axis is the heading.
     tracked: str | None = None
     #: The root body of the robot, whose contact forces are measured.
@@ -51,6 +54,9 @@ class MujocoTask(Task):
     def act(self, sim: Sim, action: Any) -> None:
         """Apply the policy's actions."""
         sim.ctrl[:] = action
+
+    def disturb(self, sim: Sim, action: Any) -> None:
+        """Apply an adversary's actions, after `act`. With no adversary, this is not called."""
 
     def substep(self, sim: Sim) -> None:
         """Runs before each physics step, as a PD controller must."""
@@ -73,6 +79,9 @@ class MujocoTask(Task):
         """Name -> a value for each episode: what rules read as `episode.trace` and `episode.final`."""
         return {}
 
+    def margins(self, sim: Sim) -> Any:
+        """`g` or `(g, l)`, a number for each episode: `g < 0` is a violation, and `l >= 0` is in the target."""
+
     def stages(self, sim: Sim) -> Mapping[str, Any]:
         """Name -> a boolean for each episode, in the order in which the stages should be reached."""
         return {}
@@ -91,7 +100,11 @@ class MujocoTask(Task):
         """After `reset`: the `goal` (x, y), its `radius`, and the shortest path's `length` and `turning`."""
         return {}
 
-    def _simulation(self, width: int, threads: int, split: str | None) -> Simulation:
+    @property
+    def _may_have_margins(self) -> bool:
+        return overrides(self, "margins")
+
+    def _simulation(self, build: Build) -> Simulation:
         import mujoco
 
         try:
@@ -103,7 +116,7 @@ class MujocoTask(Task):
                 f"MujocoTask runs on mujoco.batch, which MuJoCo {mujoco.__version__} lacks. "
                 "Upgrade to MuJoCo 3.17 or later, or use GymTask."
             ) from None
-        return MujocoSimulation(self, width, threads, split)
+        return MujocoSimulation(self, build)
 
 
 def overrides(task: MujocoTask, method: str) -> bool:

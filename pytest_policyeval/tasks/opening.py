@@ -6,21 +6,21 @@ from dataclasses import replace
 from ..records.errors import PolicyEvalError, blaming, choices
 from .gym_task import GymTask
 from .mujoco_health import no_log_file
-from .simulation import Simulation, Task
+from .simulation import Build, Simulation, Task
 
 
-def open_simulation(task: Task, width: int, threads: int, split: str | None = None) -> Simulation:
+def open_simulation(task: Task, build: Build) -> Simulation:
     # An environment that is the first to import MuJoCo would do so with the log file on.
     import mujoco  # noqa: F401
 
     from .generators import seeded_globals
 
-    if split is not None and split not in task.splits:
-        raise PolicyEvalError(f"the task {task.name} has no split {split!r}. It has: {choices(task.splits)}.")
+    if build.split is not None and build.split not in task.splits:
+        raise PolicyEvalError(f"the task {task.name} has no split {build.split!r}. It has: {choices(task.splits)}.")
     with blaming(f"the task {task.name} could not be built"), seeded_globals(0), no_log_file():
         if not isinstance(task.labels, Mapping):
             raise PolicyEvalError(f"labels must be a dict of name to text, not {task.labels!r}.")
-        simulation = task._simulation(width, threads, split)
+        simulation = task._simulation(build)
     simulation.setup = replace(simulation.setup, labels={str(name): str(text) for name, text in task.labels.items()})
     return simulation
 
@@ -33,6 +33,6 @@ def as_task(value: object) -> Task:
     if isinstance(value, type) and issubclass(value, Task):
         raise PolicyEvalError(f"task is the class {value.__name__}. Give an instance: {value.__name__}().")
     raise PolicyEvalError(
-        f"task must be a MujocoTask, a GymTask or a Gymnasium id, not {value!r}. "
+        f"task must be a MujocoTask, a GymTask, a TensorTask or a Gymnasium id, not {value!r}. "
         "For an environment of your own, write GymTask(lambda: MyEnv())."
     )

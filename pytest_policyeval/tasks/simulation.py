@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ..metrics.trajectory import Trajectory
 from ..records.errors import PolicyEvalError
@@ -13,6 +13,9 @@ from ..records.setup import TaskSetup
 from ..records.survey import Quantity
 from .actions import ActionSpace
 from .trees import Array, Mask, Tree
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Step(NamedTuple):
@@ -52,21 +55,27 @@ class Parts:
     model: Any
 
 
+@dataclass(frozen=True)
+class Build:
+    """How a task is to be simulated."""
+
+    width: int = 1
+    threads: int = 1
+    split: str | None = None
+    engine: str = "cpu"
+    # For a simulation that lives on a torch device. None: CUDA where there is one.
+    device: str | None = None
+
+
 class Simulation(Protocol):
-    """A batch of fixed width."""
+    """A batch of fixed width. It is a `HostSimulation`, or with a `device`, a `DeviceSimulation`."""
 
     setup: TaskSetup
     actions: ActionSpace
+    # What an adversary may do. None where the task takes no disturbance.
+    disturbances: ActionSpace | None
     parts: Parts
-
-    def reset(self, seeds: Sequence[int], live: Mask) -> Step:
-        """Start a batch that owes nothing to the one before."""
-
-    def step(self, action: Tree, live: Mask) -> Step:
-        """Advance the live rows."""
-
-    def state(self, row: int) -> bytes:
-        """The row's state as it is now, for hashing."""
+    device: str | None
 
     def starting_conditions(self) -> Mapping[Quantity, Array]:
         """Right after a reset: what the simulator can name of how each row starts."""
@@ -74,13 +83,58 @@ class Simulation(Protocol):
     def scene(self, row: int) -> tuple[Any, Any] | None:
         """A live row's `MjModel` and `MjData`, to be read at once. None where the simulator is not MuJoCo."""
 
+    def close(self) -> None: ...
+
+
+class HostSimulation(Simulation, Protocol):
+    """Its arrays are numpy's."""
+
+    def reset(self, seeds: Sequence[int], live: Mask) -> Step:
+        """Start a batch that owes nothing to the one before."""
+
+    def step(self, action: Tree, live: Mask, disturbance: Tree | None) -> Step:
+        """Advance the live rows."""
+
+    def state(self, row: int) -> bytes:
+        """The row's state as it is now, for hashing."""
+
     def end(self, row: int) -> None:
         """Fix the row's result. It is not stepped again."""
 
     def evidence(self, row: int) -> Evidence:
         """Call only when every row has ended."""
 
-    def close(self) -> None: ...
+
+class DeviceStep(NamedTuple):
+    """One step of a batch, as tensors. The loop reads only the rows that were live, and copies what it keeps."""
+
+    observation: Tree
+    reward: "torch.Tensor"
+    # Condition -> the rows in which it holds. The first one that holds names the ending.
+    endings: Mapping[str, "torch.Tensor"]
+    # Complaint -> the rows that it is about. The first one that holds is reported.
+    problems: Mapping[str, "torch.Tensor"]
+    # The rows whose controls the simulator itself had to clamp.
+    clamped: "torch.Tensor | None" = None
+
+
+class DeviceSimulation(Simulation, Protocol):
+    """Its arrays are torch tensors on `device`, and `step` and `end` never wait for that device."""
+
+    def reset(self, seeds: Sequence[int], live: "torch.Tensor") -> DeviceStep:
+        """Start a batch that owes nothing to the one before."""
+
+    def step(self, action: Tree, live: "torch.Tensor", disturbance: Tree | None) -> DeviceStep:
+        """Advance the batch. It may be called a few times after the last row has ended, but not past `max_steps`."""
+
+    def end(self, rows: "torch.Tensor") -> None:
+        """Fix the results of these rows, which are mostly none. They may be stepped again."""
+
+    def states(self) -> list[bytes]:
+        """For hashing: each row's state right after the reset, or once all have ended, as it ended."""
+
+    def evidence(self, row: int, steps: int) -> Evidence:
+        """Call only when every row has ended."""
 
 
 class Task(ABC):
@@ -93,8 +147,13 @@ class Task(ABC):
     #: Such as {"category": "pushing", "difficulty": "hard"}. Reports carry them, and can be grouped by them.
     labels: Mapping[str, object] = MappingProxyType({})
 
+    @property
     @abstractmethod
-    def _simulation(self, width: int, threads: int, split: str | None) -> Simulation: ...
+    def _may_have_margins(self) -> bool:
+        """False only where that is certain without building the task."""
+
+    @abstractmethod
+    def _simulation(self, build: Build) -> Simulation: ...
 
 
 def named_values(values: object, method: str) -> Mapping[str, Any]:
@@ -107,3 +166,21 @@ def named_values(values: object, method: str) -> Mapping[str, Any]:
 def check_ending_name(name: object) -> None:
     if not isinstance(name, str) or not name or name in BUILT_IN_ENDINGS:
         raise PolicyEvalError(f"endings() cannot call a condition {name!r}. Give it a name of its own.")
+
+
+def check_callbacks(kind: str, **callbacks: object) -> None:
+    for name, callback in callbacks.items():
+        if callback is not None and not callable(callback):
+            raise PolicyEvalError(f"{kind}'s {name} must be a function, not a {type(callback).__name__}.")
+
+
+def factory_name(factory: object) -> str:
+    return str(getattr(getattr(factory, "func", factory), "__name__", "env")).replace("<lambda>", "env")
+
+
+def refuse_engine(build: Build, kind: str) -> None:
+    if build.engine != "cpu":
+        raise PolicyEvalError(
+            f"the {build.engine} engine runs only a MujocoTask, and a {kind} brings its own simulator. "
+            "Leave out --policy-engine, or select only the tests of MujocoTasks."
+        )

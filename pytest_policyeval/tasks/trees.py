@@ -47,6 +47,11 @@ def as_batch(tree: Tree) -> Tree:
     return map_leaves(convert, tree)
 
 
+def to_host(tree: Tree) -> Tree:
+    """Arrays in place of tensors. This waits for their device."""
+    return map_leaves(lambda leaf: leaf.numpy(force=True) if hasattr(leaf, "is_cuda") else leaf, tree)
+
+
 def take(tree: Tree, row: int | slice) -> Tree:
     return map_leaves(lambda leaf: leaf[row], tree)
 

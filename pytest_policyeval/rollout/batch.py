@@ -1,0 +1,102 @@
+"""The accounts of one batch, whichever kind of array they are kept in. Once a row has ended, nothing changes them."""
+
+import base64
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..policies.driver import Driver
+from ..tasks.simulation import Evidence, Simulation
+from ..tasks.trees import Array, Mask, Tree
+from .episode import Outcome
+
+BROKEN_ACTION = "the action was not finite"
+BROKEN_DISTURBANCE = "the adversary's action was not finite"
+BROKEN_OBSERVATION = "the observation was not finite"
+BROKEN_REWARD = "the reward was not finite"
+
+
+class Observer:
+    """Looks on, and changes nothing. `stepped` is given tensors where the simulation lives on a device."""
+
+    def started(self, batch: "Batch") -> None:
+        pass
+
+    def stepped(self, batch: "Batch", action: Tree, disturbance: Tree | None, reward: Array) -> None:
+        pass
+
+
+class Ended(NamedTuple):
+    steps: int
+    # The conditions that held on the ending step.
+    held: tuple[str, ...]
+    problem: str | None
+    state: bytes
+    total_reward: float
+    clipped_steps: int
+    evidence: Evidence
+
+
+class Batch(ABC):
+    #: Rows that have not ended, or on a device, that had not when it was last asked.
+    running: int
+    # Row -> the hash of its starting state and first observation.
+    _starts: dict[int, str]
+
+    def __init__(self, simulation: Simulation, rows: list[int], observers: Sequence[Observer]) -> None:
+        self.simulation = simulation
+        self.rows = rows
+        self._observers = observers
+        self.running = len(rows)
+        self.step = 0
+
+    @property
+    @abstractmethod
+    def observation(self) -> Tree:
+        """As arrays. Rows that are not running go on showing their last finite one."""
+
+    @property
+    @abstractmethod
+    def live(self) -> Mask: ...
+
+    @abstractmethod
+    def ask(self, driver: Driver) -> Tree:
+        """A policy's checked actions, of the kind that `advance` takes."""
+
+    @abstractmethod
+    def advance(self, action: Tree, clipped_already: Mask | None, disturbance: Tree | None) -> None: ...
+
+    @abstractmethod
+    def steps_of(self, row: int) -> int: ...
+
+    @abstractmethod
+    def _ended(self, row: int) -> Ended: ...
+
+    def done(self) -> float:
+        limit = self.simulation.setup.max_steps
+        return 1 - self.running / len(self.rows) * (1 - self.step / limit if limit else 1)
+
+    def outcome(self, row: int, number: int, seed: int, value: float | None) -> Outcome:
+        ended, start, setup = self._ended(row), self._starts[row], self.simulation.setup
+        return Outcome(
+            number=number,
+            seed=seed,
+            steps=ended.steps,
+            dt=setup.dt,
+            duration=None if setup.dt is None else round(ended.steps * setup.dt, 12),
+            total_reward=ended.total_reward,
+            held=ended.held,
+            problem=ended.problem,
+            start=start,
+            digest=hashed(start.encode(), ended.state, f"{ended.steps} {ended.total_reward!r}".encode()),
+            clipped_steps=ended.clipped_steps,
+            evidence=ended.evidence,
+            has_margins=setup.has_margins,
+            value=value,
+        )
+
+
+def hashed(*parts: bytes) -> str:
+    # Base 32 rather than hexadecimal, which a spreadsheet now and then takes for a number.
+    return base64.b32encode(hashlib.blake2b(b"".join(parts), digest_size=10).digest()).decode().lower()
