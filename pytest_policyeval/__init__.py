@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .tasks.gym_task import GymTask
     from .tasks.mujoco_task import MujocoTask
     from .tasks.placements import placements
+    from .tasks.tensor_task import TensorTask
     from .training.evaluate import evaluate
     from .training.monitor import Monitor
     from .training.sb3_callback import SB3Callback
@@ -38,6 +39,7 @@ __all__ = [
     "PolicyEvalError",
     "SB3Callback",
     "Suite",
+    "TensorTask",
     "evaluate",
     "from_fixture",
     "load_policy",
@@ -59,6 +61,7 @@ _HOMES = {
     "PolicyEvalError": "records.errors",
     "SB3Callback": "training.sb3_callback",
     "Suite": "evaluation.gates",
+    "TensorTask": "tasks.tensor_task",
     "evaluate": "training.evaluate",
     "from_fixture": "plugin.marker",
     "load_policy": "policies.standalone",

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+# The named ending of an environment that says only that it is over.
+TERMINATED = "terminated"
 TIME_LIMIT = "time limit"
 CUT_SHORT = "cut short"
 SIMULATION_PROBLEM = "simulation problem"

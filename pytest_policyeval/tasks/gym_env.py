@@ -10,14 +10,13 @@ import numpy as np
 
 from ..metrics.trajectory import Trajectory
 from ..records.errors import PolicyEvalError
-from ..records.rows import CUT_SHORT, TIME_LIMIT
+from ..records.rows import CUT_SHORT, TERMINATED, TIME_LIMIT
 from .generators import seed_globals
 from .gym_instruments import GymInstruments
 from .gym_task import GymTask
 from .simulation import Evidence, check_ending_name, named_values
 from .trees import Array, Tree
 
-TERMINATED = "terminated"
 _NUMBER = (int, float, np.number, np.bool_)
 
 

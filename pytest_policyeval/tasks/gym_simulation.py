@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..records.errors import PolicyEvalError
-from ..records.limits import MAX_STEPS
+from ..records.limits import MAX_STEPS_WITHOUT_LIMIT
 from ..records.setup import TaskSetup
 from ..records.survey import Quantity
 from .actions import disturbance_space
@@ -39,7 +39,6 @@ _NOT_SETTINGS = (
     "height",
     "camera_",
 )
-_MAX_STEPS_WITHOUT_LIMIT = MAX_STEPS // 10
 
 
 class GymSimulation:
@@ -108,9 +107,9 @@ class GymSimulation:
 
     def step(self, action: Tree, live: Mask, disturbance: Tree | None) -> Step:
         self._steps += 1
-        if self._max_steps is None and self._steps > _MAX_STEPS_WITHOUT_LIMIT:
+        if self._max_steps is None and self._steps > MAX_STEPS_WITHOUT_LIMIT:
             raise PolicyEvalError(
-                f"an episode has not ended after {_MAX_STEPS_WITHOUT_LIMIT:,} steps. Give GymTask a max_steps."
+                f"an episode has not ended after {MAX_STEPS_WITHOUT_LIMIT:,} steps. Give GymTask a max_steps."
             )
         rewards = np.zeros(self._width)
         endings = {}

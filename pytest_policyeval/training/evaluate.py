@@ -15,8 +15,17 @@ from ..policies.checkpoint_file import LoadSettings
 from ..policies.loading import Load
 from ..policies.sources import locate
 from ..records.errors import PolicyEvalError
-from ..records.limits import MAX_BATCH, MAX_EPISODES, MAX_RECORDED, MAX_SEED, MAX_THREADS, action_mode, whole_number
-from ..records.plan import BASELINE, POLICY, EvaluationPlan, Shard, evaluation_name
+from ..records.limits import (
+    MAX_BATCH,
+    MAX_EPISODES,
+    MAX_RECORDED,
+    MAX_SEED,
+    MAX_THREADS,
+    action_mode,
+    engine_name,
+    whole_number,
+)
+from ..records.plan import ADVERSARY, BASELINE, POLICY, EvaluationPlan, Shard, evaluation_name
 from ..records.rows import Row
 from ..records.setup import Setup
 from ..records.survey import Survey
@@ -42,10 +51,12 @@ def evaluate(
     seed: int = 0,
     split: str | None = None,
     compare: object = None,
+    adversary: object = None,
     out: str | os.PathLike[str] | None = None,
     record: int = 10,
     load: Load | None = None,
     device: str | None = None,
+    engine: str = "cpu",
     actions: str = "deterministic",
     trust: bool = False,
     threads: int | None = None,
@@ -75,9 +86,11 @@ def evaluate(
             batch=whole_number(batch, "batch", 1, MAX_BATCH),
             seed=whole_number(seed, "seed", 0, MAX_SEED),
             rules=tuple(rule.name for rule in named_rules),
-            checkpoints={role: source.plan for role, source in sources.items()},
+            checkpoints={role: source.plan for role, source in sources.items() if role != ADVERSARY},
             actions=action_mode(actions, "actions"),
             split=split,
+            engine=engine_name(engine, "engine"),
+            adversary=sources[ADVERSARY].plan if ADVERSARY in sources else None,
         )
         count = max(1, available_cores() // ranks.on_this_machine) if threads is None else threads
         settings = LoadSettings(device=device, trust=trust, sampled=actions == "sampled")
@@ -92,7 +105,8 @@ def evaluate(
 
     runners: list[Runner] = []
     with seeded_globals(0), ExitStack() as stack:
-        given = {POLICY: policy} if compare is None else {POLICY: policy, BASELINE: compare}
+        others = {BASELINE: compare, ADVERSARY: adversary}
+        given = {POLICY: policy} | {role: value for role, value in others.items() if value is not None}
         sides = {role: stack.enter_context(ranks.replica(value)) for role, value in given.items()}
         summary = _merged(ranks.gather(simulate))
         if folder is not None:

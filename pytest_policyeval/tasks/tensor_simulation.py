@@ -1,0 +1,219 @@
+"""A batch of a TensorTask."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..metrics.trajectory import Trajectory
+from ..records.errors import PolicyEvalError, import_extra
+from ..records.limits import MAX_STEPS_WITHOUT_LIMIT
+from ..records.rows import CUT_SHORT, TERMINATED, TIME_LIMIT
+from ..records.setup import TaskSetup
+from ..records.survey import Quantity
+from .actions import ActionSpace, Continuous, Discrete, disturbance_space
+from .devices import choose_device
+from .generators import seed_globals
+from .margins import MARGINS, NOT_FINITE, read_margins
+from .simulation import Build, DeviceStep, Evidence, Parts, named_values
+from .tensor_task import TensorTask
+from .trees import Array, Mask, Tree, leaves, map_leaves, to_host
+from .vector_env import VectorEnv, VectorStep
+
+_SAFETY, _TARGET = MARGINS
+_INFO, _SIGNAL, _MARGIN = range(3)
+
+
+class TensorSimulation:
+    device: str | None
+
+    def __init__(self, task: TensorTask, build: Build) -> None:
+        self._task, self._width, self._asked_device = task, build.width, choose_device(build.device)
+        self._env: Any = None
+        try:
+            vector = self._open(0)
+            env, first = self._env, leaves(vector.observation)[0]
+            core = getattr(env, "unwrapped", env)
+            if vector.has_margins and (task._margins or task._signals):
+                raise PolicyEvalError(
+                    "step_tensor gives the margins itself, and never an episode's last observation. "
+                    "Leave out TensorTask's margins and signals."
+                )
+            self._takes_tensors = torch.is_tensor(first)
+            self.device = str(first.device) if self._takes_tensors else "cpu"
+            self.actions = _action_space(env, self._width)
+            self.disturbances = disturbance_space(self.actions, *task._disturbance) if task._disturb else None
+            dt = task._dt or getattr(core, "step_dt", None) or getattr(core, "dt", None)
+            code = [task._factory, type(core), task._margins, task._disturb]
+            self.parts = Parts([*filter(None, code)], {"max_steps": task._max_steps}, None)
+            self.setup = TaskSetup(
+                source=f"{type(core).__module__}.{type(core).__qualname__}",
+                engine="its own vector environment",
+                dt=float(dt) if isinstance(dt, numbers.Real) else None,
+                max_steps=task._max_steps,
+                model_sha256=None,
+                has_margins=vector.has_margins or task._margins is not None,
+            )
+        finally:
+            self.close()
+
+    def _open(self, seed: int) -> VectorEnv:
+        self.close()
+        seed_globals(seed)
+        self._env = self._task._factory(self._width, seed, self._asked_device)
+        return VectorEnv(self._env, self._width, seed)
+
+    def reset(self, seeds: Sequence[int], live: torch.Tensor) -> DeviceStep:
+        self._vector = self._open(seeds[0])
+        self._steps = 0
+        self._margin_count: int | None = None
+        self._unseen, self._has_target = torch.zeros_like(live), torch.zeros_like(live)
+        # (kind, name) -> step -> (its values, the rows that have one or None)
+        self._series: dict[tuple[int, str], dict[int, tuple[torch.Tensor, torch.Tensor | None]]] = {}
+        self._stacked: dict[tuple[int, str], tuple[Array, Mask]] | None = None
+        return DeviceStep(self._tensors(self._vector.observation), torch.zeros(self._width, device=self.device), {}, {})
+
+    def step(self, action: Tree, live: torch.Tensor, disturbance: Tree | None) -> DeviceStep:
+        limit = self._task._max_steps
+        if limit is None and self._steps >= MAX_STEPS_WITHOUT_LIMIT:
+            raise PolicyEvalError(
+                f"an episode has not ended after {MAX_STEPS_WITHOUT_LIMIT:,} steps. Give TensorTask a max_steps."
+            )
+        if disturbance is not None and self._task._disturb is not None:
+            self._task._disturb(self._env, self._for_env(disturbance))
+        step = self._vector.step(self._for_env(action))
+        self._unseen |= self._tensors(step.unseen) & live
+        self._read_signals(step)
+        problems = self._read_margins(step, live) if self.setup.has_margins else {}
+        self._steps += 1
+        truncated = torch.ones_like(live) if self._steps == limit else self._tensors(step.truncated)
+        endings = {
+            TERMINATED: self._tensors(step.terminated),
+            TIME_LIMIT if limit in (None, self._steps) else CUT_SHORT: truncated,
+        }
+        return DeviceStep(self._tensors(step.observation), self._tensors(step.reward), endings, problems)
+
+    def _read_signals(self, step: VectorStep) -> None:
+        for name, values in step.info.items():
+            if values.ndim == 1:
+                self._keep(_INFO, name, values, step.present.get(name))
+        if self._task._signals is not None:
+            for name, values in named_values(self._task._signals(step.observation, step.info), "signals").items():
+                if (shape := tuple(getattr(values, "shape", ())))[:1] != (self._width,):
+                    raise PolicyEvalError(
+                        f"the signal {name!r} has shape {shape}, but needs a row for each episode: ({self._width}, ...)."
+                    )
+                self._keep(_SIGNAL, name, values)
+
+    def _read_margins(self, step: VectorStep, live: torch.Tensor) -> dict[str, torch.Tensor]:
+        given = step.margins if self._task._margins is None else self._task._margins(step.observation, step.info)
+        margins = self._tensors(read_margins(given, (self._width,), self._margin_count))
+        self._margin_count = len(margins)
+        for field, values in margins.items():
+            self._keep(_MARGIN, field, values)
+        if _TARGET in margins:
+            # By step_tensor's contract, an environment with no target gives zeros.
+            self._has_target |= live if step.margins is None else live & (margins[_TARGET] != 0)
+        return {NOT_FINITE: ~torch.stack([torch.isfinite(values) for values in margins.values()]).all(dim=0)}
+
+    def _keep(self, kind: int, name: str, values: Any, rows: Any = None) -> None:
+        kept = (self._tensors(values).clone(), None if rows is None else self._tensors(rows).clone())
+        self._series.setdefault((kind, name), {})[self._steps] = kept
+
+    def _tensors(self, tree: Tree) -> Tree:
+        def convert(leaf: Any) -> torch.Tensor:
+            return (
+                leaf.detach().to(self.device)
+                if torch.is_tensor(leaf)
+                else torch.from_numpy(np.array(leaf)).to(self.device)
+            )
+
+        return map_leaves(convert, tree)
+
+    def _for_env(self, action: Tree) -> Tree:
+        if not self._takes_tensors:
+            return to_host(action)
+        return map_leaves(lambda leaf: leaf.float() if leaf.is_floating_point() else leaf, action)
+
+    def end(self, rows: torch.Tensor) -> None:
+        """Every step is kept, and `evidence` cuts each row's at its ending."""
+
+    def states(self) -> list[bytes]:
+        return [b""] * self._width
+
+    def starting_conditions(self) -> Mapping[Quantity, Array]:
+        return {}
+
+    def scene(self, row: int) -> None:
+        return None
+
+    def evidence(self, row: int, steps: int) -> Evidence:
+        series = self._stack()
+        own = {key: (values[:steps, row], has[:steps, row]) for key, (values, has) in series.items()}
+        signals = {name: pair for (kind, name), pair in sorted(own.items()) if kind != _MARGIN and pair[1].any()}
+        margins: dict[str, Any] = {name: own[kind, name][0].astype(float) for kind, name in own if kind == _MARGIN}
+        return Evidence(
+            conditions=(TERMINATED,),
+            signals=signals.keys,
+            trace=partial(_trace, signals),
+            at_end=lambda: [name for name, (_, has) in signals.items() if has[-1]],
+            info={name: values[-1] for (kind, name), (values, has) in own.items() if kind == _INFO and has[-1:].any()},
+            mj_data=None,
+            trajectory=Trajectory(**margins),
+        )
+
+    def _stack(self) -> dict[tuple[int, str], tuple[Array, Mask]]:
+        if self._stacked is not None:
+            return self._stacked
+        if (self._task._margins or self._task._signals) and self._unseen.any():
+            raise PolicyEvalError(
+                "the environment resets itself without giving the last observation, so margins and signals would "
+                "describe the next episode. Put it in info['final_obs'], or if the environment resets only on the "
+                "step after, say so in its metadata['autoreset_mode']."
+            )
+        if not self._has_target.any():
+            self._series.pop((_MARGIN, _TARGET), None)
+        self._stacked = {}
+        while self._series:
+            key, kept = self._series.popitem()
+            given = torch.stack([values for values, _ in kept.values()])
+            given = given.float() if given.dtype == torch.bfloat16 else given
+            everywhere = torch.ones_like(self._unseen)
+            values = to_host(given.new_zeros((self._steps, *given.shape[1:])))
+            has = np.zeros((self._steps, self._width), bool)
+            values[list(kept)] = to_host(given)
+            has[list(kept)] = to_host(torch.stack([everywhere if rows is None else rows for _, rows in kept.values()]))
+            self._stacked[key] = (values, has)
+        return self._stacked
+
+    def close(self) -> None:
+        env, self._env = self._env, None
+        if hasattr(env, "close"):
+            env.close()
+
+
+def _trace(signals: Mapping[str, tuple[Array, Mask]], name: str) -> Array:
+    values, has = signals[name]
+    return values if has.all() else np.where(has.reshape(-1, *[1] * (values.ndim - 1)), values, np.nan)
+
+
+def _action_space(env: Any, width: int) -> ActionSpace:
+    core = getattr(env, "unwrapped", env)
+    single = getattr(env, "single_action_space", getattr(core, "single_action_space", None))
+    space = getattr(env, "action_space", None) if single is None else single
+    if space is None:
+        raise PolicyEvalError(
+            "the environment does not say what actions it takes. Give it a single_action_space, or with step_tensor "
+            "an action_space: the Gymnasium space of one row."
+        )
+    import_extra("gymnasium", "gymnasium")
+    from .gym_spaces import action_space
+
+    ours = action_space(space)
+    # Gymnasium's action_space is that of the whole batch, and step_tensor's that of one row.
+    if single is None and not hasattr(env, "step_tensor") and isinstance(ours, Continuous | Discrete):
+        return type(ours)(ours.low[0], ours.high[0]) if ours.low.shape[:1] == (width,) else ours
+    return ours
