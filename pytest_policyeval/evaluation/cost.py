@@ -23,18 +23,25 @@ class Cost:
     completion_tokens: int | None
     cached_tokens: int | None
     dollars: float | None
+    # Episodes that came from the cache. The figures above are for the others only.
+    cached_episodes: int = 0
+
+
+def _simulated(surveys: Sequence[Survey]) -> list[Survey]:
+    return [survey for survey in surveys if not survey.cached]
 
 
 def usage_by_model(surveys: Sequence[Survey]) -> dict[str, Counter[str]]:
     models: dict[str, Counter[str]] = {}
-    for survey in surveys:
+    for survey in _simulated(surveys):
         for (model, name), amount in survey.usage.items():
             models.setdefault(model, Counter())[name] += amount  # type: ignore[assignment]
     return models
 
 
 def cost_of(surveys: Sequence[Survey], prices: Prices) -> Cost:
-    latencies = np.concatenate([survey.latencies for survey in surveys])
+    reused, surveys = sum(survey.episodes for survey in surveys if survey.cached), _simulated(surveys)
+    latencies = np.concatenate([[], *(survey.latencies for survey in surveys)])
     median, p99 = np.quantile(latencies, [0.5, 0.99]).tolist() if len(latencies) else (None, None)
     models = usage_by_model(surveys)
     prompt, completion, cached = (
@@ -44,7 +51,8 @@ def cost_of(surveys: Sequence[Survey], prices: Prices) -> Cost:
     dollars = [dollars_for(used, prices.get(model)) for model, used in models.items()]
     # A total that left out one model would look cheaper than it was.
     total = None if not dollars or None in dollars else sum(filter(None, dollars), 0.0)
-    return Cost(sum(survey.wall_s for survey in surveys), median, p99, prompt, completion, cached, total)
+    wall_s = sum((survey.wall_s for survey in surveys), 0.0)
+    return Cost(wall_s, median, p99, prompt, completion, cached, total, reused)
 
 
 def dollars_for(used: Mapping[str, float], price: Mapping[str, float] | None) -> float | None:

@@ -3,8 +3,9 @@
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 from ..policies.checkpoint_file import LoadSettings
 from ..policies.controls import Noop
@@ -25,6 +26,8 @@ from ..tasks.generators import seed_globals
 from ..tasks.opening import open_simulation
 from ..tasks.simulation import Build, Task
 from ..tasks.trees import shapes
+from .cache.keys import Caching
+from .cache.shards import ShardCache
 
 
 def available_cores() -> int:
@@ -43,6 +46,7 @@ class Job:
     settings: LoadSettings
     threads: int
     load: Load | None = None
+    cache: Caching | None = None
 
 
 class Runner:
@@ -51,24 +55,35 @@ class Runner:
     def __init__(self, job: Job) -> None:
         refuse_optimized_python()
         self.job = job
-        self._simulation = open_simulation(
-            job.task, Build(job.plan.batch, job.threads, job.plan.split, job.plan.engine, job.settings.device)
-        )
+        self._cache = cache = None if job.cache is None else ShardCache(job, job.cache)
+        with cache.building() if cache else nullcontext():
+            self._simulation = open_simulation(
+                job.task, Build(job.plan.batch, job.threads, job.plan.split, job.plan.engine, job.settings.device)
+            )
         self._drivers: dict[str, Driver] = {}
         setups = {}
         with ExitStack() as undo:
             undo.callback(self.close)
             for role, source in job.sources.items():
                 load = open_adversary if role == ADVERSARY else open_policy
-                self._drivers[role], setups[role] = load(source, job.task, self._simulation, job.settings, job.load)
+                with cache.loading(role) if cache else nullcontext():
+                    self._drivers[role], setups[role] = load(source, job.task, self._simulation, job.settings, job.load)
+            self.setup = Setup(self._simulation.setup, setups)
+            if cache:
+                self.setup = cache.open(self._simulation, self._drivers, self.setup)
             undo.pop_all()
         self._untried = [role for role, source in job.sources.items() if source.path and role != ADVERSARY]
-        self.setup = Setup(self._simulation.setup, setups)
 
     def run(
         self, shard: Shard, heartbeat: Heartbeat, judged: Callable[[list[Episode], list[Row]], None] | None = None
     ) -> tuple[list[Row], Survey]:
-        """`judged` is called while the episodes can still be read."""
+        """`judged` is called while the episodes can still be read, so with it they never come from the cache."""
+        simulate = partial(self._simulate, shard, heartbeat, judged)
+        return simulate() if self._cache is None else self._cache.run(shard, simulate, reuse=judged is None)
+
+    def _simulate(
+        self, shard: Shard, heartbeat: Heartbeat, judged: Callable[[list[Episode], list[Row]], None] | None
+    ) -> tuple[list[Row], Survey]:
         plan, driver, surveyor = self.job.plan, self._drivers[shard.role], Surveyor()
         others, self._untried = {role: self._drivers[role] for role in self._untried if role != shard.role}, []
         seed, started = batch_seed(plan, shard), time.perf_counter()
@@ -83,7 +98,7 @@ class Runner:
             rows = [judge(episode, self.job.rules) for episode in episodes]
             if judged is not None:
                 judged(episodes, rows)
-        return rows, survey
+        return rows, survey._replace(episodes=len(rows))
 
     def rerun(
         self,

@@ -2,10 +2,13 @@
 
 import copy
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pytest
 
+from ..evaluation.cache.keys import Caching
+from ..evaluation.cache.modules import file_of
 from ..evaluation.runner import Job, available_cores
 from ..policies.checkpoint_file import LoadSettings
 from ..records.errors import blaming
@@ -14,7 +17,7 @@ from ..rollout.judge import Rule
 from ..tasks.devices import take_own_gpu
 from ..tasks.opening import as_task
 from ..tasks.simulation import Task
-from .marker import RuleDefinition
+from .marker import RuleDefinition, Scope
 from .options import Settings
 from .planning import Planned
 
@@ -44,6 +47,21 @@ def job_for(config: pytest.Config, settings: Settings, planned: Planned, fixture
         ),
         threads=settings.get("threads") or max(1, available_cores() // worker.get("workercount", 1)),
         load=scope.keywords.get("load"),
+        cache=None if (folder := settings.path("cache")) is None else _caching(config, folder, scope, fixtures),
+    )
+
+
+def _caching(config: pytest.Config, folder: Path, scope: Scope, fixtures: dict[str, Any]) -> Caching:
+    plugins = [Path(file) for file in map(file_of, config.pluginmanager.get_plugins()) if file]
+    # Whether another folder's conftest.py is loaded depends on which tests were asked for.
+    active = [file for file in plugins if file.name != "conftest.py" or scope.node.path.is_relative_to(file.parent)]
+    return Caching(
+        folder,
+        config.rootpath,
+        rules=[rule.holder if isinstance(rule.holder, type) else rule.function() for rule in scope.rules],
+        fixtures={name: fixtures[name] for rule in scope.rules for name in rule.fixtures},
+        loaders=[each.function for each in scope.node.ihook.pytest_policyeval_load.get_hookimpls()],
+        modules=[str(file) for file in (*active, scope.node.path)],
     )
 
 

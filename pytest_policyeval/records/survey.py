@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+# The kind of the notice that says why a side was left out of the cache.
+NOT_CACHED = "not cached"
+
 
 class Quantity(NamedTuple):
     name: str
@@ -19,3 +22,9 @@ class Survey(NamedTuple):
     latencies: Sequence[float]
     # (model, amount's name) -> what the policy says that it used.
     usage: Mapping[tuple[str, str], float]
+    # Whether it came from the cache. It then has no timings and no usage, as this run spent none on it.
+    cached: bool = False
+    # How many episodes it covers.
+    episodes: int = 0
+    # A sentence on why it was left out of the cache, where one was asked for.
+    not_cached: str | None = None

@@ -1,0 +1,97 @@
+"""One file for each shard: a line with the format and a checksum, then JSON. Reading one runs no code."""
+
+import hashlib
+import json
+import os
+import uuid
+from array import array
+from contextlib import suppress
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...records.rows import Row
+from ...records.survey import Quantity, Survey
+
+_FORMAT = b"policyeval-cache 1"
+
+
+@dataclass(frozen=True)
+class Entry:
+    rows: list[Row]
+    survey: Survey
+    # What was read as the shard was made, and one hash of what all of it held.
+    files: list[str]
+    variables: list[str]
+    inputs: str
+
+
+def read_entry(folder: Path, key: str) -> Entry | None:
+    """None for anything but a whole entry that was written under this key."""
+    path = folder / f"{key}.entry"
+    try:
+        if not path.is_file():
+            return None
+        with path.open("rb") as file:
+            header = file.readline(256)
+            if not header.startswith(_FORMAT) or header != _header(body := file.read()):
+                return None
+        stored = json.loads(body)
+        if stored["key"] != key or not all(type(name) is str for name in (*stored["files"], *stored["variables"])):
+            return None
+        rows = [Row(**{field.name: _restored(row[field.name]) for field in fields(Row)}) for row in stored["rows"]]
+        starts = {Quantity(name, unit): array("f", values) for name, unit, values in stored["starts"]}
+        survey = Survey(starts, dict(stored["constants"]), 0.0, array("f"), {}, cached=True, episodes=len(rows))
+        return Entry(rows, survey, list(stored["files"]), list(stored["variables"]), stored["inputs"])
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return None
+
+
+def mark_used(folder: Path, key: str) -> None:
+    """So that old entries can be pruned by their age."""
+    with suppress(OSError):
+        os.utime(folder / f"{key}.entry")
+
+
+def write_entry(folder: Path, key: str, entry: Entry) -> None:
+    """Timings and usage are left out: they belong to the run that paid for them."""
+    stored = {
+        "key": key,
+        "files": entry.files,
+        "variables": entry.variables,
+        "inputs": entry.inputs,
+        "rows": [{field.name: getattr(row, field.name) for field in fields(Row)} for row in entry.rows],
+        "starts": [(*quantity, list(values)) for quantity, values in entry.survey.starts.items()],
+        "constants": entry.survey.constants,
+    }
+    body = json.dumps(stored, separators=(",", ":"), default=_plain).encode()
+    with suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        (folder / ".gitignore").write_text("*\n")
+    draft = folder / f"{uuid.uuid4().hex}.draft"
+    try:
+        # A file that a power cut leaves half written fails its checksum, so there is no need to wait for the disk.
+        draft.write_bytes(_header(body) + body)
+        draft.replace(folder / f"{key}.entry")
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def _header(body: bytes) -> bytes:
+    return b"%s %s\n" % (_FORMAT, hashlib.sha256(body).hexdigest().encode())
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"a {type(value).__name__} cannot be stored")
+
+
+def _restored(value: Any) -> Any:
+    """A row's sequences are tuples."""
+    if isinstance(value, dict):
+        return {name: _restored(inner) for name, inner in value.items()}
+    return tuple(map(_restored, value)) if isinstance(value, list) else value

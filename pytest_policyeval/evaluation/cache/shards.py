@@ -1,0 +1,169 @@
+"""Finds and keeps the shards of one runner. Nothing that goes wrong here costs a result."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ...policies.driver import Driver
+from ...records.plan import ADVERSARY, Shard
+from ...records.rows import Row
+from ...records.setup import Notice, PolicySetup, Setup
+from ...records.survey import NOT_CACHED, Survey
+from ...tasks.generators import seeded_globals
+from ...tasks.simulation import Simulation
+from .entries import Entry, mark_used, read_entry, write_entry
+from .files import Files, NotCached, digest, signature
+from .keys import Caching, Part, fixtures_part, is_custom, policy_part, refuse_unkeyable, task_part
+from .modules import imported_modules
+from .watch import Watch
+
+if TYPE_CHECKING:
+    from ..runner import Job
+
+Finished = tuple[list[Row], Survey]
+
+
+class ShardCache:
+    def __init__(self, job: "Job", caching: Caching) -> None:
+        self._job, self._caching = job, caching
+        self._files = Files(caching.root, caching.since)
+        # One for the runner's whole life: code may read a file in one shard, and remember it for the others.
+        self._running = Watch()
+        self._loading = {role: Watch(imports=False) for role in job.sources}
+        # By role: its key, or why it has none.
+        self._keys: dict[str, list[Part] | str] = {}
+        self._custom: set[str] = set()
+        self._late_modules: set[str] = set()
+
+    def building(self) -> AbstractContextManager[None]:
+        return self._running.watching()
+
+    def loading(self, role: str) -> AbstractContextManager[None]:
+        return self._loading[role].watching()
+
+    def open(self, simulation: Simulation, drivers: Mapping[str, Driver], setup: Setup) -> Setup:
+        """Work out each side's key.
+
+        The setup that comes back says what cannot be cached by its nature. Workers may differ on any other cause, and
+        must agree on the setup, so those go with each shard's survey.
+        """
+        job, caching, files = self._job, self._caching, self._files
+        policies = dict(setup.policies)
+        self._custom = {role for role, source in job.sources.items() if is_custom(job, source, policies[role])}
+        # Hashing imports the modules that functions would, and those may draw random numbers.
+        with seeded_globals(0):
+            fixtures = _attempt(partial(fixtures_part, caching, files))
+            task = _attempt(partial(task_part, job, caching, simulation, files))
+            sides = {role: _attempt(partial(self._side, role, drivers[role], policies[role])) for role in job.sources}
+        for role in job.plan.checkpoints:
+            players = [role, *({ADVERSARY} & set(sides))]
+            found = [*((each, sides[each]) for each in players), (role, fixtures), (role, task)]
+            causes = [(each, part) for each, part in found if isinstance(part, _Cause)]
+            if not causes:
+                self._keys[role] = [part for _, part in found if isinstance(part, Part)]
+                continue
+            lasting = [(each, cause) for each, cause in causes if cause.lasting]
+            culprit, cause = (lasting or causes)[0]
+            self._keys[role] = why = ("of its adversary: " if culprit == ADVERSARY else "") + cause.text
+            if lasting:
+                notice = Notice(NOT_CACHED, self._sentence(role, why))
+                policies[role] = replace(policies[role], notices=(*policies[role].notices, notice))
+        return replace(setup, policies=policies)
+
+    def _side(self, role: str, driver: Driver, setup: PolicySetup) -> Part:
+        source = self._job.sources[role]
+        refuse_unkeyable(source)
+        return policy_part(self._job, self._caching, source, driver, setup, self._loading[role], self._files)
+
+    def run(self, shard: Shard, simulate: Callable[[], Finished], *, reuse: bool) -> Finished:
+        parts, environment = self._keys[shard.role], dict(os.environ)
+        numbers = self._job.plan.numbers(shard)
+        if isinstance(parts, str):
+            with self._watching():
+                rows, survey = simulate()
+            return rows, survey._replace(not_cached=self._sentence(shard.role, parts))
+        key = digest([part.sha256 for part in parts], numbers.start, numbers.stop)
+        if (
+            reuse
+            and (entry := self._find(key, parts, environment))
+            and [row.number for row in entry.rows] == [*numbers]
+        ):
+            mark_used(self._caching.folder, key)
+            return entry.rows, entry.survey
+        with self._watching():
+            rows, survey = simulate()
+        try:
+            write_entry(self._caching.folder, key, self._entry(shard.role, rows, survey, parts, environment))
+        except NotCached as error:
+            return rows, survey._replace(not_cached=self._sentence(shard.role, str(error)))
+        except (OSError, TypeError, ValueError) as error:
+            why = f"{self._caching.folder} cannot be written to ({getattr(error, 'strerror', None) or error})"
+            return rows, survey._replace(not_cached=self._sentence(shard.role, why))
+        return rows, survey
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        before = imported_modules()
+        with self._running.watching():
+            yield
+        self._late_modules |= imported_modules().keys() - before.keys()
+
+    def _find(self, key: str, parts: Sequence[Part], environment: Mapping[str, str]) -> Entry | None:
+        entry = read_entry(self._caching.folder, key)
+        try:
+            self._refuse_changes(parts)
+            current = entry and entry.inputs == self._inputs(entry.files, entry.variables, parts, environment)
+        except NotCached:
+            return None
+        return entry if current else None
+
+    def _entry(
+        self, role: str, rows: list[Row], survey: Survey, parts: Sequence[Part], environment: Mapping[str, str]
+    ) -> Entry:
+        running = self._running
+        if running.task_left:
+            raise NotCached(f"the task or a rule {running.task_left}")
+        # Two policies may share one connection, so it does not matter which of them made it.
+        if running.policy_left and self._custom & {role, ADVERSARY}:
+            raise NotCached(f"a policy {running.policy_left}")
+        for module in self._late_modules:
+            self._files.as_imported(module)
+        files, variables = sorted({*running.read, *self._late_modules}), sorted(running.variables)
+        inputs = self._inputs(files, variables, parts, environment)
+        self._refuse_changes(parts)
+        return Entry(rows, survey, files, variables, inputs)
+
+    def _inputs(
+        self, files: Sequence[str], variables: Sequence[str], parts: Sequence[Part], environment: Mapping[str, str]
+    ) -> str:
+        # The same code in another checkout would open that checkout's files, not these.
+        places = [part.places for part in parts] if files else None
+        contents = [self._files.content(path) for path in files]
+        return digest(files, contents, places, {name: environment.get(name) for name in variables})
+
+    def _refuse_changes(self, parts: Sequence[Part]) -> None:
+        for signatures in (self._running.read, *(part.signatures for part in parts)):
+            for path, then in list(signatures.items()):
+                if signature(path) != then:
+                    raise NotCached(f"{self._files.shown(path)} changed during the run")
+
+    def _sentence(self, role: str, why: str) -> str:
+        return f"{self._job.plan.checkpoints[role].label} is not cached, because {why}."
+
+
+class _Cause:
+    def __init__(self, error: Exception) -> None:
+        ours = isinstance(error, NotCached)
+        self.text = str(error) if ours else f"its key could not be made ({type(error).__name__}: {error})"
+        self.lasting = isinstance(error, NotCached) and error.lasting
+
+
+def _attempt(make: Callable[[], Part]) -> Part | _Cause:
+    # Hashing calls into the user's objects, which may raise anything.
+    try:
+        return make()
+    except Exception as error:
+        return _Cause(error)
