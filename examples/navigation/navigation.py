@@ -25,23 +25,23 @@ class Navigation(MujocoTask):
         rover = sim.joint("rover").qpos
         rover[:, 1] = sim.rng.uniform(-0.6, 0.6)
         heading = sim.rng.uniform(-1, 1)
-        rover[:, 3], rover[:, 6] = np.cos(heading / 2), np.sin(heading / 2)
+        rover[:, 3], rover[:, 6] = sim.xp.cos(heading / 2), sim.xp.sin(heading / 2)
         # The goal and the pillars move only sideways, which keeps them as far apart in x as shortest_path needs.
         sim.mocap_pos[:, :, 1] = sim.rng.uniform(-0.6, 0.6, 4)
 
     def route(self, sim):
         goal = xy(sim, "goal")
-        pillars = np.stack([xy(sim, name) for name in PILLARS], axis=1)
-        rows = zip(xy(sim, "rover"), yaw(sim), goal, pillars, strict=True)
+        pillars = sim.xp.stack([xy(sim, name) for name in PILLARS], axis=1)
+        rows = zip(*(values.tolist() for values in (xy(sim, "rover"), yaw(sim), goal, pillars)), strict=True)
         length, turning = np.transpose([shortest_path(*row, TOUCHING) for row in rows])
         # An episode ends at the goal's edge, so the path does too.
         return {"goal": goal, "radius": self.goal_radius, "length": length - self.goal_radius, "turning": turning}
 
     def observe(self, sim):
         """The range (m) and bearing (rad) of the goal, then of each pillar."""
-        away = np.stack([xy(sim, name) - xy(sim, "rover") for name in ("goal", *PILLARS)], axis=1)
-        bearing = np.arctan2(away[..., 1], away[..., 0]) - yaw(sim)[:, None]
-        return {"range": np.linalg.norm(away, axis=2), "bearing": wrap(bearing)}
+        away = sim.xp.stack([xy(sim, name) - xy(sim, "rover") for name in ("goal", *PILLARS)], axis=1)
+        bearing = sim.xp.atan2(away[..., 1], away[..., 0]) - yaw(sim)[:, None]
+        return {"range": sim.xp.linalg.vector_norm(away, axis=2), "bearing": wrap(bearing)}
 
     def colliding(self, sim):
         return sim.sensor("bumper").data[:, 0] > 0
@@ -56,7 +56,7 @@ class Navigation(MujocoTask):
         return {"distance to goal": self.remaining(sim), "bumper": self.colliding(sim)}
 
     def remaining(self, sim):
-        return np.linalg.norm(xy(sim, "goal") - xy(sim, "rover"), axis=1)
+        return sim.xp.linalg.vector_norm(xy(sim, "goal") - xy(sim, "rover"), axis=1)
 
 
 def xy(sim, body):
@@ -65,7 +65,7 @@ def xy(sim, body):
 
 def yaw(sim):
     rotation = sim.body("rover").xmat
-    return np.arctan2(rotation[:, 3], rotation[:, 0])
+    return sim.xp.atan2(rotation[:, 3], rotation[:, 0])
 
 
 def wrap(angle):

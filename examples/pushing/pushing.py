@@ -24,12 +24,12 @@ class Pushing(MujocoTask):
 
     def reset(self, sim):
         block, glass = sim.joint("block").qpos[:, :2], sim.joint("glass").qpos[:, :2]
-        apart = glass[0] - block[0]
+        apart = np.array((glass[0] - block[0]).tolist())
         # The block's corner and the glass's rim can touch at 4.8 cm.
         offsets = placements(sim.seeds, sim.split, objects=2, collides=lambda by: norm(apart + by[1] - by[0]) < 0.05)
-        block += offsets[:, 0]
-        glass += offsets[:, 1]
-        self.starts = {"block": block.copy(), "glass": glass.copy()}
+        block += sim.asarray(offsets[:, 0])
+        glass += sim.asarray(offsets[:, 1])
+        self.starts = {"block": sim.xp.asarray(block, copy=True), "glass": sim.xp.asarray(glass, copy=True)}
         # Nominal has only five places for each object, so episodes would repeat if the paddle's start were fixed.
         sim.qpos[:, :2] = sim.rng.uniform([-0.18, -0.08], [-0.14, 0.08])
 
@@ -44,7 +44,7 @@ class Pushing(MujocoTask):
         """Near the glass, a guard takes away the part of each motion that would bring the paddle closer."""
         gap = distance(sim, "paddle", "glass")
         towards = between(sim, "paddle", "glass") / gap[:, None]
-        closing = (action * towards).sum(axis=1)
+        closing = sim.xp.sum(action * towards, axis=1)
         self.guarded = (gap < self.keep_out) & (closing > 0)
         sim.ctrl[:] = action - (self.guarded * closing)[:, None] * towards
 
@@ -71,7 +71,7 @@ class Pushing(MujocoTask):
         return {"block to goal": distance(sim, "block", "goal"), "glass shift": self.shift(sim, "glass")}
 
     def shift(self, sim, body):
-        return norm(xy(sim, body) - self.starts[body], axis=1)
+        return sim.xp.linalg.vector_norm(xy(sim, body) - self.starts[body], axis=1)
 
 
 def xy(sim, body):
@@ -83,7 +83,7 @@ def between(sim, start, end):
 
 
 def distance(sim, start, end):
-    return norm(between(sim, start, end), axis=1)
+    return sim.xp.linalg.vector_norm(between(sim, start, end), axis=1)
 
 
 def push_straight(observation):

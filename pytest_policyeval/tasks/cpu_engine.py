@@ -9,25 +9,22 @@ import mujoco
 import numpy as np
 from mujoco.batch import DATA_FIELDS, Batch
 
-from ..records.errors import PolicyEvalError
+from .engine import NUMPY
 from .mujoco_health import warning_text
+from .mujoco_rows import (
+    compute_energy,
+    computed_row,
+    is_fixed,
+    needs_no_solver,
+    refuse_placing_by_model,
+    shared_value,
+    state_bytes,
+    varied_entries,
+)
 from .trees import Array, Mask
 
 _NONE, _VEL, _ACC = (int(getattr(mujoco.mjtStage, f"mjSTAGE_{name}")) for name in ("NONE", "VEL", "ACC"))
 _SENSOR = mujoco.mjtSensor
-
-# Fields that follow from positions and velocities alone, so that the constraint solver need not run for them.
-_KINEMATIC = (
-    *("xpos", "xquat", "xmat", "xipos", "xiquat", "ximat", "xanchor", "xaxis", "geom_x", "site_x", "cam_x", "light_x"),
-    *("subtree_", "cvel", "cdof", "cinert", "qfrc_bias", "qfrc_passive", "ncon"),
-    *("ten_length", "ten_velocity", "actuator_length", "actuator_velocity"),
-)
-
-
-def _energy(model: Any, data: Any) -> None:
-    mujoco.mj_energyPos(model, data)
-    mujoco.mj_energyVel(model, data)
-
 
 # MuJoCo leaves these at zero unless the model has one of the sensors. Field -> (what computes it, the sensors).
 _ON_DEMAND: dict[str, tuple[Callable[[Any, Any], None], tuple[Any, ...]]] = {
@@ -39,13 +36,15 @@ _ON_DEMAND: dict[str, tuple[Callable[[Any, Any], None], tuple[Any, ...]]] = {
         ("subtree_linvel", "subtree_angmom"),
         (mujoco.mj_subtreeVel, (_SENSOR.mjSENS_SUBTREELINVEL, _SENSOR.mjSENS_SUBTREEANGMOM)),
     ),
-    "energy": (_energy, ()),
+    "energy": (compute_energy, ()),
     "qfrc_inverse": (mujoco.mj_inverse, ()),
 }
 
 
 class CpuEngine:
     """Writes are found by comparing with what was last computed from, since a task holds plain arrays."""
+
+    arrays = NUMPY
 
     def __init__(self, model: Any, width: int, threads: int, keyframe: int, contact_sensor: bool) -> None:
         """With `contact_sensor`, the model's last sensor is ours, and the task does not see it."""
@@ -69,7 +68,6 @@ class CpuEngine:
         self._ended: dict[int, tuple[Array, dict[str, Array]]] = {}
 
     def field(self, name: str) -> Array:
-        """A data or model field with a leading batch axis."""
         if name not in self._inputs and name not in self._outputs:
             (self._bind if name in DATA_FIELDS else self._expand)(name)
         if name in self._inputs:
@@ -84,7 +82,6 @@ class CpuEngine:
         self._ids = None if live.all() else np.flatnonzero(live).astype(np.int32)
 
     def refresh(self) -> None:
-        """Bring the constants and the outputs up to date with what the task has written."""
         self._apply_model_writes()
         if self._stage != _NONE and self._computed_from != self.state.tobytes():
             self._batch.forward(self._ids, stage=self._stage)
@@ -114,7 +111,6 @@ class CpuEngine:
             self._batch.forward(self._ids, stage=self._stage)
 
     def take_peak_force(self) -> Array:
-        """Each row's largest normal force on the robot since the last call."""
         assert self._peak_force is not None
         peak, self._peak_force = self._peak_force, np.zeros(self.width)
         return peak
@@ -123,19 +119,13 @@ class CpuEngine:
         return list(range(self.width)) if self._ids is None else self._ids.tolist()
 
     def scene(self, row: int) -> tuple[Any, Any]:
-        """A row's model and data. The next call overwrites them."""
         model, data = self._scratch
         if self._parameters:
             self._batch.get_model(row, model)
         return model, self._batch.get_data(row, data)
 
     def varied_parameters(self) -> dict[str, Array]:
-        """The entries of model fields that the task has written, each with its value for every row."""
-        return {
-            f"{name}{[int(index) for index in place] or ''}": values[(slice(None), *place)]
-            for name, (values, _) in self._parameters.items()
-            for place in np.argwhere((values != _shared(self._model, name)).any(axis=0))
-        }
+        return varied_entries(self._model, self._parameter_values())
 
     def problems(self, live: Mask) -> dict[int, str]:
         counts = self._batch.warning[:, :, 1]
@@ -149,29 +139,13 @@ class CpuEngine:
         self._ended[row] = (self.state[row].copy(), parameters)
 
     def ended_data(self, row: int) -> Any:
-        """An `MjData` of the row's ending step, with every field computed."""
-        state, parameters = self._ended[row]
-        model = copy.copy(self._model) if parameters else self._model
-        for name, value in parameters.items():
-            owner, attribute = (model.opt, name[4:]) if name.startswith("opt.") else (model, name)
-            setattr(owner, attribute, value)
-        data = mujoco.MjData(model)
-        if any(not np.array_equal(value, _shared(self._model, name)) for name, value in parameters.items()):
-            mujoco.mj_setConst(model, data)
-        mujoco.mj_setState(model, data, state, mujoco.mjtState.mjSTATE_INTEGRATION)
-        mujoco.mj_forward(model, data)
-        for compute in (mujoco.mj_rnePostConstraint, mujoco.mj_subtreeVel, _energy):
-            compute(model, data)
-        return data
+        return computed_row(self._model, *self._ended[row])[1]
 
     def row_bytes(self, row: int) -> bytes:
-        """The row's state, and the model fields in which it differs from the task's model."""
-        own = [
-            values[row].tobytes()
-            for name, (values, _) in sorted(self._parameters.items())
-            if not np.array_equal(values[row], _shared(self._model, name))
-        ]
-        return b"".join([self.state[row].tobytes(), *own])
+        return state_bytes(self._model, self.state, self._parameter_values(), row)
+
+    def _parameter_values(self) -> dict[str, Array]:
+        return {name: values for name, (values, _) in self._parameters.items()}
 
     def _bind(self, name: str) -> None:
         values = self._batch.bind(name)
@@ -183,9 +157,7 @@ class CpuEngine:
             values = self._on_demand[name].view()
             values.flags.writeable = False
         self._outputs[name] = values[:, : self._own_readings] if name == "sensordata" else values
-        kinematic = name.startswith(_KINEMATIC) or (
-            name == "sensordata" and _ACC not in self._model.sensor_needstage[: self._own_sensors]
-        )
+        kinematic = needs_no_solver(name, self._model, self._own_sensors)
         self._stage = max(self._stage, _VEL if kinematic else _ACC)
         self._computed_from = b""
 
@@ -197,13 +169,10 @@ class CpuEngine:
         return bool(np.isin(model.sensor_type[every_step], [int(kind) for kind in kinds]).any())
 
     def _expand(self, name: str) -> None:
-        shared = _shared(self._model, name)
-        structural = shared.dtype.kind in "iu" and name.endswith(("adr", "num", "id", "type")) and "contype" not in name
-        if structural or name == "opt.timestep":
+        if is_fixed(self._model, name):
+            shared = shared_value(self._model, name)
             self._inputs[name] = np.broadcast_to(shared, (self.width, *shared.shape))
             return
-        if name == "bvh_aabb":
-            raise PolicyEvalError("bvh_aabb follows from the geoms. Write their sizes and positions instead.")
         values = self._inputs[name] = self._batch.expand(name)
         self._parameters[name] = (values, values.copy())
 
@@ -211,7 +180,10 @@ class CpuEngine:
         written = [pair for pair in self._parameters.values() if pair[0].tobytes() != pair[1].tobytes()]
         if not written:
             return
-        self._refuse_placing_by_model()
+        for name in ("body_pos", "body_quat"):
+            if name in self._parameters:
+                moved = np.not_equal(*self._parameters[name]).any(axis=(0, 2))
+                refuse_placing_by_model(self._model, name, np.flatnonzero(moved).tolist())
         # Only the rows that changed: deriving constants again may move their last bit.
         changed = np.logical_or.reduce([(new != old).reshape(self.width, -1).any(axis=1) for new, old in written])
         changed[list(self._ended)] = False
@@ -219,19 +191,6 @@ class CpuEngine:
         for values, applied in self._parameters.values():
             applied[...] = values
         self._computed_from = b""
-
-    def _refuse_placing_by_model(self) -> None:
-        """Mocap and free bodies take their place from the state, so the write would change nothing."""
-        model = self._model
-        for name in ("body_pos", "body_quat"):
-            moved: Any = np.not_equal(*self._parameters[name]).any(axis=(0, 2)) if name in self._parameters else []
-            for body in np.flatnonzero(moved):
-                mocap = model.body_mocapid[body] >= 0
-                if mocap or int(mujoco.mjtJoint.mjJNT_FREE) in model.jnt_type[model.jnt_bodyid == body]:
-                    where = f"sim.mocap_{name[5:]}[:, {model.body_mocapid[body]}]" if mocap else "its free joint's qpos"
-                    raise PolicyEvalError(
-                        f"writing {name} does not move the body {model.body(body).name!r}. Write {where}."
-                    )
 
     def _computed(self) -> None:
         self._computed_from = self.state.tobytes()
@@ -247,7 +206,3 @@ class CpuEngine:
     @cached_property
     def _scratch(self) -> tuple[Any, Any]:
         return copy.copy(self._model), mujoco.MjData(self._model)
-
-
-def _shared(model: Any, name: str) -> Array:
-    return np.asarray(getattr(model.opt, name[4:]) if name.startswith("opt.") else getattr(model, name))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .engine import NUMPY, Arrays
 from .trees import Array
 
 Size = int | tuple[int, ...] | None
@@ -18,29 +19,33 @@ class EpisodeRng:
     environment's `np_random` gives. So a ported task can start its episodes where the original does.
     """
 
-    def __init__(self, seeds: Sequence[int]) -> None:
-        self._seeds = seeds
+    def __init__(self, seeds: Sequence[int], arrays: Arrays = NUMPY) -> None:
+        self._seeds, self._arrays = seeds, arrays
 
     @cached_property
     def _streams(self) -> list[np.random.Generator]:
         return [np.random.default_rng(seed) for seed in self._seeds]
 
-    def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Size = None) -> Array:
-        low, high = np.asarray(low, float), np.asarray(high, float)
-        draws: Array = low + (high - low) * self._standard(np.random.Generator.random, _shape(size, low, high))
-        return draws
+    def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Size = None) -> Any:
+        low, high = self._floats(low), self._floats(high)
+        draws = low + (high - low) * self._standard(np.random.Generator.random, _shape(size, low, high))
+        return self._arrays.constant(draws)
 
-    def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Size = None) -> Array:
-        loc, scale = np.asarray(loc, float), np.asarray(scale, float)
-        draws: Array = loc + scale * self._standard(np.random.Generator.standard_normal, _shape(size, loc, scale))
-        return draws
+    def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Size = None) -> Any:
+        loc, scale = self._floats(loc), self._floats(scale)
+        draws = loc + scale * self._standard(np.random.Generator.standard_normal, _shape(size, loc, scale))
+        return self._arrays.constant(draws)
 
-    def integers(self, low: Any, high: Any = None, size: Size = None) -> Array:
+    def integers(self, low: Any, high: Any = None, size: Size = None) -> Any:
         """From `low` up to, and not including, `high`; from 0 up to `low` if that is all that is given."""
-        low, high = (0, low) if high is None else (low, high)
+        low, high = map(self._arrays.on_host, (0, low) if high is None else (low, high))
         shape = _shape(size, low, high)
         lows, highs = (np.broadcast_to(end, (len(self._seeds), *shape)) for end in (low, high))
-        return np.array([stream.integers(*ends) for stream, *ends in zip(self._streams, lows, highs, strict=True)])
+        draws = [stream.integers(*ends) for stream, *ends in zip(self._streams, lows, highs, strict=True)]
+        return self._arrays.constant(draws)
+
+    def _floats(self, values: Any) -> Array:
+        return np.asarray(self._arrays.on_host(values), float)
 
     def _standard(self, draw: Callable[..., Any], shape: tuple[int, ...]) -> Array:
         return np.array([draw(stream, shape) for stream in self._streams])

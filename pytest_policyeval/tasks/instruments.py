@@ -7,12 +7,12 @@ import numpy as np
 
 from ..metrics.trajectory import Route, Trajectory
 from ..records.errors import PolicyEvalError, choices
-from .cpu_engine import CpuEngine
-from .margins import NOT_FINITE, read_margins
+from .engine import Engine
+from .margins import read_margins
 from .mujoco_task import MujocoTask, overrides
 from .sim import Sim
 from .simulation import named_values
-from .trees import Array, Mask, non_finite_rows
+from .trees import Array
 
 _NAMED, _PLAIN = ("stages", "safety_events"), ("vetoed", "colliding")
 _ROUTE_KEYS = ("goal", "radius", "length", "turning")
@@ -21,8 +21,8 @@ _ROUTE_KEYS = ("goal", "radius", "length", "turning")
 class Instruments:
     """For one batch, from just after its reset."""
 
-    def __init__(self, task: MujocoTask, sim: Sim, engine: CpuEngine, tracked: tuple[str, int] | None) -> None:
-        self._task, self._sim, self._engine = task, sim, engine
+    def __init__(self, task: MujocoTask, sim: Sim, engine: Engine, tracked: tuple[str, int] | None) -> None:
+        self._task, self._sim, self._engine, self._arrays = task, sim, engine, engine.arrays
         # Live views, which the engine keeps current from their first read on.
         point = None if tracked is None else getattr(sim, tracked[0])(tracked[1])
         self._tracked = None if point is None else (point.xpos, point.xmat if overrides(task, "route") else None)
@@ -31,16 +31,16 @@ class Instruments:
         self._has_margins = overrides(task, "margins")
         self._margin_count: int | None = None
         # By field of Trajectory, and by name within it where it has names.
-        self._series: dict[tuple[str, str | None], list[Array]] = {}
+        self._series: dict[tuple[str, str | None], list[Any]] = {}
         self._stacked: dict[tuple[str, str | None], Array] = {}
         self._names: dict[str, list[str | None]] = {}
         self._read_place()
 
-    def read(self, live: Mask) -> dict[int, str]:
-        """Row -> what was wrong with its readings."""
+    def read(self) -> tuple[Any, ...]:
+        """Returns the margins, which may not be finite."""
         self._read_place()
         if self._task.robot is not None:
-            self._add("contact_forces", None, self._engine.take_peak_force())
+            self._add("contact_forces", None, self._arrays.doubles(self._engine.take_peak_force()))
         for method in self._methods:
             value = getattr(self._task, method)(self._sim)
             values: Mapping[Any, Any] = named_values(value, method) if method in _NAMED else {None: value}
@@ -50,19 +50,23 @@ class Instruments:
                 )
             for name, flags in values.items():
                 self._add(method, name, self._flags(flags, method, name))
-        return self._read_margins(live) if self._has_margins else {}
+        return self._read_margins() if self._has_margins else ()
 
-    def _read_margins(self, live: Mask) -> dict[int, str]:
+    def _read_margins(self) -> tuple[Any, ...]:
         margins = read_margins(self._task.margins(self._sim), (self._sim.batch,), self._margin_count)
         self._margin_count = len(margins)
-        for field, values in margins.items():
-            self._add(field, None, np.array(values, np.float64))
-        broken = non_finite_rows(margins)
-        return {} if broken is None else dict.fromkeys(np.flatnonzero(broken & live).tolist(), NOT_FINITE)
+        copies = tuple(map(self._arrays.doubles, margins.values()))
+        for field, values in zip(margins, copies, strict=True):
+            self._add(field, None, values)
+        return copies
+
+    def step_bytes(self) -> dict[str, int]:
+        """By series: what the batch keeps of one step."""
+        return {f"{field} {name or ''}".strip(): values[0].nbytes for (field, name), values in self._series.items()}
 
     def trajectory(self, row: int, steps: int) -> Trajectory:
-        if self._series:
-            self._stacked, self._series = {key: np.array(values) for key, values in self._series.items()}, {}
+        for key in list(self._series):
+            self._stacked[key] = self._arrays.stack_on_host(self._series.pop(key))
         fields: dict[str, Any] = {method: {} for method in self._methods if method in _NAMED}
         for (field, name), values in self._stacked.items():
             own = values[: steps + (field in ("positions", "headings")), row]
@@ -74,23 +78,23 @@ class Instruments:
             )
         return Trajectory(**fields)
 
-    def _add(self, field: str, name: str | None, values: Array) -> None:
+    def _add(self, field: str, name: str | None, values: Any) -> None:
         self._series.setdefault((field, name), []).append(values)
 
     def _read_place(self) -> None:
         if self._tracked is not None:
             self._engine.refresh()
             position, turn = self._tracked
-            self._add("positions", None, position.copy())
+            self._add("positions", None, self._arrays.doubles(position))
             if turn is not None:
-                self._add("headings", None, np.arctan2(turn[:, 3], turn[:, 0]))
+                self._add("headings", None, self._arrays.doubles(self._arrays.xp.atan2(turn[:, 3], turn[:, 0])))
 
-    def _flags(self, value: Any, method: str, name: str | None) -> Array:
-        flags = np.array(value)
-        if flags.dtype != bool or flags.shape != (self._sim.batch,):
+    def _flags(self, value: Any, method: str, name: str | None) -> Any:
+        flags = self._arrays.copy(value)
+        if flags.dtype != self._arrays.xp.bool or flags.shape != (self._sim.batch,):
             what = f"{method}()" if name is None else f"{method}()[{name!r}]"
             raise PolicyEvalError(
-                f"{what} is {flags.dtype} of shape {flags.shape}, but must be a boolean for each episode: "
+                f"{what} is {flags.dtype} of shape {tuple(flags.shape)}, but must be a boolean for each episode: "
                 f"shape ({self._sim.batch},)."
             )
         return flags
@@ -104,7 +108,8 @@ class Instruments:
                 f"route() returned {choices(route)}. It must give goal, radius, length and perhaps turning."
             )
         values = {}
-        for key, value in route.items():
+        for key, given in route.items():
+            value = self._arrays.on_host(given)
             shape = (width, 2) if key == "goal" else (width,)
             if np.shape(value) not in (shape, shape[1:]) or not np.isfinite(value).all():
                 raise PolicyEvalError(f"route()[{key!r}] must be finite and of shape {shape}, not {np.shape(value)}.")

@@ -26,7 +26,11 @@ def warning_text(counts: Array) -> str:
     import mujoco
 
     names = [mujoco.mjtWarning(int(kind)).name for kind in np.flatnonzero(counts)]
-    return "MuJoCo met " + " and ".join(_MEANINGS.get(name, name) for name in names)
+    return complaint(*names)
+
+
+def complaint(*warnings: str) -> str:
+    return "MuJoCo met " + " and ".join(_MEANINGS.get(name, name) for name in warnings)
 
 
 def model_sha256(model: Any) -> str:

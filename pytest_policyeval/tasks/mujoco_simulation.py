@@ -2,38 +2,44 @@
 
 import copy
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import mujoco
 import numpy as np
 
 from ..records.errors import PolicyEvalError, choices
 from ..records.limits import MAX_STEPS, seconds, whole_number
-from ..records.rows import TIME_LIMIT
 from ..records.setup import TaskSetup
 from ..records.survey import Quantity
 from .actions import ActionSpace, Continuous, Undeclared, bounded, disturbance_space
-from .cpu_engine import CpuEngine
+from .engine import Arrays, Engine
 from .instruments import Instruments
 from .mujoco_health import model_sha256
 from .mujoco_model import Places, compile_model, keyframe_index, with_contact_sensor
+from .mujoco_rows import control_range
 from .mujoco_task import MujocoTask, overrides
 from .poses import named_state, tracked_point
 from .sim import Sim, Stage
-from .simulation import Build, Evidence, Parts, Step, check_ending_name, named_values
-from .trees import Array, Mask, Tree, as_batch, map_leaves
+from .simulation import Build, Evidence, Parts, check_ending_name, named_values
+from .trace_budget import refuse_over_budget
+from .trees import Array, Tree, map_leaves
+
+E = TypeVar("E", bound=Engine)
 
 
-class MujocoSimulation:
+class MujocoSimulation(ABC, Generic[E]):
+    """What is the same on every engine. A subclass makes it a `HostSimulation` or a `DeviceSimulation`."""
+
     device: str | None = None
 
-    def __init__(self, task: MujocoTask, build: Build) -> None:
+    def __init__(self, task: MujocoTask, build: Build, arrays: Arrays, engine_name: str) -> None:
         self._pristine = task
         self._width = build.width
-        self._threads = build.threads
+        self._arrays = arrays
         plain = compile_model(task)
         self._model = plain if task.robot is None else with_contact_sensor(task, plain)
         self._tracked = None if task.tracked is None else tracked_point(plain, task.tracked)
@@ -50,11 +56,11 @@ class MujocoSimulation:
         self.actions = _action_space(task, self._model)
         self.disturbances = _disturbance_space(task, self.actions)
         # With the default act, actions are clipped before they become controls.
-        self._control_range = _control_range(self._model) if overrides(task, "act") else None
+        self._control_range = [*map(arrays.constant, control_range(self._model))] if overrides(task, "act") else None
         self.parts = _parts(task, plain)
         self.setup = TaskSetup(
             source=f"{type(task).__module__}.{type(task).__qualname__}",
-            engine="mujoco.batch",
+            engine=engine_name,
             dt=self._dt,
             max_steps=self._max_steps,
             model_sha256=model_sha256(self._model),
@@ -62,29 +68,48 @@ class MujocoSimulation:
             has_margins=overrides(task, "margins"),
         )
 
-    def reset(self, seeds: Sequence[int], live: Mask) -> Step:
+    def starting_conditions(self) -> Mapping[Quantity, Array]:
+        fields = [self._arrays.on_host(self._engine.field(name)) for name in ("qpos", "qvel", "mocap_pos")]
+        varied = {Quantity(name): values for name, values in self._engine.varied_parameters().items()}
+        return varied | named_state(self._model, *fields)
+
+    def scene(self, row: int) -> tuple[Any, Any]:
+        return self._engine.scene(row)
+
+    def close(self) -> None:
+        self._forget_batch()
+        while self._stage.renderers:
+            self._stage.renderers.popitem()[1].close()
+
+    @abstractmethod
+    def _new_engine(self) -> E: ...
+
+    def _forget_batch(self) -> None:
+        for name in ("_task", "_engine", "_sim", "_instruments", "_traces", "_stacked"):
+            vars(self).pop(name, None)
+
+    def _new_batch(self, seeds: Sequence[int]) -> None:
+        # First, so that there need be memory for only one.
+        self._forget_batch()
         self._task = _fresh(self._pristine)
         self._has_substep = overrides(self._task, "substep")
-        self._engine = CpuEngine(self._model, self._width, self._threads, self._keyframe, self._task.robot is not None)
+        self._engine = self._new_engine()
         self._sim = Sim(self._stage, self._engine, seeds)
-        self._traces: dict[str, list[Array]] = {}
+        self._traces: dict[str, list[Any]] = {}
         self._stacked: dict[str, Array] = {}
         self._conditions: dict[str, None] = {}
-        self._steps: dict[int, int] = {}
-        self._counted = int(live.sum())
+
+    def _start(self) -> Tree:
         self._task.reset(self._sim)
         self._engine.refresh()
         observation = self._observe()
         self._instruments = Instruments(self._task, self._sim, self._engine, self._tracked)
         self._check_model()
-        self._selected = False
-        return Step(observation, np.zeros(self._width), {}, self._engine.problems(live))
+        return observation
 
-    def step(self, action: Tree, live: Mask, disturbance: Tree | None) -> Step:
+    def _advance(self, action: Tree, disturbance: Tree | None) -> Any:
+        """Simulate one action, and return the rows whose controls were clamped, where the loop cannot know them."""
         task, sim, engine = self._task, self._sim, self._engine
-        if not self._selected:
-            engine.select(live)
-            self._selected = True
         task.act(sim, action)
         if disturbance is not None:
             task.disturb(sim, disturbance)
@@ -94,81 +119,61 @@ class MujocoSimulation:
                 engine.step(1)
         else:
             engine.step(self._substeps)
-        clamped: Any = None
-        if self._control_range is not None:
-            controls = engine.field("ctrl")
-            clamped = ((controls < self._control_range[0]) | (controls > self._control_range[1])).any(axis=1)
         vars(sim)["step"] += 1
-        endings = self._endings(live)
-        reward = self._reward()
-        self._record_signals()
-        problems = self._instruments.read(live) | engine.problems(live)
-        return Step(self._observe(), reward, endings, problems, clamped)
+        if self._control_range is None:
+            return None
+        controls = engine.field("ctrl")
+        return ((controls < self._control_range[0]) | (controls > self._control_range[1])).any(axis=1)
 
-    def state(self, row: int) -> bytes:
-        return self._engine.row_bytes(row)
-
-    def starting_conditions(self) -> Mapping[Quantity, Array]:
-        state = named_state(self._model, *map(self._engine.field, ("qpos", "qvel", "mocap_pos")))
-        return {Quantity(name): values for name, values in self._engine.varied_parameters().items()} | state
-
-    def scene(self, row: int) -> tuple[Any, Any]:
-        return self._engine.scene(row)
-
-    def end(self, row: int) -> None:
-        self._engine.end(row)
-        self._steps[row] = self._sim.step
-        self._selected = False
-        if len(self._steps) == self._counted:
-            self._check_model()
-
-    def evidence(self, row: int) -> Evidence:
-        return Evidence(
-            conditions=self._conditions,
-            signals=self._traces.keys,
-            trace=partial(self._trace, row),
-            at_end=self._traces.keys,
-            info=None,
-            mj_data=partial(self._engine.ended_data, row),
-            trajectory=self._instruments.trajectory(row, self._steps[row]),
-        )
-
-    def close(self) -> None:
-        while self._stage.renderers:
-            self._stage.renderers.popitem()[1].close()
-
-    def _trace(self, row: int, name: str) -> Array:
-        if name not in self._stacked:
-            self._stacked[name] = np.array(self._traces[name])
-            self._traces[name] = []
-        return self._stacked[name][: self._steps[row], row]
-
-    def _endings(self, live: Mask) -> dict[int, tuple[str, ...]]:
-        ended: dict[int, tuple[str, ...]] = {}
+    def _endings(self) -> dict[str, Any]:
+        endings = {}
         for name, value in named_values(self._task.endings(self._sim), "endings").items():
             if name not in self._conditions:
                 check_ending_name(name)
                 self._conditions[name] = None
-            held = np.asarray(value)
-            if held.dtype != bool or held.shape != (self._width,):
+            held = endings[name] = self._arrays.adopt(value)
+            if held.dtype != self._arrays.xp.bool or held.shape != (self._width,):
                 raise PolicyEvalError(
-                    f"endings()[{name!r}] is {held.dtype} of shape {held.shape}, but must be a boolean for each "
+                    f"endings()[{name!r}] is {held.dtype} of shape {tuple(held.shape)}, but must be a boolean for each "
                     f"episode: shape ({self._width},). Compare one column, as in sim.qpos[:, 0] > 1."
                 )
-            for row in (held & live).nonzero()[0].tolist():
-                ended[row] = (*ended.get(row, ()), name)
-        if self._sim.step == self._max_steps:
-            ended = {row: (*ended.get(row, ()), TIME_LIMIT) for row in np.flatnonzero(live).tolist()}
-        return ended
+        return endings
 
-    def _reward(self) -> Array:
+    def _measure(self) -> tuple[Any, tuple[Any, ...]]:
+        """Record the signals and the instruments, and return the reward and the margins."""
+        reward = self._reward()
+        self._record_signals()
+        margins = self._instruments.read()
+        if self._sim.step == 1:
+            signals = {name: series[0].nbytes for name, series in self._traces.items()}
+            refuse_over_budget(self._instruments.step_bytes() | signals, self._width, self._max_steps)
+        return reward, margins
+
+    def _evidence(self, row: int, steps: int) -> Evidence:
+        return Evidence(
+            conditions=self._conditions,
+            signals=self._traces.keys,
+            trace=partial(self._trace, row, steps),
+            at_end=self._traces.keys,
+            info=None,
+            mj_data=partial(self._engine.ended_data, row),
+            trajectory=self._instruments.trajectory(row, steps),
+        )
+
+    def _trace(self, row: int, steps: int, name: str) -> Array:
+        if name not in self._stacked:
+            self._stacked[name] = self._arrays.stack_on_host(self._traces[name])
+            self._traces[name] = []
+        return self._stacked[name][:steps, row]
+
+    def _reward(self) -> Any:
         value = self._task.reward(self._sim)
-        # A constant is meant for every row. A numpy scalar is more likely a sum over the batch by mistake.
-        reward = np.full(self._width, float(value)) if type(value) in (int, float) else np.array(value, np.float64)
+        # A constant is meant for every row. An array's scalar is more likely a sum over the batch by mistake.
+        reward = self._arrays.doubles(np.full(self._width, value) if type(value) in (int, float) else value)
         if reward.shape != (self._width,):
             raise PolicyEvalError(
-                f"reward() returned shape {reward.shape}, but must give a number for each episode: ({self._width},). "
-                "Sums need axis=1."
+                f"reward() returned shape {tuple(reward.shape)}, but must give a number for each episode: "
+                f"({self._width},). Sums need axis=1."
             )
         return reward
 
@@ -182,16 +187,18 @@ class MujocoSimulation:
                 "first. Return the same names at every step."
             )
         for name, value in signals.items():
-            self._traces[name].append(self._rows(np.array(value), "a signal", name))
+            self._traces[name].append(self._rows(self._arrays.copy(value), "a signal", name))
 
     def _observe(self) -> Tree:
-        return map_leaves(lambda leaf: self._rows(leaf, "observe()"), as_batch(self._task.observe(self._sim)))
+        observation = self._arrays.adopt_tree(self._task.observe(self._sim))
+        return map_leaves(lambda leaf: self._rows(leaf, "observe()"), observation)
 
-    def _rows(self, array: Array, what: str, name: str | None = None) -> Array:
+    def _rows(self, array: Any, what: str, name: str | None = None) -> Any:
         if array.shape[:1] != (self._width,):
             raise PolicyEvalError(
-                f"{what}{'' if name is None else f', {name!r},'} has shape {array.shape}, but needs a row for each "
-                f"episode: ({self._width}, ...). The first axis of sim's fields is the batch; join them with axis=1."
+                f"{what}{'' if name is None else f', {name!r},'} has shape {tuple(array.shape)}, but needs a row for "
+                f"each episode: ({self._width}, ...). The first axis of sim's fields is the batch; "
+                "join them with axis=1."
             )
         return array
 
@@ -251,7 +258,7 @@ def _action_space(task: MujocoTask, model: Any) -> ActionSpace:
     if not own_act and size != model.nu:
         raise PolicyEvalError(f"action_size is {size}, but the model has {model.nu} controls. Write an act() for it.")
     if task.action_bounds is None and not own_act:
-        return Continuous(*_control_range(model))
+        return Continuous(*control_range(model))
     return bounded("action", size, task.action_bounds)
 
 
@@ -259,9 +266,3 @@ def _disturbance_space(task: MujocoTask, actions: ActionSpace) -> ActionSpace | 
     if not overrides(task, "disturb"):
         return None
     return disturbance_space(actions, task.disturbance_size, task.disturbance_bounds)
-
-
-def _control_range(model: Any) -> tuple[Array, Array]:
-    clamps = not model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_CLAMPCTRL)
-    limited, (low, high) = model.actuator_ctrllimited.astype(bool) & clamps, model.actuator_ctrlrange.T
-    return np.where(limited, low, -np.inf), np.where(limited, high, np.inf)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..records.errors import PolicyEvalError
+from ..records.errors import PolicyEvalError, import_extra
 from .simulation import Build, Simulation, Task
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ class MujocoTask(Task):
         import mujoco
 
         try:
-            from .mujoco_simulation import MujocoSimulation
+            from .cpu_simulation import CpuSimulation
         except ModuleNotFoundError as error:
             if error.name != "mujoco.batch":
                 raise
@@ -116,7 +116,12 @@ class MujocoTask(Task):
                 f"MujocoTask runs on mujoco.batch, which MuJoCo {mujoco.__version__} lacks. "
                 "Upgrade to MuJoCo 3.17 or later, or use GymTask."
             ) from None
-        return MujocoSimulation(self, build)
+        if build.engine == "cpu":
+            return CpuSimulation(self, build)
+        import_extra("mujoco_warp", "warp")
+        from .warp_simulation import WarpSimulation
+
+        return WarpSimulation(self, build)
 
 
 def overrides(task: MujocoTask, method: str) -> bool:

@@ -5,18 +5,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import array_api_compat.numpy
 import numpy as np
 from mujoco.batch import DATA_FIELDS, MODEL_FIELDS
 
-from ..records.errors import PolicyEvalError
 from ..records.limits import whole_number
 from .camera import MAX_PIXELS_ACROSS, Renderer, named_camera
-from .cpu_engine import CpuEngine
+from .engine import Engine, not_writable
 from .episode_rng import EpisodeRng
 from .mujoco_model import Places, did_you_mean
 from .opengl import working_backend
-from .trees import Array
 
 _FIELDS = DATA_FIELDS | MODEL_FIELDS
 _KINDS = frozenset(
@@ -39,19 +36,19 @@ class Stage:
 class _Fields:
     """Attributes are arrays. Assigning to one writes into it, as it does on an `MjData`."""
 
+    _engine: Engine
+
     def __getattr__(self, name: str) -> Any:
         raise NotImplementedError
 
     def __setattr__(self, name: str, value: Any) -> None:
-        target = getattr(self, name)
-        if not isinstance(target, np.ndarray) or not target.flags.writeable:
-            raise PolicyEvalError(
-                f"{name} is computed or fixed, and cannot be written. "
-                "Write state (qpos, qvel, ctrl, mocap_pos) or a model parameter (body_mass, geom_friction)."
-            )
+        target, arrays = getattr(self, name), self._engine.arrays
+        if not arrays.is_writable(target):
+            raise not_writable(name)
+        value = arrays.adopt(value)
         # body.mass = sim.rng.uniform(1, 2) means one mass for each episode.
-        if np.ndim(value) == 1 and target.shape == (len(value), 1):
-            value = np.asarray(value)[:, None]
+        if value.ndim == 1 and target.shape == (len(value), 1):
+            value = value[:, None]
         target[...] = value
 
 
@@ -73,15 +70,13 @@ class Sim(_Fields):
     rng: EpisodeRng
     #: The Array API namespace of the arrays.
     xp: Any
-    _engine: CpuEngine
     _stage: Stage
     _lent_model: bool
 
-    def __init__(self, stage: Stage, engine: CpuEngine, seeds: Sequence[int]) -> None:
-        vars(self).update(batch=len(seeds), dt=stage.dt, step=0, split=stage.split, rng=EpisodeRng(seeds))
-        vars(self).update(
-            seeds=tuple(seeds), xp=array_api_compat.numpy, _stage=stage, _engine=engine, _lent_model=False
-        )
+    def __init__(self, stage: Stage, engine: Engine, seeds: Sequence[int]) -> None:
+        vars(self).update(batch=len(seeds), dt=stage.dt, step=0, split=stage.split, seeds=tuple(seeds))
+        vars(self).update(rng=EpisodeRng(seeds, engine.arrays), xp=engine.arrays.xp)
+        vars(self).update(_stage=stage, _engine=engine, _lent_model=False)
 
     @property
     def model(self) -> Any:
@@ -94,11 +89,11 @@ class Sim(_Fields):
         """Each episode's physics options, as in `sim.opt.gravity`."""
         return _Options(self._engine)
 
-    def asarray(self, values: Any, dtype: Any = None) -> Array:
+    def asarray(self, values: Any, dtype: Any = None) -> Any:
         """Constants as an array of the kind that `sim`'s fields are."""
-        return np.asarray(values, dtype)
+        return self._engine.arrays.constant(values, dtype)
 
-    def render(self, camera: str | int | None, *, width: int, height: int, depth: bool = False) -> Array:
+    def render(self, camera: str | int | None, *, width: int, height: int, depth: bool = False) -> Any:
         """Each episode's picture: `(batch, height, width, 3)` bytes, or `(batch, height, width)` metres of depth."""
         size = (
             whole_number(width, "width", 1, MAX_PIXELS_ACROSS),
@@ -113,7 +108,7 @@ class Sim(_Fields):
         )
         for row in self._engine.selected():
             pictures[row] = renderers[size].picture(*self._engine.scene(row), view, depth)
-        return pictures
+        return self._engine.arrays.adopt(pictures)
 
     def __getattr__(self, name: str) -> Any:
         if name in _FIELDS:
@@ -124,7 +119,7 @@ class Sim(_Fields):
 
 
 class _Options(_Fields):
-    def __init__(self, engine: CpuEngine) -> None:
+    def __init__(self, engine: Engine) -> None:
         vars(self)["_engine"] = engine
 
     def __getattr__(self, name: str) -> Any:
@@ -135,15 +130,16 @@ class _Options(_Fields):
 
 
 class _Named(_Fields):
-    def __init__(self, engine: CpuEngine, places: Places, kind: str, key: str | int) -> None:
-        vars(self)["_where"] = (engine, places, kind, key)
+    def __init__(self, engine: Engine, places: Places, kind: str, key: str | int) -> None:
+        vars(self).update(_engine=engine, _where=(places, kind, key))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        engine, places, kind, key = self._where
+        engine, (places, kind, key) = self._engine, self._where
         owner, start, part = places.find(kind, key, name)
         if owner is None:
-            return np.empty((engine.width, *part.shape)) if isinstance(part, np.ndarray) else part
+            is_array = isinstance(part, np.ndarray)
+            return engine.arrays.constant(np.empty((engine.width, *part.shape))) if is_array else part
         flat = engine.field(owner).reshape(engine.width, -1)
         return flat[:, start : start + part.size].reshape(engine.width, *part.shape)
