@@ -34,3 +34,12 @@ def test_gymnasium(project):
     flags = "--policy=lean:follow_the_pole", "--compare=random", "--require-success=0.9", "--fail-if-worse"
     assert project.run(*flags, "--episodes=20").code == 0
     assert project.evaluation()["comparison"]["verdict"] == "better"
+
+
+def test_reach_avoid(project):
+    with_example(project, "reach_avoid")
+    assert project.run().code == 0
+    report = project.report()
+    assert report["adversaries"][0]["strongest"] == "Puck-vs-storm"
+    assert [each["notices"] for each in report["evaluations"]] == [[]] * 3
+    assert project.run("--policy=noop", "--policy-adversary=noop", "-k", "mostly_safe").code == 1

@@ -13,9 +13,12 @@ from ..records.messages import (
     Deliver,
     Describe,
     Fail,
+    Keep,
+    Kept,
     Message,
     Need,
     Progress,
+    Reading,
     Rows,
     Run,
     Unclaimed,
@@ -24,6 +27,7 @@ from ..records.plan import EvaluationPlan, RunPlan, Shard
 from ..records.rows import Row
 from ..records.setup import Setup
 from ..records.survey import Survey
+from .demand import Demand
 
 Reply = Callable[[Answer], None]
 
@@ -41,7 +45,8 @@ def unpack_rows(packed: bytes) -> list[Row]:
 class Ledger:
     """Never blocks: a worker that must wait is answered when another delivers or is lost.
 
-    A worker waits only for shards that another is running, and is not running one itself, so no two wait on each other.
+    A worker waits only for a shard or a gate that another is running, and a gate waits only for shards. A worker that
+    waits is running no shard, so no two wait on each other.
     """
 
     def __init__(self) -> None:
@@ -52,6 +57,8 @@ class Ledger:
         self._lock = threading.RLock()
         self._evaluations: dict[str, EvaluationPlan] = {}
         self._unclaimed: dict[str, dict[Shard, None]] = {}
+        self._demands: dict[str, Demand] = {}
+        self._workers: set[str] = set()
         self._running: dict[Shard, tuple[str, float]] = {}
         self._done: dict[Shard, bytes] = {}
         self._surveys: dict[Shard, Survey] = {}
@@ -61,6 +68,7 @@ class Ledger:
 
     def handle(self, worker: str, message: Message, reply: Reply) -> None:
         with self._lock:
+            self._workers.add(worker)
             match message:
                 case Agree(key, proposal):
                     reply(self._agreed.setdefault(key, proposal))
@@ -72,11 +80,24 @@ class Ledger:
                             f"workers built {evaluation} differently: {self.setups[evaluation]} and {setup}. "
                             "Seed whatever builds the model, and give every worker the same files."
                         )
+                case Reading(evaluation, test, running):
+                    if running and test is not None:
+                        self._demands[evaluation].begin(test, worker)
+                    else:
+                        self._demands[evaluation].finish(test)
+                    self._answer()
+                case Keep(evaluation, episodes):
+                    self._demands[evaluation].keep(episodes)
+                    self._answer()
+                case Kept(evaluation):
+                    reply(self._demands[evaluation].kept if self.error is None else Fail(self.error))
                 case Need() | Complete():
+                    if isinstance(message, Need):
+                        self._demands[message.evaluation].ask(message.shards)
                     self._waiting[worker] = (message, reply)
                     self._answer()
                 case Unclaimed(evaluation):
-                    reply(self.error is None and bool(self._unclaimed[evaluation]))
+                    reply(self.error is None and (self._next(evaluation) is not None or self._growing(evaluation)))
                 case Progress(shard, fraction):
                     if shard in self._running:
                         self._running[shard] = (worker, fraction)
@@ -99,6 +120,9 @@ class Ledger:
         """A worker is gone. That is an error if it held a shard."""
         with self._lock:
             self._waiting.pop(worker, None)
+            for demand in self._demands.values():
+                for test in [test for test, holder in demand.reading.items() if holder == worker]:
+                    self.fail(f"worker {worker} was lost while it ran {test}.")
             for shard, (holder, _) in self._running.items():
                 if holder == worker:
                     numbers = self._evaluations[shard.evaluation].numbers(shard)
@@ -110,14 +134,19 @@ class Ledger:
     def rows(self, plan: EvaluationPlan, role: str) -> list[Row] | None:
         """One side's rows in episode order, or None if any is missing."""
         with self._lock:
-            shards = [shard for shard in plan.shards() if shard.role == role]
+            episodes = self._reported(plan)
+            shards = [shard for shard in plan.shards(episodes) if shard.role == role]
             if not all(shard in self._done for shard in shards):
                 return None
-            return [row for shard in shards for row in unpack_rows(self._done[shard])]
+            return [row for shard in shards for row in unpack_rows(self._done[shard]) if row.number in episodes]
 
     def surveys(self, plan: EvaluationPlan) -> dict[str, list[Survey]]:
         """By role, in episode order."""
-        return {role: [self._surveys[each] for each in plan.shards() if each.role == role] for role in plan.checkpoints}
+        shards = plan.shards(self._reported(plan))
+        return {role: [self._surveys[each] for each in shards if each.role == role] for role in plan.checkpoints}
+
+    def _reported(self, plan: EvaluationPlan) -> range:
+        return range(self._demands[plan.name].kept or plan.episodes)
 
     def progress(self) -> tuple[float, int]:
         """Episodes simulated, counting parts of running shards, and episodes planned."""
@@ -134,6 +163,7 @@ class Ledger:
             self.plan = plan
             self._evaluations = {evaluation.name: evaluation for evaluation in plan.evaluations}
             self._unclaimed = {name: dict.fromkeys(each.shards()) for name, each in self._evaluations.items()}
+            self._demands = {name: Demand(each, plan.readers.get(name, ())) for name, each in self._evaluations.items()}
         elif plan != self.plan:
             pairs = zip(self.plan.evaluations, plan.evaluations, strict=False)
             first, second = next(((a, b) for a, b in pairs if a != b), (self.plan, plan))
@@ -153,16 +183,26 @@ class Ledger:
     def _answer_for(self, worker: str, need: Need | Complete) -> Answer | None:
         if self.error is not None:
             return Fail(self.error)
-        unclaimed = self._unclaimed[need.evaluation]
+        name = need.evaluation
         if isinstance(need, Complete):
-            return None if any(shard.evaluation == need.evaluation for shard in self._running) else not unclaimed
+            if self._growing(name) or any(shard.evaluation == name for shard in self._running):
+                return None
+            return self._demands[name].settled and self._next(name) is None
         missing = [shard for shard in need.shards if shard not in self._done]
-        if not missing and (need.shards or not unclaimed):
+        if need.shards and not missing:
             return Rows({shard: self._done[shard] for shard in need.shards})
-        if not unclaimed:
-            return None
         # While others run what this worker needs, it helps with the rest of the evaluation.
-        shard = next((shard for shard in missing if shard in unclaimed), None) or next(iter(unclaimed))
-        del unclaimed[shard]
+        shard = next((shard for shard in missing if shard in self._unclaimed[name]), None) or self._next(name)
+        if shard is None:
+            return None if missing or self._growing(name) else Rows({})
+        del self._unclaimed[name][shard]
         self._running[shard] = (worker, 0.0)
         return Run(shard)
+
+    def _next(self, evaluation: str) -> Shard | None:
+        shard = next(iter(self._unclaimed[evaluation]), None)
+        return shard if shard and self._demands[evaluation].allows(shard, len(self._workers)) else None
+
+    def _growing(self, evaluation: str) -> bool:
+        """Whether a gate that is running may still ask for more."""
+        return bool(self._demands[evaluation].reading)

@@ -10,18 +10,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..records.errors import PolicyEvalError
+from ..records.levels import LEVEL
 from ..records.metric_kinds import ALL, BUILT_IN_METRICS, FAILURES, HIGHER, ROW_METRICS, SOLVED, SOUND, Kind
 from ..records.rows import SIMULATION_PROBLEM, Row
 from ..records.text import counted, likely, number, percent, points
 from ..stats.means import bootstrap
 from ..stats.paired import paired_test
 from ..stats.rates import wilson
+from ..stats.sequential import follow_pairs
 from ..stats.sign_flip import sign_flip_test
+
+_NO_INTERVAL = (math.nan, math.nan)
 
 
 @dataclass(frozen=True)
 class Rate:
-    """`count` of `n`, with Wilson's 95% interval."""
+    """`count` of `n`, with Wilson's 95% interval. That is NaN after an early stop, as is the rate of 0 of 0."""
 
     count: int
     n: int
@@ -30,11 +34,17 @@ class Rate:
     high: float
 
     def __str__(self) -> str:
-        return f"{self.count:,} of {self.n:,} ({percent(self.rate)}, likely {likely(self.low, self.high)})"
+        return f"{self.count:,} of {self.n:,} ({percent(self.rate)}{self._range})" if self.n else "0 of 0"
+
+    @property
+    def _range(self) -> str:
+        return "" if math.isnan(self.low) else f", likely {likely(self.low, self.high)}"
 
 
-def rate_of(count: int, n: int) -> Rate:
-    return Rate(count, n, count / n, *wilson(count, n))
+def rate_of(count: int, n: int, stopped: bool = False) -> Rate:
+    """An interval holds only for a number of episodes that was fixed beforehand."""
+    low, high = _NO_INTERVAL if stopped else wilson(count, n) if n else (0.0, 1.0)
+    return Rate(count, n, count / n if n else math.nan, low, high)
 
 
 @dataclass(frozen=True)
@@ -49,9 +59,12 @@ class Mean:
     missing: tuple[int, ...] = field(repr=False)
     # A rate gets Wilson's interval: a bootstrap of 50 yeses would have no width.
     yes_or_no: bool = field(default=False, repr=False)
+    stopped: bool = field(default=False, repr=False)
 
     @cached_property
     def _interval(self) -> tuple[float, float]:
+        if self.stopped:
+            return _NO_INTERVAL
         if self.yes_or_no:
             return wilson(round(self.mean * self.n), self.n)
         return bootstrap(self.values[~np.isnan(self.values)])
@@ -92,12 +105,15 @@ class Comparison:
     pairs: int
     # For a metric: the policy's and the baseline's.
     means: tuple[float, ...] = ()
+    # The one-sided level at which `worse` was tested.
+    level: float = LEVEL
 
     def __str__(self) -> str:
+        p_value = "" if math.isnan(self.p_value) else f", p = {self.p_value:.2g}"
         in_units = f"{self.difference:+.4g}, likely {self.low:+.4g} to {self.high:+.4g}"
         return (
             f"{in_units if self.means else points(self.difference, self.low, self.high)} "
-            f"({len(self.improved):,} improved, {len(self.regressed):,} regressed, p = {self.p_value:.2g})"
+            f"({len(self.improved):,} improved, {len(self.regressed):,} regressed{p_value})"
         )
 
 
@@ -116,7 +132,9 @@ class FailureGroup:
 class Result:
     """One checkpoint's episodes."""
 
-    def __init__(self, rows: Sequence[Row], rules: Sequence[str]) -> None:
+    def __init__(self, rows: Sequence[Row], rules: Sequence[str], stopped: bool = False) -> None:
+        #: The episodes themselves decided how many there are.
+        self.stopped = stopped
         # A rule with both checks and asserts is a check of its own only where an assert failed. It held elsewhere.
         asserted = [rule for rule in rules if any(rule in row.checks for row in rows)]
         self.rows = tuple(
@@ -125,13 +143,29 @@ class Result:
             else replace(row, checks={**row.checks, **{rule: row.checks.get(rule, True) for rule in asserted}})
             for row in rows
         )
-        self.success = rate_of(sum(bool(row.success) for row in rows), len(rows)) if rules else None
+        self.success = self._share([row.success for row in rows])
+
+    @cached_property
+    def safe(self) -> Rate | None:
+        return self._share([row.safe for row in self.rows])
+
+    @cached_property
+    def reach_avoid(self) -> Rate | None:
+        # An episode that blew up as it started does not know that its task has a target.
+        found = [row.metrics.get("reach_avoid") for row in self.rows]
+        if all(value is None for value in found):
+            return None
+        return self._share([row.safe and value for row, value in zip(self.rows, found, strict=True)])
+
+    def _share(self, values: Sequence[float | None]) -> Rate | None:
+        """None unless every episode has an answer, which in a suite of unlike tasks may not be so."""
+        return None if None in values else rate_of(sum(map(bool, values)), len(values), self.stopped)
 
     @cached_property
     def checks(self) -> Mapping[str, Rate]:
         made = Counter(name for row in self.rows for name in row.checks)
         held = Counter(name for row in self.rows for name, value in row.checks.items() if value)
-        return {name: rate_of(held[name], n) for name, n in made.items()}
+        return {name: rate_of(held[name], n, self.stopped) for name, n in made.items()}
 
     @cached_property
     def endings(self) -> Mapping[str, int]:
@@ -163,7 +197,7 @@ class Result:
 
         values = list(map(value, self.rows))
         missing = tuple(place for place, row in enumerate(self.rows) if math.isnan(values[place]) and expected(row))
-        return replace(mean_of(values, kind.better, missing), yes_or_no=kind.yes_or_no)
+        return replace(mean_of(values, kind.better, missing), yes_or_no=kind.yes_or_no, stopped=self.stopped)
 
     @cached_property
     def failure_groups(self) -> Sequence[FailureGroup]:
@@ -195,18 +229,30 @@ class Result:
 
 
 def pooled(results: Sequence[Result], rules: Sequence[str]) -> Result:
-    return results[0] if len(results) == 1 else Result([row for result in results for row in result.rows], rules)
+    """Evaluations that stopped early give the episodes that all of them ran, so that each weighs the same."""
+    if len(results) == 1:
+        return results[0]
+    shared = min(len(result.rows) for result in results)
+    rows = [row for result in results for row in result.rows[:shared]]
+    return Result(rows, rules, any(result.stopped for result in results))
 
 
-def compare_success(policy: Result, baseline: Result) -> Comparison:
-    pairs = list(enumerate(zip(policy.rows, baseline.rows, strict=True)))
-    improved = tuple(place for place, (new, old) in pairs if new.success and not old.success)
-    regressed = tuple(place for place, (new, old) in pairs if old.success and not new.success)
-    test = paired_test(len(improved), len(regressed), len(pairs))
-    return Comparison(test.verdict, improved, regressed, test.difference, test.low, test.high, test.p_value, len(pairs))
+def compare_success(policy: Result, baseline: Result, level: float, horizon: int = 0, tasks: int = 1) -> Comparison:
+    """After an early stop, the verdict is that of the sequential test with this horizon, over this many tasks."""
+    changes = [bool(new.success) - bool(old.success) for new, old in zip(policy.rows, baseline.rows, strict=True)]
+    improved, regressed = (tuple(place for place, each in enumerate(changes) if each == sign) for sign in (1, -1))
+    n = len(changes)
+    if policy.stopped:
+        in_rounds = np.reshape(changes, (tasks, -1)).T.ravel().tolist()
+        verdict = follow_pairs(in_rounds, horizon, worse_level=level, every=tasks).verdict
+        return Comparison(verdict, improved, regressed, sum(changes) / n, *_NO_INTERVAL, math.nan, n, level=level)
+    test = paired_test(len(improved), len(regressed), n, level)
+    return Comparison(
+        test.verdict, improved, regressed, test.difference, test.low, test.high, test.p_value, n, (), level
+    )
 
 
-def compare_metric(name: str, policy: Mean, baseline: Mean) -> Comparison:
+def compare_metric(name: str, policy: Mean, baseline: Mean, level: float) -> Comparison:
     if policy.better is None:
         raise PolicyEvalError(
             f"it is not known whether more {name} is better. Record a metric with episode.metric(..., better=...)."
@@ -215,10 +261,19 @@ def compare_metric(name: str, policy: Mean, baseline: Mean) -> Comparison:
     both = ~np.isnan(differences)
     if not both.any():
         raise PolicyEvalError(f"there is no episode in which both sides have {name}, so it cannot be compared.")
-    test = sign_flip_test(differences[both], policy.better == HIGHER)
+    test = sign_flip_test(differences[both], policy.better == HIGHER, level)
     gains = differences if policy.better == HIGHER else -differences
     improved, regressed = (tuple(np.flatnonzero(which).tolist()) for which in (gains > 0, gains < 0))
     means = (float(policy.values[both].mean()), float(baseline.values[both].mean()))
     return Comparison(
-        test.verdict, improved, regressed, test.difference, test.low, test.high, test.p_value, int(both.sum()), means
+        test.verdict,
+        improved,
+        regressed,
+        test.difference,
+        test.low,
+        test.high,
+        test.p_value,
+        int(both.sum()),
+        means,
+        level,
     )

@@ -1,5 +1,6 @@
 """A finished run: the one object that every report is a view of."""
 
+import math
 import platform
 import uuid
 from collections import Counter
@@ -9,16 +10,18 @@ from functools import cached_property
 from importlib import metadata
 
 from ..records.metric_kinds import BUILT_IN_METRICS
-from ..records.plan import BASELINE, POLICY, EvaluationPlan
+from ..records.plan import BASELINE, POLICY, EvaluationPlan, worse_level
 from ..records.prices import Prices
 from ..records.recordings import Clip, Controlled, NotRecorded, Recording
 from ..records.setup import Notice, Setup
 from ..records.survey import Survey
-from ..records.text import counted, episode_list
+from ..records.text import counted, episode_list, one_sided
+from ..stats.paired import NO_CLEAR_DIFFERENCE
+from .certificate import Certificate, grade
 from .cost import Cost, cost_of, dollars_for, usage_by_model
 from .results import Comparison, Result, compare_success, pooled
 
-_LIBRARIES = ("pytest-policyeval", "pytest", "mujoco", "gymnasium", "numpy", "scipy", "torch")
+_LIBRARIES = ("pytest-policyeval", "pytest", "mujoco", "mujoco-warp", "gymnasium", "numpy", "scipy", "torch")
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,41 @@ class Gate:
     message: str
     # The success rates that it required.
     rates: tuple[float, ...] = ()
+    # If it passed: what it showed that the report's own numbers do not.
+    note: str = ""
 
 
 class _Sides:
     # By role, the policy first.
     results: Mapping[str, Result]
+
+    @property
+    def _plans(self) -> Sequence[EvaluationPlan]:
+        raise NotImplementedError
+
+    @property
+    def stopped_early(self) -> bool:
+        return self.policy.stopped
+
+    @property
+    def level(self) -> float:
+        """At which `worse` is tested."""
+        return worse_level(self._plans)
+
+    @cached_property
+    def certificates(self) -> Mapping[str, Certificate]:
+        """By role. Only where margins give the sign of a value a meaning."""
+        return {role: found for role, side in self.results.items() if side.safe and (found := grade(side))}
+
+    def _about_level(self) -> Iterator[Notice]:
+        comparison = self.comparison
+        if comparison and comparison.verdict == NO_CLEAR_DIFFERENCE and comparison.high < 0:
+            yield Notice(
+                "worse alone",
+                f"Tested alone, this would be worse than the baseline (p = {comparison.p_value:.2g}). The run's "
+                f"comparisons share their false alarms, and at its level of {one_sided(self.level)} it is not. "
+                "To find out, run it alone with another --policy-seed.",
+            )
 
     @property
     def policy(self) -> Result:
@@ -46,7 +79,10 @@ class _Sides:
 
     @cached_property
     def comparison(self) -> Comparison | None:
-        return compare_success(self.policy, self.baseline) if self.baseline and self.policy.success else None
+        if not (self.baseline and self.policy.success):
+            return None
+        horizon = sum(plan.episodes for plan in self._plans)
+        return compare_success(self.policy, self.baseline, self.level, horizon, len(self._plans))
 
     @cached_property
     def check_names(self) -> list[str]:
@@ -82,6 +118,15 @@ class EvaluationSummary(_Sides):
     def name(self) -> str:
         return self.plan.name
 
+    @property
+    def episodes(self) -> int:
+        """Fewer than the plan's, after an early stop."""
+        return len(self.policy.rows)
+
+    @property
+    def _plans(self) -> Sequence[EvaluationPlan]:
+        return [self.plan]
+
     @cached_property
     def costs(self) -> Mapping[str, Cost]:
         return {role: cost_of(surveys, self.prices) for role, surveys in self.surveys.items()}
@@ -105,6 +150,7 @@ class EvaluationSummary(_Sides):
                     *loaded,
                     *self._about_episodes(),
                     *self._about_pairs(),
+                    *self._about_level(),
                     *self._about_prices(),
                     *self._about_recordings(),
                 ]
@@ -118,13 +164,13 @@ class EvaluationSummary(_Sides):
                 yield Notice(
                     "simulation problems",
                     f"{self.label(role)} had a simulation problem in {len(result.problems):,} of "
-                    f"{counted(self.plan.episodes, 'episode')}, counted as failures. In most, {cause}. "
+                    f"{counted(self.episodes, 'episode')}, counted as failures. In most, {cause}. "
                     f"See {episode_list([row.number for row in result.problems])}.",
                 )
-            if result.distinct_episodes < self.plan.episodes:
+            if result.distinct_episodes < self.episodes:
                 yield Notice(
                     "repeated episodes",
-                    f"The {self.plan.episodes:,} episodes of {self.label(role)} were "
+                    f"The {self.episodes:,} episodes of {self.label(role)} were "
                     f"{counted(result.distinct_episodes, 'distinct episode')}. If the task ignores its seed, the "
                     "ranges below are too narrow: draw each start from sim.rng, or give GymTask a reset function.",
                 )
@@ -182,6 +228,10 @@ class SuiteSummary(_Sides):
             role: pooled([each.results[role] for each in self.members], self.members[0].plan.rules) for role in roles
         }
 
+    @property
+    def _plans(self) -> Sequence[EvaluationPlan]:
+        return [each.plan for each in self.members]
+
     def label(self, role: str) -> str:
         labels = {each.label(role) for each in self.members}
         return labels.pop() if len(labels) == 1 else f"the {role}"
@@ -190,16 +240,36 @@ class SuiteSummary(_Sides):
     def notices(self) -> list[Notice]:
         """Copies within one evaluation have that evaluation's notice."""
         distinct = self.policy.distinct_episodes
-        if distinct == sum(each.policy.distinct_episodes for each in self.members):
-            return []
+        shared = len(self.policy.rows) // len(self.members)
+        if distinct == sum(len({row.digest for row in each.policy.rows[:shared]}) for each in self.members):
+            return [*self._about_level()]
         text = (
             f"The {len(self.policy.rows):,} episodes of {self.name} were {counted(distinct, 'distinct episode')}, "
             "so its ranges are too narrow. Its tasks or splits repeat each other: check that reset reads sim.split."
         )
-        return [Notice("repeated episodes", text)]
+        return [Notice("repeated episodes", text), *self._about_level()]
 
 
 Gated = EvaluationSummary | SuiteSummary
+
+
+@dataclass(frozen=True)
+class Contest:
+    """One task in one split, against each of several adversaries."""
+
+    name: str
+    members: Sequence[EvaluationSummary]
+
+    @property
+    def strongest(self) -> EvaluationSummary:
+        """Where the policy succeeded least; then where it was least safe, and then where it earned least."""
+
+        def score(each: EvaluationSummary) -> list[float]:
+            reward = each.policy.metrics.get("total_reward")
+            rates = [rate.rate for rate in (each.policy.success, each.policy.safe) if rate]
+            return [*rates, reward.mean if reward else -math.inf]
+
+        return min(self.members, key=score)
 
 
 def _versions() -> dict[str, str]:
@@ -223,3 +293,11 @@ class RunSummary:
     @property
     def gated(self) -> list[Gated]:
         return [*self.evaluations, *self.suites]
+
+    @property
+    def contests(self) -> list[Contest]:
+        found: dict[tuple[str, tuple[str, ...], str], list[EvaluationSummary]] = {}
+        for each in self.evaluations:
+            if each.plan.contest:
+                found.setdefault((each.plan.contest, each.plan.rules, each.setup.task.source), []).append(each)
+        return [Contest(name, members) for (name, _, _), members in found.items() if len(members) > 1]

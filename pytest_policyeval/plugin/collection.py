@@ -2,8 +2,7 @@
 
 import math
 import re
-import types
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +11,24 @@ import pytest
 from ..records.errors import PolicyEvalError
 from ..records.messages import Agree, Fail
 from ..records.plan import BASELINE, POLICY, RunPlan
+from .added_items import AddedItem, asks_for_gates, evaluation_gates, pools, suite_gate
 from .controller import NO_POLICY
 from .fixtures import refuse_overrides
 from .link import Link
-from .marker import RULE_MARKER, Owner, Scope, owner_of, read_scope
+from .marker import RULE_MARKER, Owner, Scope, id_text, owner_of, read_scope
 from .options import Settings, replayed_ids
-from .planning import Planned, Target, evaluation_names, plan_evaluation, reference, suite_names, targets_of
+from .planning import (
+    Group,
+    Planned,
+    Target,
+    evaluation_names,
+    groups_of,
+    plan_evaluation,
+    reference,
+    run_levels,
+    suite_names,
+    targets_of,
+)
 
 # An item costs about 2 ms under xdist. Above this many episodes, each item shows a range of them.
 _ITEM_FOR_EACH_UP_TO = 1_000
@@ -35,27 +46,6 @@ class RuleView:
     replay: bool
 
 
-class AddedItem(pytest.Function):
-    """An item that stands in no file. `action` is given the `evaluation` fixture."""
-
-    target: Target
-
-    @classmethod
-    def of(cls, target: Target, name: str, action: Callable[[Any], object]) -> "AddedItem":
-        @pytest.mark.usefixtures("evaluation")
-        def run(instance: object = None) -> None:
-            action(item.funcargs["evaluation"])
-
-        node = target.scope.node
-        function = types.MethodType(run, node.obj()) if isinstance(node, pytest.Class) else run
-        item = cls.from_parent(node, name=name, callobj=function)
-        item.target = target
-        return item
-
-    def reportinfo(self) -> tuple[Any, int | None, str]:
-        return self.path, 0, self.name
-
-
 class Collection:
     def __init__(self, config: pytest.Config, settings: Settings, link: Link) -> None:
         self._settings = settings
@@ -66,7 +56,9 @@ class Collection:
         self._collected: dict[Scope, None] = {}
         self.planned: dict[Target, Planned] = {}
         self.reported: list[Planned] = []
-        self.suites: dict[Scope, str] = {}
+        self.suites: dict[Group, str] = {}
+        # With early stopping: the names of the evaluations that each gate's item reads.
+        self.gated_by: dict[pytest.Item, list[str]] = {}
 
     def parametrize(self, metafunc: pytest.Metafunc) -> None:
         definition = metafunc.definition
@@ -85,6 +77,8 @@ class Collection:
             metafunc.parametrize("episode", views, ids=[_id(view) for view in views], indirect=True)
         elif "evaluation" in metafunc.fixturenames and targets[0].id_prefix:
             metafunc.parametrize("evaluation", targets, ids=[each.id_prefix[:-1] for each in targets], indirect=True)
+        elif "suite" in metafunc.fixturenames and len(groups := groups_of(scope)) > 1:
+            metafunc.parametrize("suite", groups, ids=[f"vs-{id_text(str(g.opponent))}" for g in groups], indirect=True)
 
     def _views(self, target: Target, definition: pytest.Function) -> list[RuleView]:
         scope, chain = target.scope, definition.listchain()
@@ -123,20 +117,31 @@ class Collection:
     def target_of(self, item: pytest.Item) -> Target | None:
         """The evaluation that a rule's or gate's item belongs to."""
         if isinstance(item, AddedItem):
-            return item.target
+            return item.subject if isinstance(item.subject, Target) else None
         if view := view_of(item):
             return view.target
         if not (isinstance(item, pytest.Function) and "evaluation" in item.fixturenames):
             return None
         if not (scope := self._scope_of(item)):
             return None
-        parameter = item.callspec.params.get("evaluation") if hasattr(item, "callspec") else None
+        parameter = _parameter(item, "evaluation")
         return parameter if isinstance(parameter, Target) else targets_of(scope)[0]
 
-    def suite_of(self, item: pytest.Item) -> Scope | None:
-        """The marker whose evaluations a gate's item pools."""
-        wants = isinstance(item, pytest.Function) and "suite" in item.fixturenames and not view_of(item)
-        return self._scope_of(item) if wants else None
+    def suite_of(self, item: pytest.Item) -> Group | None:
+        """The evaluations that a gate's item pools."""
+        if isinstance(item, AddedItem):
+            return item.subject if isinstance(item.subject, Group) else None
+        if not (isinstance(item, pytest.Function) and "suite" in item.fixturenames) or view_of(item):
+            return None
+        if target := self.target_of(item):
+            return target.group
+        scope, parameter = self._scope_of(item), _parameter(item, "suite")
+        return parameter if isinstance(parameter, Group) else groups_of(scope)[0] if scope else None
+
+    def read_by(self, item: pytest.Item) -> list[Target]:
+        """The evaluations that an item shows or gates."""
+        one, suite = self.target_of(item), self.suite_of(item)
+        return suite.targets if suite else [one] if one else []
 
     def _scope_of(self, item: pytest.Item) -> Scope | None:
         owner = owner_of(item)
@@ -145,41 +150,69 @@ class Collection:
     def plan(self, items: list[pytest.Item]) -> tuple[RunPlan, list[AddedItem]]:
         """Plan what the selected items and the flags need, and add the flags' gates to `items`."""
         settings = self._settings
+        wanted = self._wanted(items)
+        levels = run_levels(self._collected, settings)
+
+        def gating(*targets: Target) -> dict[str, Any]:
+            """A flag gates every evaluation that was collected. An ini setting gates those that run anyway."""
+            return settings.ini | settings.flags if all(map(wanted.get, targets)) else settings.flags
+
+        gates: list[AddedItem] = []
+        for target, name in evaluation_names(self._collected).items():
+            whole, group = asks_for_gates(gating(target)) or wanted.get(target, False), target.group.targets
+            if whole or target in wanted:
+                roles = (POLICY, BASELINE) if whole else (POLICY,)
+                planned = self.planned[target] = plan_evaluation(target, name, roles, levels, settings, self._agree)
+                self.reported += [planned] if whole else []
+                gates += evaluation_gates(planned, gating(target), pools(gating(*group), group))
+        members, gated = {}, set(map(self.suite_of, items))
+        for suite, name in suite_names(self._collected).items():
+            own = tuple(each.plan.name for each in self.reported if each.target.group == suite)
+            # A suite with some of its evaluations deselected would be a different number under the same name.
+            if len(own) == len(suite.targets) and (len(own) > 1 or suite in gated):
+                self.suites[suite], members[name] = name, own
+                gates += [suite_gate(suite)] if pools(gating(*suite.targets), suite.targets) else []
+        for gate in gates:
+            last = max((i for i, item in enumerate(items) if gate.parent in item.listchain()), default=len(items))
+            items.insert(last + 1, gate)
+        required = frozenset((self.name_of(gate.subject), gate.name) for gate in gates)
+        readers = self._let_gates_lead(items) if settings.get("early_stop") else {}
+        return RunPlan(tuple(planned.plan for planned in self.reported), required, readers, members), gates
+
+    def name_of(self, subject: Target | Group) -> str:
+        return self.planned[subject].plan.name if isinstance(subject, Target) else self.suites[subject]
+
+    def _wanted(self, items: Iterable[pytest.Item]) -> dict[Target, bool]:
+        """The targets of the selected items, each with whether more than replays are asked of it."""
         wanted: dict[Target, bool] = {}
-        gated_suites: set[Scope] = set()
         for item in items:
-            one, suite, view = self.target_of(item), self.suite_of(item), view_of(item)
-            targets = targets_of(suite) if suite else [one] if one else []
-            if not all(reference(target, POLICY, settings) or "compare" in settings.flags for target in targets):
+            targets, view = self.read_by(item), view_of(item)
+            if not all(
+                reference(each, POLICY, self._settings) or "compare" in self._settings.flags for each in targets
+            ):
                 item.add_marker(pytest.mark.skip(reason=NO_POLICY))
                 continue
             for target in targets:
                 wanted[target] = wanted.get(target, False) or not (view and view.replay)
-            gated_suites |= {suite} if suite else set()
-        gates: list[AddedItem] = []
-        for target, name in evaluation_names(self._collected).items():
-            # A flag gates every evaluation that was collected. An ini setting gates those that run anyway.
-            own = _gates(target, settings, with_ini=wanted.get(target, False))
-            if target not in wanted and not own:
-                continue
-            whole = bool(own) or wanted[target]
-            planned = plan_evaluation(target, name, (POLICY, BASELINE) if whole else (POLICY,), settings, self._agree)
-            _check_gates(planned, own)
-            self.planned[target] = planned
-            self.reported += [planned] if whole else []
-            gates += own
-            last = max((i for i, item in enumerate(items) if target.scope.node in item.listchain()), default=len(items))
-            items[last + 1 : last + 1] = own
-        members = {}
-        for scope, name in suite_names(self._collected).items():
-            own_names = tuple(each.plan.name for each in self.reported if each.target.scope is scope)
-            # A suite with some of its evaluations deselected would be a different number under the same name.
-            if len(own_names) == len(targets_of(scope)) and (len(own_names) > 1 or scope in gated_suites):
-                self.suites[scope], members[name] = name, own_names
-        plans = tuple(planned.plan for planned in self.reported)
-        return RunPlan(
-            plans, frozenset((self.planned[gate.target].plan.name, gate.name) for gate in gates), members
-        ), gates
+        return wanted
+
+    def _let_gates_lead(self, items: list[pytest.Item]) -> dict[str, frozenset[str]]:
+        """Put each marker's rule items last, since they show what the gates needed. Returns each evaluation's gates."""
+        readers: dict[str, set[str]] = {}
+        last: dict[Scope, int] = {}
+        for place, item in enumerate(items):
+            targets = [target for target in self.read_by(item) if target in self.planned]
+            last |= {target.scope: place for target in targets}
+            if not view_of(item):
+                self.gated_by[item] = [self.name_of(target) for target in targets]
+                for name in self.gated_by[item]:
+                    readers.setdefault(name, set()).add(item.nodeid)
+        places = {item: place for place, item in enumerate(items)}
+        for item in items:
+            if (view := view_of(item)) and view.target.scope in last:
+                places[item] = last[view.target.scope]
+        items.sort(key=lambda item: (places[item], view_of(item) is not None))
+        return {name: frozenset(tests) for name, tests in readers.items()}
 
     def _agree(self, key: str, proposal: str) -> str:
         answer = self._link.call(Agree(key, proposal))
@@ -188,8 +221,12 @@ class Collection:
         return str(answer)
 
 
+def _parameter(item: pytest.Item, name: str) -> object:
+    return getattr(getattr(item, "callspec", None), "params", {}).get(name)
+
+
 def view_of(item: pytest.Item) -> RuleView | None:
-    view = getattr(getattr(item, "callspec", None), "params", {}).get("episode")
+    view = _parameter(item, "episode")
     return view if isinstance(view, RuleView) else None
 
 
@@ -197,25 +234,3 @@ def _id(view: RuleView) -> str:
     first, last = view.episodes[0], view.episodes[-1]
     whole_range = len(view.episodes) > 1 or (first >= _ITEM_FOR_EACH_UP_TO and not view.replay)
     return view.target.id_prefix + (f"episodes-{first}-{last}" if whole_range else f"episode-{first}")
-
-
-def _gates(target: Target, settings: Settings, with_ini: bool) -> list[AddedItem]:
-    values = settings.ini | settings.flags if with_ini else settings.flags
-    actions: dict[str, Callable[[Any], object]] = {}
-    if "require_success" in values:
-        actions["require-success"] = lambda evaluation: evaluation.require_success(values["require_success"])
-    if "fail_if_worse" in values:
-        actions["fail-if-worse"] = lambda evaluation: evaluation.require_not_worse()
-    suffix = f"-{prefix[:-1]}" if (prefix := target.id_prefix) else ""
-    return [AddedItem.of(target, name + suffix, action) for name, action in actions.items()]
-
-
-def _check_gates(planned: Planned, gates: list[AddedItem]) -> None:
-    """Refuse now what would otherwise be found out after the episodes."""
-    plan = planned.plan
-    if any(gate.name.startswith("fail-if-worse") for gate in gates) and BASELINE not in plan.checkpoints:
-        raise PolicyEvalError(f"--fail-if-worse needs a baseline for {plan.name}. Give one with --compare=old.pt.")
-    if gates and not plan.rules:
-        raise PolicyEvalError(
-            f"{plan.name} has no success rule to gate on. Add a test marked @pytest.mark.success_rule."
-        )

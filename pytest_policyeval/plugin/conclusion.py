@@ -43,11 +43,13 @@ class Conclusion:
                 terminal.write_line(printable(line), red=not line.startswith(" "))
             return
         if self.run is not None:
-            from ..reports.terminal import suite_report, terminal_report
+            from ..reports.terminal import contest_report, suite_report, terminal_report
 
             width = terminal.config.get_terminal_writer().fullwidth
             sections = [(each.name, terminal_report(each, width)) for each in self.run.evaluations]
-            for name, lines in sections + [(each.name, suite_report(each, width)) for each in self.run.suites]:
+            sections += [(each.name, suite_report(each, width)) for each in self.run.suites]
+            sections += [(f"{each.name} against each adversary", contest_report(each)) for each in self.run.contests]
+            for name, lines in sections:
                 terminal.write_sep("=", f"policyeval: {printable(name)}", bold=True)
                 for text, style in lines:
                     terminal.write_line(text, **({style: True} if style else {}))
@@ -56,13 +58,18 @@ class Conclusion:
             terminal.write_line(f"\nReport: {printable(os.path.join(self.folder, PAGE))}")
         if self.unfinished:
             terminal.write_line(
-                f"Skipped or stopped early, and not reported: {printable(', '.join(self.unfinished))}", yellow=True
+                f"Skipped or left unfinished, and not reported: {printable(', '.join(self.unfinished))}", yellow=True
             )
 
 
 def check_files(settings: Settings) -> None:
     """Refuse before any episode what would be refused after them."""
     _prices(settings)
+    if settings.get("leaderboard") and settings.get("early_stop"):
+        raise PolicyEvalError(
+            "a run that stops early ends on a lucky or unlucky streak, so its rate is no score for a leaderboard. "
+            "Leave out --policy-early-stop or --policy-leaderboard."
+        )
     if (leaderboard := settings.path("leaderboard")) is not None:
         from ..reports.leaderboard import check_leaderboard
 
@@ -141,7 +148,7 @@ def _report(
         if len(rows) < len(each.checkpoints):
             conclusion.unfinished.append(each.name)
             continue
-        results = {role: Result(found, each.rules) for role, found in rows.items()}
+        results = {role: Result(found, each.rules, len(found) < each.episodes) for role, found in rows.items()}
         summary = EvaluationSummary(
             each,
             ledger.setups[each.name],
@@ -161,8 +168,11 @@ def _report(
         ]
         conclusion.run = RunSummary([*evaluations.values()], conclusion.code == pytest.ExitCode.OK, suites)
         with blaming("the reports could not be written"):
-            write_reports(conclusion.run, folder, desk.files, session.config.invocation_params.dir)
-        if conclusion.unfinished or stopped_at_failure:
+            write_reports(conclusion.run, folder, desk.files_of(conclusion.run), session.config.invocation_params.dir)
+        if any(each.stopped_early for each in evaluations.values()):
+            scored = settings.get("leaderboard") or any(each.tools for each in plan.evaluations)
+            conclusion.scores = [("The run stopped early, so it was not scored.", False)] if scored else []
+        elif conclusion.unfinished or stopped_at_failure:
             conclusion.scores = (
                 [("The run is incomplete, so it was not scored.", True)] if settings.get("leaderboard") else []
             )
@@ -198,9 +208,9 @@ def _gates(reports: Sequence[pytest.TestReport]) -> "dict[tuple[str, str], tuple
     gates: dict[tuple[str, str], tuple[str, Gate]] = {}
     for report in reports:
         if hasattr(report, GATE) and report.outcome in ("passed", "failed", "skipped"):
-            owner, name, status, message, rates = getattr(report, GATE)
+            owner, name, status, message, rates, note = getattr(report, GATE)
             if (owner, name) not in gates or gates[owner, name][1].status != "failed":
-                gates[owner, name] = (report.nodeid, Gate(name, status, message, tuple(rates)))
+                gates[owner, name] = (report.nodeid, Gate(name, status, message, tuple(rates), note))
     return gates
 
 

@@ -7,20 +7,22 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ..records.errors import GateFailed, PolicyEvalError, explain
-from ..records.messages import Complete, Declare, Fail, NeedChore, Unclaimed
-from ..records.plan import POLICY, EvaluationPlan
+from ..records.messages import Complete, Declare, Fail, Kept, NeedChore, Reading, Unclaimed
+from ..records.plan import POLICY
 from ..records.rows import Row
 from ..records.text import episode_list
-from .collection import AddedItem, Collection, RuleView, view_of
+from .added_items import AddedItem
+from .collection import Collection, RuleView, view_of
 from .controller import GATE, MISSED, REPLAY
 from .link import Link
 from .marker import Scope
 from .options import is_dry_run, read_settings
-from .planning import Planned
+from .planning import Group, Planned, Target
 from .worker import RunStopped, Worker
 
 if TYPE_CHECKING:
-    from ..evaluation.gates import Evaluation, Suite, Verdict
+    from ..evaluation.gates import Evaluation, Suite
+    from ..evaluation.pool import Pool, Verdict
     from ..evaluation.results import Result
 
 _REQUEST = pytest.StashKey[pytest.FixtureRequest]()
@@ -92,35 +94,29 @@ class Items:
         target = self._collection.target_of(request.node)
         if target is None or view_of(request.node):
             raise PolicyEvalError(f"evaluation {_ONLY_IN_GATES}")
-        plan, (siblings, results, verdicts) = (
-            self._collection.planned[target].plan,
-            self._for_gate(request, target.scope),
-        )
-        return Evaluation(plan.name, [plan], results, verdicts, siblings)
+        return Evaluation(self._pool(request, target, [target]), request.node.stash.setdefault(_VERDICTS, []))
 
     def suite(self, request: pytest.FixtureRequest) -> "Suite":
         from ..evaluation.gates import Suite
 
-        if (scope := self._collection.suite_of(request.node)) is None:
+        if (group := self._collection.suite_of(request.node)) is None:
             raise PolicyEvalError(f"suite {_ONLY_IN_GATES}")
-        return Suite(self._collection.suites[scope], *self._for_gate(request, scope))
+        return Suite(self._pool(request, group, group.targets), request.node.stash.setdefault(_VERDICTS, []))
 
-    def _for_gate(
-        self, request: pytest.FixtureRequest, scope: Scope
-    ) -> "tuple[list[EvaluationPlan], Callable[[EvaluationPlan, str], Result], list[Verdict]]":
-        """The marker's evaluations, the source of their results, and where the test's verdicts go."""
-        from ..evaluation.results import Result
+    def _pool(self, request: pytest.FixtureRequest, subject: Target | Group, targets: Sequence[Target]) -> "Pool":
+        from ..evaluation.pool import Pool
+        from .supply import WorkerSupply
 
-        siblings = {each.plan.name: each for each in self._collection.reported if each.target.scope is scope}
-
-        def results(plan: EvaluationPlan, role: str) -> Result:
-            if (plan.name, role) not in self._results:
-                rows = self._working.rows(request, siblings[plan.name], plan.shards(), role)
-                self._results[plan.name, role] = Result(rows, plan.rules)
-            return self._results[plan.name, role]
-
+        collection = self._collection
+        siblings = [each for each in collection.reported if each.target.scope is subject.scope]
         request.node.stash[_REQUEST] = request
-        return [each.plan for each in siblings.values()], results, request.node.stash.setdefault(_VERDICTS, [])
+        return Pool(
+            collection.name_of(subject),
+            [collection.planned[target].plan for target in targets],
+            WorkerSupply(self._working, self._link, request, siblings, self._results),
+            [each.plan for each in siblings],
+            is_suite=isinstance(subject, Group),
+        )
 
     @property
     def _working(self) -> Worker:
@@ -140,11 +136,39 @@ class Items:
         if view.replay:
             self._replay(pyfuncitem, view, planned, request)
             return True
-        rows = self._working.rows(request, planned, planned.plan.shards(view.episodes), POLICY)
-        missed = [row for row in rows if row.number in view.episodes and (row.problem or view.rule in row.missed_rules)]
+        episodes = self._reported(request, planned, view.episodes) if planned.plan.early_stop else view.episodes
+        rows = self._working.rows(request, planned, planned.plan.shards(episodes), POLICY)
+        missed = [row for row in rows if row.number in episodes and (row.problem or view.rule in row.missed_rules)]
         if missed:
             pyfuncitem.stash[_NOTES] = {MISSED: _what_missed(missed)}
         return True
+
+    def _reported(self, request: pytest.FixtureRequest, planned: Planned, episodes: range) -> range:
+        """Those of them that the gates needed. While a gate is running elsewhere, this worker helps it."""
+
+        def kept() -> int:
+            if not isinstance(answer := self._link.call(Kept(planned.plan.name)), int):
+                raise RunStopped(self._link.stopped)
+            return answer
+
+        if (count := kept()) < episodes.stop:
+            self._working.help_out(request, planned)
+            count = kept()
+        if count <= episodes.start:
+            pytest.skip("no gate has needed this episode")
+        return range(episodes.start, min(episodes.stop, count))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        """Other workers wait for a gate that is running, and never for one that has not begun."""
+        names = self._collection.gated_by.get(item, ())
+        for name in names:
+            self._link.send(Reading(name, item.nodeid, running=True))
+        try:
+            return (yield)
+        finally:
+            for name in names:
+                self._link.send(Reading(name, item.nodeid, running=False))
 
     def _replay(self, item: pytest.Function, view: RuleView, planned: Planned, request: pytest.FixtureRequest) -> None:
         from ..rollout.judge import refuse_returned
@@ -203,8 +227,10 @@ class Items:
                 vars(report).pop("wasxfail", None)
             chain = item.listchain()
             name = "::".join(node.name for node in chain[chain.index(owner[0].node) + 1 :])
-            rates = [verdict.rate for verdict in item.stash.get(_VERDICTS, []) if verdict.rate is not None]
-            setattr(report, GATE, [owner[1], name, report.outcome, _gate_message(item, report, error), rates])
+            verdicts = item.stash.get(_VERDICTS, [])
+            rates = [verdict.rate for verdict in verdicts if verdict.rate is not None]
+            note = " ".join(verdict.note for verdict in verdicts if verdict.note) if report.passed else ""
+            setattr(report, GATE, [owner[1], name, report.outcome, _gate_message(item, report, error), rates, note])
         if call.when == "teardown" and _VERDICTS in item.stash:
             # A plugin may run the item again.
             del item.stash[_VERDICTS]
@@ -213,10 +239,10 @@ class Items:
     def _owner_of(self, item: pytest.Item) -> tuple[Scope, str] | None:
         """The marker of a rule's or gate's item, and the name of its evaluation or suite."""
         collection = self._collection
-        if (target := collection.target_of(item)) is not None and target in collection.planned:
-            return target.scope, collection.planned[target].plan.name
-        scope = collection.suite_of(item)
-        return (scope, collection.suites[scope]) if scope is not None and scope in collection.suites else None
+        subject = collection.target_of(item) or collection.suite_of(item)
+        if subject is None or not (subject in collection.planned or subject in collection.suites):
+            return None
+        return subject.scope, collection.name_of(subject)
 
     def _stop(self, item: pytest.Item, error: PolicyEvalError) -> None:
         self._link.send(Fail(str(error)))
@@ -229,6 +255,8 @@ class Items:
             result = yield
         except session.Failed:
             # Stopping at a failed gate is when the recordings are wanted most.
+            for planned in reported:
+                self._link.send(Reading(planned.plan.name, None, running=False))
             self._record(reported)
             raise
         for planned in reported:

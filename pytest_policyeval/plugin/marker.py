@@ -14,10 +14,11 @@ from ..records.limits import MAX_BATCH, MAX_EPISODES, whole_number
 from ..records.plan import evaluation_name
 from ..tasks.opening import as_task
 from ..tasks.simulation import Task
+from .adversaries import Opponent, read_opponents
 from .options import Settings
 
 MARKER, RULE_MARKER = "policyeval", "success_rule"
-_KEYWORDS = ("task", "episodes", "batch", "splits", "policy", "compare", "load", "tools")
+_KEYWORDS = ("task", "episodes", "batch", "splits", "policy", "compare", "adversary", "load", "tools")
 _REFUSED_ON_RULES = ("parametrize", "skip", "skipif", "xfail", "usefixtures")
 
 Owner = pytest.Module | pytest.Class
@@ -63,6 +64,7 @@ class Scope:
     rules: tuple[RuleDefinition, ...]
     # Those that this run evaluates.
     splits: tuple[str | None, ...]
+    opponents: Mapping[str | None, Opponent | None]
 
     @property
     def fixtures(self) -> set[str]:
@@ -70,10 +72,10 @@ class Scope:
         tasks = {task.name for task in self.tasks.values() if isinstance(task, _FromFixture)}
         return tasks.union(*(rule.fixtures for rule in self.rules))
 
-    def id_prefix(self, task: str, split: str | None) -> str:
+    def id_prefix(self, task: str, split: str | None, opponent: str | None) -> str:
         """What tells an evaluation's items from its siblings'."""
         several = len(self.tasks) > 1 or max(len(self.splits), len(self.keywords.get("splits") or ())) > 1
-        return f"{_id_text(evaluation_name(task, split))}-" if several else ""
+        return f"{id_text(evaluation_name(task, split, opponent))}-" if several or opponent else ""
 
 
 def owner_of(node: pytest.Item) -> Owner | None:
@@ -101,12 +103,14 @@ def read_scope(node: Owner, settings: Settings) -> Scope:
             raise PolicyEvalError(f"load must be a function of a CheckpointFile, not {mark.kwargs['load']!r}.")
         tasks = _tasks(mark.kwargs.get("task"))
         splits = _splits(tasks, mark.kwargs.get("splits"), settings)
-        scope = Scope(node, mark.kwargs, tasks, tuple(_rules(node, node.obj, ())), splits)
-        names = [evaluation_name(task, split) for task in tasks for split in splits]
-        if len(set(map(_id_text, names))) < len(names):
+        opponents = read_opponents(mark.kwargs.get("adversary"), node.path.parent, settings)
+        scope = Scope(node, mark.kwargs, tasks, tuple(_rules(node, node.obj, ())), splits, opponents)
+        names = [evaluation_name(task, split, each) for task in tasks for split in splits for each in opponents]
+        if len(set(map(id_text, names))) < len(names):
             raise PolicyEvalError(f"the names {choices(names)} must differ in their letters or digits.")
-        for key in ("policy", "compare"):
-            if isinstance(given := mark.kwargs.get(key), Mapping) and set(given) != set(scope.tasks):
+        players = [(key, mark.kwargs.get(key)) for key in ("policy", "compare")]
+        for key, given in (*players, *(("adversary", each.value) for each in opponents.values() if each)):
+            if isinstance(given, Mapping) and set(given) != set(scope.tasks):
                 raise PolicyEvalError(f"{key} is for {choices(given)}, but the tasks are {choices(scope.tasks)}.")
         return scope
     except PolicyEvalError as error:
@@ -137,7 +141,7 @@ def _splits(tasks: Mapping[str, Task | _FromFixture], declared: Any, settings: S
     return splits or (None,)
 
 
-def _id_text(name: str) -> str:
+def id_text(name: str) -> str:
     """pytest escapes other characters in ids, and splits ids at brackets and colons."""
     return re.sub(r"[^A-Za-z0-9_.-]", lambda match: "_" if match[0].isascii() else f"u{ord(match[0]):x}", name)
 

@@ -34,6 +34,12 @@ def parse_rate(text: str, name: str) -> float:
     return float(rate)
 
 
+def _tolerance(text: str, name: str) -> float:
+    if (rate := parse_rate(text, name)) in (0, 1):
+        raise PolicyEvalError(f"{name} must be above 0 and below 1, such as 0.05 or 5% for 5 points, not {text!r}.")
+    return rate
+
+
 def _whole(low: int, high: int) -> Callable[[str, str], int]:
     def parse(text: str, name: str) -> int:
         return whole_number(int(text) if re.fullmatch(r"\d(_?\d){0,18}", text.strip()) else text, name, low, high)
@@ -88,7 +94,7 @@ OPTIONS = {
     "engine": Option("--policy-engine", "ENGINE", engine_name, "cpu", "cpu or warp: what runs a MujocoTask's physics"),
     "adversary": Option("--policy-adversary", "POLICY", _text, None, "plays against both sides; repeat it for several"),
     "tolerance": Option(
-        "--policy-tolerance", "T", parse_rate, None, "gate every evaluation on being shown to lose at most this much"
+        "--policy-tolerance", "T", _tolerance, None, "gate every evaluation on being shown to lose at most this much"
     ),
     "cache": Option("--policy-cache", "DIR", _text, None, "keep finished batches here, and reuse them"),
     "ray": Option("--policy-ray", "ADDRESS", _text, None, "simulate on this Ray cluster; local starts one"),

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ import pytest
 from ..policies.checkpoint import typed_options
 from ..policies.sources import Source, locate
 from ..records.errors import PolicyEvalError
-from ..records.plan import BASELINE, POLICY, EvaluationPlan, Replay, evaluation_name
+from ..records.levels import shared_levels
+from ..records.plan import ADVERSARY, BASELINE, POLICY, EvaluationPlan, Replay, evaluation_name
 from .marker import Scope
 from .options import OPTIONS, Settings
 from .tools import describe_tools
@@ -24,19 +26,40 @@ _REPLAYED = ("episodes", "batch", "seed", "actions", "device", "engine")
 
 @dataclass(frozen=True)
 class Target:
-    """One task of one marker, in one split."""
+    """One task of one marker, in one split, against one adversary."""
 
     scope: Scope
     task: str
     split: str | None
+    opponent: str | None
 
     @property
     def id_prefix(self) -> str:
-        return self.scope.id_prefix(self.task, self.split)
+        return self.scope.id_prefix(self.task, self.split, self.opponent)
+
+    @property
+    def group(self) -> "Group":
+        return Group(self.scope, self.opponent)
+
+
+@dataclass(frozen=True)
+class Group:
+    """What a suite pools. Adversaries are not pooled: they meet the same starts, which would count several times."""
+
+    scope: Scope
+    opponent: str | None
+
+    @property
+    def targets(self) -> list[Target]:
+        return [target for target in targets_of(self.scope) if target.opponent == self.opponent]
 
 
 def targets_of(scope: Scope) -> list[Target]:
-    return [Target(scope, task, split) for task in scope.tasks for split in scope.splits]
+    return [Target(scope, *each) for each in product(scope.tasks, scope.splits, scope.opponents)]
+
+
+def groups_of(scope: Scope) -> list[Group]:
+    return [Group(scope, opponent) for opponent in scope.opponents]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +75,7 @@ def evaluation_names(scopes: Iterable[Scope]) -> dict[Target, str]:
     Where two markers have a task of one name, each gets its module's or class's name in front.
     """
     targets = [target for scope in sorted(scopes, key=_long_name) for target in targets_of(scope)]
-    plain = {target: evaluation_name(target.task, target.split) for target in targets}
+    plain = {target: evaluation_name(target.task, target.split, target.opponent) for target in targets}
     names = dict(plain)
     for qualifier in (_short_name, _long_name):
         taken = Counter(names.values())
@@ -62,7 +85,7 @@ def evaluation_names(scopes: Iterable[Scope]) -> dict[Target, str]:
     return names
 
 
-def suite_names(scopes: Iterable[Scope]) -> dict[Scope, str]:
+def suite_names(scopes: Iterable[Scope]) -> dict[Group, str]:
     """A suite is named for its module or class, and for its splits where they are not those of the marker."""
     ordered = sorted(scopes, key=_long_name)
     taken = Counter(map(_short_name, ordered))
@@ -71,7 +94,18 @@ def suite_names(scopes: Iterable[Scope]) -> dict[Scope, str]:
         names[scope] = (_long_name if taken[_short_name(scope)] > 1 else _short_name)(scope) + " suite"
         if set(scope.splits) != set(scope.keywords.get("splits") or [None]):
             names[scope] += f" (only {', '.join(map(str, scope.splits))})"
-    return names
+    return {
+        group: name + (f" vs {group.opponent}" if group.opponent else "")
+        for scope, name in names.items()
+        for group in groups_of(scope)
+    }
+
+
+def run_levels(scopes: Iterable[Scope], settings: Settings) -> tuple[float, float]:
+    """From what was collected, so that selecting tests cannot change a verdict."""
+    groups = [group for scope in scopes for group in groups_of(scope)]
+    compared = [sum(all(reference(each, role, settings) for role in _ROLES) for each in g.targets) for g in groups]
+    return shared_levels(sum(compared), sum(count > 1 for count in compared))
 
 
 def _short_name(scope: Scope) -> str:
@@ -86,6 +120,10 @@ def _long_name(scope: Scope) -> str:
 
 def reference(target: Target, role: str, settings: Settings) -> tuple[Any, Path] | None:
     """What names this side's policy, and the folder that it is relative to."""
+    if role == ADVERSARY:
+        if (opponent := target.scope.opponents[target.opponent]) is None:
+            return None
+        return opponent.value[target.task] if isinstance(opponent.value, Mapping) else opponent.value, opponent.base
     key = _ROLES[role]
     marked = target.scope.keywords.get(key)
     candidates = (
@@ -97,10 +135,15 @@ def reference(target: Target, role: str, settings: Settings) -> tuple[Any, Path]
 
 
 def plan_evaluation(
-    target: Target, name: str, roles: Iterable[str], settings: Settings, agree: Callable[[str, str], str]
+    target: Target,
+    name: str,
+    roles: Iterable[str],
+    levels: tuple[float, float],
+    settings: Settings,
+    agree: Callable[[str, str], str],
 ) -> Planned:
     scope = target.scope
-    references = {role: found for role in roles if (found := reference(target, role, settings))}
+    references = {role: found for role in (*roles, ADVERSARY) if (found := reference(target, role, settings))}
     if POLICY not in references:
         raise PolicyEvalError(f"{name} has no policy to evaluate. Give one with --policy=new.pt.")
     sources = {role: locate(value, base, target.task, agree) for role, (value, base) in references.items()}
@@ -111,10 +154,15 @@ def plan_evaluation(
         batch=settings.get("batch", scope.keywords.get("batch")),
         seed=settings.get("seed"),
         rules=tuple(rule.name for rule in scope.rules),
-        checkpoints={role: source.plan for role, source in sources.items()},
+        checkpoints={role: source.plan for role, source in sources.items() if role != ADVERSARY},
         actions=settings.get("actions"),
         split=target.split,
         engine=settings.get("engine"),
+        adversary=sources[ADVERSARY].plan if ADVERSARY in sources else None,
+        contest=name.removesuffix(evaluation_name("", None, target.opponent)) if target.opponent else None,
+        level=levels[0],
+        suite_level=levels[1],
+        early_stop=bool(settings.get("early_stop")),
         tools=describe_tools(scope.keywords.get("tools"), scope.node.path),
         replay=_replay(target, settings, sources[POLICY]) if scope.rules else None,
     )
@@ -138,6 +186,7 @@ def _replay(target: Target, settings: Settings, source: Source) -> Replay:
         flags.append(f"--policy={os.path.relpath(source.path, settings.flag_base)}{typed_options(source.checkpoint)}")
     flags += [f"{OPTIONS[key].flag}={settings.flags[key]}" for key in _REPLAYED if key in settings.flags]
     flags += [f"--policy-split={','.join(settings.flags['split'])}"] if "split" in settings.flags else []
+    flags += [f"--policy-adversary={each}" for each in settings.flags.get("adversary", ())]
     flags += ["--policy-trust"] if settings.get("trust") else []
     flags += [f"--config-file={config.option.inifilename}"] if config.option.inifilename else []
     flags += [f"--override-ini={text}" for text in config.option.override_ini or () if "=" in text]

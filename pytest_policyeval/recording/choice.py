@@ -1,17 +1,17 @@
 """Which episodes are worth recording."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain, islice, zip_longest
 
 from ..evaluation.results import Result
 from ..records.plan import BASELINE, POLICY
-from ..records.recordings import BASELINE_RUN, FAILURE, FALSE_SAFE, LOWEST_REWARD, REGRESSION, UNSAFE
+from ..records.recordings import ASKED_FOR, BASELINE_RUN, FAILURE, FALSE_SAFE, LOWEST_REWARD, REGRESSION, UNSAFE
 from ..records.rows import Row
 
 _SUCCESSES = 3
 
 
-def choose(results: Mapping[str, Result], limit: int) -> list[tuple[str, Row, str]]:
+def choose(results: Mapping[str, Result], limit: int | Sequence[int]) -> list[tuple[str, Row, str]]:
     """(role, row, reason) for up to `limit` episodes, the most telling first.
 
     That is the unsafe episodes that the policy's certificate called safe, then the worst failure of each kind, then
@@ -19,6 +19,8 @@ def choose(results: Mapping[str, Result], limit: int) -> list[tuple[str, Row, st
     another episode.
     """
     policy, baseline = results[POLICY], results.get(BASELINE)
+    if not isinstance(limit, int):
+        return [(POLICY, policy.rows[number], ASKED_FOR) for number in limit if number < len(policy.rows)]
     groups = policy.failure_groups
     believed = [row for row in policy.rows if row.safe is False and row.value is not None and row.value >= 0]
     false_safe = {row.number: row for row in sorted(believed, key=lambda row: -(row.value or 0))}

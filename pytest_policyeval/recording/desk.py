@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+import re
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
@@ -11,11 +13,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..records.plan import POLICY, EvaluationPlan, Shard
-from ..records.recordings import Chore, Clip, Control, Controlled, Finding, NotRecorded, Recording, Retake, Traces
+from ..records.recordings import (
+    Chore,
+    Clip,
+    Control,
+    Controlled,
+    Finding,
+    NotRecorded,
+    Recording,
+    Retake,
+    Traces,
+    traces_folder,
+)
 from ..records.rows import Row
 
 if TYPE_CHECKING:
-    from ..evaluation.summary import EvaluationSummary
+    from ..evaluation.summary import EvaluationSummary, RunSummary
 
 # A worker holds one chore's episodes in memory, and the page holds this many episodes' clips.
 _EPISODES_IN_A_CHORE = 10
@@ -27,7 +40,8 @@ _Key = tuple[str, str, int]
 
 
 class Desk:
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int | Sequence[int]) -> None:
+        """`limit` is how many episodes to choose, or their numbers."""
         #: Path within the results folder -> where the file waits until the reports are written.
         self.files: dict[str, Path] = {}
         self._limit = limit
@@ -105,6 +119,16 @@ class Desk:
             unrecorded=[each for each in outcomes if isinstance(each, NotRecorded)],
             control=self._controls.get(name),
         )
+
+    def files_of(self, run: RunSummary) -> dict[str, Path]:
+        """Without the traces of episodes that were simulated beyond an early stop."""
+        kept = {traces_folder(each.name): each.episodes for each in run.evaluations if each.stopped_early}
+
+        def reported(name: str) -> bool:
+            trace = re.fullmatch(r"(traces/[^/]+)/\w+/episode-(\d+)/.*", name)
+            return trace is None or int(trace[2]) < kept.get(trace[1], math.inf)
+
+        return {name: path for name, path in self.files.items() if reported(name)}
 
     def close(self) -> None:
         if self._staging is not None:

@@ -38,6 +38,27 @@ class Unclaimed(NamedTuple):
     evaluation: str
 
 
+class Reading(NamedTuple):
+    """A test that reads an evaluation which may stop early has begun, or is over. With no test, all are over."""
+
+    evaluation: str
+    test: str | None
+    running: bool
+
+
+class Keep(NamedTuple):
+    """A gate needed this many of the evaluation's first episodes."""
+
+    evaluation: str
+    episodes: int
+
+
+class Kept(NamedTuple):
+    """Ask how many of an evaluation's first episodes are known by now to be in the report."""
+
+    evaluation: str
+
+
 class Progress(NamedTuple):
     shard: Shard
     fraction: float
@@ -76,5 +97,20 @@ class Rows(NamedTuple):
     shards: Mapping[Shard, bytes]
 
 
-Message = Agree | Declare | Describe | Need | Unclaimed | Progress | Deliver | Complete | NeedChore | Finding | Fail
-Answer = Run | Rows | Fail | Chore | bool | str
+Message = (
+    Agree
+    | Declare
+    | Describe
+    | Need
+    | Unclaimed
+    | Progress
+    | Deliver
+    | Complete
+    | NeedChore
+    | Finding
+    | Fail
+    | Reading
+    | Keep
+    | Kept
+)
+Answer = Run | Rows | Fail | Chore | bool | int | str

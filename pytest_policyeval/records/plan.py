@@ -1,9 +1,10 @@
 """What a run is going to do, known before anything is simulated."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .levels import LEVEL
 from .limits import MAX_EPISODES
 
 POLICY = "policy"
@@ -77,10 +78,19 @@ class EvaluationPlan:
     adversary: CheckpointPlan | None = None
     # What the evaluations that differ only in their adversary share as a name. None where there are no such others.
     contest: str | None = None
+    # The level at which `worse` is tested for this evaluation, and for a pooled suite that it is in.
+    level: float = LEVEL
+    suite_level: float = LEVEL
+    early_stop: bool = False
     # Holds paths as one worker sees them, so workers may differ on it.
     replay: Replay | None = field(default=None, compare=False)
     # The marker's EvalTools, as the controller can load them.
     tools: tuple[bytes, ...] = field(default=(), compare=False)
+
+    @property
+    def players(self) -> Mapping[str, CheckpointPlan]:
+        """By role, and the adversary if there is one."""
+        return {**self.checkpoints, **({} if self.adversary is None else {ADVERSARY: self.adversary})}
 
     def shards(self, episodes: range | None = None) -> list[Shard]:
         """The shards that hold these episodes. The sides alternate, so that a broken baseline shows early."""
@@ -97,11 +107,17 @@ class EvaluationPlan:
         return [episode_seed(self.seed, shard.number * self.batch + row) for row in range(self.batch)]
 
 
+def worse_level(pooled: Sequence[EvaluationPlan]) -> float:
+    return pooled[0].level if len(pooled) == 1 else pooled[0].suite_level
+
+
 @dataclass(frozen=True)
 class RunPlan:
     # The evaluations that this run completes and reports. Replays are not among them.
     evaluations: tuple[EvaluationPlan, ...] = ()
     # (evaluation, gate) for the gates that flags and ini settings ask for.
     required_gates: frozenset[tuple[str, str]] = frozenset()
+    # For the evaluations that may stop early: the node ids of the tests that read each.
+    readers: Mapping[str, frozenset[str]] = field(default_factory=dict)
     # Suite name -> the names of all its evaluations.
     suites: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

@@ -12,7 +12,7 @@ from .rows import Row
 RECORDINGS = "recordings"
 # Why an episode was chosen.
 FAILURE, REGRESSION, BASELINE_RUN, LOWEST_REWARD = "failure", "regression", "baseline's run", "lowest reward"
-UNSAFE, FALSE_SAFE = "unsafe", "unsafe, but certified"
+UNSAFE, FALSE_SAFE, ASKED_FOR = "unsafe", "unsafe, but certified", "asked for"
 
 
 @dataclass(frozen=True)

@@ -26,9 +26,31 @@ def likely(low: float, high: float) -> str:
     return "{} to {}%".format(*_outward(low, high))
 
 
+def bound(rate: float, up: bool) -> str:
+    """One end of an interval of rates, rounded outward to the decimals that tell it from 0 and 100%."""
+    scale = 10 ** max(1, 1 - math.floor(math.log10(max(min(rate, 1 - rate), 1e-9) * 100)))
+    shown = math.ceil(rate * 100 * scale - _SLACK) if up else math.floor(rate * 100 * scale + _SLACK)
+    return f"{shown / scale:.10g}%"
+
+
+def one_sided(level: float) -> str:
+    return f"{level * 100:.3g}%"
+
+
+def possible_drop(low: float) -> str:
+    """From the lower end of a difference of rates."""
+    return f"A drop of up to {counted(max(math.ceil(-low * 100), 1), 'point')} is still possible."
+
+
+def in_points(rate: float) -> str:
+    return f"{rate * 100:.4g} point{'' if rate == 0.01 else 's'}"
+
+
 def points(difference: float, low: float, high: float) -> str:
     """A difference of rates with its interval, rounded outward, in percentage points."""
     shown = f"{difference * 100:+.3g}" if difference else "0"
+    if math.isnan(low):
+        return f"{shown} points"
     ends = (f"{end:+d}" if end else "0" for end in _outward(low, high))
     return "{} points, likely {} to {}".format(shown, *ends)
 

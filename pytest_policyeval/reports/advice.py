@@ -8,7 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
-from ..evaluation.gates import FAILED
+from ..evaluation.pool import FAILED
 from ..evaluation.summary import EvaluationSummary
 from ..records.limits import MAX_EPISODES
 from ..records.plan import POLICY
@@ -88,7 +88,7 @@ def _simulation_problems(evaluation: EvaluationSummary) -> NextStep | None:
 
 
 def _constant_observation(evaluation: EvaluationSummary) -> NextStep | None:
-    if not evaluation.surveys or len(evaluation.policy.problems) == evaluation.plan.episodes:
+    if not evaluation.surveys or len(evaluation.policy.problems) == evaluation.episodes:
         return None
     first, *others = (survey.constants for survey in evaluation.surveys[POLICY])
     stuck = [
@@ -198,7 +198,9 @@ def _starting_conditions(evaluation: EvaluationSummary) -> NextStep | None:
     if not surveys or failed.all() or not failed.any():
         return None
     shared = [name for name in surveys[0].starts if all(name in survey.starts for survey in surveys)]
-    starts = {name: np.concatenate([survey.starts[name] for survey in surveys], dtype=float) for name in shared}
+    starts = {
+        name: np.concatenate([survey.starts[name] for survey in surveys], dtype=float)[: len(rows)] for name in shared
+    }
     region = failure_region({name: values for name, values in starts.items() if np.isfinite(values).all()}, failed)
     if region is None:
         return None

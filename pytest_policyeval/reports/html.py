@@ -10,7 +10,6 @@ from markupsafe import Markup
 
 from ..evaluation.summary import RunSummary
 from ..records import text
-from ..records.plan import episode_seed
 from . import advice, html_charts, html_episodes, html_recordings, phrases, verdict
 
 # One script is made of these, so that each can use what the earlier ones define.
@@ -19,7 +18,7 @@ _STYLES = ("page.css", "results.css", "episodes.css")
 
 _HELPERS = (
     advice.next_steps,
-    episode_seed,
+    html_charts.calibration_chart,
     html_charts.difference_axis,
     html_charts.rate_axis,
     html_charts.reward_chart,
@@ -30,14 +29,20 @@ _HELPERS = (
     verdict.verdict_reason,
     phrases.comparison_caveat,
     phrases.comparison_headline,
-    phrases.cost_phrase,
+    phrases.adversary_of,
+    phrases.bin_range,
+    phrases.contest_cell,
+    phrases.early_stop_phrase,
+    phrases.level_phrase,
+    phrases.safety_phrases,
+    phrases.strongest_phrase,
+    phrases.tested_facts,
     phrases.metric_range,
     phrases.missed_phrase,
     phrases.shown_metrics,
     text.number,
     text.counted,
     text.episode_list,
-    text.likely,
     text.percent,
 )
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import isfinite
 
+from ..evaluation.certificate import Certificate
 from ..evaluation.results import Comparison
 from ..evaluation.summary import EvaluationSummary
 from ..records.text import number, percent
@@ -51,10 +52,20 @@ def rate_axis() -> Axis:
 
 
 def difference_axis(comparison: Comparison) -> Axis:
-    farthest = max(abs(comparison.low), abs(comparison.high)) * 100
+    farthest = max(abs(end) for end in (comparison.difference, comparison.low, comparison.high) if isfinite(end)) * 100
     reach = next((reach for reach in _REACHES if reach >= farthest), 100)
     ticks = range(-reach, reach + 1, reach // 2)
     return Axis(-reach / 100, reach / 100, [(tick / 100, f"{tick:+d}" if tick else "0") for tick in ticks])
+
+
+def calibration_chart(certificate: Certificate) -> Axis:
+    """Across it, the values at the start. It reaches 0, where certifying begins."""
+    low, high = min(0, certificate.calibration[0].low), max(0, certificate.calibration[-1].high)
+    pad = (high / 2 - low / 2) / 10 or 1
+    axis = Axis(low - pad, high + pad, [])
+    # An end that lies close to 0 would be written over it.
+    ends = [end for end in (low, high) if abs(axis.share(end) - axis.share(0)) > 0.12]
+    return Axis(axis.low, axis.high, [(tick, f"{tick:.3g}") for tick in sorted([0, *ends])])
 
 
 def reward_chart(evaluation: EvaluationSummary) -> RewardChart | None:

@@ -1,14 +1,17 @@
 """report.json. report.schema.json, beside this file, describes it."""
 
 import json
+import math
 from dataclasses import asdict
 from typing import Any
 
-from ..evaluation.results import Result
+from ..evaluation.certificate import Certificate
+from ..evaluation.results import Rate
 from ..evaluation.summary import EvaluationSummary, Gated, RunSummary, SuiteSummary
-from ..records.plan import BASELINE, POLICY
+from ..records.plan import ADVERSARY, BASELINE, POLICY
 from ..records.recordings import traces_folder
 from .advice import next_steps
+from .phrases import violation_bound
 
 SCHEMA_VERSION = 1
 
@@ -20,6 +23,10 @@ def report_json(run: RunSummary) -> str:
         "passed": run.passed,
         "evaluations": [_evaluation(evaluation) for evaluation in run.evaluations],
         "suites": [_suite(suite) for suite in run.suites],
+        "adversaries": [
+            {"name": each.name, "evaluations": [one.name for one in each.members], "strongest": each.strongest.name}
+            for each in run.contests
+        ],
         "versions": run.versions,
     }
     return json.dumps(report, indent=2, allow_nan=False) + "\n"
@@ -36,16 +43,17 @@ def _evaluation(evaluation: EvaluationSummary) -> dict[str, Any]:
             **{
                 name: value
                 for name, value in asdict(evaluation.setup.task).items()
-                if name not in ("labels", "has_stages")
+                if name not in ("labels", "has_stages", "has_margins")
             },
-            "episodes": plan.episodes,
+            "episodes": evaluation.episodes,
             "batch": plan.batch,
             "seed": plan.seed,
             "actions": plan.actions,
             "rules": plan.rules,
+            "adversary": _checkpoint(evaluation, ADVERSARY) if plan.adversary else None,
         },
         "planned": plan.episodes,
-        "stopped_early": False,
+        "stopped_early": evaluation.stopped_early,
         "result": _result(evaluation, POLICY),
         "baseline": _result(evaluation, BASELINE) if evaluation.baseline else None,
         **_verdicts(evaluation),
@@ -59,49 +67,79 @@ def _suite(suite: SuiteSummary) -> dict[str, Any]:
     return {
         "name": suite.name,
         "evaluations": [each.name for each in suite.members],
-        "result": _counts(suite.policy),
-        "baseline": _counts(suite.baseline) if suite.baseline else None,
+        "stopped_early": suite.stopped_early,
+        "result": _counts(suite, POLICY),
+        "baseline": _counts(suite, BASELINE) if suite.baseline else None,
         **_verdicts(suite),
     }
 
 
 def _verdicts(gated: Gated) -> dict[str, Any]:
-    keys = ("verdict", "improved", "regressed", "difference", "low", "high", "p_value")
+    keys = ("verdict", "improved", "regressed", "difference", "low", "high", "p_value", "level")
     return {
-        "comparison": {key: getattr(gated.comparison, key) for key in keys} if gated.comparison else None,
+        "comparison": {key: known(getattr(gated.comparison, key)) for key in keys} if gated.comparison else None,
         "gates": [{"name": gate.name, "status": gate.status, "message": gate.message} for gate in gated.gates],
         "notices": [asdict(notice) for notice in gated.notices],
     }
 
 
 def _result(evaluation: EvaluationSummary, role: str) -> dict[str, Any]:
-    result, loaded = evaluation.results[role], evaluation.setup.policies[role]
+    result = evaluation.results[role]
     return {
-        "checkpoint": {
-            **asdict(evaluation.plan.checkpoints[role]),
-            "format": loaded.format,
-            "device": loaded.device,
-            "files": loaded.files,
-        },
-        **_counts(result),
+        "checkpoint": _checkpoint(evaluation, role),
+        **_counts(evaluation, role),
         "failure_groups": [{"missed": group.missed, "episodes": group.episodes} for group in result.failure_groups],
         "distinct_episodes": result.distinct_episodes,
         "cost": asdict(evaluation.costs[role]) if role in evaluation.costs else None,
     }
 
 
-def _counts(result: Result) -> dict[str, Any]:
+def _checkpoint(evaluation: EvaluationSummary, role: str) -> dict[str, Any]:
+    loaded = evaluation.setup.policies[role]
+    return asdict(evaluation.plan.players[role]) | {
+        "format": loaded.format,
+        "device": loaded.device,
+        "files": loaded.files,
+    }
+
+
+def known(value: Any) -> Any:
+    """None for a NaN, such as an interval's end after an early stop."""
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def rate_json(rate: Rate | None) -> dict[str, Any] | None:
+    return None if rate is None else {key: known(value) for key, value in asdict(rate).items()}
+
+
+def _certificate(certificate: Certificate) -> dict[str, Any]:
+    return {
+        "precision": rate_json(certificate.precision),
+        "false_safe": rate_json(certificate.false_safe),
+        "calibration": [
+            {"low": each.low, "high": each.high, "success": rate_json(each.success)} for each in certificate.calibration
+        ],
+        "ungraded": certificate.ungraded,
+    }
+
+
+def _counts(gated: Gated, role: str) -> dict[str, Any]:
+    result, certificate = gated.results[role], gated.certificates.get(role)
     success = result.success
     return {
         "episodes": len(result.rows),
         "succeeded": success and success.count,
         "rate": success and success.rate,
-        "low": success and success.low,
-        "high": success and success.high,
+        "low": success and known(success.low),
+        "high": success and known(success.high),
+        "safe": rate_json(result.safe),
+        "violation_bound": known(violation_bound(result)) if result.safe else None,
+        "reach_avoid": rate_json(result.reach_avoid),
+        "certificate": _certificate(certificate) if certificate else None,
         "checks": {name: {"count": rate.count, "n": rate.n} for name, rate in result.checks.items()},
         "endings": result.endings,
         "metrics": {
-            name: {"mean": mean.mean, "low": mean.low, "high": mean.high, "n": mean.n, "better": mean.better}
+            name: {key: known(getattr(mean, key)) for key in ("mean", "low", "high", "n", "better")}
             for name, mean in result.metrics.items()
         },
         "problems": len(result.problems),

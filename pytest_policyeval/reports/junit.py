@@ -8,10 +8,12 @@ from xml.etree import ElementTree
 
 from junit_xml import TestCase, TestSuite
 
-from ..evaluation.gates import FAILED, SKIPPED
-from ..evaluation.summary import Gate, Gated, RunSummary, SuiteSummary
+from ..evaluation.pool import FAILED, SKIPPED
+from ..evaluation.summary import EvaluationSummary, Gate, Gated, RunSummary, SuiteSummary
 from ..records.plan import POLICY
 from .folder import PAGE
+from .json_report import known
+from .phrases import violation_bound
 
 _WORKSPACES = ("CI_PROJECT_DIR", "WORKSPACE", "GITHUB_WORKSPACE")
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
@@ -98,6 +100,12 @@ def _counts(evaluation: Gated) -> dict[str, str]:
         own: dict[str, object] = {"checkpoint": evaluation.label(role), "episodes": len(result.rows)}
         if (success := result.success) is not None:
             own |= {"succeeded": success.count, "rate": success.rate, "low": success.low, "high": success.high}
+        if result.safe is not None:
+            own |= {"safe": result.safe.count, "violation_bound": violation_bound(result)}
+        if result.reach_avoid is not None:
+            own["reach_avoid"] = result.reach_avoid.count
+        if (certificate := evaluation.certificates.get(role)) is not None:
+            own |= {"precision": certificate.precision.rate, "false_safe": certificate.false_safe.rate}
         own["problems"] = len(result.problems)
         for name, mean in result.metrics.items():
             own |= {f"metric:{name}": mean.mean, f"metric:{name}:low": mean.low, f"metric:{name}:high": mean.high}
@@ -105,7 +113,12 @@ def _counts(evaluation: Gated) -> dict[str, str]:
     if (comparison := evaluation.comparison) is not None:
         counts |= {"verdict": comparison.verdict, "difference": comparison.difference, "p_value": comparison.p_value}
         counts |= {"improved": len(comparison.improved), "regressed": len(comparison.regressed)}
-    return {name: str(value) for name, value in counts.items()}
+        counts["level"] = comparison.level
+    if evaluation.stopped_early:
+        counts["stopped_early"] = "true"
+    if isinstance(evaluation, EvaluationSummary) and evaluation.plan.adversary:
+        counts["adversary"] = evaluation.plan.adversary.label
+    return {name: str(value) for name, value in counts.items() if known(value) is not None}
 
 
 def _serialised(root: ElementTree.Element) -> str:

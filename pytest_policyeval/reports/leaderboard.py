@@ -81,6 +81,7 @@ def _tested(evaluation: EvaluationSummary) -> dict[str, Any]:
         "distinct_episodes": evaluation.policy.distinct_episodes,
         "seed": plan.seed,
         "actions": plan.actions,
+        **({"adversary": plan.adversary.sha256 or plan.adversary.label} if plan.adversary else {}),
     }
 
 

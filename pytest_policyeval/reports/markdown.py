@@ -4,21 +4,33 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from ..evaluation.gates import FAILED, PASSED
+from ..evaluation.pool import FAILED, PASSED
 from ..evaluation.results import Result
-from ..evaluation.summary import EvaluationSummary, Gate, Gated, RunSummary
+from ..evaluation.summary import Contest, EvaluationSummary, Gate, Gated, RunSummary
+from ..records.levels import LEVEL
 from ..records.plan import BASELINE, POLICY
 from ..records.text import counted, episode_list, printable
 from .advice import NextStep, next_steps
-from .phrases import comparison_caveat, metric_range, missed_phrase, shown_metrics
-from .verdict import failed_gates, verdict_reason
+from .phrases import (
+    adversary_of,
+    comparison_caveat,
+    contest_cell,
+    early_stop_phrase,
+    level_phrase,
+    metric_range,
+    missed_phrase,
+    safety_phrases,
+    shown_metrics,
+)
+from .verdict import failed_gates, gate_reason, verdict_reason
 
-# Six lists of this many bytes also fit in a GitHub comment, which holds 65,536 characters.
-_LIST_BYTES = 10_000
+# Eight lists of this many bytes also fit in a GitHub comment, which holds 65,536 characters.
+_LIST_BYTES = 7_500
 # In characters.
 _LONGEST_NAME, _LONGEST_SENTENCE, _LONGEST_COMMAND = 120, 600, 1000
 _GROUPS_SHOWN = 4
 _HEADER = "| Evaluation | Policy | Baseline | Difference |\n|---|---|---|---|\n"
+_ADVERSARIES_HEADER = "| Task | Adversary | Policy | Baseline |\n|---|---|---|---|\n"
 _METRICS_HEADER = "| Mean, and its likely range | Policy | Baseline |\n|---|---|---|\n"
 
 # A word or number that means nothing to Markdown, nor to GitHub, which links GH-1 and commit hashes.
@@ -39,6 +51,7 @@ def summary_markdown(run: RunSummary) -> str:
         return f"In {_name(evaluation.name)}: " if len(ordered) > 1 else ""
 
     notices = [f"- ⚠️ {where(each)}{_sentence(notice.text)}" for each in pooled_first for notice in each.notices]
+    notices += [f"- {where(each)}{text}" for each in pooled_first if (text := early_stop_phrase(each))]
     failures = [f"- {where(each)}{text}" for each in ordered for text in _failures(each.policy)]
     steps = [_step(where(each), step) for each in ordered for step in next_steps(each)]
     blocks = [
@@ -46,6 +59,8 @@ def summary_markdown(run: RunSummary) -> str:
         verdict_reason(run),
         *_section("Notices", notices),
         *_section("Results", [_row(each) for each in pooled_first], _HEADER),
+        *_section("Safety", [f"- {where(each)}{text}" for each in pooled_first for text in _safety(each)]),
+        *_section("Adversaries", [row for each in run.contests for row in _contest(each)], _ADVERSARIES_HEADER),
         *_section("Gates", [_gate(where(each), gate) for each, gate in gates]),
         *_section("Failures", failures),
         *_section("Next", steps),
@@ -75,8 +90,23 @@ def _row(evaluation: Gated) -> str:
         difference = f"**{comparison.verdict}**: {comparison}"
         if caveat := comparison_caveat(comparison):
             difference += f". {caveat}"
+        if evaluation.level != LEVEL:
+            difference += f" ({level_phrase(evaluation)})"
     cells = _name(evaluation.name), _side(evaluation, POLICY), _side(evaluation, BASELINE), difference
     return _table_row(cells)
+
+
+def _safety(evaluation: Gated) -> Iterator[str]:
+    for role in evaluation.results:
+        if phrases := safety_phrases(evaluation, role):
+            yield f"{_name(evaluation.label(role))} {'; '.join(phrases)}"
+
+
+def _contest(contest: Contest) -> Iterator[str]:
+    strongest = contest.strongest
+    for each in contest.members:
+        adversary = _name(adversary_of(each)) + (" **strongest**" if each is strongest else "")
+        yield _table_row([_name(contest.name), adversary, contest_cell(each, POLICY), contest_cell(each, BASELINE)])
 
 
 def _metrics(evaluation: EvaluationSummary, named: bool) -> Iterator[str]:
@@ -99,8 +129,7 @@ def _side(evaluation: Gated, role: str) -> str:
 
 def _gate(where: str, gate: Gate) -> str:
     sign = {PASSED: "✅", FAILED: "❌"}.get(gate.status, "⏭️")
-    # A gate that passed would only repeat the table.
-    why = f": {_sentence(gate.message)}" if gate.status != PASSED and gate.message else ""
+    why = f": {_sentence(gate_reason(gate))}" if gate_reason(gate) else ""
     return f"- {sign} {where}{_name(gate.name)} **{gate.status}**{why}"
 
 

@@ -2,12 +2,16 @@
 
 import math
 
+from ..evaluation.certificate import Bin
 from ..evaluation.cost import Cost
 from ..evaluation.results import Comparison, FailureGroup, Result
-from ..evaluation.summary import EvaluationSummary
+from ..evaluation.summary import Contest, EvaluationSummary, Gated, SuiteSummary
+from ..records.levels import LEVEL
+from ..records.plan import POLICY, episode_seed
 from ..records.rows import Row
-from ..records.text import counted, number
+from ..records.text import bound, counted, number, one_sided, possible_drop
 from ..stats.paired import NO_CLEAR_DIFFERENCE
+from ..stats.rates import clopper_pearson
 
 NOT_RECORDED = "not recorded"
 
@@ -20,8 +24,96 @@ def comparison_headline(comparison: Comparison) -> str:
 def comparison_caveat(comparison: Comparison) -> str | None:
     if comparison.verdict != NO_CLEAR_DIFFERENCE:
         return None
-    drop = counted(math.ceil(-comparison.low * 100), "point")
-    return f"That is not the same as equal: a drop of up to {drop} is possible."
+    if math.isnan(comparison.low):
+        return "That is not the same as equal: the run stopped once its gates were decided."
+    return f"That is not the same as equal. {possible_drop(comparison.low)}"
+
+
+def early_stop_phrase(evaluation: Gated) -> str | None:
+    if not evaluation.stopped_early:
+        return None
+    if isinstance(evaluation, SuiteSummary):
+        what = (
+            f"These are the first {counted(len(evaluation.policy.rows) // len(evaluation.members), 'episode')} of each"
+        )
+    else:
+        what = f"Stopped early, after {evaluation.episodes:,} of {counted(evaluation.plan.episodes, 'episode')}"
+    return f"{what}. The outcomes chose that moment, so there are no likely ranges, and the rates are only rough."
+
+
+def safety_phrases(evaluation: Gated, role: str) -> list[str]:
+    """Each follows the checkpoint's name."""
+    result, certificate = evaluation.results[role], evaluation.certificates.get(role)
+    if (safe := result.safe) is None:
+        return []
+    phrases = [f"stayed safe in {safe}"]
+    if safe.count == safe.n and not result.stopped:
+        highest = bound(violation_bound(result), up=True)
+        phrases = [f"stayed safe in all {safe.n:,}: its violation rate is likely at most {highest}"]
+    phrases += [f"reached the target and stayed safe in {result.reach_avoid}"] if result.reach_avoid else []
+    if certificate is not None:
+        precision, false_safe = certificate.precision, certificate.false_safe
+        phrases += [f"certificate precision: {precision} succeeded" if precision.n else "certified no episode"]
+        phrases += [f"false-safe rate: {false_safe} failures were certified"] if false_safe.n else []
+        phrases += [f"had no finite value in {counted(len(certificate.ungraded), 'episode')}"] * bool(
+            certificate.ungraded
+        )
+    return phrases
+
+
+def violation_bound(result: Result) -> float:
+    """The exact upper bound, which `require_safe(proven=True)` uses too."""
+    assert result.safe is not None
+    return math.nan if result.stopped else clopper_pearson(result.safe.n - result.safe.count, result.safe.n)[1]
+
+
+def bin_range(each: Bin) -> str:
+    return f"{each.low:.3g}" if each.low == each.high else f"{each.low:.3g} to {each.high:.3g}"
+
+
+def contest_cell(evaluation: EvaluationSummary, role: str) -> str:
+    if (result := evaluation.results.get(role)) is None:
+        return "-"
+    if result.success is None:
+        return f"reward {metric_range(result, 'total_reward')}"
+    return str(result.success) + (f", safe in {result.safe.count:,}" if result.safe else "")
+
+
+def adversary_of(evaluation: EvaluationSummary) -> str:
+    return "" if evaluation.plan.adversary is None else evaluation.plan.adversary.label
+
+
+def strongest_phrase(contest: Contest) -> str:
+    return f"The strongest opponent of {contest.strongest.label(POLICY)} was {adversary_of(contest.strongest)}."
+
+
+def level_phrase(evaluation: Gated) -> str:
+    shared = "" if evaluation.level == LEVEL else f", its share of the run's {one_sided(LEVEL)}"
+    return f"worse is tested at {one_sided(evaluation.level)}, one-sided{shared}"
+
+
+def tested_facts(evaluation: EvaluationSummary) -> dict[str, str]:
+    plan, task = evaluation.plan, evaluation.setup.task
+    facts = {}
+    for role, checkpoint in plan.players.items():
+        loaded = evaluation.setup.policies[role]
+        details = [loaded.format, *(f"with {name}" for name in loaded.files), f"on {loaded.device}"]
+        details += [f"sha256 {checkpoint.sha256[:12]}"] if checkpoint.sha256 else []
+        facts[role] = f"{checkpoint.label} ({', '.join(details)})"
+    limit = f", up to {counted(task.max_steps, 'step')}" if task.max_steps else ""
+    period = f" of {task.dt:.4g} s" if task.dt and limit else ""
+    facts["task"] = f"{task.source} on {task.engine}{limit}{period}"
+    first, last = (episode_seed(plan.seed, number) for number in (0, evaluation.episodes - 1))
+    facts["episodes"] = f"{evaluation.episodes:,}, seeds {first} to {last}, in batches of {plan.batch:,}"
+    facts["actions"] = plan.actions
+    facts["rules"] = ", ".join(plan.rules) or ("the task's margins" if task.has_margins else "none")
+    optional = {
+        "level": evaluation.comparison and level_phrase(evaluation),
+        "split": plan.split,
+        "labels": ", ".join(f"{name}: {text}" for name, text in task.labels.items()),
+        "cost": "; baseline ".join(map(cost_phrase, evaluation.costs.values())),
+    }
+    return facts | {name: fact for name, fact in optional.items() if fact}
 
 
 def missed_phrase(group: FailureGroup) -> str:
@@ -39,8 +131,8 @@ def how_it_ended(row: Row) -> str:
 
 
 def shown_metrics(evaluation: EvaluationSummary) -> list[str]:
-    """Without stages, progress only repeats the success rate, and the speed only the time."""
-    repeats = () if evaluation.setup.task.has_stages else ("progress", "execution_speed")
+    """Safety has its own lines. Without stages, progress only repeats the success rate, and the speed the time."""
+    repeats = ["safe", "reach_avoid", *(() if evaluation.setup.task.has_stages else ("progress", "execution_speed"))]
     return [name for name in evaluation.metric_names if name not in repeats]
 
 
@@ -48,7 +140,7 @@ def metric_range(result: Result, name: str) -> str:
     """The mean with its interval, and how many episodes have it where some do not."""
     if (mean := result.metrics.get(name)) is None:
         return "-"
-    span = "" if mean.low == mean.high else f" [{number(mean.low)}, {number(mean.high)}]"
+    span = "" if not mean.low < mean.high else f" [{number(mean.low)}, {number(mean.high)}]"
     return f"{number(mean.mean)}{span}" + (f" n={mean.n:,}" if mean.n < len(result.rows) else "")
 
 

@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
+from .json_report import rate_json
 from .table_numbers import Table, TableRow
 from .table_sides import Identity
 
@@ -30,7 +31,7 @@ def _row(table: Table, row: TableRow) -> dict[str, Any]:
         "folders": list(dict.fromkeys(str(side.folder) for side in row.sides)),
         "tasks": row.tasks,
         "episodes": row.episodes,
-        "success": asdict(row.success) if row.success else None,
+        "success": rate_json(row.success),
         "pass_at": {k: row.pass_at.get(k) for k in table.ks},
         "metrics": {name: {**asdict(mean), "better": table.metrics[name]} for name, mean in row.metrics.items()},
         "cost_per_episode": {"dollars": row.dollars, "wall_s": row.wall_s},

@@ -10,7 +10,14 @@ from .table_groups import Group, disagree
 from .table_sides import Side
 
 # A run's notices that are about its recordings or its pairs, or that are worked out again here.
-_NOT_PASSED_ON = ("not recorded", "same checkpoint", "different starts", "repeated episodes")
+_NOT_PASSED_ON = (
+    "not recorded",
+    "same checkpoint",
+    "different starts",
+    "repeated episodes",
+    "worse alone",
+    "not cached",
+)
 _SHOWN = 4
 
 
@@ -59,6 +66,11 @@ def _about_rows(groups: Sequence[Group]) -> Iterator[Notice]:
         ("pooled action modes", "These rows mix deterministic and sampled actions; add run to --by", _mixes_actions),
         ("task changed", "These rows mix versions of one task or of its rules; add run to --by", _mixes_versions),
         ("repeated episodes", "These rows hold copies of an episode, so their intervals are too narrow", _repeats),
+        (
+            "stopped early",
+            "These rows hold runs that stopped early, so their rates are rough and have no interval",
+            _stopped,
+        ),
         ("no verdict", "The success rates of these rows leave out episodes that had no rule", _partly_judged),
     ):
         if names := [row_name(group) for group in groups if applies(group.episodes)]:
@@ -93,6 +105,10 @@ def _mixes_versions(episodes: Sequence[SavedEpisode]) -> bool:
 
 def _repeats(episodes: Sequence[SavedEpisode]) -> bool:
     return len({(each.side.checkpoint, each.digest) for each in episodes}) < len(episodes)
+
+
+def _stopped(episodes: Sequence[SavedEpisode]) -> bool:
+    return any(each.side.stopped_early for each in episodes)
 
 
 def _partly_judged(episodes: Sequence[SavedEpisode]) -> bool:

@@ -23,7 +23,7 @@ ALL_METRICS = "all"
 @dataclass(frozen=True)
 class PooledMean:
     mean: float
-    # None where the values are all alike, since the bootstrap then says nothing of their spread.
+    # None after an early stop, and where the values are all alike: the bootstrap then says nothing of their spread.
     low: float | None
     high: float | None
     n: int
@@ -92,22 +92,23 @@ def _row(group: Group, metrics: Sequence[str], ks: Sequence[int]) -> TableRow:
     solved = Counter(each.side.task for each in group.episodes if each.success)
     tasks = [(solved[task], n) for task, n in judged.items()]
     values = {name: [each.metrics[name] for each in group.episodes if name in each.metrics] for name in metrics}
+    stopped = any(each.side.stopped_early for each in group.episodes)
     return TableRow(
         key=group.key,
         name=row_name(group),
         sides=list(dict.fromkeys(each.side for records in group.records for each in records)),
         episodes=len(group.episodes),
         tasks=len({each.side.task for each in group.episodes}),
-        success=rate_of(solved.total(), judged.total()) if judged else None,
+        success=rate_of(solved.total(), judged.total(), stopped) if judged else None,
         pass_at={k: mean_pass_at_k(tasks, k) for k in ks if judged and k <= min(judged.values())},
-        metrics={name: _mean(present) for name, present in values.items() if present},
+        metrics={name: _mean(present, stopped) for name, present in values.items() if present},
         dollars=_cost(group, lambda side: side.dollars),
         wall_s=_cost(group, lambda side: side.wall_s),
     )
 
 
-def _mean(values: Sequence[float]) -> PooledMean:
-    low, high = bootstrap(np.array(values)) if min(values) < max(values) else (None, None)
+def _mean(values: Sequence[float], stopped: bool) -> PooledMean:
+    low, high = bootstrap(np.array(values)) if min(values) < max(values) and not stopped else (None, None)
     return PooledMean(fmean(values), low, high, len(values))
 
 

@@ -13,6 +13,7 @@ from ..records.plan import BASELINE, POLICY, CheckpointPlan, evaluation_name
 from .folder import REPORT
 
 _READABLE_VERSION = 1
+_DEFINING = ("source", "dt", "max_steps", "model_sha256", "rules")
 _NUMBER = (int, float)
 
 
@@ -52,6 +53,7 @@ class Side:
     checkpoint_name: str
     format: str
     episodes: int
+    stopped_early: bool
     # None where the evaluation has no rule.
     succeeded: int | None
     failed: frozenset[int]
@@ -85,10 +87,10 @@ def _sides(folder: Path, report: Any) -> Iterator[Side]:
     evaluations = _get(report, "evaluations", list)
     if len({_get(each, "name", str) for each in evaluations}) < len(evaluations):
         raise ValueError("two evaluations have one name")
-    tasks = Counter((_get(each, "task", str), _get(each, "split", str, None)) for each in evaluations)
+    tasks = Counter((_task(each), _get(each, "split", str, None)) for each in evaluations)
     for each in evaluations:
         tested, labels = _get(each, "tested", dict), _get(each, "labels", dict, None) or {}
-        task, split = each["task"], each.get("split")
+        task, split = _task(each), each.get("split")
         if tasks[task, split] > 1:
             # Two markers may give one name to different tasks, or judge one task by different rules.
             task = each["name"].removesuffix(evaluation_name("", split))
@@ -115,12 +117,15 @@ def _sides(folder: Path, report: Any) -> Iterator[Side]:
                 labels={name: _get(labels, name, str) for name in labels},
                 seed=_get(tested, "seed", int),
                 actions=_get(tested, "actions", str),
-                definition=repr([tested.get(key) for key in ("source", "dt", "max_steps", "model_sha256", "rules")]),
+                definition=repr(
+                    [*map(tested.get, _DEFINING), _get(tested.get("adversary") or {}, "sha256", str, None)]
+                ),
                 notices=tuple(_get(notice, "kind", str) for notice in _get(each, "notices", list)),
                 checkpoint=Identity(plan.sha256, plan.weights, files, None if plan.sha256 else plan.reference),
                 checkpoint_name=plan.label,
                 format=_get(checkpoint, "format", str),
                 episodes=_get(result, "episodes", int),
+                stopped_early=_get(each, "stopped_early", bool),
                 succeeded=_get(result, "succeeded", int, None),
                 failed=frozenset(
                     int(number)
@@ -142,6 +147,12 @@ def _sides(folder: Path, report: Any) -> Iterator[Side]:
                 dollars=_amount(cost, "dollars"),
                 wall_s=_amount(cost, "wall_s"),
             )
+
+
+def _task(evaluation: Any) -> str:
+    """Against another adversary, the same starts are other episodes."""
+    adversary = _get(_get(evaluation, "tested", dict), "adversary", dict, None)
+    return str(_get(evaluation, "task", str)) + (f" vs {_get(adversary, 'reference', str)}" if adversary else "")
 
 
 def _amount(cost: Any, key: str) -> float | None:

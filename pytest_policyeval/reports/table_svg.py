@@ -80,7 +80,8 @@ def _plot(svg: Element, points: Sequence[_Point], top: float, title: str) -> flo
     for point in points:
         x, y = across(point.cost), down(point.success.rate)
         low, high = down(point.success.low), down(point.success.high)
-        _add(svg, "line", x1=x, x2=x, y1=low, y2=high, stroke=_colour(point), stroke_width=1.5)
+        if not math.isnan(low):
+            _add(svg, "line", x1=x, x2=x, y1=low, y2=high, stroke=_colour(point), stroke_width=1.5)
         SubElement(_marker(svg, point, x, y), "title").text = printable(point.name)
         # The numbers of points that coincide stand side by side.
         while any(abs(x - other_x) < 16 and abs(y - other_y) < 12 for other_x, other_y in taken):

@@ -41,6 +41,8 @@ def table_text(table: Table) -> str:
 
 def success_text(rate: Rate) -> str:
     """In percent, with the interval rounded outward."""
+    if math.isnan(rate.low):
+        return _percent(rate.rate)
     low, high = math.floor(rate.low * 1000 + _SLACK) / 10, math.ceil(rate.high * 1000 - _SLACK) / 10
     return f"{_percent(rate.rate)} [{low:.1f}, {high:.1f}]"
 

@@ -4,24 +4,32 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..evaluation.gates import FAILED, PASSED
+from ..evaluation.pool import FAILED, PASSED
 from ..evaluation.results import Result
-from ..evaluation.summary import EvaluationSummary, Gated, SuiteSummary
-from ..records.plan import BASELINE, POLICY, episode_seed
+from ..evaluation.summary import Contest, EvaluationSummary, Gated, SuiteSummary
+from ..records.plan import POLICY
 from ..records.rows import Row
-from ..records.text import counted, episode_list, likely, percent, printable
+from ..records.text import counted, episode_list, percent, printable
 from ..stats.paired import BETTER, WORSE
 from .advice import next_steps, replay_command
 from .phrases import (
     NOT_RECORDED,
+    adversary_of,
+    bin_range,
     comparison_caveat,
     comparison_headline,
-    cost_phrase,
+    contest_cell,
+    early_stop_phrase,
     how_it_ended,
+    level_phrase,
     metric_range,
     missed_phrase,
+    safety_phrases,
     shown_metrics,
+    strongest_phrase,
+    tested_facts,
 )
+from .verdict import gate_reason
 
 _FAILURES_SHOWN = 3
 _GROUPS_SHOWN = 6
@@ -61,7 +69,16 @@ def suite_report(suite: SuiteSummary, width: int) -> Iterator[Line]:
         yield from _wrapped(f"{each.name:<{size}}  {rates}", width, 2, size + 4)
     yield Line("")
     yield from _rates(suite, width)
+    if suite.comparison:
+        yield from _wrapped(level_phrase(suite), width, 2, 4)
     yield from _gates(suite, width)
+
+
+def contest_report(contest: Contest) -> Iterator[Line]:
+    sides = contest.members[0].results
+    rows = [[adversary_of(each), *(contest_cell(each, role) for role in sides)] for each in contest.members]
+    yield from _aligned([["adversary", *map(contest.members[0].label, sides)], *rows], "<")
+    yield Line(f"  {printable(strongest_phrase(contest))}", "bold")
 
 
 def _notices(evaluation: Gated, width: int) -> Iterator[Line]:
@@ -71,6 +88,7 @@ def _notices(evaluation: Gated, width: int) -> Iterator[Line]:
 
 def _result(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
     yield from _rates(evaluation, width)
+    yield from _calibration(evaluation)
     yield Line("")
     yield from _table(evaluation)
     yield from _failure_groups(evaluation.policy, width)
@@ -83,16 +101,30 @@ def _rates(evaluation: Gated, width: int) -> Iterator[Line]:
         if success is None:
             text = f"{label} ran {counted(len(side.rows), 'episode')}; with no rule, there is no success rate"
         else:
-            text = (
-                f"{label} succeeded in {success.count:,} of {success.n:,}: "
-                f"{percent(success.rate)}, likely {likely(success.low, success.high)}"
-            )
+            text = f"{label} succeeded in {success.count:,} of {success.n:,}: {percent(success.rate)}{success._range}"
         yield from _wrapped(text, width, 2, 4, "bold" if role == POLICY else None)
     if (comparison := evaluation.comparison) is not None:
         style = {BETTER: "green", WORSE: "red"}.get(comparison.verdict)
         yield from _wrapped(comparison_headline(comparison), width, 2, 4, style)
         if caveat := comparison_caveat(comparison):
             yield from _wrapped(caveat, width, 4, 4)
+    if stopped := early_stop_phrase(evaluation):
+        yield from _wrapped(stopped, width, 2, 2, "yellow")
+    for role in evaluation.results:
+        if phrases := safety_phrases(evaluation, role):
+            yield Line("")
+            yield from _wrapped(
+                f"{evaluation.label(role)} {phrases[0]}", width, 2, 4, "bold" if role == POLICY else None
+            )
+        for phrase in phrases[1:]:
+            yield from _wrapped(phrase, width, 4, 6)
+
+
+def _calibration(evaluation: EvaluationSummary) -> Iterator[Line]:
+    if (certificate := evaluation.certificates.get(POLICY)) and certificate.calibration:
+        yield Line("")
+        rows = [[bin_range(each), str(each.success)] for each in certificate.calibration]
+        yield from _aligned([["value at the start", "succeeded"], *rows], "<")
 
 
 def _failure_groups(result: Result, width: int) -> Iterator[Line]:
@@ -108,8 +140,7 @@ def _gates(evaluation: Gated, width: int) -> Iterator[Line]:
     if evaluation.gates:
         yield Line("")
     for gate in evaluation.gates:
-        # A gate that passed would only repeat the numbers above.
-        why = f": {gate.message}" if gate.status != PASSED and gate.message else ""
+        why = f": {gate_reason(gate)}" if gate_reason(gate) else ""
         style = {PASSED: "green", FAILED: "red"}.get(gate.status, "yellow")
         yield from _wrapped(f"{gate.status.upper()} {gate.name}{why}", width, 2, 4, style)
 
@@ -121,38 +152,23 @@ def _table(evaluation: EvaluationSummary) -> Iterator[Line]:
         return f"{rate.count:,}/{rate.n:,}" if (rate := side.checks.get(name)) else "-"
 
     rows = [["", *evaluation.results]] if evaluation.baseline else []
-    rows += [[printable(name), *(held(side, name) for side in sides)] for name in evaluation.check_names]
-    rows += [[printable(name), *(metric_range(side, name) for side in sides)] for name in shown_metrics(evaluation)]
+    rows += [[name, *(held(side, name) for side in sides)] for name in evaluation.check_names]
+    rows += [[name, *(metric_range(side, name) for side in sides)] for name in shown_metrics(evaluation)]
     if any(side.clipped for side in sides):
         rows += [["steps clipped", *(percent(side.clipped) for side in sides)]]
+    yield from _aligned(rows, ">")
+
+
+def _aligned(texts: Sequence[Sequence[str]], side: str) -> Iterator[Line]:
+    rows = [list(map(printable, row)) for row in texts]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for name, *cells in rows:
-        yield Line(f"  {name:<{widths[0]}}" + "".join(f"{c:>{w + 3}}" for c, w in zip(cells, widths[1:], strict=True)))
+        rest = "".join(f"   {cell:{side}{width}}" for cell, width in zip(cells, widths[1:], strict=True))
+        yield Line(f"  {name:<{widths[0]}}{rest}".rstrip())
 
 
 def _tested(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
-    plan, task = evaluation.plan, evaluation.setup.task
-    facts = {}
-    for role in (POLICY, BASELINE):
-        if role in plan.checkpoints:
-            checkpoint, loaded = plan.checkpoints[role], evaluation.setup.policies[role]
-            details = [loaded.format, *(f"with {name}" for name in loaded.files), f"on {loaded.device}"]
-            details += [f"sha256 {checkpoint.sha256[:12]}"] if checkpoint.sha256 else []
-            facts[role] = f"{checkpoint.label} ({', '.join(details)})"
-    limit = f", up to {counted(task.max_steps, 'step')}" if task.max_steps else ""
-    period = f" of {task.dt:.4g} s" if task.dt and limit else ""
-    facts["task"] = f"{task.source} on {task.engine}{limit}{period}"
-    first, last = (episode_seed(plan.seed, number) for number in (0, plan.episodes - 1))
-    facts["episodes"] = f"{plan.episodes:,}, seeds {first} to {last}, in batches of {plan.batch:,}"
-    facts["actions"] = plan.actions
-    facts["rules"] = ", ".join(plan.rules) or "none"
-    if plan.split:
-        facts["split"] = plan.split
-    if task.labels:
-        facts["labels"] = ", ".join(f"{name}: {text}" for name, text in task.labels.items())
-    if evaluation.costs:
-        facts["cost"] = "; baseline ".join(map(cost_phrase, evaluation.costs.values()))
-    for name, fact in facts.items():
+    for name, fact in tested_facts(evaluation).items():
         yield from _wrapped(f"{name:<10}{fact}", width, 2, 12)
 
 

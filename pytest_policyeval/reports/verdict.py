@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ..evaluation.gates import FAILED, PASSED, SKIPPED
+from ..evaluation.pool import FAILED, PASSED, SKIPPED
 from ..evaluation.summary import Gate, Gated, RunSummary
 from ..records.text import counted
 
@@ -31,3 +31,8 @@ def verdict_reason(run: RunSummary) -> str:
     if counts[PASSED]:
         return f"{counts[PASSED]:,} of {gates} passed{skipped}."
     return f"{'Every gate was skipped' if skipped else 'There is no gate'}, so the results could not fail this run."
+
+
+def gate_reason(gate: Gate) -> str:
+    """For a short report, in which the whole message of a gate that passed would only repeat the numbers."""
+    return gate.note if gate.status == PASSED else gate.message

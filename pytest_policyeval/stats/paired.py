@@ -11,14 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import betainc, betaln, xlog1py, xlogy
 
+from ..records.levels import LEVEL
+
 BETTER = "better"
 WORSE = "worse"
 NO_CLEAR_DIFFERENCE = "no clear difference"
-
-# One-sided, so intervals are 95%.
-LEVEL = 0.025
-# With fewer pairs, even a regression in every one is not significant: 0.5 ** 5 > LEVEL.
-FEWEST_PAIRS = 6
 
 
 @dataclass(frozen=True)
@@ -30,15 +27,21 @@ class PairedTest:
     p_value: float
 
 
-def paired_test(wins: int, losses: int, n: int) -> PairedTest:
+def paired_test(wins: int, losses: int, n: int, worse_level: float = LEVEL) -> PairedTest:
+    """The interval is 95% whatever the level, so it can lie below 0 where a stricter level does not say `worse`."""
     p_better, p_worse = p_at_most(0.0, wins, losses, n), p_at_most(0.0, losses, wins, n)
     return PairedTest(
-        verdict=BETTER if p_better <= LEVEL else WORSE if p_worse <= LEVEL else NO_CLEAR_DIFFERENCE,
+        verdict=BETTER if p_better <= LEVEL else WORSE if p_worse <= worse_level else NO_CLEAR_DIFFERENCE,
         difference=(wins - losses) / n,
         low=_lower_limit(wins, losses, n),
         high=-_lower_limit(losses, wins, n),
         p_value=min(1.0, 2 * min(p_better, p_worse)),
     )
+
+
+def within_tolerance(wins: int, losses: int, n: int, tolerance: float) -> bool:
+    """Whether D > -tolerance is shown."""
+    return p_at_most(-tolerance, wins, losses, n) <= LEVEL
 
 
 def p_at_most(x: float, wins: int, losses: int, n: int) -> float:

@@ -104,7 +104,7 @@ class TensorSimulation:
             for name, values in named_values(self._task._signals(step.observation, step.info), "signals").items():
                 if (shape := tuple(getattr(values, "shape", ())))[:1] != (self._width,):
                     raise PolicyEvalError(
-                        f"the signal {name!r} has shape {shape}, but needs a row for each episode: ({self._width}, ...)."
+                        f"the signal {name!r} has shape {shape}, but needs one for each row: ({self._width}, ...)."
                     )
                 self._keep(_SIGNAL, name, values)
 

@@ -126,7 +126,7 @@ class VectorEnv:
         values = values if torch.is_tensor(values) else np.asarray(values)
         if tuple(values.shape) not in ((self._width,), (self._width, 1)):
             raise PolicyEvalError(
-                f"the environment's {what} has shape {tuple(values.shape)}, but needs one for each of {self._width} rows."
+                f"the environment's {what} has shape {tuple(values.shape)}, but must have ({self._width},)."
             )
         return values.reshape(self._width)
 

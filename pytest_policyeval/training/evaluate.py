@@ -3,11 +3,12 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 
 from ..evaluation.gates import Evaluation
+from ..evaluation.pool import Pool, Supply
 from ..evaluation.results import Result
 from ..evaluation.runner import Job, Runner, available_cores
 from ..evaluation.summary import EvaluationSummary, RunSummary
@@ -53,7 +54,7 @@ def evaluate(
     compare: object = None,
     adversary: object = None,
     out: str | os.PathLike[str] | None = None,
-    record: int = 10,
+    record: int | Sequence[int] = 10,
     load: Load | None = None,
     device: str | None = None,
     engine: str = "cpu",
@@ -67,11 +68,11 @@ def evaluate(
     Training is not disturbed: a module's mode and buffers, and the global random generators, are left as they were.
     Under `torch.distributed` the ranks share the batches and all get the whole result, so all of them must call this;
     to call it on one rank, pass `distributed=False`. With `out`, the reports and up to `record`
-    recordings are written to that folder.
+    recordings are written to that folder; `record` may also list the episodes to record.
     What a report would open with, such as a changed task, is issued as a warning.
     """
     ranks = Ranks(distributed)
-    task, record = as_task(task), whole_number(record, "record", 0, MAX_RECORDED)
+    task, record = as_task(task), _recorded(record)
     named_rules = _named([rules] if callable(rules) else list(rules))
     folder = None if out is None or ranks.rank else ResultsFolder(Path(out).absolute())
 
@@ -113,7 +114,21 @@ def evaluate(
             summary = _write(summary, runners[0], folder, record)
     for notice in summary.notices:
         warnings.warn(notice.text, stacklevel=2)
-    return Evaluation(summary.name, [summary.plan], lambda plan, role: summary.results[role], verdicts=[])
+    return Evaluation(Pool(summary.name, [summary.plan], _Finished(summary.results)), verdicts=[])
+
+
+class _Finished(Supply):
+    def __init__(self, results: Mapping[str, Result]) -> None:
+        self._results = results
+
+    def result(self, plan: EvaluationPlan, role: str) -> Result:
+        return self._results[role]
+
+    def batch(self, plan: EvaluationPlan, number: int) -> Mapping[str, Sequence[Row]]:
+        return {role: each.rows[number * plan.batch :][: plan.batch] for role, each in self._results.items()}
+
+    def keep(self, plan: EvaluationPlan, episodes: int) -> None:
+        """All of them are kept."""
 
 
 def _merged(parts: list[_Part]) -> EvaluationSummary:
@@ -131,7 +146,9 @@ def _merged(parts: list[_Part]) -> EvaluationSummary:
     )
 
 
-def _write(summary: EvaluationSummary, runner: Runner, folder: ResultsFolder, record: int) -> EvaluationSummary:
+def _write(
+    summary: EvaluationSummary, runner: Runner, folder: ResultsFolder, record: int | Sequence[int]
+) -> EvaluationSummary:
     from ..recording.chores import do_chore
     from ..recording.desk import Desk
     from ..reports.files import write_reports
@@ -143,6 +160,13 @@ def _write(summary: EvaluationSummary, runner: Runner, folder: ResultsFolder, re
         completed = desk.completed(summary)
         write_reports(RunSummary([completed], passed=True), folder, desk.files, Path.cwd())
     return completed
+
+
+def _recorded(record: object) -> int | Sequence[int]:
+    if not isinstance(record, list | tuple | range):
+        return whole_number(record, "record", 0, MAX_RECORDED)
+    whole_number(len(record), "the number of episodes in record", 0, MAX_RECORDED)
+    return [whole_number(number, "an episode in record", 0, MAX_EPISODES) for number in dict.fromkeys(record)]
 
 
 def _named(functions: list[RuleFunction]) -> list[Rule]:

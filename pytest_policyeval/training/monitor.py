@@ -8,7 +8,7 @@ from ..evaluation.gates import Evaluation
 from ..records.errors import PolicyEvalError, choices
 from ..records.limits import whole_number
 
-_SUCCESS = "success_rate"
+_SUCCESS, _SAFE = "success_rate", "safe_rate"
 
 
 class Monitor:
@@ -29,7 +29,7 @@ class Monitor:
             )
         if mode not in ("min", "max"):
             raise PolicyEvalError(f"mode must be min or max, not {mode!r}.")
-        if mode == "min" and name == _SUCCESS:
+        if mode == "min" and name in (_SUCCESS, _SAFE):
             raise PolicyEvalError(f'mode="min" would keep the checkpoint with the lowest {name}. Pass mode="max".')
         if not 0 <= min_delta < math.inf:
             raise PolicyEvalError(f"min_delta must be 0 or more, not {min_delta!r}.")
@@ -67,8 +67,9 @@ def _flattened(values: Mapping[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, Evaluation):
-            success = {_SUCCESS: value.success.rate} if value._plans[0].rules else {}
-            value = success | {name: metric.mean for name, metric in value.metrics.items()}
+            rates = {_SUCCESS: value._pool.result.success, _SAFE: value._pool.result.safe}
+            means = {name: metric.mean for name, metric in value.metrics.items()}
+            value = {name: rate.rate for name, rate in rates.items() if rate} | means
         flat |= (
             {f"{key}/{name}": inner for name, inner in value.items()} if isinstance(value, Mapping) else {key: value}
         )

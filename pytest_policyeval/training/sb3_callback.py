@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ..evaluation.gates import Evaluation
 from ..policies.stamps import stamp
 from ..records.errors import PolicyEvalError, import_extra
-from ..records.limits import whole_number
+from ..records.limits import MAX_RECORDED, whole_number
 from ..tasks.opening import as_task
 from .evaluate import evaluate
 from .monitor import Monitor
@@ -21,8 +21,11 @@ except ModuleNotFoundError:
 
 
 class SB3Callback(BaseCallback):
-    """Every `every` environment steps, evaluates the model and logs `eval/success_rate`, `eval/ep_len_mean` and
-    `eval/mean_reward`.
+    """Every `every` environment steps, evaluates the model and logs `eval/success_rate`, `eval/ep_len_mean`,
+    `eval/mean_reward` and, for a task with margins, `eval/safe_rate`.
+
+    With `record_every` and `record_path`, an evaluation at that cadence also records its first `record` episodes, which
+    start alike each time, and writes them with its reports to `record_path/step-N`.
 
     With `best_path`, the checkpoint with the highest success rate is kept there, stamped, with its VecNormalize
     statistics beside it. With `patience`, training stops after that many evaluations without a better one. Other
@@ -34,19 +37,27 @@ class SB3Callback(BaseCallback):
         self,
         task: object,
         *,
-        rules: Any,
+        rules: Any = (),
         every: int = 10_000,
         best_path: str | os.PathLike[str] | None = None,
         patience: int | None = None,
         seed: int = 1,
+        record_every: int | None = None,
+        record_path: str | os.PathLike[str] | None = None,
+        record: int = 3,
         **options: Any,
     ) -> None:
         import_extra("stable_baselines3", "sb3")
         super().__init__()
         self._task = as_task(task)
         self._options = {"rules": [rules] if callable(rules) else list(rules), "seed": seed, **options}
-        if not self._options["rules"]:
-            raise PolicyEvalError("SB3Callback needs at least one rule, to tell success from failure.")
+        if not (self._options["rules"] or self._task._may_have_margins):
+            raise PolicyEvalError("SB3Callback needs a rule, or a task with margins, to tell success from failure.")
+        if (record_every is None) != (record_path is None):
+            raise PolicyEvalError("record_every and record_path go together: how often to record, and where to.")
+        self._record_every = None if record_every is None else whole_number(record_every, "record_every", 1, 10**15)
+        self._record_path = Path(record_path or "")
+        self._record = whole_number(record, "record", 0, MAX_RECORDED)
         self._every = whole_number(every, "every", 1, 10**15)
         self._best_path = None if best_path is None else Path(os.fspath(best_path).removesuffix(".zip") + ".zip")
         self.monitor = Monitor("eval/success_rate", mode="max", patience=patience)
@@ -54,14 +65,24 @@ class SB3Callback(BaseCallback):
         self.evaluation: Evaluation | None = None
 
     def _on_training_start(self) -> None:
-        self._periods = self.num_timesteps // self._every
+        self._last_step = self.num_timesteps
 
     def _on_step(self) -> bool:
-        if self.num_timesteps // self._every == self._periods:
+        now, before = self.num_timesteps, self._last_step
+        self._last_step = now
+        due, records = (bool(every and now // every > before // every) for every in (self._every, self._record_every))
+        if not (due or records):
             return True
-        self._periods = self.num_timesteps // self._every
-        evaluation = self.evaluation = evaluate(self.model, self._task, **self._options)
+        options: dict[str, Any] = self._options | {"record": self._record}
+        if records:
+            options |= {"out": self._record_path / f"step-{now}", "record": range(self._record)}
+        evaluation = evaluate(self.model, self._task, **options)
+        if not due:
+            return True
+        self.evaluation = evaluation
         self.logger.record("eval/success_rate", evaluation.success.rate)
+        if "safe" in evaluation.metrics:
+            self.logger.record("eval/safe_rate", evaluation.safe.rate)
         for key, name in (("ep_len_mean", "steps"), ("mean_reward", "total_reward")):
             if name in evaluation.metrics:
                 self.logger.record(f"eval/{key}", evaluation.metrics[name].mean)
