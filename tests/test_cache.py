@@ -2,7 +2,10 @@
 
 import signal
 
+import pytest
 from toys import RULE
+
+from pytest_policyeval import evaluate
 
 SIDES = ("--policy=toys:solves_85", "--compare=toys:solves_70", "--policy-batch=25", "--policy-cache=cache")
 
@@ -100,3 +103,9 @@ def test_fixtures_conftest_and_traces(project):
     assert plain() == (0, 1)
     project.write("conftest.py", CONFTEST, "os.umask(0o22)")
     assert plain() == (0, 1)
+
+
+def test_a_folder_that_cannot_be_written_is_reported(tmp_path):
+    (tmp_path / "cache").write_text("a file is in the way")
+    with pytest.warns(UserWarning, match="random is not cached, because .*cache cannot be written to"):
+        assert len(evaluate("random", "Pendulum-v1", episodes=2, cache="cache").episodes) == 2

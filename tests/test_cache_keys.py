@@ -131,15 +131,15 @@ class Bench:
         assert old in text
         (self.root / name).write_text(text.replace(old, new))
 
-    def forget(self):
+    def forget(self, keep=None):
         for name, module in list(sys.modules.items()):
-            if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(self.root)):
+            if name != keep and str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(self.root)):
                 del sys.modules[name]
         gymnasium.registry.pop("Bench-v0", None)
         importlib.invalidate_caches()
 
     def job(self, policy="new.txt", *, baseline=None, adversary=None, trust=False, fixtures=None, **changes):
-        self.forget()
+        self.forget(keep=getattr(policy, "__module__", None))
         caching = Caching(self.folder, self.root, fixtures=fixtures or {}, since=time.time())
         main = importlib.import_module("main")
         task, sides = as_task(main.task), {"policy": policy, "baseline": baseline, "adversary": adversary}
@@ -326,11 +326,18 @@ def test_a_file_read_only_to_build_the_task_misses_under_a_librarys_top_level_co
     exec(code, {"bench": bench})
 
 
-def test_a_file_that_compiled_code_opens_misses(bench):
-    bench.write("assets/other.xml", '<mujoco><option timestep="1"/></mujoco>')
+@pytest.mark.parametrize("edit", [("other.xml", "<include", "<option gravity='0 0 0'/><include"), ("in.xml", "1", "2")])
+def test_a_file_that_compiled_code_opens_misses(bench, edit):
+    bench.write("assets/other.xml", '<mujoco><include file="in.xml"/></mujoco>')
+    bench.write("assets/in.xml", '<mujoco><option timestep="1"/></mujoco>')
     bench.add("import mujoco\nASSETS = HERE / 'assets'")
-    bench.add(f"def limit(): return mujoco.MjModel.from_xml_path(str(ASSETS / 'other.xml')).opt.timestep\n{RECORDS}")
-    bench.misses_after(lambda: bench.edit("assets/other.xml", "1", "2"))
+    bench.add("""
+        def limit():
+            options = mujoco.MjModel.from_xml_path(str(ASSETS / "other.xml")).opt
+            return options.timestep + options.gravity[2]
+    """)
+    bench.add(RECORDS)
+    bench.misses_after(lambda: bench.edit(f"assets/{edit[0]}", *edit[1:]))
 
 
 def test_a_file_read_once_counts_for_every_later_shard_of_both_sides(bench):
@@ -394,6 +401,18 @@ def test_a_policy_in_a_module_misses_alone(bench):
     assert (ran.cached("policy"), ran.cached("baseline")) == ([False], [True])
 
 
+def test_a_modules_function_is_keyed_when_given_as_itself(bench):
+    bench.write("mine.py", "def policy(observation): return observation * 1")
+
+    def cached():
+        bench.forget()
+        return bench.run(importlib.import_module("mine").policy).cached()
+
+    assert (cached(), cached()) == ([False], [True])
+    bench.edit("mine.py", "* 1", "* 2")
+    assert cached() == [False]
+
+
 ENVIRONMENT = """
     import gymnasium, numpy as np, toys
 
@@ -427,6 +446,19 @@ def test_a_registered_environment_misses(bench, edit):
         def rule(episode): pass
     """)
     bench.misses_after(lambda: bench.edit(*edit), "noop")
+
+
+def test_a_registration_that_a_factory_uses_misses(bench):
+    bench.write("pay", "1")
+    bench.write("envs.py", ENVIRONMENT)
+    bench.add("""
+        import gymnasium
+        from pytest_policyeval import GymTask
+        gymnasium.register("Bench-v0", "envs:Env", kwargs={"pay": int(Path("pay").read_text())})
+        task = GymTask(lambda: gymnasium.make("Bench-v0"))
+        def rule(episode): pass
+    """)
+    bench.misses_after(lambda: bench.write("pay", "2"), "noop")
 
 
 def test_a_tensor_tasks_factory_misses(bench):

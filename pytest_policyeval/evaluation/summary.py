@@ -14,7 +14,7 @@ from ..records.plan import BASELINE, POLICY, EvaluationPlan, worse_level
 from ..records.prices import Prices
 from ..records.recordings import Clip, Controlled, NotRecorded, Recording
 from ..records.setup import Notice, Setup
-from ..records.survey import Survey
+from ..records.survey import NOT_CACHED, Survey
 from ..records.text import counted, episode_list, one_sided
 from ..stats.paired import NO_CLEAR_DIFFERENCE
 from .certificate import Certificate, grade
@@ -151,6 +151,7 @@ class EvaluationSummary(_Sides):
                     *self._about_episodes(),
                     *self._about_pairs(),
                     *self._about_level(),
+                    *self._about_cache(),
                     *self._about_prices(),
                     *self._about_recordings(),
                 ]
@@ -174,6 +175,10 @@ class EvaluationSummary(_Sides):
                     f"{counted(result.distinct_episodes, 'distinct episode')}. If the task ignores its seed, the "
                     "ranges below are too narrow: draw each start from sim.rng, or give GymTask a reset function.",
                 )
+
+    def _about_cache(self) -> Iterator[Notice]:
+        for surveys in self.surveys.values():
+            yield from (Notice(NOT_CACHED, survey.not_cached) for survey in surveys if survey.not_cached)
 
     def _about_prices(self) -> Iterator[Notice]:
         for role, surveys in self.surveys.items() if self.prices else ():

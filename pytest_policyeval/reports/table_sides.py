@@ -144,8 +144,8 @@ def _sides(folder: Path, report: Any) -> Iterator[Side]:
                     )
                     for name, mean in _get(result, "metrics", dict).items()
                 },
-                dollars=_amount(cost, "dollars"),
-                wall_s=_amount(cost, "wall_s"),
+                dollars=_for_all(cost, "dollars", result),
+                wall_s=_for_all(cost, "wall_s", result),
             )
 
 
@@ -153,6 +153,14 @@ def _task(evaluation: Any) -> str:
     """Against another adversary, the same starts are other episodes."""
     adversary = _get(_get(evaluation, "tested", dict), "adversary", dict, None)
     return str(_get(evaluation, "task", str)) + (f" vs {_get(adversary, 'reference', str)}" if adversary else "")
+
+
+def _for_all(cost: Any, key: str, result: Any) -> float | None:
+    """What every episode would have cost, going by those that did not come from the cache."""
+    amount, cached, episodes = _amount(cost, key), _amount(cost, "cached_episodes"), _get(result, "episodes", int)
+    if amount is None or not cached:
+        return amount
+    return amount * episodes / (episodes - cached) if cached < episodes else None
 
 
 def _amount(cost: Any, key: str) -> float | None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 
+from ..evaluation.cache.keys import Caching
 from ..evaluation.gates import Evaluation
 from ..evaluation.pool import Pool, Supply
 from ..evaluation.results import Result
@@ -55,6 +56,7 @@ def evaluate(
     adversary: object = None,
     out: str | os.PathLike[str] | None = None,
     record: int | Sequence[int] = 10,
+    cache: str | os.PathLike[str] | None = None,
     load: Load | None = None,
     device: str | None = None,
     engine: str = "cpu",
@@ -69,6 +71,7 @@ def evaluate(
     Under `torch.distributed` the ranks share the batches and all get the whole result, so all of them must call this;
     to call it on one rank, pass `distributed=False`. With `out`, the reports and up to `record`
     recordings are written to that folder; `record` may also list the episodes to record.
+    With `cache`, finished batches are kept in that folder and reused.
     What a report would open with, such as a changed task, is issued as a warning.
     """
     ranks = Ranks(distributed)
@@ -95,7 +98,9 @@ def evaluate(
         )
         count = max(1, available_cores() // ranks.on_this_machine) if threads is None else threads
         settings = LoadSettings(device=device, trust=trust, sampled=actions == "sampled")
-        return Job(plan, task, sources, named_rules, settings, whole_number(count, "threads", 1, MAX_THREADS), load)
+        caching = None if cache is None else Caching(Path(cache).expanduser().absolute())
+        count = whole_number(count, "threads", 1, MAX_THREADS)
+        return Job(plan, task, sources, named_rules, settings, count, load, cache=caching)
 
     def simulate() -> _Part:
         job = prepare()

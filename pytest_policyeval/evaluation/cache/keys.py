@@ -5,7 +5,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from types import FunctionType
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...policies.driver import Driver
 from ...policies.sources import BUILT_IN, Source, import_attribute
@@ -15,7 +16,7 @@ from ...tasks.simulation import Simulation
 from .files import Files, NotCached, Signature, Unhashable, digest, process_start
 from .machine import accelerator, machine
 from .modules import files_of_name
-from .values import Hasher
+from .values import Hasher, has_name
 from .watch import Watch
 
 if TYPE_CHECKING:
@@ -65,12 +66,13 @@ def fixtures_part(caching: Caching, files: Files) -> Part:
 
 def task_part(job: "Job", caching: Caching, simulation: Simulation, files: Files) -> Part:
     """What both sides share. The evaluation's name and its number of episodes change no episode."""
-    hasher, plan, task = Hasher(files), job.plan, job.task
+    plan, task = job.plan, job.task
+    model = getattr(task, "model", None)
+    hasher = Hasher(files, compiled=os.path.abspath(model) if isinstance(model, str | os.PathLike) else None)
     hasher.add("the task", task)
     hasher.add("the task", simulation.parts.code)
     # The environment as it was built, whoever chose its settings.
     hasher.add("the task", dict(simulation.parts.parameters) if isinstance(task, GymTask) else None, strict=False)
-    hasher.add("the environment's registration", _registrations(task))
     functions = [rule.function for rule in job.rules] if caching.rules is None else caching.rules
     for rule, function in zip(job.rules, functions, strict=True):
         hasher.add(f"the rule {rule.name}", (rule.name, function))
@@ -82,19 +84,13 @@ def task_part(job: "Job", caching: Caching, simulation: Simulation, files: Files
     return _part(hasher, settings, built, files.name(os.getcwd()), machine(files))
 
 
-def _registrations(task: object) -> list[Any]:
-    """Every version, because an id may leave its version out."""
-    if not (isinstance(task, GymTask) and isinstance(task._env, str)):
-        return []
-    registration = sys.modules["gymnasium.envs.registration"]
-    name = registration.parse_env_id(task._env.rpartition(":")[2])[1]
-    return [spec for _, spec in sorted(registration.registry.items()) if spec.name == name]
-
-
 def refuse_unkeyable(source: Source) -> None:
     if source.path is None and source.policy is None and source.plan.reference not in BUILT_IN:
         raise NotCached("it is a server, which may answer differently next time", lasting=True)
-    if not isinstance(source.checkpoint.reference, str | os.PathLike):
+    given = source.checkpoint.reference
+    # A module's own function or class is what module:attribute would name.
+    named = isinstance(given, FunctionType | type) and has_name(sys.modules.get(given.__module__), given)
+    if not (named or isinstance(given, str | os.PathLike)):
         raise NotCached("it is a live object. Save it to a file, or name it as module:attribute", lasting=True)
 
 

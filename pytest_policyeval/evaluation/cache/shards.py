@@ -39,7 +39,7 @@ class ShardCache:
         self._late_modules: set[str] = set()
 
     def building(self) -> AbstractContextManager[None]:
-        return self._running.watching()
+        return self._watching()
 
     def loading(self, role: str) -> AbstractContextManager[None]:
         return self._loading[role].watching()

@@ -26,7 +26,7 @@ import numpy as np
 import torch
 
 from ...policies.checkpoint_file import CheckpointFile
-from ...tasks.mujoco_health import model_sha256
+from ...tasks.mujoco_health import model_sha256, no_log_file
 from .files import Files, Signature, Unhashable, digest, is_project_file, signature
 from .modules import Modules, file_of, files_of_name, imported_modules
 from .watch import PER_WORKER
@@ -34,6 +34,7 @@ from .watch import PER_WORKER
 _MOST_VALUES = 2_000_000
 _LONGEST_PATH = 1024
 _ENTRY_POINT = re.compile(r"([^\W\d][\w.]*)[:.](\w+)[\w./-]*")
+_VERSION = re.compile(r"-v\d*$")
 _IMPORTS_BY_NAME = {"import_module", "__import__", "spec_from_file_location", "run_path", "run_module"}
 _READS_BY_NAME = {"globals", "eval", "exec"}
 # Python's and pytest's bookkeeping. A marker holds the policies, which are no part of the other side's key.
@@ -47,8 +48,10 @@ _MEMOIZED: type = type(lru_cache(print))
 
 
 class Hasher:
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, *, compiled: str | None = None) -> None:
+        """`compiled` is a model's file that the caller keys by what it compiles to."""
         self._files = files
+        self._compiled = compiled
         self._modules = Modules(files)
         self._hash = hashlib.sha256()
         # Holding each value keeps its id from being used again.
@@ -77,6 +80,7 @@ class Hasher:
     def finish(self) -> str:
         if self._imports_by_name:
             self.add("a module", [module for _, module in sorted(imported_modules().items())], strict=False)
+        self.add("an environment's registration", _registrations(self._texts))
         # Compiled code opens files unseen, so whatever the code and the values name counts too.
         folders = self._folders | {text for text in self._texts if os.path.isabs(text) and os.path.isdir(text)}
         names = {text for text in self._texts if "." in text or os.sep in text}
@@ -85,6 +89,7 @@ class Hasher:
         self.signatures = {path: signature(path) for path in paths if os.path.isfile(path) and is_project_file(path)}
         for path in self._modules.hashes:
             self.signatures.pop(path, None)
+        models = [path for path in self.signatures if path.endswith((".xml", ".urdf")) and path != self._compiled]
         # What a module did with a variable as it was imported may not show in any value.
         words = self._modules.words
         prefixes = tuple(word for word in words if word.endswith("_") and word.strip("_"))
@@ -93,6 +98,7 @@ class Hasher:
             self._hash.hexdigest(),
             {self._files.name(path): sha256 for path, sha256 in self._modules.hashes.items()},
             {self._files.name(path): self._files.content(path) for path in self.signatures},
+            {self._files.name(path): _compiled_sha256(path) for path in models},
             {name: os.environ[name] for name in variables if not PER_WORKER.match(name)},
         )
 
@@ -202,7 +208,7 @@ class Hasher:
         module = sys.modules.get(cls.__module__)
         if file := file_of(module):
             self._modules.add(file)
-        elif _is_installed(module) and (_has_name(module, cls) or not _is_written_in_python(cls)):
+        elif _is_installed(module) and (has_name(module, cls) or not _is_written_in_python(cls)):
             return
         self._each("bases", (type(cls), *cls.__bases__))
         self._each("members", [(name, value) for name, value in vars(cls).items() if name not in _BOOKKEEPING])
@@ -219,7 +225,7 @@ class Hasher:
                 self._folders.add(os.path.dirname(os.path.abspath(file)))
             self._walk(code)
             self._globals(function)
-        elif _has_name(sys.modules.get(function.__module__), function):
+        elif has_name(sys.modules.get(function.__module__), function):
             return
         else:
             # A library's decorator or factory: what matters is what it was given.
@@ -299,6 +305,20 @@ def _parts(value: Any) -> tuple[Any, ...] | None:
     return None
 
 
+def _registrations(texts: set[str]) -> list[Any]:
+    """Of the Gymnasium ids among the texts. Every version, because an id may leave its version out."""
+    registry = getattr(sys.modules.get("gymnasium"), "registry", {})
+    names = {_VERSION.sub("", text.rpartition(":")[2].rpartition("/")[2]) for text in texts}
+    return [spec for _, spec in sorted(registry.items()) if spec.name in names]
+
+
+def _compiled_sha256(path: str) -> str | None:
+    """It covers the includes and the meshes. None for a file that is no model."""
+    with suppress(ValueError, mujoco.FatalError), no_log_file():
+        return model_sha256(mujoco.MjModel.from_xml_path(path))
+    return None
+
+
 def _order(member: object) -> str:
     """A set's own order changes from one process to the next."""
     return repr(sorted(map(_order, member))) if isinstance(member, frozenset) else repr(member)
@@ -319,7 +339,7 @@ def _is_written_in_python(cls: type) -> bool:
     return any(isinstance(member, types.FunctionType) for member in vars(cls).values())
 
 
-def _has_name(module: object, thing: Any) -> bool:
+def has_name(module: object, thing: Any) -> bool:
     """Whether its module and name say which it is."""
     for part in thing.__qualname__.split("."):
         module = getattr(module, part, None)
