@@ -26,8 +26,12 @@ if TYPE_CHECKING:
     from ..reports.folder import ResultsFolder
     from .conclusion import Conclusion
     from .progress import ProgressBar
+    from .remotes import Reference
 
-CHANNEL = "policyeval_channel"
+# In a worker's input: its line to the ledger, and for one on another machine, the controller's rootdir.
+CHANNEL, ROOT = "policyeval_channel", "policyeval_root"
+# The plugin that makes a pytest run a Ray worker.
+GUEST = "policyeval-guest"
 NO_POLICY = "no policy to evaluate: run with --policy=PATH, or give the marker a policy"
 # Attributes that items put on their reports.
 GATE, MISSED, REPLAY = "policyeval_gate", "policyeval_missed", "policyeval_replay"
@@ -41,6 +45,8 @@ class Controller:
         self._verdict_file = os.environ.pop(VERDICT_FILE, None)
         self.asked = asks_for_evaluation(config.option) or self._verdict_file is not None
         self._channels: list[Any] = []
+        # By xdist's id: what to call each worker on another machine.
+        self._remote: dict[str, str] = {}
         self._started = False
         self._told_workers = False
         self._skipped_for_no_policy = False
@@ -69,9 +75,21 @@ class Controller:
 
         return ResultsFolder(read_settings(self._config, ("out",)).out)
 
+    @cached_property
+    def _reference(self) -> Reference:
+        from .remotes import Reference
+
+        return Reference()
+
+    @property
+    def error(self) -> str | None:
+        return self._ledger.error
+
     @property
     def involved(self) -> bool:
         """Whether this run is one of ours. Nothing about any other is changed."""
+        if self._config.pluginmanager.has_plugin(GUEST):
+            return False
         if self.asked or self._reports:
             return True
         ledger = vars(self).get("_ledger")
@@ -99,6 +117,16 @@ class Controller:
         elif self._bar is not None:
             self._bar.draw(*self._ledger.progress())
 
+    def handle_remote(self, worker: str, name: str, message: Any, reply: Reply) -> None:
+        """A message from another machine, which `name` tells the user."""
+        try:
+            message = self._reference.checked(name, message, self._ledger.plan)
+        except PolicyEvalError as error:
+            self._fail(str(error))
+        else:
+            if message is not None:
+                self.handle(worker, message, reply)
+
     def _fail(self, reason: str) -> None:
         self._ledger.fail(reason)
         self._tell_workers()
@@ -112,18 +140,53 @@ class Controller:
                 _send(channel, Fail(str(self._ledger.error)))
 
     @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self, specs: Any) -> None:
+        if self.involved and any(spec.chdir for spec in specs):
+            from .remotes import refuse_path_arguments
+
+            try:
+                refuse_path_arguments(self._config)
+            except PolicyEvalError as error:
+                self._fail(str(error))
+                pytest.exit("policyeval stopped the run", UNTRUSTWORTHY)
+
+    @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         """Every worker gets a channel: only the workers can tell whether there is a marker."""
         channel = node.workerinput[CHANNEL] = node.gateway.newchannel()
         self._channels.append(channel)
+        # xdist gives every worker but a plain local one a folder.
+        if (spec := node.gateway.spec).chdir or spec.via:
+            from .remotes import enter_copy
+
+            node.workerinput[ROOT] = str(self._config.rootpath)
+            host = spec.ssh.split()[-1] if spec.ssh else spec.socket or spec.via or spec.chdir
+            self._remote[node.gateway.id] = f"worker {node.gateway.id} ({host})"
+            _ = self._reference
+            if self.involved and spec.chdir:
+                enter_copy(self._config, node.gateway)
         # The ledger is made here, and not by the first of several threads to need it.
         channel.setcallback(partial(self._receive, self._ledger, node.gateway.id, channel), endmarker=None)
 
     def _receive(self, ledger: Ledger, worker: str, channel: Any, packed: bytes | None) -> None:
         if packed is None:
             ledger.leave(worker)
-        else:
+        elif worker not in self._remote:
             self.handle(worker, pickle.loads(packed), partial(_send, channel))
+        else:
+            self._receive_remote(worker, packed, partial(_send, channel))
+
+    def _receive_remote(self, worker: str, packed: bytes, reply: Reply) -> None:
+        from ..records.messages import Fail
+
+        name = self._remote[worker]
+        try:
+            message = pickle.loads(packed)
+        except Exception as error:
+            message = Fail(f"its message could not be read ({error!r}). Install the same versions there.")
+        if isinstance(message, Fail):
+            message = Fail(f"on {name}: {message.reason}")
+        self.handle_remote(worker, name, message, reply)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
@@ -156,7 +219,9 @@ class Controller:
         interrupt_on_sigterm(self._config)
         try:
             self._folder.prepare()
-            check_files(read_settings(self._config))
+            check_files(settings := read_settings(self._config))
+            if settings.get("ray"):
+                _check_ray(self._config, settings.get("ray"))
             if self._pytest_junit == self._folder.path.resolve() / "junit.xml":
                 raise PolicyEvalError("--junitxml names the results folder's own junit.xml. Choose another path.")
         except PolicyEvalError as error:
@@ -267,6 +332,17 @@ class Controller:
                 verdict = {"code": int(code), "results": str(self._folder.path) if reports_here else None}
                 Path(self._verdict_file).write_text(json.dumps(verdict))
         return code
+
+
+def _check_ray(config: pytest.Config, address: str) -> None:
+    from ..evaluation.ray_pool import check_address
+
+    if config.getoption("numprocesses", None) or config.getoption("tx", None):
+        raise PolicyEvalError(
+            "--policy-ray and xdist's workers are two ways to spread the same batches. Leave one out; -n0 undoes an "
+            "-n in addopts."
+        )
+    check_address(address)
 
 
 def _send(channel: Any, answer: Answer) -> None:

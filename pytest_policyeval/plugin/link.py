@@ -3,12 +3,12 @@
 import pickle
 import queue
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import pytest
 
 from ..records.messages import Answer, Fail, Message
-from .controller import CHANNEL, Controller
+from .controller import CHANNEL, GUEST, ROOT, Controller
 
 
 class Link:
@@ -31,12 +31,32 @@ class Link:
         self._answers.put(answer)
 
 
+def local_link(controller: Controller, worker: str) -> Link:
+    link = Link(lambda message: controller.handle(worker, message, link.receive))
+    return link
+
+
 def connect(config: pytest.Config, controller: Controller | None) -> Link:
+    guest: Any = config.pluginmanager.get_plugin(GUEST)
+    if guest is not None:
+        return cast(Link, guest.link)
     if controller is not None:
-        local = Link(lambda message: controller.handle("main", message, local.receive))
-        return local
-    channel: Any = config.workerinput[CHANNEL]  # type: ignore[attr-defined]
-    remote = Link(lambda message: None if remote.stopped else channel.send(pickle.dumps(message)))
+        return local_link(controller, "main")
+    given: Any = config.workerinput  # type: ignore[attr-defined]
+    channel = given[CHANNEL]
+
+    def send(message: Message) -> None:
+        for each in [message] if afar is None else afar.translated(message):
+            if not remote.stopped:
+                channel.send(pickle.dumps(each))
+
+    afar = None
+    if ROOT in given:
+        from .afar import Afar
+
+        afar = Afar(config.rootpath, given[ROOT], given["testrunuid"])
+        config.pluginmanager.register(afar)
+    remote = Link(send)
     channel.setcallback(
         lambda packed: remote.receive(pickle.loads(packed)),
         endmarker=pickle.dumps(Fail("the pytest process that started this worker is gone.")),

@@ -13,15 +13,18 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import chdir, contextmanager, suppress
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..records.errors import PolicyEvalError, blaming, choices
+from ..records.plan import RunPlan
 from ..records.text import printable
 from ..reports.eval_tool import ToolResult, parse_result
 from ..reports.leaderboard import DIRECTIONS, SUCCESS_RATE, Score, append_entries, entry_of
+from .remotes import moved
 
 if TYPE_CHECKING:
     from ..evaluation.summary import RunSummary
@@ -39,6 +42,8 @@ class _Described(NamedTuple):
     pickled: bytes
     # sys.path as collection left it. The controller's lacks the folders of the test files.
     search_path: tuple[str, ...]
+    # From a remote worker: the project's folder there, and on the controller.
+    move: tuple[str, str] | None = None
 
 
 def describe_tools(tools: object, test_file: Path) -> tuple[bytes, ...]:
@@ -57,6 +62,17 @@ def describe_tools(tools: object, test_file: Path) -> tuple[bytes, ...]:
     if shared := _repeated(described.values()):
         raise PolicyEvalError(f"two tools name their metric {shared[0]!r}. Give each its own primary_metric.")
     return tuple(pickle.dumps(each) for each in described)
+
+
+def with_tools_moved(plan: RunPlan, old: str, new: str) -> RunPlan:
+    """A remote worker's plan, with tools that the controller builds from its own copy of the project."""
+
+    def move(packed: bytes) -> bytes:
+        tool: _Described = pickle.loads(packed)
+        own = (entry for entry in tool.search_path if Path(entry).is_relative_to(old))
+        return pickle.dumps(tool._replace(search_path=moved(tuple(own), old, new), move=(old, new)))
+
+    return replace(plan, evaluations=tuple(replace(e, tools=tuple(map(move, e.tools))) for e in plan.evaluations))
 
 
 def score_run(run: RunSummary, results: Path, leaderboard: Path | None) -> list[Line]:
@@ -173,9 +189,19 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    def __init__(self, described: _Described) -> None:
+        super().__init__(io.BytesIO(described.pickled))
+        self._move = described.move
+
     def persistent_load(self, reference: tuple[str, str, str]) -> object:
         name, file, qualname = reference
-        if (found := _member(_module(name, file), qualname)) is None:
+        if self._move is None:
+            module = _module(name, file)
+        elif Path(file).is_relative_to(self._move[0]) and "site-packages" not in file:
+            module = _module(name, file := moved(file, *self._move))
+        else:
+            module = importlib.import_module(name)
+        if (found := _member(module, qualname)) is None:
             raise PolicyEvalError(f"{file} no longer defines {qualname}.")
         return found
 
@@ -247,7 +273,7 @@ def _run_tool(described: _Described, results: Path) -> tuple[str, str | None, st
     try:
         with _as_collected(described.search_path):
             with blaming("it could not be built"):
-                tool = _Unpickler(io.BytesIO(described.pickled)).load()
+                tool = _Unpickler(described).load()
                 tool = tool() if isinstance(tool, type) else tool
                 name, better = _metric(tool, name)
             with blaming("run_evaluation raised"):

@@ -11,10 +11,11 @@ import pytest
 
 from ..evaluation.ledger import pack_rows, unpack_rows
 from ..records.errors import PolicyEvalError, explain
-from ..records.messages import Deliver, Describe, Fail, Need, NeedChore, Progress, Rows, Run
+from ..records.messages import Answer, Deliver, Describe, Fail, Need, NeedChore, Progress, Rows, Run
 from ..records.plan import POLICY, Shard
-from ..records.recordings import Control, Retake
+from ..records.recordings import Chore, Control, Retake
 from ..records.rows import Row
+from .controller import GUEST
 from .fixtures import SteadyFixtures
 from .link import Link
 from .options import Settings
@@ -24,7 +25,10 @@ from .watchdog import Watchdog
 if TYPE_CHECKING:
     from ..evaluation.runner import Runner
     from ..rollout.episode import Episode
+    from .ray_slots import RaySlots
 
+# The plugin that owns the worker.
+ITEMS = "policyeval-items"
 _PROGRESS_SECONDS = 0.1
 
 
@@ -43,6 +47,8 @@ class Worker:
         self._rows: dict[Shard, list[Row]] = {}
         # One at a time: each holds a batch of simulations and two policies.
         self._open: tuple[Planned, dict[str, Any], Runner] | None = None
+        self._uses_ray = bool(settings.get("ray")) and not config.pluginmanager.has_plugin(GUEST)
+        self._ray: RaySlots | None = None
 
     def rows(self, request: pytest.FixtureRequest, planned: Planned, shards: Sequence[Shard], role: str) -> list[Row]:
         """One side's rows of these shards."""
@@ -62,39 +68,65 @@ class Worker:
 
     def do_chores(self, request: pytest.FixtureRequest, planned: Planned) -> None:
         """Record episodes until none is left to record."""
+        self._fixtures.values(request, planned.target.scope)
+        while isinstance(chore := self._ask(NeedChore(planned.plan.name, take=True)), Retake | Control):
+            self.do_chore(request, planned, chore)
+
+    def do_chore(self, request: pytest.FixtureRequest, planned: Planned, chore: Chore) -> None:
         from ..recording.chores import do_chore
 
-        name, fixtures = planned.plan.name, self._fixtures.values(request, planned.target.scope)
-        while isinstance(chore := self._link.call(NeedChore(name, take=True)), Retake | Control):
-            with self._guarded(f"loading {name} and its checkpoints"):
-                runner = self._runner(planned, fixtures)
-            timed = partial(self._watchdog.watching, f"a replay of {name} for its recordings")
-            for finding in do_chore(runner, chore, self._heartbeat(Shard(name, POLICY, -1)), timed):
-                self._link.send(finding)
+        name, runner = planned.plan.name, self.runner(request, planned)
+        timed = partial(self._watchdog.watching, f"a replay of {name} for its recordings")
+        for finding in do_chore(runner, chore, self._heartbeat(Shard(name, POLICY, -1)), timed):
+            self._link.send(finding)
+
+    def simulate(self, request: pytest.FixtureRequest, planned: Planned, shard: Shard) -> None:
+        runner, numbers = self.runner(request, planned), planned.plan.numbers(shard)
+        with self._guarded(f"the batch of episodes {numbers[0]} to {numbers[-1]} of {planned.plan.name}"):
+            traced = partial(self._send_traces, shard, runner) if self._settings.get("traces") else None
+            rows, survey = runner.run(shard, self._heartbeat(shard), traced)
+            self._link.send(Deliver(shard, pack_rows(rows), survey))
+
+    def runner(self, request: pytest.FixtureRequest, planned: Planned) -> "Runner":
+        fixtures = self._fixtures.values(request, planned.target.scope)
+        with self._guarded(f"loading {planned.plan.name} and its checkpoints"):
+            return self._runner(planned, fixtures)
 
     def close(self) -> None:
+        try:
+            if self._ray is not None:
+                self._ray.close()
+        except KeyboardInterrupt:
+            raise PolicyEvalError("the run was cancelled at its end.") from None
+        finally:
+            self._close_runner()
+
+    def _close_runner(self) -> None:
         if self._open is not None:
             (_, _, runner), self._open = self._open, None
             runner.close()
 
     def _pull(self, request: pytest.FixtureRequest, planned: Planned, shards: tuple[Shard, ...]) -> None:
-        fixtures = self._fixtures.values(request, planned.target.scope)
-        name = planned.plan.name
-        while True:
-            with self._guarded(None):
-                answer = self._link.call(Need(name, shards))
-            if isinstance(answer, Rows):
-                self._rows |= {shard: unpack_rows(packed) for shard, packed in answer.shards.items()}
-                return
-            if not isinstance(answer, Run):
-                raise RunStopped(self._link.stopped)
-            shard, numbers = answer.shard, planned.plan.numbers(answer.shard)
-            with self._guarded(f"loading {name} and its checkpoints"):
-                runner = self._runner(planned, fixtures)
-            with self._guarded(f"the batch of episodes {numbers[0]} to {numbers[-1]} of {name}"):
-                traced = partial(self._send_traces, shard, runner) if self._settings.get("traces") else None
-                rows, survey = runner.run(shard, self._heartbeat(shard), traced)
-                self._link.send(Deliver(shard, pack_rows(rows), survey))
+        # A fixture that skips or breaks must do so before a shard is claimed.
+        self._fixtures.values(request, planned.target.scope)
+        while isinstance(answer := self._ask(Need(planned.plan.name, shards)), Run):
+            self.simulate(request, planned, answer.shard)
+        if not isinstance(answer, Rows):
+            raise RunStopped(answer.reason if isinstance(answer, Fail) else self._link.stopped)
+        self._rows |= {shard: unpack_rows(packed) for shard, packed in answer.shards.items()}
+
+    def _ask(self, request: Need | NeedChore) -> Answer:
+        """With Ray, the work that the ledger hands out in return is done there, and never comes back here."""
+        with self._guarded(None):
+            plugins: Any = self._config.pluginmanager
+            controller = plugins.get_plugin("policyeval-controller") if self._uses_ray else None
+            if controller is None or controller.error is not None:
+                return self._link.call(request)
+            if self._ray is None:
+                from .ray_slots import RaySlots
+
+                self._ray = RaySlots(self._config, self._settings, controller, plugins.get_plugin(ITEMS)._collection)
+            return self._ray.ask(request)
 
     def _send_traces(self, shard: Shard, runner: "Runner", episodes: "list[Episode]", rows: list[Row]) -> None:
         from ..recording.traces import traces_of
@@ -141,7 +173,7 @@ class Worker:
             # Tests in another order may have torn a module's fixtures down and made new ones.
             if opened is planned and all(values[name] is value for name, value in fixtures.items()):
                 return runner
-            self.close()
+            self._close_runner()
         runner = Runner(job_for(self._config, self._settings, planned, fixtures))
         self._open = (planned, fixtures, runner)
         self._link.send(Describe(planned.plan.name, runner.setup))

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -18,6 +18,11 @@ from .checkpoint import Checkpoint, parse_checkpoint, typed_options
 from .run_folders import pick_from_run
 
 BUILT_IN = ("noop", "random")
+# What workers agree on begins with one of these, or with best: or latest:, and goes on with a path.
+HASH = "sha256:"
+# Set on a Ray worker, to two lines: the folder that holds its copy of the sender's paths, and the sender's home.
+SHIPPED = "POLICYEVAL_SHIPPED"
+_STAMP, _ABSENT = ".stamp.json", "none"
 _IMPORT = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
 
 
@@ -42,6 +47,8 @@ def locate(value: object, base: Path, task: str, agree: Callable[[str, str], str
     if isinstance(value, str):
         value = parse_checkpoint(value.replace("{task}", task), base)
     checkpoint = value if isinstance(value, Checkpoint) else Checkpoint(value)
+    if SHIPPED in os.environ and checkpoint.normalize not in ("auto", "none"):
+        checkpoint = replace(checkpoint, normalize=_on_disk(os.fspath(checkpoint.normalize), base))
 
     def source(reference: str, sha256: str | None = None, **found: Any) -> Source:
         return Source(checkpoint, CheckpointPlan(reference, checkpoint.weights, sha256), base, **found)
@@ -53,9 +60,10 @@ def locate(value: object, base: Path, task: str, agree: Callable[[str, str], str
     if reference in BUILT_IN or reference.startswith(("ws://", "wss://")):
         return source(reference)
     run, _, which = reference.rpartition(":")
-    if not os.path.exists(path := base / os.path.expanduser(reference)):
-        if which in ("best", "latest") and run and os.path.isdir(folder := base / os.path.expanduser(run)):
-            chosen = agree(reference + str(base), pick_from_run(folder, which).relative_to(folder).as_posix())
+    if not os.path.exists(path := _on_disk(reference, base)):
+        if which in ("best", "latest") and run and os.path.isdir(folder := _on_disk(run, base)):
+            # The sender has chosen already, and choosing may read every checkpoint of the run.
+            chosen = agree(f"{which}:{folder}", "" if SHIPPED in os.environ else _pick(folder, which))
             reference, path = os.path.join(run, chosen), folder / chosen
         elif _IMPORT.fullmatch(reference) and (which not in ("best", "latest") or _importable(run, base)):
             policy = import_attribute(reference, base)
@@ -68,7 +76,42 @@ def locate(value: object, base: Path, task: str, agree: Callable[[str, str], str
                 "RUN:best, RUN:latest, module:attribute, ws://host:port, noop or random."
             )
     with blaming(f"the checkpoint {reference} could not be read"):
-        return source(reference, path_sha256(path), path=path)
+        hashes = {path: path_sha256(path), Path(f"{path}{_STAMP}"): _stamp_sha256(path)}
+    for file, mine in hashes.items():
+        if (first := agree(f"{HASH}{file}", mine)) != mine:
+            raise PolicyEvalError(
+                f"workers disagree on {file}: its SHA-256 is {mine[:12]} here, and {first[:12]} elsewhere. Give every "
+                "machine the same file, and evaluate a copy that the trainer does not overwrite."
+            )
+    return source(reference, hashes[path], path=path)
+
+
+def own_answer(key: str) -> str | None:
+    """What `locate` would propose for this key on this machine. None where the checkpoint is not here."""
+    which, _, name = key.partition(":")
+    if not os.path.exists(checkpoint := Path(name.removesuffix(_STAMP))):
+        return None
+    with blaming(f"the checkpoint {name} could not be read"):
+        if not key.startswith(HASH):
+            return _pick(checkpoint, which) if which in ("best", "latest") else None
+        return _stamp_sha256(checkpoint) if name.endswith(_STAMP) else path_sha256(checkpoint)
+
+
+def _pick(run: Path, which: str) -> str:
+    return pick_from_run(run, which).relative_to(run).as_posix()
+
+
+def _stamp_sha256(checkpoint: Path) -> str:
+    stamp = Path(f"{checkpoint}{_STAMP}")
+    return path_sha256(stamp) if os.path.isfile(stamp) and os.access(stamp, os.R_OK) else _ABSENT
+
+
+def _on_disk(name: str, base: Path) -> Path:
+    if SHIPPED not in os.environ:
+        return base / os.path.expanduser(name)
+    copy, _, home = os.environ[SHIPPED].partition("\n")
+    name = re.sub(r"^~(?=/|$)", lambda _: home, name)
+    return Path(copy + name) if os.path.isabs(name) and not name.startswith(copy) else base / name
 
 
 def import_attribute(reference: str, base: Path) -> Any:
