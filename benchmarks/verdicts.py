@@ -16,7 +16,7 @@ from pytest_policyeval.records.levels import LEVEL, shared_levels
 from pytest_policyeval.stats.paired import WORSE, p_at_most, within_tolerance
 from pytest_policyeval.stats.planning import episodes_for_tolerance
 from pytest_policyeval.stats.rates import clopper_pearson
-from pytest_policyeval.stats.sequential import WITHIN_TOLERANCE, follow_pairs, follow_proven_rate
+from pytest_policyeval.stats.sequential import WITHIN_TOLERANCE, Spending, follow_pairs, follow_proven_rate
 
 CARTPOLE = Path(__file__).parents[1] / "examples" / "cartpole"
 rng = np.random.default_rng(0)
@@ -81,6 +81,10 @@ def show_errors(runs):
         low, high = clopper_pearson(sum(wrong), len(wrong))
         print(f"| {what} | {len(wrong):,} | {np.mean(wrong):.2%} | {low:.2%} to {high:.2%} |", flush=True)
         sound &= low <= LEVEL
+    proof = Spending(200, LEVEL, 0.9)
+    for _ in range(200):
+        proof.update(False)
+    print(f"\nSummed over every path, a sequential proof of 90% is wrong in at most {proof.spent:.3%} of runs.")
     return sound
 
 

@@ -16,6 +16,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     [
         ("README.md", "cartpole/test_cartpole.py"),
         ("docs/writing-evaluations.md", "gymnasium/test_gym_cartpole.py"),
+        ("docs/safety.md", "reach_avoid/test_reach_avoid.py"),
         ("docs/recipes.md", "metaworld/test_metaworld.py"),
         ("docs/recipes.md", "fetch/test_fetch.py"),
     ],

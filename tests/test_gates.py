@@ -59,7 +59,7 @@ def test_no_clear_difference_passes_and_is_not_called_equal(project):
     with_gates(project, "")
     run = project.run("--policy=toys:solves_85", "--compare=toys:solves_87", "--fail-if-worse")
     assert run.code == 0
-    assert run.says("no clear difference from the baseline", "not the same as equal: a drop of up to 8 points")
+    assert run.says("no clear difference from the baseline", "not the same as equal. A drop of up to 8 points")
 
 
 @pytest.mark.parametrize(("rate", "code"), [("0.87", 0), ("87%", 0), ("87.1%", 1), ("1", 1), ("0", 0)])

@@ -46,6 +46,7 @@ def write(folder, *evaluations, seed=0):
     for each in evaluations:
         entry = {key: each[key] for key in ("name", "task", "split", "labels") if key in each}
         entry |= {"tested": {"seed": seed, "actions": each["actions"], "rules": each.get("rules")}, "notices": []}
+        entry |= {"stopped_early": False}
         stated.append(entry)
         for role, one in each["sides"].items():
             verdicts, problems = one["verdicts"], one["problems"]

@@ -301,6 +301,35 @@ def test_an_adversary_that_the_task_does_not_take_is_an_error(kind):
         run(scripted(kind), adversary="random")
 
 
+def test_a_disturbance_that_is_overwritten_is_an_error():
+    class Lost(Slider):
+        def disturb(self, sim, action):
+            sim.ctrl += action
+
+        def substep(self, sim):
+            sim.ctrl[:] = 0.5
+
+    def into_ctrl(env, action):
+        env.data.ctrl[:] = action
+
+    for task in (
+        Lost(),
+        GymTask("InvertedPendulum-v5", disturb=into_ctrl, max_steps=5),
+        TensorTask(lambda num_envs, seed, device: ScriptedTensors(lambda g, _: g), disturb=lambda env, action: None),
+    ):
+        with pytest.raises(PolicyEvalError, match="takes no notice of its adversary"):
+            run(task, adversary="random")
+
+
+def test_a_disturbance_that_begins_late_is_accepted():
+    class Late(Slider):
+        def disturb(self, sim, action):
+            sim.qfrc_applied[:] = action * (sim.step >= 4)
+
+    evaluation = run(Late(), adversary=pushes(1.0), rules=lambda episode: episode.metric("v", episode.final["v"]))
+    assert evaluation.metrics["v"].mean == pytest.approx(Late.time_limit - 0.4)
+
+
 MATCH = """
 import numpy as np
 import pytest

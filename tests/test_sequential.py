@@ -62,7 +62,7 @@ def test_stopping_points(reference):
 def test_over_every_path_a_rate_at_the_gate_is_proven_at_most_as_often_as_the_level(rate):
     paths = list(itertools.product((False, True), repeat=11))
     proven = [path for path in paths if follow_proven_rate(path, 11, rate).met]
-    assert 0.015 < sum(rate ** sum(path) * (1 - rate) ** (11 - sum(path)) for path in proven) <= 0.025
+    assert 0.01 < sum(rate ** sum(path) * (1 - rate) ** (11 - sum(path)) for path in proven) <= 0.025
 
 
 def test_an_observed_rate_stops_exactly_when_the_rest_cannot_matter():

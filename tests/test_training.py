@@ -180,3 +180,23 @@ def test_the_sb3_callback_logs_keeps_the_best_and_leaves_training_alone(tmp_path
     assert kept.success.rate == float(best["eval/success_rate"])
     assert kept.metrics["total_reward"].mean == pytest.approx(float(best["eval/mean_reward"]))
     assert (tmp_path / "run/best_model.zip.stamp.json").exists()
+
+
+def test_the_sb3_callback_logs_the_safe_rate_and_records_the_same_starts(tmp_path):
+    # Whatever the policy does, the episodes of even seeds violate their margin.
+    task = GymTask("CartPole-v1", max_steps=3, margins=lambda env, info: env.np_random_seed % 2 - 0.5)
+    model = sb3.A2C("MlpPolicy", "CartPole-v1", seed=0)
+    model.set_logger(configure(str(tmp_path), ["csv"]))
+    options = {"record_every": 20, "record_path": tmp_path / "films", "record": 2, "episodes": 5}
+    model.learn(40, callback=SB3Callback(task, every=10, **options))
+    with open(tmp_path / "progress.csv") as file:
+        assert [row["eval/safe_rate"] for row in csv.DictReader(file) if row["eval/safe_rate"]] == ["0.4"] * 4
+    recorded = {}
+    for folder in (tmp_path / "films").iterdir():
+        with open(folder / "episodes.csv") as file:
+            rows = [row for row in csv.DictReader(file) if row["recording"].endswith(".mcap")]
+        assert all((folder / row["recording"]).is_file() for row in rows)
+        recorded[folder.name] = [(row["episode"], row["start"]) for row in rows]
+    assert sorted(recorded) == ["step-20", "step-40"]
+    assert recorded["step-20"] == recorded["step-40"]
+    assert [episode for episode, _ in recorded["step-20"]] == ["0", "1"]

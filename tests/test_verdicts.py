@@ -9,6 +9,8 @@ from toys import RULE, Counter, Slider, Solves, survives
 
 from pytest_policyeval import GateFailed, GymTask, PolicyEvalError, evaluate
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*acted alike")
+
 
 def forward(episode):
     episode.check("forward", episode.final["v"] > 0)

@@ -18,6 +18,7 @@ from ..records.rows import Row
 from ..records.setup import Setup
 from ..records.survey import Survey
 from ..rollout.batch import Batch, Observer
+from ..rollout.disturbance_check import refuse_idle_disturbance
 from ..rollout.episode import Episode
 from ..rollout.judge import Rule, judge, refuse_optimized_python
 from ..rollout.loop import Heartbeat, batch_seed, repeatable, roll_out
@@ -73,6 +74,7 @@ class Runner:
                 self.setup = cache.open(self._simulation, self._drivers, self.setup)
             undo.pop_all()
         self._untried = [role for role, source in job.sources.items() if source.path and role != ADVERSARY]
+        self._disturbance_untried = ADVERSARY in job.sources
 
     def run(
         self, shard: Shard, heartbeat: Heartbeat, judged: Callable[[list[Episode], list[Row]], None] | None = None
@@ -85,6 +87,11 @@ class Runner:
         self, shard: Shard, heartbeat: Heartbeat, judged: Callable[[list[Episode], list[Row]], None] | None
     ) -> tuple[list[Row], Survey]:
         plan, driver, surveyor = self.job.plan, self._drivers[shard.role], Surveyor()
+        if self._disturbance_untried:
+            # The first batch, whichever this worker was handed, so that all workers agree.
+            first = shard._replace(number=0)
+            refuse_idle_disturbance(plan, first, self.job.task, self._simulation, driver, heartbeat)
+            self._disturbance_untried = False
         others, self._untried = {role: self._drivers[role] for role in self._untried if role != shard.role}, []
         seed, started = batch_seed(plan, shard), time.perf_counter()
         with repeatable(seed):

@@ -217,7 +217,9 @@ class Items:
                 # The summary gives the whole message, with the user's frames.
                 report.outcome, report.longrepr = "failed", str(error).partition("\n")[0]
         elif view and error and call.when == "call" and not isinstance(error, AssertionError):
-            self._stop(item, explain(error, f"the rule {view.rule} broke on episode {view.episodes[0]}"))
+            # Only a replay runs the rule itself. Any other skip is that of an episode that no gate needed.
+            if view.replay or not isinstance(error, pytest.skip.Exception):
+                self._stop(item, explain(error, f"the rule {view.rule} broke on episode {view.episodes[0]}"))
         elif owner and not view and (call.when == "call" or not report.passed):
             if isinstance(error, GateFailed) and (crash := getattr(report.longrepr, "reprcrash", None)):
                 crash.message = str(error)

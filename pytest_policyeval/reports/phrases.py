@@ -146,6 +146,7 @@ def metric_range(result: Result, name: str) -> str:
 
 def cost_phrase(cost: Cost) -> str:
     parts = [f"{cost.wall_s:,.2f} s"]
+    parts += [f"{counted(cost.cached_episodes, 'episode')} from the cache"] if cost.cached_episodes else []
     if cost.latency_median_s is not None and cost.latency_p99_s is not None:
         parts.append(f"{cost.latency_median_s * 1000:.3g} ms a call (99%: {cost.latency_p99_s * 1000:.3g} ms)")
     tokens = {"prompt": cost.prompt_tokens, "completion": cost.completion_tokens, "cached": cost.cached_tokens}
