@@ -21,14 +21,17 @@ ROOT = Path(__file__).parents[1]
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torch", "mujoco", "gymnasium", "scipy.special", "pytest"])
 
+# These turn themselves on wherever they are installed. A test that wants one says `-p NAME`.
+_PLUGINS_OFF = "-p no:randomly -p no:pytest_cov -p no:rerunfailures"
 
-def environment(**extra):
+
+def environment(PYTEST_ADDOPTS="--policy-record=0", **extra):
     """Filming takes seconds, so only runs that ask for it record."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_", "GITHUB_STEP_SUMMARY"))}
     return {
         **inherited,
         "COLUMNS": "200",
-        "PYTEST_ADDOPTS": "--policy-record=0",
+        "PYTEST_ADDOPTS": f"{_PLUGINS_OFF} {PYTEST_ADDOPTS}",
         "PYTHONDONTWRITEBYTECODE": "1",
         **extra,
     }
