@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..records.errors import PolicyEvalError
 from ..records.setup import Notice
+from ..records.whole_files import replacing
 from ..tasks.fingerprint import Fingerprint, differences, fingerprint
 from ..tasks.opening import as_task, open_simulation
 from ..tasks.simulation import Build, Simulation
@@ -32,9 +33,8 @@ def stamp(checkpoint: str | os.PathLike[str], task: object) -> Path:
         parts = fingerprint(simulation.parts)
     content = {"stamp_version": STAMP_VERSION, "checkpoint_sha256": path_sha256(path), "task": task.name, **parts}
     sidecar = stamp_path(path)
-    draft = sidecar.with_name(f".{sidecar.name}.{os.getpid()}")
-    draft.write_text(json.dumps(content, indent=1) + "\n")
-    draft.replace(sidecar)
+    with replacing(sidecar) as draft:
+        draft.write_text(json.dumps(content, indent=1) + "\n")
     return sidecar
 
 

@@ -1,7 +1,6 @@
 """The child process that films. It reads N.scene files from a folder, and writes an N.film for each."""
 
 import io
-import os
 import pickle
 import sys
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ import numpy as np
 from PIL import Image
 
 from ..records.errors import PolicyEvalError
+from ..records.whole_files import replacing
 from ..tasks.camera import Renderer, named_camera
 from ..tasks.mujoco_health import no_log_file
 from ..tasks.poses import apply_pose
@@ -120,5 +120,5 @@ def main() -> None:
                 made: tuple[Any, ...] = _film(pickle.loads((folder / f"{index}.scene").read_bytes()))
         except Exception as error:
             made = ((), None, str(error) if isinstance(error, PolicyEvalError) else f"filming failed with {error!r}")
-        (folder / "draft").write_bytes(pickle.dumps(made))
-        os.replace(folder / "draft", folder / f"{index}.film")
+        with replacing(folder / f"{index}.film", durable=False) as draft:
+            draft.write_bytes(pickle.dumps(made))

@@ -11,6 +11,7 @@ from junit_xml import TestCase, TestSuite
 from ..evaluation.pool import FAILED, SKIPPED
 from ..evaluation.summary import EvaluationSummary, Gate, Gated, RunSummary, SuiteSummary
 from ..records.plan import POLICY
+from ..records.whole_files import replacing
 from .folder import PAGE
 from .json_report import known
 from .phrases import violation_bound
@@ -88,10 +89,8 @@ def amend_pytest_junit(path: Path, run: RunSummary | None, output: Mapping[str, 
         ElementTree.SubElement(case, "error", message=error.partition("\n")[0]).text = error
         for total in ("tests", "errors"):
             suite.set(total, str(int(suite.get(total, 0)) + 1))
-    content = _serialised(root)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(content, encoding="utf-8")
-    draft.replace(path)
+    with replacing(path) as draft:
+        draft.write_text(_serialised(root), encoding="utf-8")
 
 
 def _counts(evaluation: Gated) -> dict[str, str]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import json
 import os
-import shutil
 import tempfile
 import textwrap
 from collections import Counter
@@ -18,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..records.errors import PolicyEvalError
 from ..records.plan import POLICY
+from ..records.whole_files import replacing
 
 if TYPE_CHECKING:
     from ..evaluation.summary import EvaluationSummary, RunSummary
@@ -117,7 +117,8 @@ def append_entries(path: Path, entries: Sequence[Entry]) -> None:
         with _locked(target):
             text, present = _read(path)
             head = text.rstrip().removesuffix("]").rstrip() + "," if present else "["
-            _replace(target, f"{head}\n{added}\n]\n".encode())
+            with replacing(target, sole_writer=True) as draft:
+                draft.write_bytes(f"{head}\n{added}\n]\n".encode())
 
 
 def _writable(path: Path) -> Path:
@@ -146,22 +147,6 @@ def _locked(target: Path) -> Iterator[None]:
         raise PolicyEvalError(
             f"another process has held {target}.lock for {_LOCK_SECONDS} seconds. End it, or use another leaderboard."
         ) from None
-
-
-def _replace(target: Path, content: bytes) -> None:
-    # Only the lock's holder writes, so one name will do, and the next writer clears what a killed one left.
-    draft = target.with_name(f".{target.name}.writing")
-    draft.unlink(missing_ok=True)
-    try:
-        with open(draft, "xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _read(path: Path) -> tuple[str, list[Entry]]:

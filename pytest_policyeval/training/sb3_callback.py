@@ -1,6 +1,7 @@
 """Evaluation during Stable-Baselines3's `learn()`."""
 
 import os
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ from ..evaluation.gates import Evaluation
 from ..policies.stamps import stamp
 from ..records.errors import PolicyEvalError, import_extra
 from ..records.limits import MAX_RECORDED, whole_number
+from ..records.whole_files import replacing
 from ..tasks.opening import as_task
 from .evaluate import evaluate
 from .monitor import Monitor
@@ -102,9 +104,7 @@ class SB3Callback(BaseCallback):
             # An earlier run's statistics would be taken for this model's.
             beside.unlink(missing_ok=True)
         # A job that is killed while saving keeps the best checkpoint so far.
-        drafts = {final: final.with_name(f".{final.name}") for final in savers}
-        for final, save in savers.items():
-            save(str(drafts[final]))
-        for final, draft in drafts.items():
-            draft.replace(final)
+        with ExitStack() as drafts:
+            for final, save in savers.items():
+                save(str(drafts.enter_context(replacing(final, sole_writer=True))))
         stamp(path, self._task)

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import uuid
 from array import array
 from contextlib import suppress
 from dataclasses import dataclass, fields
@@ -14,6 +13,7 @@ import numpy as np
 
 from ...records.rows import Row
 from ...records.survey import Quantity, Survey
+from ...records.whole_files import replacing
 
 _FORMAT = b"policyeval-cache 1"
 
@@ -70,14 +70,9 @@ def write_entry(folder: Path, key: str, entry: Entry) -> None:
     with suppress(FileExistsError):
         folder.mkdir(parents=True)
         (folder / ".gitignore").write_text("*\n")
-    draft = folder / f"{uuid.uuid4().hex}.draft"
-    try:
-        # A file that a power cut leaves half written fails its checksum, so there is no need to wait for the disk.
+    # A file that a power cut leaves half written fails its checksum, so there is no need to wait for the disk.
+    with replacing(folder / f"{key}.entry", durable=False) as draft:
         draft.write_bytes(_header(body) + body)
-        draft.replace(folder / f"{key}.entry")
-    finally:
-        with suppress(OSError):
-            draft.unlink()
 
 
 def _header(body: bytes) -> bytes:
