@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..records.errors import PolicyEvalError
+from ..records.errors import PolicyEvalError, explain
 from ..records.verdict import VERDICT_FILE
 from .options import asks_for_evaluation, is_dry_run, read_settings, replayed_ids
 from .signals import Terminated, interrupt_on_sigterm
@@ -312,6 +312,12 @@ class Controller:
             terminalreporter.write_line(f"policyeval: tests were skipped, with {NO_POLICY}", yellow=True)
         return result
 
+    def crashed(self, error: Exception) -> None:
+        """pytest itself raised, as when its output or its JUnit file meets a full disk. Python would exit with 1."""
+        doing = "pytest could not finish"
+        self._ledger.fail(f"{doing}: {error}." if isinstance(error, OSError) else str(explain(error, doing)))
+        self._conclusion, self._unprinted = None, True
+
     def leave(self, code: int) -> int:
         """The process's exit code, given pytest's."""
         if not self.involved:
@@ -323,15 +329,29 @@ class Controller:
         elif error is not None or not is_dry_run(self._config):
             code = UNTRUSTWORTHY
         if error is not None and self._unprinted:
-            print(f"policyeval: ERROR: {error}", file=sys.stderr)
-        with suppress(PolicyEvalError):
-            reports_here = not (is_dry_run(self._config) or (replayed_ids(self._config) and not self._started))
-            if code == UNTRUSTWORTHY and reports_here:
-                self._folder.retire()
-            if self._verdict_file is not None:
+            _print_last(f"policyeval: ERROR: {error}")
+        reports_here = not (is_dry_run(self._config) or (replayed_ids(self._config) and not self._started))
+        if self._verdict_file is not None:
+            try:
                 verdict = {"code": int(code), "results": str(self._folder.path) if reports_here else None}
                 Path(self._verdict_file).write_text(json.dumps(verdict))
+            except (OSError, PolicyEvalError):
+                code = UNTRUSTWORTHY
+        if code == UNTRUSTWORTHY and reports_here:
+            with suppress(PolicyEvalError):
+                self._folder.retire()
+        if self._started:
+            self._folder.release()
         return code
+
+
+def _print_last(text: str) -> None:
+    """Output that cannot be written is dropped, or Python would try again as it ends and exit with 120."""
+    for stream, last in ((sys.stdout, ""), (sys.stderr, f"{text}\n")):
+        try:
+            print(last, end="", file=stream, flush=True)
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _check_ray(config: pytest.Config, address: str) -> None:

@@ -82,6 +82,11 @@ def pytest_cmdline_main_exit_code(config: pytest.Config) -> Generator[None, Any,
         for message in error.args:
             print(f"ERROR: {message}", file=sys.stderr)
         code = pytest.ExitCode.USAGE_ERROR
+    except Exception as error:
+        if not controller.involved:
+            raise
+        controller.crashed(error)
+        code = pytest.ExitCode.INTERNAL_ERROR
     return controller.leave(code)
 
 

@@ -1,16 +1,22 @@
 """The results folder. Files appear whole or not at all, and only files of ours are replaced."""
 
+import errno
 import json
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..records.errors import PolicyEvalError
 from ..records.recordings import RECORDINGS, traces_folder
+from ..records.whole_files import replacing
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 REPORT, EPISODES, JUNIT = "report.json", "episodes.csv", "junit.xml"
 PAGE, SUMMARY = "report.html", "summary.md"
@@ -24,48 +30,86 @@ _SIGNATURES = {
     SUMMARY: rb"<!-- policyeval -->",
 }
 _STALE = ".stale"
+_LOCK, _STAGING = ".policyeval.lock", ".policyeval-writing-"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class ResultsFolder:
+    """One run holds it from `prepare` to `release`, so that no other run's files can pass for its own."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._lock: BaseFileLock | None = None
 
     def retire(self) -> None:
         """Rename an earlier run's files, so that they neither pass for this run's nor are lost if it fails."""
-        with self._errors():
+        with self._errors(), ExitStack() as stack:
+            if not any(map(self._is_ours, _SIGNATURES)):
+                return
+            if self._lock is None:
+                self._claim()
+                stack.callback(self.release)
             for name in _SIGNATURES:
                 if self._is_ours(name) and self._is_free(name + _STALE):
                     (self.path / name).replace(self.path / (name + _STALE))
 
     def prepare(self) -> None:
         """Find out now, not after the episodes, if the results could not be written."""
-        self.retire()
         with self._errors():
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._claim()
+            self.retire()
             for name in _SIGNATURES:
                 if os.path.lexists(self.path / name):
                     raise PolicyEvalError(
                         f"{self.path / name} is in the way, and is not replaced because policyeval may not have "
                         "written it. Move it, or choose another --policy-out."
                     )
-            nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
-            tempfile.TemporaryFile(dir=nearest).close()
+            for left_by_a_kill in self.path.glob(f"{_STAGING}*") if self._lock else ():
+                shutil.rmtree(left_by_a_kill, ignore_errors=True)
+            with tempfile.TemporaryFile(dir=self.path, buffering=0) as probe:
+                # A full disk still takes an empty file.
+                probe.write(b"\n")
 
     def publish(self, reports: Mapping[str, bytes], recordings: Mapping[str, Path]) -> None:
         """Write every file before showing any, and show report.json last."""
         with self._errors():
             self.path.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self.path, prefix=".writing-") as staging:
+            with tempfile.TemporaryDirectory(dir=self.path, prefix=_STAGING) as staging:
                 drafts = {name: Path(staging, str(index)) for index, name in enumerate([*recordings, *reports])}
                 for name, source in recordings.items():
                     shutil.move(source, drafts[name])
                 for name, content in reports.items():
-                    with open(drafts[name], "wb") as file:
-                        file.write(content)
-                        os.fsync(file.fileno())
+                    with replacing(drafts[name]) as draft:
+                        draft.write_bytes(content)
                 self._remove_stale()
+                # After a kill from here on, this tells the next run which recordings to remove.
+                if self._is_free(REPORT + _STALE):
+                    drafts[REPORT] = drafts[REPORT].replace(self.path / (REPORT + _STALE))
                 for name in sorted(drafts, key=lambda name: name == REPORT):
                     (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                     drafts[name].replace(self.path / name)
+
+    def release(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+            self._lock = None
+
+    def _claim(self) -> None:
+        """The system releases the lock of a process that dies."""
+        from filelock import FileLock, Timeout
+
+        lock = FileLock(self.path / _LOCK, timeout=0, thread_local=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise PolicyEvalError(
+                f"another run is writing to {self.path}. Wait for it, or give each run its own --policy-out."
+            ) from None
+        except (OSError, NotImplementedError):
+            # Some file systems have no locks. One that takes no files either is found out by what is written next.
+            return
+        self._lock = lock
 
     def _remove_stale(self) -> None:
         """The earlier report names its own recordings. Other files in that folder stay."""
@@ -107,6 +151,8 @@ class ResultsFolder:
         try:
             yield
         except OSError as error:
+            earlier = " The report there is an earlier run's." if os.path.isfile(self.path / REPORT) else ""
+            cure = "Free some space, or choose" if error.errno in _NO_ROOM else "Choose"
             raise PolicyEvalError(
-                f"the results cannot be written to {self.path}: {error.strerror}. Choose another --policy-out."
+                f"the results cannot be written to {self.path}: {error.strerror}.{earlier} {cure} another --policy-out."
             ) from None

@@ -81,6 +81,7 @@ def evaluate(
 
     def prepare() -> Job:
         if folder is not None:
+            stack.callback(folder.release)
             folder.prepare()
         sources = {role: locate(value, Path.cwd(), task.name) for role, value in sides.items()}
         plan = EvaluationPlan(
