@@ -90,7 +90,8 @@ def conclude(
     folder: ResultsFolder,
     pytest_junit: Path | None,
 ) -> Conclusion:
-    conclusion = Conclusion(session.exitstatus, replays=[getattr(r, REPLAY) for r in reports if hasattr(r, REPLAY)])
+    replays = dict.fromkeys(getattr(report, REPLAY) for report in reports if hasattr(report, REPLAY))
+    conclusion = Conclusion(session.exitstatus, replays=[*replays])
     try:
         if ledger.error is not None:
             raise PolicyEvalError(ledger.error)

@@ -29,6 +29,7 @@ _REQUEST = pytest.StashKey[pytest.FixtureRequest]()
 _VERDICTS: "pytest.StashKey[list[Verdict]]" = pytest.StashKey()
 # Attributes for the item's report, which carries them to the controller.
 _NOTES = pytest.StashKey[dict[str, Any]]()
+_FAILED = pytest.StashKey[str]()
 _ONLY_IN_GATES = (
     "must be an argument of a test that is not a rule, in a module or class marked pytest.mark.policyeval(task=...)."
 )
@@ -192,7 +193,15 @@ class Items:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
         __tracebackhide__ = True
-        result = yield
+        try:
+            result = yield
+        except (AssertionError, pytest.fail.Exception) as error:
+            if self._owner_of(item):
+                item.stash[_FAILED] = str(error)
+            raise
+        if _FAILED in item.stash:
+            # Trying until it passes, as pytest-rerunfailures does, would turn any line into one that luck can reach.
+            raise GateFailed(f"An earlier attempt failed, and that stands: {item.stash[_FAILED]}")
         verdicts = item.stash.get(_VERDICTS, [])
         if verdicts and all(verdict.status == "skipped" for verdict in verdicts):
             pytest.skip(verdicts[0].message)
