@@ -1,7 +1,9 @@
 """How numbers and users' text are put into sentences, the same in gates and in reports."""
 
 import math
+import os
 import shlex
+import sys
 from collections.abc import Sequence
 
 # Keeps 0.29 * 100 = 28.999999999999996 from being rounded outward to 28.
@@ -73,9 +75,20 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
+def utf8_path(path: str | os.PathLike[str]) -> str:
+    """For compiled libraries, which open the name's UTF-8 bytes whatever the locale that Python read it in."""
+    return os.fsdecode(path) if os.name == "nt" else os.fsencode(path).decode(errors="surrogateescape")
+
+
 def command_line(words: Sequence[str]) -> str:
     """A command for a POSIX shell."""
-    return " ".join(shlex.quote(word) if word.isprintable() else _escaped(word) for word in words)
+    return " ".join(shlex.quote(word) if _showable(word) else _escaped(word) for word in words)
+
+
+def _showable(word: str) -> bool:
+    """Where the terminal lacks a character, pytest prints an escape that no shell reads."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return word.isprintable() and word.encode(encoding, "replace").decode(encoding) == word
 
 
 def _escaped(word: str) -> str:

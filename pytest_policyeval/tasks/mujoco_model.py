@@ -12,6 +12,7 @@ from mujoco.batch import DATA_FIELDS, MODEL_FIELDS
 
 from ..records.errors import PolicyEvalError, choices
 from ..records.limits import seconds
+from ..records.text import utf8_path
 from .mujoco_task import MujocoTask
 
 # The sensor ranks contacts by their whole force, so it takes several to be sure of the largest normal one.
@@ -34,7 +35,8 @@ def compile_model(task: MujocoTask) -> Any:
                 f"the model file {path.absolute()} does not exist. To find one beside the task's code, "
                 f"write Path(__file__).with_name({path.name!r})."
             )
-        model = (mujoco.MjModel.from_binary_path if path.suffix == ".mjb" else mujoco.MjModel.from_xml_path)(str(path))
+        read = mujoco.MjModel.from_binary_path if path.suffix == ".mjb" else mujoco.MjModel.from_xml_path
+        model = read(utf8_path(path))
     else:
         raise PolicyEvalError(f"set {type(task).__name__}.model to a path, an MjSpec or an MjModel, not {source!r}.")
     if task.timestep is not None:
@@ -53,7 +55,9 @@ def with_contact_sensor(task: MujocoTask, model: Any) -> Any:
         raise PolicyEvalError(
             "robot needs a sensor, which a compiled model cannot be given. Set model to MJCF or an MjSpec."
         )
-    spec = task.model.copy() if isinstance(task.model, mujoco.MjSpec) else mujoco.MjSpec.from_file(str(task.model))
+    spec = (
+        task.model.copy() if isinstance(task.model, mujoco.MjSpec) else mujoco.MjSpec.from_file(utf8_path(task.model))
+    )
     spec.add_sensor(
         type=mujoco.mjtSensor.mjSENS_CONTACT,
         objtype=mujoco.mjtObj.mjOBJ_XBODY,

@@ -26,6 +26,7 @@ import numpy as np
 import torch
 
 from ...policies.checkpoint_file import CheckpointFile
+from ...records.text import utf8_path
 from ...tasks.mujoco_health import model_sha256, no_log_file
 from .files import Files, Signature, Unhashable, digest, is_project_file, signature
 from .modules import Modules, file_of, files_of_name, imported_modules
@@ -315,7 +316,7 @@ def _registrations(texts: set[str]) -> list[Any]:
 def _compiled_sha256(path: str) -> str | None:
     """It covers the includes and the meshes. None for a file that is no model."""
     with suppress(ValueError, mujoco.FatalError), no_log_file():
-        return model_sha256(mujoco.MjModel.from_xml_path(path))
+        return model_sha256(mujoco.MjModel.from_xml_path(utf8_path(path)))
     return None
 
 

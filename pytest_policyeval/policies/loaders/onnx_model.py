@@ -1,5 +1,6 @@
 """ONNX models, run by ONNX Runtime."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...records.errors import PolicyEvalError, choices, import_extra
+from ...records.text import utf8_path
 from ...tasks.trees import Array, Mask, Tree
 from ..checkpoint_file import CheckpointFile
 from ..per_episode import RowPolicy
@@ -33,10 +35,10 @@ def load(file: CheckpointFile) -> Any:
     on_cuda = file.device.startswith("cuda") and "CUDAExecutionProvider" in runtime.get_available_providers()
     cuda = [("CUDAExecutionProvider", {"device_id": int(file.device.partition(":")[2] or 0)})] if on_cuda else []
     file.device = file.device if on_cuda else "cpu"
-    session = runtime.InferenceSession(str(file.path), options, providers=[*cuda, "CPUExecutionProvider"])
+    session = runtime.InferenceSession(utf8_path(file.path), options, providers=[*cuda, "CPUExecutionProvider"])
     content = file.path.read_bytes()
     for name in sorted({content[m.end() : m.end() + m[1][0]] for m in _EXTERNAL.finditer(content)}):
-        if (weights := file.path.parent / name.decode(errors="replace")).is_file():
+        if (weights := file.path.parent / os.fsdecode(name)).is_file():
             file.depends_on(weights)
     return _OnnxPolicy(session)
 

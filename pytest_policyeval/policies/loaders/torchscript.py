@@ -19,8 +19,8 @@ def recognises(file: CheckpointFile) -> bool:
 
 def load(file: CheckpointFile) -> Any:
     check_archive(file.path)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), file.path.open("rb") as stream:
         # torch warns that the format is deprecated, which whoever evaluates a file cannot change.
         warnings.filterwarnings("ignore", message=".*torch.jit.*")
-        module = torch.jit.load(file.path, map_location=file.device)  # type: ignore[no-untyped-call]
+        module = torch.jit.load(stream, map_location=file.device)  # type: ignore[no-untyped-call]
     return Exported(module.eval(), file.device)
