@@ -12,7 +12,8 @@ from ..policies.controls import Noop
 from ..policies.driver import Driver
 from ..policies.loading import Load, open_adversary, open_policy
 from ..policies.sources import Source
-from ..records.errors import blaming
+from ..records.errors import PolicyEvalError, blaming
+from ..records.limits import MAX_NAMES
 from ..records.plan import ADVERSARY, EvaluationPlan, Shard
 from ..records.rows import Row
 from ..records.setup import Setup
@@ -62,6 +63,7 @@ class Runner:
                 job.task, Build(job.plan.batch, job.threads, job.plan.split, job.plan.engine, job.settings.device)
             )
         self._drivers: dict[str, Driver] = {}
+        self._names: set[str] = set()
         setups = {}
         with ExitStack() as undo:
             undo.callback(self.close)
@@ -81,7 +83,14 @@ class Runner:
     ) -> tuple[list[Row], Survey]:
         """`judged` is called while the episodes can still be read, so with it they never come from the cache."""
         simulate = partial(self._simulate, shard, heartbeat, judged)
-        return simulate() if self._cache is None else self._cache.run(shard, simulate, reuse=judged is None)
+        rows, survey = simulate() if self._cache is None else self._cache.run(shard, simulate, reuse=judged is None)
+        self._names.update(*(row.checks for row in rows), *(row.metrics for row in rows))
+        if len(self._names) > MAX_NAMES:
+            raise PolicyEvalError(
+                f"the checks and metrics of {self.job.plan.name} have over {MAX_NAMES:,} different names. Give each "
+                "the same name in every episode."
+            )
+        return rows, survey
 
     def _simulate(
         self, shard: Shard, heartbeat: Heartbeat, judged: Callable[[list[Episode], list[Row]], None] | None

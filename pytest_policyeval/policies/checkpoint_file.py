@@ -1,7 +1,6 @@
 """What a loader is handed."""
 
 import os
-import zipfile
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,10 +9,8 @@ from typing import Any
 from ..records.errors import PolicyEvalError
 from ..records.setup import Notice
 from ..tasks.simulation import Simulation, Task
+from .archives import ZIP_MAGIC, open_archive
 from .sources import Source, path_sha256
-
-# Unpacked bytes. The largest robot policies of today take a tenth of this.
-MAX_ARCHIVE_BYTES = 256 * 2**30
 
 
 class DescribesItself(PolicyEvalError):
@@ -109,16 +106,10 @@ class CheckpointFile:
     @cached_property
     def _members(self) -> frozenset[str]:
         """The names in a zip archive; none for anything else."""
-        if not self._head.startswith(b"PK\x03\x04"):
+        if not self._head.startswith(ZIP_MAGIC):
             return frozenset()
-        try:
-            with zipfile.ZipFile(self.path) as archive:
-                entries = archive.infolist()
-        except zipfile.BadZipFile:
-            raise PolicyEvalError("it is a zip archive that was cut off or damaged. Save or copy it again.") from None
-        if (size := sum(entry.file_size for entry in entries)) > MAX_ARCHIVE_BYTES:
-            raise PolicyEvalError(f"it unpacks to {size / 2**30:,.0f} GiB; the most is {MAX_ARCHIVE_BYTES >> 30} GiB.")
-        return frozenset(entry.filename for entry in entries)
+        with open_archive(self.path) as archive:
+            return frozenset(archive.namelist())
 
     def _has_member(self, name: str) -> bool:
         """Whether a torch archive holds `name`. These keep everything under one folder of any name."""

@@ -1,11 +1,11 @@
 """What Lightning's checkpoints record of their run, read without running their pickles."""
 
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..records.errors import PolicyEvalError, choices
+from .archives import open_archive
 from .inert_pickle import read_inert
 
 
@@ -60,7 +60,7 @@ def recorded_best(ranking: dict[str, Any], found: list[Path]) -> list[Path]:
 def _progress(path: Path) -> Progress | None:
     """None for anything but a readable Lightning checkpoint."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        with open_archive(path) as archive:
             (name,) = (name for name in archive.namelist() if name.partition("/")[2] == "data.pkl")
             contents = read_inert(archive.read(name))
         if "pytorch-lightning_version" not in contents:

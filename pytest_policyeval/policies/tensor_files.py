@@ -2,7 +2,6 @@
 
 import pickle
 import re
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import safetensors.torch
 import torch
 
 from ..records.errors import PolicyEvalError
+from .archives import open_archive
 from .checkpoint_file import CheckpointFile
 from .inert_pickle import numpy_globals
 
@@ -47,7 +47,7 @@ def read_tensors(file: CheckpointFile) -> Any:
 
 def check_archive(path: Path) -> None:
     """torch does not check an archive's checksums, so a damaged tensor would load as other weights."""
-    with zipfile.ZipFile(path) as archive:
+    with open_archive(path) as archive:
         # torch writes zeros when it is told not to compute them.
         if any(entry.CRC for entry in archive.infolist()) and (damaged := archive.testzip()) is not None:
             raise PolicyEvalError(f"it is damaged: {damaged} does not match its checksum. Save or copy it again.")

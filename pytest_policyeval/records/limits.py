@@ -9,6 +9,13 @@ MAX_EPISODES = 10_000_000
 MAX_BATCH = 65_536
 MAX_STEPS = 1_000_000
 MAX_STEPS_WITHOUT_LIMIT = 100_000
+MAX_CHECKS = 1_000
+# Each is a column of episodes.csv.
+MAX_NAMES = 10_000
+MAX_PIXELS_ACROSS = 4_096
+MAX_TRACE_BYTES = 2 * 2**30
+# Unpacked. The largest robot policies of today take a tenth of this.
+MAX_ARCHIVE_BYTES = 256 * 2**30
 MAX_RECORDED = 10_000
 MAX_THREADS = 1_024
 MAX_SEED = 2**32 - 1

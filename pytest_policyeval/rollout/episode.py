@@ -11,13 +11,12 @@ import numpy as np
 
 from ..metrics.episode_metrics import before_verdict
 from ..records.errors import NO_VALUE, PolicyEvalError, choices
+from ..records.limits import MAX_CHECKS
 from ..records.metric_kinds import BUILT_IN_METRICS, HIGHER, LOWER
 from ..records.rows import BUILT_IN_ENDINGS, TIME_LIMIT
 from ..tasks.margins import MARGINS
 from ..tasks.simulation import Evidence
 from ..tasks.trees import Array
-
-MAX_CHECKS = 1_000
 
 
 @dataclass(frozen=True)

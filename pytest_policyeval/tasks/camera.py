@@ -10,8 +10,6 @@ from ..records.errors import PolicyEvalError, choices
 from .opengl import make_context
 from .trees import Array
 
-MAX_PIXELS_ACROSS = 4096
-
 
 class Renderer:
     """For one model and one size. `quick` leaves out shadows and reflections, which take most of the time on a CPU."""

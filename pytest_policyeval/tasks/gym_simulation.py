@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..records.errors import PolicyEvalError
-from ..records.limits import MAX_STEPS_WITHOUT_LIMIT
+from ..records.limits import MAX_STEPS, MAX_STEPS_WITHOUT_LIMIT
 from ..records.setup import TaskSetup
 from ..records.survey import Quantity
 from .actions import disturbance_space
@@ -55,6 +55,11 @@ class GymSimulation:
             self.actions = action_space(env.action_space)
             self.disturbances = disturbance_space(self.actions, *task._disturbance) if task._disturb else None
             self._max_steps = task._max_steps or own_time_limit(env)
+            if (self._max_steps or 0) > MAX_STEPS:
+                raise PolicyEvalError(
+                    f"its time limit is {self._max_steps:,} steps, and the most is {MAX_STEPS:,}. "
+                    "Give GymTask a lower max_steps."
+                )
             self._reusable = (
                 isinstance(task._env, str)
                 and type(core).__module__.startswith(_RESET_COMPLETELY)

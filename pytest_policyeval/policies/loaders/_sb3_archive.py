@@ -2,9 +2,9 @@
 
 import base64
 import importlib
+import io
 import json
 import pickle
-import zipfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from ...records.errors import PolicyEvalError
+from ..archives import ZIP_MAGIC, open_archive
 from ..checkpoint_file import CheckpointFile
 from ..inert_pickle import Described, read_inert
 
@@ -27,9 +28,12 @@ class _NeedsCode(Exception):
 class Sb3Archive:
     def __init__(self, file: CheckpointFile) -> None:
         self._file = file
-        with zipfile.ZipFile(file.path) as archive:
+        with open_archive(file.path) as archive:
             self._data = json.loads(archive.read("data"))
             self.weights = archive.read("policy.pth")
+        # The weights are an archive of their own.
+        if self.weights.startswith(ZIP_MAGIC):
+            open_archive(io.BytesIO(self.weights)).close()
 
     def __contains__(self, name: str) -> bool:
         return name in self._data
