@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test test-all lint bench bench-all
 
 setup: $(READY)
 
@@ -21,6 +21,9 @@ tests/mcap_reader/node_modules: tests/mcap_reader/package.json
 test: setup tests/mcap_reader/node_modules
 	$(BIN)/pytest -n 2
 
+test-all: setup tests/mcap_reader/node_modules
+	$(BIN)/pytest -n 2 -m ""
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -28,6 +31,11 @@ lint: setup
 	$(BIN)/lint-imports
 
 bench: setup
+	$(BIN)/python -m pip install --quiet -c constraints.txt envpool
 	$(BIN)/python benchmarks/throughput.py
+
+bench-all: bench
+	$(BIN)/python benchmarks/workers.py
+	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/verdicts.py
