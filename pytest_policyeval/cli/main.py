@@ -33,12 +33,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     # Imported here, so that `run` does not wait for numpy and scipy.
-    from . import leaderboard, report
+    from . import init, leaderboard, report
 
     parser = argparse.ArgumentParser(prog="policyeval", description="Evaluate robot policies as tests.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help="run pytest with the arguments that follow, and exit with 2 even if it crashes")
     for name, module, purpose in (
+        ("init", init, "write an evaluation to start from"),
         ("report", report, "print one table over many results folders"),
         ("leaderboard", leaderboard, "rank the entries of a leaderboard"),
     ):
