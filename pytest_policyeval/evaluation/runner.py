@@ -26,7 +26,7 @@ from ..rollout.loop import Heartbeat, batch_seed, repeatable, roll_out
 from ..rollout.survey import Surveyor
 from ..tasks.generators import seed_globals
 from ..tasks.opening import open_simulation
-from ..tasks.simulation import Build, Task
+from ..tasks.simulation import Build, Simulation, Task
 from ..tasks.trees import shapes
 from .cache.keys import Caching
 from .cache.shards import ShardCache
@@ -77,6 +77,14 @@ class Runner:
             undo.pop_all()
         self._untried = [role for role, source in job.sources.items() if source.path and role != ADVERSARY]
         self._disturbance_untried = ADVERSARY in job.sources
+
+    @property
+    def simulation(self) -> Simulation:
+        return self._simulation
+
+    @property
+    def drivers(self) -> Mapping[str, Driver]:
+        return self._drivers
 
     def run(
         self, shard: Shard, heartbeat: Heartbeat, judged: Callable[[list[Episode], list[Row]], None] | None = None

@@ -8,7 +8,7 @@ import pytest
 
 from ..records.errors import PolicyEvalError
 from ..records.levels import fewest_pairs
-from ..records.plan import BASELINE
+from ..records.plan import BASELINE, VERIFY_GATE
 from ..tasks.simulation import Task
 from .marker import id_text
 from .planning import Group, Planned, Target
@@ -37,6 +37,14 @@ class AddedItem(pytest.Function):
 
     def reportinfo(self) -> tuple[Any, int | None, str]:
         return self.path, 0, self.name
+
+
+class VerifyItem(AddedItem):
+    """`--policy-verify` for one evaluation. It reads none of the episodes that count."""
+
+
+def verify_gate(target: Target) -> AddedItem:
+    return VerifyItem.of(target, f"{VERIFY_GATE}-{target.id_prefix}"[:-1], lambda _: None)
 
 
 def asks_for_gates(values: Mapping[str, Any]) -> bool:

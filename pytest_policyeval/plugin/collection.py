@@ -11,7 +11,7 @@ import pytest
 from ..records.errors import PolicyEvalError
 from ..records.messages import Agree, Fail
 from ..records.plan import BASELINE, POLICY, RunPlan
-from .added_items import AddedItem, asks_for_gates, evaluation_gates, pools, suite_gate
+from .added_items import AddedItem, asks_for_gates, evaluation_gates, pools, suite_gate, verify_gate
 from .controller import NO_POLICY
 from .fixtures import refuse_overrides
 from .link import Link
@@ -159,7 +159,8 @@ class Collection:
 
         gates: list[AddedItem] = []
         for target, name in evaluation_names(self._collected).items():
-            whole, group = asks_for_gates(gating(target)) or wanted.get(target, False), target.group.targets
+            whole = asks_for_gates(gating(target)) or "verify" in gating(target) or wanted.get(target, False)
+            group = target.group.targets
             if whole or target in wanted:
                 roles = (POLICY, BASELINE) if whole else (POLICY,)
                 planned = self.planned[target] = plan_evaluation(target, name, roles, levels, settings, self._agree)
@@ -175,8 +176,12 @@ class Collection:
         for gate in gates:
             last = max((i for i, item in enumerate(items) if gate.parent in item.listchain()), default=len(items))
             items.insert(last + 1, gate)
-        required = frozenset((self.name_of(gate.subject), gate.name) for gate in gates)
         readers = self._let_gates_lead(items) if settings.get("early_stop") else {}
+        checks = [verify_gate(each.target) for each in self.reported if "verify" in gating(each.target)]
+        for check in reversed(checks):
+            items.insert(next((i for i, item in enumerate(items) if check.parent in item.listchain()), 0), check)
+        gates += checks
+        required = frozenset((self.name_of(gate.subject), gate.name) for gate in gates)
         return RunPlan(tuple(planned.plan for planned in self.reported), required, readers, members), gates
 
     def name_of(self, subject: Target | Group) -> str:

@@ -11,7 +11,7 @@ from ..records.messages import Complete, Declare, Fail, Kept, NeedChore, Reading
 from ..records.plan import POLICY
 from ..records.rows import Row
 from ..records.text import episode_list
-from .added_items import AddedItem
+from .added_items import AddedItem, VerifyItem
 from .collection import Collection, RuleView, view_of
 from .controller import GATE, MISSED, REPLAY
 from .link import Link
@@ -130,6 +130,8 @@ class Items:
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
         """A rule's item shows the verdict of whichever worker simulated the episode. Only a replay calls the rule."""
         __tracebackhide__ = True
+        if isinstance(pyfuncitem, VerifyItem):
+            self._verify(pyfuncitem)
         view = view_of(pyfuncitem)
         if view is None:
             return None
@@ -143,6 +145,16 @@ class Items:
         if missed:
             pyfuncitem.stash[_NOTES] = {MISSED: _what_missed(missed)}
         return True
+
+    def _verify(self, item: VerifyItem) -> None:
+        from ..evaluation.pool import FAILED
+
+        __tracebackhide__ = True
+        assert isinstance(item.subject, Target)
+        verdict = self._working.verify(item.stash[_REQUEST], self._collection.planned[item.subject])
+        item.stash[_VERDICTS].append(verdict)
+        if verdict.status == FAILED:
+            raise GateFailed(verdict.message)
 
     def _reported(self, request: pytest.FixtureRequest, planned: Planned, episodes: range) -> range:
         """Those of them that the gates needed. While a gate is running elsewhere, this worker helps it."""

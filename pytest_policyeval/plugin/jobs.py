@@ -33,6 +33,8 @@ def job_for(config: pytest.Config, settings: Settings, planned: Planned, fixture
     task.name = planned.target.task
     worker = getattr(config, "workerinput", {})
     take_own_gpu(int("".join(filter(str.isdecimal, worker.get("workerid", ""))) or 0))
+    # Verifying runs the user's code first, and the cache would miss a file that it read then and remembered.
+    folder = None if settings.get("verify") else settings.path("cache")
     return Job(
         plan=planned.plan,
         task=task,
@@ -47,7 +49,7 @@ def job_for(config: pytest.Config, settings: Settings, planned: Planned, fixture
         ),
         threads=settings.get("threads") or max(1, available_cores() // worker.get("workercount", 1)),
         load=scope.keywords.get("load"),
-        cache=None if (folder := settings.path("cache")) is None else _caching(config, folder, scope, fixtures),
+        cache=None if folder is None else _caching(config, folder, scope, fixtures),
     )
 
 

@@ -131,7 +131,8 @@ def asks_for_evaluation(namespace: object) -> bool:
         getattr(namespace, f"policyeval_{key}", None)
         for key in ("policy", "compare", "require_success", "tolerance", "adversary")
     )
-    return any(value is not None for value in given) or getattr(namespace, "policyeval_fail_if_worse", False)
+    switches = (getattr(namespace, f"policyeval_{key}", False) for key in ("fail_if_worse", "verify"))
+    return any(value is not None for value in given) or any(switches)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from .planning import Planned
 from .watchdog import Watchdog
 
 if TYPE_CHECKING:
+    from ..evaluation.pool import Verdict
     from ..evaluation.runner import Runner
     from ..rollout.episode import Episode
     from .ray_slots import RaySlots
@@ -65,6 +66,18 @@ class Worker:
         with self._guarded(f"the batch of episode {number} of {planned.plan.name}"):
             index, row = divmod(number, planned.plan.batch)
             return self._runner(planned, fixtures).rerun(Shard(planned.plan.name, POLICY, index), lambda _: None)[row]
+
+    def verify(self, request: pytest.FixtureRequest, planned: Planned) -> "Verdict":
+        """In this process, also with Ray."""
+        from ..evaluation.verify import verdict_of, verify
+        from .jobs import job_for
+
+        name, fixtures = planned.plan.name, self._fixtures.values(request, planned.target.scope)
+        timed = partial(self._watchdog.watching, f"a batch of {name} for --policy-verify")
+        with self._guarded(None):
+            self._close_runner()
+            job = job_for(self._config, self._settings, planned, fixtures)
+            return verdict_of(verify(job, self._heartbeat(Shard(name, POLICY, -1)), timed))
 
     def do_chores(self, request: pytest.FixtureRequest, planned: Planned) -> None:
         """Record episodes until none is left to record."""

@@ -10,6 +10,8 @@ from .limits import MAX_EPISODES
 POLICY = "policy"
 BASELINE = "baseline"
 ADVERSARY = "adversary"
+# What the name of the gate of --policy-verify starts with. It judges the evaluation, and not the policy.
+VERIFY_GATE = "policy-verify"
 
 
 def episode_seed(run_seed: int, number: int) -> int:
