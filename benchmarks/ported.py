@@ -42,8 +42,8 @@ class Runner(MujocoTask):
         self.x = sim.xp.asarray(sim.qpos[:, 0], copy=True)
 
     def reward(self, sim):
-        speed, self.x = (sim.qpos[:, 0] - self.x) / sim.dt, sim.xp.asarray(sim.qpos[:, 0], copy=True)
-        return speed - self.control_cost * sim.xp.sum(sim.ctrl**2, axis=1)
+        before, self.x = self.x, sim.xp.asarray(sim.qpos[:, 0], copy=True)
+        return (self.x - before) / sim.dt - self.control_cost * sim.xp.vecdot(sim.ctrl, sim.ctrl)
 
 
 class HalfCheetah(Runner):
@@ -80,4 +80,5 @@ class Ant(Runner):
         return {"unhealthy": self.unhealthy(sim)}
 
     def reward(self, sim):
-        return super().reward(sim) + ~self.unhealthy(sim) - 5e-4 * sim.xp.sum(self.forces(sim) ** 2, axis=1)
+        forces = self.forces(sim)
+        return super().reward(sim) + ~self.unhealthy(sim) - 5e-4 * sim.xp.vecdot(forces, forces)

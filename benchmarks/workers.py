@@ -38,7 +38,9 @@ def loop_seconds(network, batches):
 def pytest_seconds(folder, batches, workers):
     flags = f"--episodes={WIDTH * batches}", "--require-success=1", "--policy-record=0", "--policy-device=cpu"
     started = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "pytest", f"-n{workers}", *flags], cwd=folder, check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-m", "pytest", f"-n{workers}", *flags], cwd=folder, check=True, capture_output=True
+    )
     return time.perf_counter() - started
 
 

@@ -78,7 +78,8 @@ class Items:
         if self._refused:
             session.items.clear()
         elif self._collection.planned:
-            self._worker = Worker(self._config, self._settings, self._link)
+            shards = sum(len(each.plan.shards()) for each in self._collection.planned.values())
+            self._worker = Worker(self._config, self._settings, self._link, shards)
 
     # Fixtures
 

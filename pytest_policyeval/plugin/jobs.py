@@ -22,7 +22,7 @@ from .options import Settings
 from .planning import Planned
 
 
-def job_for(config: pytest.Config, settings: Settings, planned: Planned, fixtures: dict[str, Any]) -> Job:
+def job_for(config: pytest.Config, settings: Settings, planned: Planned, fixtures: dict[str, Any], shards: int) -> Job:
     scope = planned.target.scope
     task = scope.tasks[planned.target.task]
     if not isinstance(task, Task):
@@ -47,7 +47,8 @@ def job_for(config: pytest.Config, settings: Settings, planned: Planned, fixture
             timeout=settings.get("timeout"),
             plugins=(lambda file: scope.node.ihook.pytest_policyeval_load(file=file),),
         ),
-        threads=settings.get("threads") or max(1, available_cores() // worker.get("workercount", 1)),
+        # With -n auto and few shards, most workers simulate nothing, and their cores go to the others.
+        threads=settings.get("threads") or max(1, available_cores() // min(worker.get("workercount", 1), shards)),
         load=scope.keywords.get("load"),
         cache=None if folder is None else _caching(config, folder, scope, fixtures),
     )

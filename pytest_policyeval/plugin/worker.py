@@ -38,8 +38,10 @@ class RunStopped(PolicyEvalError):
 
 
 class Worker:
-    def __init__(self, config: pytest.Config, settings: Settings, link: Link) -> None:
+    def __init__(self, config: pytest.Config, settings: Settings, link: Link, shards: int) -> None:
+        """`shards` are those of the whole run."""
         self._config = config
+        self._shards = shards
         self._settings = settings
         self._link = link
         self._fixtures = SteadyFixtures()
@@ -187,7 +189,7 @@ class Worker:
             if opened is planned and all(values[name] is value for name, value in fixtures.items()):
                 return runner
             self._close_runner()
-        runner = Runner(job_for(self._config, self._settings, planned, fixtures))
+        runner = Runner(job_for(self._config, self._settings, planned, fixtures, self._shards))
         self._open = (planned, fixtures, runner)
         self._link.send(Describe(planned.plan.name, runner.setup))
         return runner

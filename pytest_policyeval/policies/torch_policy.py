@@ -19,6 +19,8 @@ def device_of(module: torch.nn.Module) -> str:
 
 def to_torch(observation: Tree, device: str) -> Tree:
     """New tensors, with floats as float32. Text becomes a list of strings."""
+    if device == "cpu" and type(observation) is np.ndarray and observation.dtype.kind == "f":
+        return torch.from_numpy(observation.astype(np.float32, order="C"))
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
@@ -34,6 +36,9 @@ def to_torch(observation: Tree, device: str) -> Tree:
 def to_numpy(action: Any) -> Tree:
     """Arrays in place of tensors and lists. Anything else is left for the action space to refuse."""
     if isinstance(action, torch.Tensor):
+        # With nothing to detach or move, forcing would still make a new tensor at each step.
+        if action.is_cpu and action.dtype == torch.float32 and not (action.requires_grad or action.is_neg()):
+            return action.numpy()
         return (action.float() if action.dtype == torch.bfloat16 else action).numpy(force=True)
     if isinstance(action, dict):
         return {key: to_numpy(value) for key, value in action.items()}

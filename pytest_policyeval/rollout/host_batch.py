@@ -74,16 +74,19 @@ class HostBatch(Batch):
             broken = non_finite_rows(values)
             if broken is not None:
                 problems = {**self._live_rows(broken, problem), **problems}
-        self._fail(problems)
-        np.add(self._rewards, step.reward, out=self._rewards, where=self._live)
-        self._observation = map_leaves(self._kept, step.observation, self._observation)
+        if problems:
+            self._fail(problems)
+        if self.running == len(self._live):
+            self._rewards += step.reward
+            self._observation = map_leaves(np.ndarray.copy, step.observation)
+        else:
+            np.add(self._rewards, step.reward, out=self._rewards, where=self._live)
+            self._observation = map_leaves(self._kept, step.observation, self._observation)
         for row, held in step.endings.items():
             if self._live[row]:
                 self._end(row, held, None)
 
     def _kept(self, new: Array, old: Array) -> Array:
-        if self.running == len(self._live):
-            return new.copy()
         return np.where(self._live.reshape(-1, *[1] * (new.ndim - 1)), new, old)
 
     def _live_rows(self, rows: Mask, problem: str) -> dict[int, str]:

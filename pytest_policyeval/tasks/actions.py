@@ -1,7 +1,7 @@
 """What a task accepts as an action. Nothing is ever broadcast."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -45,16 +45,23 @@ def _numbers(action: Tree, expected: tuple[int, ...], advice: str = "") -> Array
 class Continuous:
     low: Array
     high: Array
+    # The bounds in the shape and type of a batch of actions, which spares numpy broadcasting and casting at each step.
+    _fitted: dict[tuple[int, Any], list[Array]] = field(default_factory=dict, init=False, repr=False)
 
     def accept(self, action: Tree, live: Mask) -> Tree:
         action = _numbers(action, (len(live), *self.low.shape))
         # Floats keep their precision: rounding them would change a chaotic episode.
-        return action if action.dtype in (np.float32, np.float64) else action.astype(self.low.dtype)
+        return action if action.dtype.char in "fd" else action.astype(self.low.dtype)
 
     def clip(self, action: Tree) -> tuple[Tree, Mask | None]:
-        clipped = np.minimum(np.maximum(action, self.low), self.high).astype(action.dtype, copy=False)
-        changed = clipped != action
-        return clipped, changed.reshape(len(action), -1).any(axis=1) if changed.any() else None
+        if (kind := (len(action), action.dtype)) not in self._fitted:
+            with np.errstate(over="ignore"):
+                self._fitted[kind] = [np.full(action.shape, end, action.dtype) for end in (self.low, self.high)]
+        low, high = self._fitted[kind]
+        clipped = np.minimum(np.maximum(action, low), high)
+        if clipped.tobytes() == action.tobytes():
+            return clipped, None
+        return clipped, (clipped != action).reshape(len(action), -1).any(axis=1)
 
     def zero(self) -> Tree:
         return np.clip(np.zeros_like(self.low), self.low, self.high)

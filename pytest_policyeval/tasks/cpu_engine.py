@@ -56,6 +56,7 @@ class CpuEngine:
         self._batch = Batch(model, width, min(threads, width), persistent=True)
         self._batch.reset(keyframe=keyframe, stage=_NONE)
         self.state: Array = self._batch.state
+        self._no_warnings = bytes(self._batch.warning.nbytes)
         self.width = width
         self._ids: Array | None = None
         self._inputs: dict[str, Array] = {}
@@ -128,9 +129,9 @@ class CpuEngine:
         return varied_entries(self._model, self._parameter_values())
 
     def problems(self, live: Mask) -> dict[int, str]:
-        counts = self._batch.warning[:, :, 1]
-        if not counts.any():
+        if self._batch.warning.tobytes() == self._no_warnings:
             return {}
+        counts = self._batch.warning[:, :, 1]
         return {int(row): warning_text(counts[row]) for row in np.flatnonzero(counts.any(axis=1) & live)}
 
     def end(self, row: int) -> None:

@@ -190,7 +190,10 @@ class MujocoSimulation(ABC, Generic[E]):
             self._traces[name].append(self._rows(self._arrays.copy(value), "a signal", name))
 
     def _observe(self) -> Tree:
-        observation = self._arrays.adopt_tree(self._task.observe(self._sim))
+        given = self._task.observe(self._sim)
+        if self.device is None and type(given) is np.ndarray and given.dtype.kind == "f":
+            return self._rows(given, "observe()")
+        observation = self._arrays.adopt_tree(given)
         return map_leaves(lambda leaf: self._rows(leaf, "observe()"), observation)
 
     def _rows(self, array: Any, what: str, name: str | None = None) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from .mujoco_model import Places, did_you_mean
 from .opengl import working_backend
 
 _FIELDS = DATA_FIELDS | MODEL_FIELDS
+# These are one live array for a whole batch, and reading them computes nothing, so they are looked up only once.
+_STATE = frozenset(("qpos", "qvel", "act", "ctrl", "qfrc_applied", "xfrc_applied", "mocap_pos", "mocap_quat"))
 _KINDS = frozenset(
     ("actuator", "body", "camera", "equality", "geom", "joint", "light", "material", "pair", "sensor", "site", "tendon")
 )
@@ -112,9 +114,13 @@ class Sim(_Fields):
 
     def __getattr__(self, name: str) -> Any:
         if name in _FIELDS:
-            return self._engine.field(name)
+            values = self._engine.field(name)
+            if name in _STATE:
+                vars(self)[name] = values
+            return values
         if name in _KINDS:
-            return partial(_Named, self._engine, self._stage.places, name)
+            views = vars(self)[name] = cache(partial(_Named, self._engine, self._stage.places, name))
+            return views
         raise AttributeError(f"sim has no field {name!r}{did_you_mean(name, [*_FIELDS, *_KINDS, *vars(self)])}")
 
 
@@ -142,4 +148,7 @@ class _Named(_Fields):
             is_array = isinstance(part, np.ndarray)
             return engine.arrays.constant(np.empty((engine.width, *part.shape))) if is_array else part
         flat = engine.field(owner).reshape(engine.width, -1)
-        return flat[:, start : start + part.size].reshape(engine.width, *part.shape)
+        values = flat[:, start : start + part.size].reshape(engine.width, *part.shape)
+        if owner in _STATE:
+            vars(self)[name] = values
+        return values

@@ -158,7 +158,7 @@ class Task(ABC):
 
 def named_values(values: object, method: str) -> Mapping[str, Any]:
     """What a task's `endings` or `signals` returned, if it is a dict."""
-    if not isinstance(values, Mapping):
+    if type(values) is not dict and not isinstance(values, Mapping):
         raise PolicyEvalError(f"{method}() must return a dict of name to value, not a {type(values).__name__}.")
     return values
 
