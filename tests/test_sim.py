@@ -10,6 +10,7 @@ import pytest
 from toys import SLIDER, Slider
 
 from pytest_policyeval import MujocoTask, PolicyEvalError, evaluate
+from pytest_policyeval.tasks.cpu_engine import CpuEngine
 
 ARM = """
 <mujoco>
@@ -271,3 +272,32 @@ def test_a_batch_is_freed_as_the_next_begins_without_a_garbage_collection():
     finally:
         gc.enable()
     assert (len(engines), max(alive)) == (4, 1)
+
+
+def test_a_batch_is_freed_before_the_next_is_built(monkeypatch):
+    made, alive, build = [], [], CpuEngine.__init__
+
+    def watched(self, *arguments):
+        alive.append(sum(engine() is not None for engine in made))
+        build(self, *arguments)
+        made.append(weakref.ref(self))
+
+    monkeypatch.setattr(CpuEngine, "__init__", watched)
+    evaluate("noop", broken(tracked="block"), episodes=6, batch=2)
+    assert alive == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        # A million steps of 128 rows, at 8 bytes for each number.
+        (
+            {"signals": lambda self, sim: {"scan": np.zeros((128, 4))}},
+            r"3\.8 GiB.*'scan', with 32 bytes.*to 67 or less",
+        ),
+        ({"signals": MujocoTask.signals, "tracked": "block"}, r"2\.9 GiB.*'positions', with 24 bytes"),
+    ],
+)
+def test_traces_past_the_budget_are_refused_at_the_first_step(members, message):
+    with pytest.raises(PolicyEvalError, match=f"at step 1 .*{message}"):
+        evaluate("noop", broken(time_limit=100_000, **members), episodes=128, batch=128)

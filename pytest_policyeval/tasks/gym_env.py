@@ -149,6 +149,12 @@ class GymEpisode:
                 raise PolicyEvalError(f"endings()[{name!r}] must be True or False, not {value!r}. Write a comparison.")
         return tuple(name for name, value in values.items() if value)
 
+    def step_bytes(self) -> dict[str, int]:
+        """By series: what is kept of the last step, with Python's own overhead."""
+        numbers = self._history[-1]
+        sizes = {name: sys.getsizeof(value) for name, value in {"info": numbers, **numbers}.items()}
+        return sizes if self._instruments is None else self._instruments.step_bytes() | sizes
+
     def state(self) -> bytes:
         data = self.data
         return b"" if data is None else b"".join(part.tobytes() for part in (data.qpos, data.qvel, data.mocap_pos))

@@ -1,6 +1,7 @@
 """What a GymTask declares for its metrics, read from one environment."""
 
 import math
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -63,6 +64,10 @@ class GymInstruments:
             setattr(self._scratch, name, getattr(self._data, name))
         mujoco.mj_kinematics(self._data.model, self._scratch)
         return np.array(getattr(self._scratch, self._point[0])(self._point[1]).xpos)
+
+    def step_bytes(self) -> dict[str, int]:
+        series: dict[str, list[Any]] = {"positions": self._positions, **self._margins, **self._flags}
+        return {name: sys.getsizeof(steps[-1]) for name, steps in series.items() if steps}
 
     def trajectory(self) -> Trajectory:
         fields: dict[str, Any] = {"positions": np.array(self._positions) if self._positions else None}

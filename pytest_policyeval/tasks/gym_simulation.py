@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import numbers
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from .margins import NOT_FINITE
 from .mujoco_health import model_sha256, warning_text
 from .simulation import Evidence, Parts, Step
 from .source_code import CodeReader
+from .trace_budget import TraceBudget
 from .trees import Array, Mask, Tree, map_leaves, stack, take
 
 # These environments keep nothing across a reset. Any other is made anew for each batch, because what it carried over
@@ -39,6 +41,8 @@ _NOT_SETTINGS = (
     "height",
     "camera_",
 )
+# Weighing what each environment keeps would slow every step, so one step stands for this many.
+_WEIGH_EVERY = 32
 
 
 class GymSimulation:
@@ -102,6 +106,7 @@ class GymSimulation:
         if len({id(env.unwrapped) for env in self._envs}) < len(self._envs):
             raise PolicyEvalError("GymTask's function returned the same environment twice. It must make a new one.")
         self._steps = 0
+        self._budget = TraceBudget(len(rows), self._max_steps)
         self._episodes: dict[int, GymEpisode] = {}
         first = {}
         for row, env in zip(rows, self._envs, strict=False):
@@ -129,6 +134,11 @@ class GymSimulation:
             self._observations[row] = _kept(episode.observation)
             if held:
                 endings[row] = held
+        if self._steps % _WEIGH_EVERY == 1:
+            sizes: Counter[str] = Counter()
+            for row in rows:
+                sizes.update(self._episodes[row].step_bytes())
+            self._budget.spend(sizes, _WEIGH_EVERY)
         return Step(stack(self._observations), rewards, endings, self._problems(rows))
 
     def _problems(self, rows: Sequence[int]) -> dict[int, str]:

@@ -25,7 +25,7 @@ from .mujoco_task import MujocoTask, overrides
 from .poses import named_state, tracked_point
 from .sim import Sim, Stage
 from .simulation import Build, Evidence, Parts, check_ending_name, named_values
-from .trace_budget import refuse_over_budget
+from .trace_budget import TraceBudget
 from .trees import Array, Tree, map_leaves
 
 E = TypeVar("E", bound=Engine)
@@ -146,7 +146,7 @@ class MujocoSimulation(ABC, Generic[E]):
         margins = self._instruments.read()
         if self._sim.step == 1:
             signals = {name: series[0].nbytes for name, series in self._traces.items()}
-            refuse_over_budget(self._instruments.step_bytes() | signals, self._width, self._max_steps)
+            TraceBudget(self._width, self._max_steps).spend(self._instruments.step_bytes() | signals)
         return reward, margins
 
     def _evidence(self, row: int, steps: int) -> Evidence:

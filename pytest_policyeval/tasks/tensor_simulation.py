@@ -1,6 +1,7 @@
 """A batch of a TensorTask."""
 
 import numbers
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ from .generators import seed_globals
 from .margins import MARGINS, NOT_FINITE, read_margins
 from .simulation import Build, DeviceStep, Evidence, Parts, named_values
 from .tensor_task import TensorTask
+from .trace_budget import TraceBudget
 from .trees import Array, Mask, Tree, leaves, map_leaves, to_host
 from .vector_env import VectorEnv, VectorStep
 
@@ -73,6 +75,7 @@ class TensorSimulation:
         self._unseen, self._has_target = torch.zeros_like(live), torch.zeros_like(live)
         # (kind, name) -> step -> (its values, the rows that have one or None)
         self._series: dict[tuple[int, str], dict[int, tuple[torch.Tensor, torch.Tensor | None]]] = {}
+        self._budget = TraceBudget(self._width, self._task._max_steps)
         self._stacked: dict[tuple[int, str], tuple[Array, Mask]] | None = None
         return DeviceStep(self._tensors(self._vector.observation), torch.zeros(self._width, device=self.device), {}, {})
 
@@ -86,8 +89,10 @@ class TensorSimulation:
             self._task._disturb(self._env, self._for_env(disturbance))
         step = self._vector.step(self._for_env(action))
         self._unseen |= self._tensors(step.unseen) & live
+        self._step_bytes: Counter[str] = Counter()
         self._read_signals(step)
         problems = self._read_margins(step, live) if self.setup.has_margins else {}
+        self._budget.spend(self._step_bytes)
         self._steps += 1
         truncated = torch.ones_like(live) if self._steps == limit else self._tensors(step.truncated)
         endings = {
@@ -122,6 +127,7 @@ class TensorSimulation:
     def _keep(self, kind: int, name: str, values: Any, rows: Any = None) -> None:
         kept = (self._tensors(values).clone(), None if rows is None else self._tensors(rows).clone())
         self._series.setdefault((kind, name), {})[self._steps] = kept
+        self._step_bytes[name] += sum(each.nbytes for each in kept if each is not None)
 
     def _tensors(self, tree: Tree) -> Tree:
         def convert(leaf: Any) -> torch.Tensor:
