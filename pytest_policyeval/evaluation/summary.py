@@ -148,6 +148,7 @@ class EvaluationSummary(_Sides):
             dict.fromkeys(
                 [
                     *loaded,
+                    *self._about_device(),
                     *self._about_episodes(),
                     *self._about_pairs(),
                     *self._about_level(),
@@ -157,6 +158,14 @@ class EvaluationSummary(_Sides):
                 ]
             )
         )
+
+    def _about_device(self) -> Iterator[Notice]:
+        if self.setup.task.on_gpu:
+            yield Notice(
+                "not repeatable",
+                "The task was simulated on a GPU, where a last bit can change between runs, workers and cards. The "
+                "ranges hold, but another run or a replay may give other episodes.",
+            )
 
     def _about_episodes(self) -> Iterator[Notice]:
         for role, result in self.results.items():

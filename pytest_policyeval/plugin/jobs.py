@@ -32,7 +32,7 @@ def job_for(config: pytest.Config, settings: Settings, planned: Planned, fixture
     task = copy.copy(task)
     task.name = planned.target.task
     worker = getattr(config, "workerinput", {})
-    take_own_gpu(int("".join(filter(str.isdecimal, worker.get("workerid", ""))) or 0))
+    take_own_gpu(worker.get("workerid"), settings.get("device"))
     # Verifying runs the user's code first, and the cache would miss a file that it read then and remembered.
     folder = None if settings.get("verify") else settings.path("cache")
     return Job(

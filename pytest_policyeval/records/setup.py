@@ -22,6 +22,7 @@ class TaskSetup:
     has_stages: bool = False
     has_margins: bool = False
     labels: Mapping[str, str] = field(default_factory=dict)
+    on_gpu: bool = False
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def _evaluation(evaluation: EvaluationSummary) -> dict[str, Any]:
             **{
                 name: value
                 for name, value in asdict(evaluation.setup.task).items()
-                if name not in ("labels", "has_stages", "has_margins")
+                if name not in ("labels", "has_stages", "has_margins", "on_gpu")
             },
             "episodes": evaluation.episodes,
             "batch": plan.batch,

@@ -16,7 +16,14 @@ def choose_device(asked: str | None) -> str:
     return asked
 
 
-def take_own_gpu(worker: int) -> None:
-    """With several GPUs, make `cuda` mean another one in each worker."""
-    if torch.cuda.device_count() > 1:
-        torch.cuda.set_device(worker % torch.cuda.device_count())
+def take_own_gpu(worker: str | None, asked: str | None) -> None:
+    """With several GPUs, make `cuda` mean another one in each of xdist's workers, which are gw0, gw1 and so on."""
+    if worker is not None and asked in (None, "cuda") and torch.cuda.device_count() > 1:
+        torch.cuda.set_device(int("".join(filter(str.isdecimal, worker)) or 0) % torch.cuda.device_count())
+
+
+def cuda_index(device: str) -> int:
+    """Which GPU a CUDA device's name means in this process, for libraries other than torch."""
+    if (index := torch.device(device).index) is not None:
+        return index
+    return torch.cuda.current_device()

@@ -21,7 +21,8 @@ def open_simulation(task: Task, build: Build) -> Simulation:
         if not isinstance(task.labels, Mapping):
             raise PolicyEvalError(f"labels must be a dict of name to text, not {task.labels!r}.")
         simulation = task._simulation(build)
-    simulation.setup = replace(simulation.setup, labels={str(name): str(text) for name, text in task.labels.items()})
+    labels = {str(name): str(text) for name, text in task.labels.items()}
+    simulation.setup = replace(simulation.setup, labels=labels, on_gpu=simulation.device not in (None, "cpu"))
     return simulation
 
 

@@ -7,7 +7,6 @@ from ..records.errors import PolicyEvalError
 from ..records.limits import MAX_TRACE_BYTES
 
 
-
 class TraceBudget:
     """For one batch. With a time limit, the first step says what all will take, whichever policy then runs."""
 

@@ -11,18 +11,18 @@ import torch
 import warp as wp
 
 from ..records.errors import PolicyEvalError
-from .devices import choose_device
+from .devices import choose_device, cuda_index
 
 
 def open_device(asked: str | None) -> torch.device:
     device = torch.device(choose_device(asked))
     if device.type not in ("cpu", "cuda"):
         raise PolicyEvalError(f"the warp engine runs on cuda or cpu, not on the device {asked!r}.")
+    device = torch.device("cuda", cuda_index(str(device))) if device.type == "cuda" else torch.device("cpu")
     with _quiet(), _no_native_errors():
         wp.init()
     if device.type == "cpu":
-        return torch.device("cpu")
-    device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+        return device
     if device.index >= wp.get_cuda_device_count():
         raise PolicyEvalError(f"torch finds the device {device}, but Warp does not. Update the NVIDIA driver.")
     if not (wp.is_conditional_graph_supported() and wp.is_mempool_enabled(str(device))):

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...records.errors import PolicyEvalError, choices, import_extra
 from ...records.text import utf8_path
+from ...tasks.devices import cuda_index
 from ...tasks.trees import Array, Mask, Tree
 from ..checkpoint_file import CheckpointFile
 from ..per_episode import RowPolicy
@@ -33,7 +34,7 @@ def load(file: CheckpointFile) -> Any:
     # More threads would compete with the physics, and could change the order of sums.
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     on_cuda = file.device.startswith("cuda") and "CUDAExecutionProvider" in runtime.get_available_providers()
-    cuda = [("CUDAExecutionProvider", {"device_id": int(file.device.partition(":")[2] or 0)})] if on_cuda else []
+    cuda = [("CUDAExecutionProvider", {"device_id": cuda_index(file.device)})] if on_cuda else []
     file.device = file.device if on_cuda else "cpu"
     session = runtime.InferenceSession(utf8_path(file.path), options, providers=[*cuda, "CPUExecutionProvider"])
     content = file.path.read_bytes()
