@@ -16,7 +16,7 @@ MIB = 2**20
 
 class Endless(Counter):
     def outcome(self, action):
-        return 0.0, False, False, dict.fromkeys("abcdefgh", self.t / 3)
+        return 0.0, False, False, {name: self.t / ord(name) for name in "abcdefgh"}
 
 
 class EndlessRows:

@@ -15,7 +15,13 @@ from ..records.errors import PolicyEvalError
 from .engine import Arrays
 from .trees import Array, Tree, map_leaves
 
-_CREATORS = ("arange", "asarray", "empty", "eye", "full", "linspace", "ones", "zeros")
+_CREATORS = ("arange", "empty", "eye", "full", "linspace", "ones", "zeros")
+# Given a Python number, these would copy it to the device and wait for that.
+_WITH_NUMBERS = (
+    *("atan2", "clip", "copysign", "hypot", "logaddexp", "maximum", "minimum", "nextafter"),
+    *("equal", "not_equal", "greater", "greater_equal", "less", "less_equal"),
+    *("logical_and", "logical_or", "logical_xor"),
+)
 _ABOUT_ARRAYS = re.compile(r"tensor|numpy|ndarray|dtype|same device", re.IGNORECASE)
 _ADVICE = (
     "On the warp engine, sim's arrays are float32 torch tensors. Code that runs on both engines calls sim.xp where "
@@ -31,7 +37,8 @@ class DeviceArrays(Arrays):
         names = vars(array_api_compat.torch)
         # Otherwise sim.xp.zeros(sim.batch) would be on the CPU, whichever device the fields are on.
         creators = {name: partial(names[name], device=device) for name in _CREATORS}
-        self.xp = SimpleNamespace(**names | creators)
+        filling = {name: partial(_filling_numbers, names[name]) for name in _WITH_NUMBERS}
+        self.xp = SimpleNamespace(**names | creators | filling | {"asarray": partial(_asarray, device=device)})
 
     def constant(self, values: Any, dtype: Any = None) -> Any:
         if isinstance(dtype, torch.dtype):
@@ -47,9 +54,7 @@ class DeviceArrays(Arrays):
         array = np.array(value, order="C")
         if array.dtype.kind not in "fiub":
             return array.astype(object)
-        tensor = torch.from_numpy(array)
-        # Only a copy from pinned memory lets the host go on.
-        return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
+        return _sent(torch.from_numpy(array), self.device)
 
     def adopt_tree(self, tree: Tree) -> Tree:
         return map_leaves(self.adopt, tree)
@@ -86,6 +91,28 @@ class DeviceArrays(Arrays):
             cause = str(error).partition("\n")[0].rstrip(".:")
             advised = PolicyEvalError(f"{type(error).__name__}: {cause}. {_ADVICE}")
             raise advised.with_traceback(_outside_torch(error.__traceback__)) from None
+
+
+def _sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Only a copy from pinned memory lets the host go on."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def _asarray(values: Any, /, *, device: torch.device | str, **options: Any) -> Any:
+    if torch.is_tensor(values):
+        return array_api_compat.torch.asarray(values, device=device, **options)
+    return _sent(array_api_compat.torch.asarray(values, **options), torch.device(device))
+
+
+def _filling_numbers(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    other = next(filter(torch.is_tensor, arguments), None)
+
+    def filled(value: Any) -> Any:
+        if other is None or not isinstance(value, int | float):
+            return value
+        return torch.full((), value, dtype=torch.result_type(other, value), device=other.device)
+
+    return function(*map(filled, arguments), **{name: filled(value) for name, value in keywords.items()})
 
 
 def _outside_torch(trace: TracebackType | None) -> TracebackType | None:

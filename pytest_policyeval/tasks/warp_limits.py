@@ -50,9 +50,10 @@ def put_model(model: Any) -> Any:
 def buffer_sizes(model: Any) -> dict[str, int]:
     """For each episode: those of the model's size element, or else a guess."""
     guess = mjw.make_data(model)
+    # With no room at all, Warp would leave out contacts or constraints and report no overflow.
     return {
-        "nconmax": model.nconmax if model.nconmax >= 0 else guess.naconmax,
-        "njmax": model.njmax if model.njmax >= 0 else max(guess.njmax, _CONSTRAINTS_PER_DOF * model.nv),
+        "nconmax": max(1, model.nconmax) if model.nconmax >= 0 else guess.naconmax,
+        "njmax": max(1, model.njmax) if model.njmax >= 0 else max(guess.njmax, _CONSTRAINTS_PER_DOF * model.nv),
     }
 
 
