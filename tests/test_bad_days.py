@@ -78,6 +78,15 @@ def test_a_log_on_a_full_disk_gives_2(project):
     assert (done.returncode, project.has_report()) == (2, False)
 
 
+@needs_dev_full
+def test_a_command_whose_output_meets_a_full_disk_gives_2():
+    Path("board.json").write_text('[{"variant_id": "a", "metric": 1}]')
+    with open("/dev/full", "w") as full:
+        words = [Path(sys.executable).with_name("policyeval"), "leaderboard", "board.json", "--better=higher"]
+        done = subprocess.run(words, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (2, "policyeval: ERROR: [Errno 28] No space left on device\n")
+
+
 def test_a_read_only_folder_is_refused_and_its_report_is_called_an_earlier_one():
     # Permissions do not hold root back, and another user cannot enter tmp_path.
     user = os.geteuid()

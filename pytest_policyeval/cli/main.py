@@ -14,20 +14,24 @@ _BAD_INPUT = 2
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    if arguments[:1] == ["run"]:
-        # Everything after the command is pytest's, --help included.
-        return run_pytest(arguments[1:])
-    parsed = _parser().parse_args(arguments)
     try:
+        if arguments[:1] == ["run"]:
+            # Everything after the command is pytest's, --help included.
+            return run_pytest(arguments[1:])
+        parsed = _parser().parse_args(arguments)
         code: int = parsed.main(parsed)
         sys.stdout.flush()
     except PolicyEvalError as error:
         print("policyeval: ERROR:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         return _BAD_INPUT
-    except BrokenPipeError:
-        # The reader, such as head, has seen enough. Python would try to flush again as it exits.
+    except OSError as error:
+        # Python would try to flush again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        if isinstance(error, BrokenPipeError) and arguments[:1] != ["run"]:
+            # The reader, such as head, has seen enough.
+            return 0
+        print(f"policyeval: ERROR: {printable(str(error))}", file=sys.stderr)
+        return _BAD_INPUT
     return code
 
 

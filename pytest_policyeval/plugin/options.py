@@ -28,7 +28,7 @@ _DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
 def parse_rate(text: str, name: str) -> float:
     match = re.fullmatch(rf"({_DECIMAL}) ?(%?)", text.strip(), re.ASCII)
     # In binary, 57 / 100 and 0.57 are the same number but 8.7 / 100 and 0.087 are not.
-    rate = match and Decimal(match[1]) / (100 if match[2] else 1)
+    rate = match and Decimal(match[1] + ("e-2" if match[2] else ""))
     if rate is None or rate > 1:
         raise PolicyEvalError(f"{name} must be a rate from 0 to 1, written as 0.9 or 90%, not {text!r}.")
     return float(rate)

@@ -15,13 +15,13 @@ _FORM = 'Write {"MODEL": {"prompt": 3.0, "completion": 15.0, "cached": 0.3}}, in
 
 def read_prices(path: Path) -> Prices:
     try:
-        table = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        table = json.loads(path.read_bytes(), parse_int=float)
+    except (OSError, ValueError, RecursionError) as error:
         raise PolicyEvalError(f"the price table {path} cannot be read ({error}). {_FORM}") from None
     if not isinstance(table, dict):
         raise PolicyEvalError(f"the price table {path} is not a JSON object. {_FORM}")
     for model, price in table.items():
         named = isinstance(price, dict) and {"prompt", "completion"} <= set(price) <= {"prompt", "completion", "cached"}
-        if not named or not all(type(value) in (int, float) and 0 <= value < math.inf for value in price.values()):
+        if not named or not all(type(value) is float and 0 <= value < math.inf for value in price.values()):
             raise PolicyEvalError(f"the price table {path} has {price!r} for {model!r}. {_FORM}")
     return table
