@@ -5,9 +5,9 @@ import copy
 import numpy as np
 import pytest
 import torch
-from toys import Slider
+from toys import Counter, Slider
 
-from pytest_policyeval import PolicyEvalError, evaluate, load_policy
+from pytest_policyeval import GymTask, PolicyEvalError, evaluate, load_policy
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 STEPS = np.random.default_rng(0).normal(size=(4, 5, 2)).astype(np.float32)
@@ -164,3 +164,18 @@ def test_torchscript_gets_the_action_mode_and_keeps_plain_attributes_apart():
     expected = STEPS[:, :, :1] + np.concatenate([np.zeros((1, 5, 1)), STEPS[:-1, :, :1]])
     assert_acts("policy.pt", expected)
     assert abs(load_policy("policy.pt", Slider(), actions="sampled")(STEPS[0]) - expected[0]).max() > 0.1
+
+
+@pytest.mark.parametrize("reference", ["script.pt", "export.pt2", "model.onnx", "whole.pt"])
+def test_every_format_is_clipped_by_the_same_rule(reference):
+    loud, example = torch.nn.Linear(2, 1).eval(), (torch.zeros(1, 2),)
+    loud.load_state_dict({"weight": torch.zeros(1, 2), "bias": torch.tensor([3.0])})
+    {
+        "script.pt": lambda: torch.jit.script(loud).save(reference),
+        "export.pt2": lambda: torch.export.save(torch.export.export(loud, example), reference),
+        "model.onnx": lambda: torch.onnx.export(loud, example, reference, dynamo=False),
+        "whole.pt": lambda: torch.save(loud, reference),
+    }[reference]()
+    # Counter pays the action that it is given, for five steps, and clips nothing itself.
+    (episode,) = evaluate(reference, GymTask(Counter), episodes=1, batch=1, trust=True).episodes
+    assert (episode.total_reward, episode.clipped_steps) == (5, 5)

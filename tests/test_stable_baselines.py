@@ -1,6 +1,8 @@
 """Zips that the real library saved give its own actions."""
 
 import copy
+import hashlib
+import json
 import shutil
 
 import gymnasium
@@ -235,3 +237,19 @@ def test_sampling_leaves_the_exploration_noise_of_training_alone():
     noise = model.policy.action_dist.exploration_matrices
     evaluate(model, "Pendulum-v1", episodes=1, actions="sampled")
     assert model.policy.action_dist.exploration_matrices is noise
+
+
+def test_statistics_are_hashed_into_the_report_and_no_episode_moves_them(tmp_path):
+    model = trained(sb3.PPO, "Pendulum-v1", normalise={}, **ON)
+    model.save("model")
+    model.get_vec_normalize_env().save("vecnormalize.pkl")
+    task = GymTask("Pendulum-v1", max_steps=10)
+    evaluate("model.zip", task, episodes=1, batch=1, out="out", record=0)
+    (evaluation,) = json.loads((tmp_path / "out" / "report.json").read_bytes())["evaluations"]
+    expected = hashlib.sha256((tmp_path / "vecnormalize.pkl").read_bytes()).hexdigest()
+    assert evaluation["result"]["checkpoint"]["files"] == {"vecnormalize.pkl": expected}
+    policy, probe = load_policy("model.zip", task), np.array([[0.6, 0.8, 1.0]], np.float32)
+    before = policy(probe)
+    for _ in range(20):
+        policy(probe * 50)
+    assert policy(probe).tolist() == before.tolist()
