@@ -12,7 +12,7 @@ from pytest_policyeval import evaluate
 
 
 def without_lag(env):
-    """After a step, Gymnasium's positions and contact forces describe an earlier substep. This brings them up to date."""
+    """After a step, Gymnasium's positions and contact forces describe an earlier substep. This refreshes them."""
     core, simulate = env.unwrapped, env.unwrapped.do_simulation
 
     def do_simulation(*arguments):

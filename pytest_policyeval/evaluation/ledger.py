@@ -35,7 +35,13 @@ Reply = Callable[[Answer], None]
 def pack_rows(rows: Iterable[Row]) -> bytes:
     """Rows travel and rest as one bytes value for each shard, at a fraction of their size as objects."""
     names = [field.name for field in fields(Row)]
-    return pickle.dumps([tuple(getattr(row, name) for name in names) for row in rows])
+    # Most rows have the same checks, and pickle keeps what is shared.
+    shared: dict[object, object] = {}
+
+    def value(row: Row, name: str) -> object:
+        return shared.setdefault(tuple(row.checks.items()), row.checks) if name == "checks" else getattr(row, name)
+
+    return pickle.dumps([tuple(value(row, name) for name in names) for row in rows])
 
 
 def unpack_rows(packed: bytes) -> list[Row]:

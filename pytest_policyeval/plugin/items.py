@@ -290,6 +290,10 @@ class Items:
         return result
 
     def _record(self, reported: Sequence[Planned]) -> None:
+        # The tests are over, and the recordings and reports will unpack rows of their own.
+        self._results.clear()
+        if self._worker is not None:
+            self._worker.forget_rows()
         for planned in reported if self._settings.get("record") else ():
             questions = (Complete(planned.plan.name), NeedChore(planned.plan.name, take=False))
             if all(self._link.call(question) is True for question in questions):

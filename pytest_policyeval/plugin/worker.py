@@ -59,6 +59,9 @@ class Worker:
             self._pull(request, planned, missing)
         return [row for shard in shards if shard.role == role for row in self._rows[shard]]
 
+    def forget_rows(self) -> None:
+        self._rows.clear()
+
     def help_out(self, request: pytest.FixtureRequest, planned: Planned) -> None:
         """Simulate shards until none is unclaimed."""
         self._pull(request, planned, ())

@@ -72,11 +72,11 @@ def columns(tree: Tree, name: str | None) -> tuple[list[str], Array]:
 
 def non_finite_rows(tree: Tree) -> Mask | None:
     """The rows that hold a NaN or an infinity; None in the usual case that no row does."""
-    found = None
+    found: Mask | None = None
     for leaf in (tree,) if type(tree) is np.ndarray else leaves(tree):
         # At every step, searching the bytes takes a fraction of the time that numpy's all() does.
         if leaf.dtype.kind == "f" and 0 in (finite := np.isfinite(leaf)).tobytes():
-            rows = ~finite.reshape(len(leaf), -1).all(axis=1)
+            rows: Any = ~finite.reshape(len(leaf), -1).all(axis=1)
             found = rows if found is None else found | rows
     return found
 
