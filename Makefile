@@ -30,6 +30,9 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# These would shuffle and slow the runs that are timed.
+bench bench-all: export PYTEST_ADDOPTS = -p no:randomly -p no:pytest_cov -p no:rerunfailures
+
 bench: setup
 	$(BIN)/python -m pip install --quiet -c constraints.txt envpool
 	$(BIN)/python benchmarks/throughput.py

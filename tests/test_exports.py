@@ -1,6 +1,7 @@
 """TorchScript, .pt2 and ONNX files act as the module that was exported."""
 
 import copy
+import warnings
 
 import numpy as np
 import pytest
@@ -167,7 +168,7 @@ def test_torchscript_gets_the_action_mode_and_keeps_plain_attributes_apart():
 
 
 @pytest.mark.parametrize("reference", ["script.pt", "export.pt2", "model.onnx", "whole.pt"])
-def test_every_format_is_clipped_by_the_same_rule(reference):
+def test_every_format_is_clipped_by_the_same_rule_and_warns_of_nothing(reference):
     loud, example = torch.nn.Linear(2, 1).eval(), (torch.zeros(1, 2),)
     loud.load_state_dict({"weight": torch.zeros(1, 2), "bias": torch.tensor([3.0])})
     {
@@ -177,5 +178,6 @@ def test_every_format_is_clipped_by_the_same_rule(reference):
         "whole.pt": lambda: torch.save(loud, reference),
     }[reference]()
     # Counter pays the action that it is given, for five steps, and clips nothing itself.
-    (episode,) = evaluate(reference, GymTask(Counter), episodes=1, batch=1, trust=True).episodes
+    with warnings.catch_warnings(action="error"):
+        (episode,) = evaluate(reference, GymTask(Counter), episodes=1, batch=1, trust=True).episodes
     assert (episode.total_reward, episode.clipped_steps) == (5, 5)

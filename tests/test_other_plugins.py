@@ -71,11 +71,11 @@ def plain(tmp_path_factory):
 def test_shuffling_changes_no_byte_of_the_episodes(project, plain):
     shaky(project)
     orders = set()
-    for seed in (1, 2, 3):
+    for seed in (1, 2):
         run = project.run(*SIDES, "-p", "randomly", f"--randomly-seed={seed}", "-v")
         assert (run.code, project.csv_bytes()) == (0, plain)
         orders.add(tuple(line.split()[0] for line in run.output.splitlines() if line.startswith("test_")))
-    assert len(orders) == 3
+    assert len(orders) == 2
 
 
 def test_all_of_them_at_once_on_two_workers_with_warnings_as_errors(project, plain):

@@ -1,6 +1,7 @@
 """Running an exported torch module, which may be fixed at batch 1 and may keep hidden state in itself."""
 
 import copy
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -61,7 +62,9 @@ class Exported(RowPolicy):
         return self._copies[row]
 
     def _fresh(self) -> Any:
-        module = copy.deepcopy(self._saved)
+        # Copying a .pt2 module trips a deprecation inside torch, which whoever evaluates a file cannot change.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            module = copy.deepcopy(self._saved)
         for original, clone in zip(self._saved.parameters(), module.parameters(), strict=True):
             clone.data = original.data
         # An export holds whatever hidden state the module had at the time, which may be from mid-episode.
