@@ -53,6 +53,7 @@ class GymSimulation:
         self._task = task
         self._width = width
         self._envs: list[Any] = []
+        self._episodes: dict[int, GymEpisode] = {}
         env = make_env(task, split)
         try:
             core = env.unwrapped
@@ -97,7 +98,8 @@ class GymSimulation:
             self.parts = GymSimulation(task, width, None).parts
 
     def reset(self, seeds: Sequence[int], live: Mask) -> Step:
-        if not self._reusable:
+        # An episode that was broken off still stands in for its environment's reset.
+        if not (self._reusable and all(episode._ended for episode in self._episodes.values())):
             self.close()
         rows = live.nonzero()[0].tolist()
         for row in rows[len(self._envs) :]:
@@ -107,7 +109,7 @@ class GymSimulation:
             raise PolicyEvalError("GymTask's function returned the same environment twice. It must make a new one.")
         self._steps = 0
         self._budget = TraceBudget(len(rows), self._max_steps)
-        self._episodes: dict[int, GymEpisode] = {}
+        self._episodes = {}
         first = {}
         for row, env in zip(rows, self._envs, strict=False):
             self._episodes[row] = GymEpisode(self._task, env, seeds[row], self._max_steps)
