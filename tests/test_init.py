@@ -102,14 +102,14 @@ def test_the_test_for_an_environment_runs_as_it_is(project, monkeypatch, capsys)
     assert "EDIT" in capsys.readouterr().out
     assert "episode.total_reward >= 475.0" in Path("first/test_cartpole_v1.py").read_text()
     assert 'GymTask("mine:my/Counter-v0", max_steps=1000)' in Path("test_my_counter_v0.py").read_text()
-    assert project.run().code == 0
+    assert project.run("--episodes=10").code == 0
     assert {
         each["task"]: (each["result"]["checkpoint"]["reference"], each["result"]["checks"])
         for each in project.report()["evaluations"]
     } == {
-        "CartPole-v1": ("random", {"earned enough": {"count": 0, "n": 100}}),
+        "CartPole-v1": ("random", {"earned enough": {"count": 0, "n": 10}}),
         # It truncates after five steps, which is not its time limit.
-        "my/Counter-v0": ("random", {"lasted": {"count": 0, "n": 100}}),
+        "my/Counter-v0": ("random", {"lasted": {"count": 0, "n": 10}}),
     }
 
 

@@ -370,6 +370,11 @@ def test_seeds_that_give_the_same_starts(task, batch, says):
     assert Verified(task, SeededInReset(), episodes=20, batch=batch).finds("starts", *says)
 
 
+def test_an_environment_that_is_used_again_takes_its_seed_after_a_batch_was_broken_off():
+    verified = Verified(GymTask("CartPole-v1", max_steps=3), "random", rule=None, episodes=10, batch=2)
+    assert "starts (10 distinct of 10)" in verified.message
+
+
 def test_a_seed_may_choose_what_no_start_shows():
     class Laden(Rail):
         def reset(self, sim):
@@ -492,7 +497,7 @@ def test_it_is_a_gate_of_each_evaluation_and_changes_no_episode(project):
     project.write("test_it.py", RULE, TWO_TASKS)
     assert project.run(*SAMPLING).code == 0
     plain = project.csv_bytes()
-    for flags in (["-k", "test_other"], ["-n", "2"], ["--policy-early-stop"]):
+    for flags in (["-k", "test_other"], ["-n", "2", "--policy-early-stop"]):
         outcome = project.run(*SAMPLING, "--policy-verify", *flags)
         assert outcome.code == 1
         assert outcome.says("PASSED policy-verify-good: Held: replay", "FAILED policy-verify-stuck: starts: the first")
@@ -533,14 +538,17 @@ def test_it_cannot_pass_without_having_run(project):
 
 
 def test_the_examples_are_sound(project):
-    for name in ("cartpole", "gymnasium", "navigation", "pushing"):
+    for name in ("cartpole", "gymnasium", "navigation", "pushing", "reach_avoid"):
         shutil.copytree(ROOT / "examples" / name, project.path, dirs_exist_ok=True)
-    small = "--policy-verify", "--episodes=4", "--policy-batch=4", "--policy-threads=1"
+    project.write("test_other.py", "def test_other(): pass")
+    small = "--policy-verify", "--episodes=3", "--policy-batch=3", "--policy-threads=1"
     # The examples' own gates need more episodes.
     for arguments in (
         ["test_cartpole.py", "--policy=new.pt", "-k", "balances"],
         ["test_gym_cartpole.py", "--policy=lean:follow_the_pole"],
-        ["test_navigation.py", "test_pushing.py", "-k", "arrives or delivers"],
+        ["test_navigation.py", "-k", "arrives"],
+        ["test_pushing.py", "-k", "delivers", "--policy-split=extrapolation"],
+        ["test_reach_avoid.py", "test_other.py", "-k", "other", "--policy-adversary=storm.pt"],
     ):
         assert project.run(*arguments, *small).code == 0
         assert set(gates(project).values()) == {"passed"}

@@ -72,7 +72,9 @@ def verdict_of(outcomes: Sequence[Outcome]) -> Verdict:
 class _Checks:
     def __init__(self, job: Job, served: Sequence[str]) -> None:
         self._job, self._plan, self._served = job, job.plan, served
-        self._own = [role for role in job.plan.checkpoints if role not in served]
+        local = [role for role in job.plan.checkpoints if role not in served]
+        # noop and random need no checking, and are run only where nothing else would drive the task.
+        self._own = [role for role in local if not _is_built_in(job.sources[role])] or local[:1]
 
     def all(self, open_bench: Callable[[Job], Bench]) -> Iterator[Outcome]:
         # Each batch is run once with nothing before it, and once after the other.
@@ -235,8 +237,12 @@ def _are_copies(episodes: Sequence[Hashable], width: int) -> bool:
     return repeats_each_batch or 2 * len(set(episodes)) <= len(episodes)
 
 
+def _is_built_in(source: Source) -> bool:
+    return source.policy is None and source.plan.reference in BUILT_IN
+
+
 def _is_server(source: Source) -> bool:
-    return source.path is None and source.policy is None and source.plan.reference not in BUILT_IN
+    return source.path is None and source.policy is None and not _is_built_in(source)
 
 
 def _on_gpu(device: str | None) -> bool:

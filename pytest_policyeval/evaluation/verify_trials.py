@@ -272,8 +272,6 @@ class Bench:
                 trial.rows = {each.number: judge(each, job.rules if judged else ()) for each in episodes}
                 notes.judged()
         except (_Enough, PolicyEvalError) as error:
-            # An environment that was left in the middle of an episode is not used again.
-            simulation.close()
             if not isinstance(error, _Enough) and not isinstance(error.__cause__, _Enough):
                 raise
         return trial
