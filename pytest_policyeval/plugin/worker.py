@@ -81,7 +81,7 @@ class Worker:
         timed = partial(self._watchdog.watching, f"a batch of {name} for --policy-verify")
         with self._guarded(None):
             self._close_runner()
-            job = job_for(self._config, self._settings, planned, fixtures)
+            job = job_for(self._config, self._settings, planned, fixtures, self._shards)
             return verdict_of(verify(job, self._heartbeat(Shard(name, POLICY, -1)), timed))
 
     def do_chores(self, request: pytest.FixtureRequest, planned: Planned) -> None:
