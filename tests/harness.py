@@ -22,7 +22,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torch", "mujoco", "gymnasium", "scipy.special", "pytest"])
 
 # These turn themselves on wherever they are installed. A test that wants one says `-p NAME`.
-_PLUGINS_OFF = "-p no:randomly -p no:pytest_cov -p no:rerunfailures"
+PLUGINS_OFF = "-p no:randomly -p no:pytest_cov -p no:rerunfailures"
 
 
 def environment(PYTEST_ADDOPTS="--policy-record=0", **extra):
@@ -31,7 +31,7 @@ def environment(PYTEST_ADDOPTS="--policy-record=0", **extra):
     return {
         **inherited,
         "COLUMNS": "200",
-        "PYTEST_ADDOPTS": f"{_PLUGINS_OFF} {PYTEST_ADDOPTS}",
+        "PYTEST_ADDOPTS": f"{PLUGINS_OFF} {PYTEST_ADDOPTS}",
         "PYTHONDONTWRITEBYTECODE": "1",
         **extra,
     }

@@ -7,7 +7,7 @@ import subprocess
 from importlib import metadata
 
 import pytest
-from harness import Project, environment
+from harness import PLUGINS_OFF, Project, environment
 from machines import can_hide, free_port, python_without, results_of, serving, write_rail
 
 from pytest_policyeval import PolicyEvalError
@@ -37,7 +37,7 @@ def ssh_config(tmp_path_factory):
     (folder / "server").write_text(
         f"ListenAddress 127.0.0.1:{port}\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\nPidFile none\n"
         "StrictModes no\nUsePAM no\nPasswordAuthentication no\nKbdInteractiveAuthentication no\nPermitUserRC no\n"
-        f"SetEnv MUJOCO_GL=disable PYTHONDONTWRITEBYTECODE=1 HOME={folder}\n"
+        f'SetEnv MUJOCO_GL=disable PYTHONDONTWRITEBYTECODE=1 HOME={folder} "PYTEST_ADDOPTS={PLUGINS_OFF}"\n'
     )
     (folder / "client").write_text(
         f"Host robot\nHostName 127.0.0.1\nPort {port}\nUser {getpass.getuser()}\nIdentityFile {folder}/user\n"
