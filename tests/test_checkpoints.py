@@ -380,7 +380,9 @@ def test_ema_is_the_policys_own_average_or_an_error(content, key, name, ema):
 
     def value(weights):
         found = []
-        load_policy(f"run.pt,weights={weights}", Slider(), load=lambda file: found.append(file.state_dict(key)) or abs)
+        load_policy(
+            f"run.pt,weights={weights}", Slider(), load=lambda file: found.append(file.state_dict(key=key)) or abs
+        )
         return found[0][name].item()
 
     assert value("raw") == 1

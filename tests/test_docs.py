@@ -9,18 +9,16 @@ import pytest_policyeval
 from pytest_policyeval.plugin.options import OPTIONS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = [
+    ("README.md", "cartpole/test_cartpole.py"),
+    ("docs/writing-evaluations.md", "gymnasium/test_gym_cartpole.py"),
+    ("docs/safety.md", "reach_avoid/test_reach_avoid.py"),
+    ("docs/recipes.md", "metaworld/test_metaworld.py"),
+    ("docs/recipes.md", "fetch/test_fetch.py"),
+]
 
 
-@pytest.mark.parametrize(
-    ("page", "example"),
-    [
-        ("README.md", "cartpole/test_cartpole.py"),
-        ("docs/writing-evaluations.md", "gymnasium/test_gym_cartpole.py"),
-        ("docs/safety.md", "reach_avoid/test_reach_avoid.py"),
-        ("docs/recipes.md", "metaworld/test_metaworld.py"),
-        ("docs/recipes.md", "fetch/test_fetch.py"),
-    ],
-)
+@pytest.mark.parametrize(("page", "example"), EXAMPLES)
 def test_a_page_shows_an_example_as_it_is(page, example):
     assert (ROOT / "examples" / example).read_text() in (ROOT / page).read_text()
 

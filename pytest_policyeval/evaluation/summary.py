@@ -5,7 +5,7 @@ import platform
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib import metadata
 
@@ -220,7 +220,7 @@ class EvaluationSummary(_Sides):
             )
         new, old = (self.plan.checkpoints[role] for role in (POLICY, BASELINE))
         files = [self.setup.policies[role].files.values() for role in (POLICY, BASELINE)]
-        same_files = new.sha256 and (new.sha256, new.weights, [*files[0]]) == (old.sha256, old.weights, [*files[1]])
+        same_files = new.sha256 and (replace(new, reference=old.reference), [*files[0]]) == (old, [*files[1]])
         same_episodes = all(new.digest == old.digest for new, old in pairs)
         if same_files or same_episodes:
             how = "are the same checkpoint" if same_files else "acted alike in every episode, like the same checkpoint"

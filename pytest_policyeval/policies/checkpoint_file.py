@@ -58,7 +58,7 @@ class CheckpointFile:
         self._heeded.add("weights")
         return self._source.checkpoint.weights
 
-    def state_dict(self, key: str | None = None) -> dict[str, Any]:
+    def state_dict(self, *, key: str | None = None) -> dict[str, Any]:
         """The model's tensors on the CPU, raw or EMA as asked, without `module.` and `_orig_mod.` prefixes.
 
         `key` names the entry that holds them, in a file that has several models.

@@ -51,7 +51,9 @@ def locate(value: object, base: Path, task: str, agree: Callable[[str, str], str
         checkpoint = replace(checkpoint, normalize=_on_disk(os.fspath(checkpoint.normalize), base))
 
     def source(reference: str, sha256: str | None = None, **found: Any) -> Source:
-        return Source(checkpoint, CheckpointPlan(reference, checkpoint.weights, sha256), base, **found)
+        load = checkpoint.load if isinstance(checkpoint.load, str) else None
+        chunk = None if checkpoint.chunk is None else int(checkpoint.chunk)
+        return Source(checkpoint, CheckpointPlan(reference, checkpoint.weights, sha256, chunk, load), base, **found)
 
     if not isinstance(checkpoint.reference, str | os.PathLike):
         policy = checkpoint.reference

@@ -88,7 +88,7 @@ def _main_model(kinds: Mapping[str, Mapping[str, Any]]) -> str:
     usual = [name for name in likely if _unaveraged(name) in (*_USUAL, "")]
     if len(names) > 1 and len(usual or likely) != 1:
         raise PolicyEvalError(
-            f"it holds several state dicts: {choices(names)}. Choose one in load, with file.state_dict(key)."
+            f"it holds several state dicts: {choices(names)}. Choose one in load, with file.state_dict(key=...)."
         )
     return (usual or likely or names)[0]
 

@@ -35,11 +35,15 @@ class CheckpointPlan:
     reference: str
     weights: str = "raw"
     sha256: str | None = None
+    chunk: int | None = None
+    # Where the option names it as module:function.
+    load: str | None = None
 
     @property
     def label(self) -> str:
         """The reference as it is typed on the command line."""
-        return self.reference if self.weights == "raw" else f"{self.reference},weights={self.weights}"
+        options = {"weights": self.weights != "raw" and self.weights, "load": self.load, "chunk": self.chunk}
+        return self.reference + "".join(f",{key}={value}" for key, value in options.items() if value)
 
 
 @dataclass(frozen=True)

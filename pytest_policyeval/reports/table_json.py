@@ -26,6 +26,7 @@ def _row(table: Table, row: TableRow) -> dict[str, Any]:
         "key": row.key,
         "checkpoints": [
             {"names": sorted(aliases), "sha256": each.sha256, "weights": each.weights, "files": each.files}
+            | {"chunk": each.chunk, "load": each.load}
             for each, aliases in names.items()
         ],
         "folders": list(dict.fromkeys(str(side.folder) for side in row.sides)),

@@ -22,6 +22,8 @@ class Identity(NamedTuple):
 
     sha256: str | None
     weights: str
+    chunk: int | None
+    load: str | None
     # The SHA-256 of each companion file, whatever it is called.
     files: tuple[str, ...]
     # Only where there is nothing to hash: a built-in policy, a server or a Python object.
@@ -102,6 +104,8 @@ def _sides(folder: Path, report: Any) -> Iterator[Side]:
                 _get(checkpoint, "reference", str),
                 _get(checkpoint, "weights", str),
                 _get(checkpoint, "sha256", str, None),
+                _get(checkpoint, "chunk", int, None),
+                _get(checkpoint, "load", str, None),
             )
             if role == BASELINE and plan.sha256 is None and plan.reference == each["result"]["checkpoint"]["reference"]:
                 # Two objects of one class have one name, and nothing to hash.
@@ -121,7 +125,9 @@ def _sides(folder: Path, report: Any) -> Iterator[Side]:
                     [*map(tested.get, _DEFINING), _get(tested.get("adversary") or {}, "sha256", str, None)]
                 ),
                 notices=tuple(_get(notice, "kind", str) for notice in _get(each, "notices", list)),
-                checkpoint=Identity(plan.sha256, plan.weights, files, None if plan.sha256 else plan.reference),
+                checkpoint=Identity(
+                    plan.sha256, plan.weights, plan.chunk, plan.load, files, None if plan.sha256 else plan.reference
+                ),
                 checkpoint_name=plan.label,
                 format=_get(checkpoint, "format", str),
                 episodes=_get(result, "episodes", int),

@@ -171,7 +171,7 @@ class Episode:
         known = {"total_reward": self.total_reward, "steps": self.steps, **self._measured}
         return _Lookup("metric", known.keys, known.__getitem__)
 
-    def metric(self, name: str, value: Any, *, better: str | None = None) -> None:
+    def metric(self, name: str, number: Any, *, better: str | None = None) -> None:
         """Record a number, where `better` is "higher" or "lower". It never changes the verdict; a NaN is absent."""
         if not isinstance(name, str) or not name or name in BUILT_IN_METRICS:
             raise PolicyEvalError(f"a metric needs a name that is not a built-in one's, not {name!r}.")
@@ -181,10 +181,10 @@ class Episode:
             raise PolicyEvalError(
                 f"{name!r} is recorded twice, or is one of over {MAX_CHECKS:,}. Record one number for each name."
             )
-        array = _array(value)
+        array = _array(number)
         if array.ndim or array.dtype.kind not in "fiub":
             raise PolicyEvalError(
-                f"metric {name!r} needs one number, not {_described(value)}. Reduce it, as with .max()."
+                f"metric {name!r} needs one number, not {_described(number)}. Reduce it, as with .max()."
             )
         self._directions[name] = better
         if np.isfinite(array):

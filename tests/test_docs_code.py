@@ -1,0 +1,145 @@
+"""Every block of Python in the docs runs, with what the page leaves to the reader filled in."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import stable_baselines3 as sb3
+import torch
+from harness import ROOT, environment
+from test_docs import EXAMPLES, PAGES
+from toys import Slider
+
+from pytest_policyeval import GymTask, evaluate
+
+BLOCKS = [block for page in PAGES for block in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)]
+
+
+def block(words):
+    (only,) = [each for each in BLOCKS if words in each]
+    return only
+
+
+IMPORTS = "import pytest, torch\nfrom pytest_policyeval import *\n"
+CARTPOLE = IMPORTS + "from cartpole import CartPole\nfrom test_cartpole import test_balances\n"
+NETWORK = """
+class MyPolicy(torch.nn.Linear):
+    def __init__(self, *_):
+        super().__init__(4, 1)
+"""
+# The page shows only what its task adds to this.
+PUSH = """
+class MujocoTask(MujocoTask):
+    model, time_limit = "pushing.xml", 0.05
+
+    def observe(self, sim):
+        return sim.qpos
+
+class Lift(MujocoTask):
+    splits = ("nominal", "interpolation", "extrapolation")
+"""
+PLANNER = """
+class Planner:
+    prompt = completion = 0
+
+    def __call__(self, observation):
+        self.prompt += 1
+        return observation[:, :1] * 0
+"""
+# Test file -> its parts.
+FILES = {
+    "own": [
+        IMPORTS,
+        block("class CartPole(MujocoTask)"),
+        'pytestmark = pytest.mark.policyeval(task=CartPole(), policy="new.pt")',
+        block('episode.always("stayed upright"').replace("< 0.5", "< 1"),
+        block("require_not_worse(optional=True)"),
+    ],
+    "several": [IMPORTS, block('"walker": "Walker2d-v5"'), "def test_ran(evaluation): assert evaluation.episodes"],
+    "weights": [CARTPOLE, NETWORK, block("def load(file):").replace("load=load", 'load=load, policy="weights.pt"')],
+    "format": [CARTPOLE, 'pytestmark = pytest.mark.policyeval(task=CartPole(), policy="mine.bin")'],
+    "tool": [CARTPOLE, block("class MedianSteps").replace("tools=", 'policy="new.pt", tools=')],
+    "vector": [block("TensorTask(cartpoles")],
+    "metrics": [
+        IMPORTS + "from pushing import Pushing, push_straight",
+        "pytestmark = pytest.mark.policyeval(task=Pushing(), policy=push_straight, compare=push_straight)",
+        block("def test_smooth"),
+    ],
+    "splits": [
+        IMPORTS,
+        PUSH,
+        block("def test_overall").replace("splits=Push.splits", 'splits=Push.splits, policy="random", compare="noop"'),
+        "@pytest.mark.success_rule\ndef test_lasts(episode): assert episode.survived",
+    ],
+    "usage": [
+        CARTPOLE,
+        PLANNER,
+        re.sub(r"(?m)^", "    ", block("def usage(self)")),
+        "\npytestmark = pytest.mark.policyeval(task={'planned': CartPole()}, policy=Planner())",
+    ],
+}
+HOOK = block("def pytest_policyeval_load")
+GYM_TASK, LOOP, CALLBACK = block("healthy_z_range"), block("monitor = Monitor"), block("callback = SB3Callback")
+
+
+def test_no_block_is_left_out():
+    used = [part for parts in FILES.values() for part in parts] + [HOOK, GYM_TASK, LOOP, CALLBACK]
+    used += [(ROOT / "examples" / example).read_text() for _, example in EXAMPLES]
+    lines = {line.strip() for part in used for line in part.splitlines()}
+    # Some have a policy added to their marker.
+    assert [each for each in BLOCKS if sum(line.strip() not in lines for line in each.splitlines()) > 1] == []
+
+
+def test_the_evaluations(project):
+    for example in ("cartpole", "pushing"):
+        shutil.copytree(ROOT / "examples" / example, project.path, dirs_exist_ok=True)
+    project.write("conftest.py", "import torch", NETWORK, HOOK)
+    (project.path / "mine.bin").write_bytes(b"MINE")
+    torch.save(torch.nn.Linear(4, 1).state_dict(), project.path / "weights.pt")
+    for name, env in (("hopper", "Hopper-v5"), ("walker", "Walker2d-v5")):
+        (project.path / "runs" / name).mkdir(parents=True)
+        sb3.A2C("MlpPolicy", env, seed=0).save(project.path / "runs" / name / "best_model")
+    for name, parts in FILES.items():
+        (project.path / f"test_page_{name}.py").write_text("\n".join(parts))
+    files = [f"test_page_{name}.py" for name in FILES]
+    run = project.run(*files, "--episodes=12", "--policy-batch=12", "--policy-leaderboard=board.json")
+    assert (run.code, run.says("median steps", "prompt tokens")) == (0, True)
+    report = project.report()
+    assert [each["result"]["episodes"] for each in report["evaluations"]] == [12] * 15
+    assert len(report["suites"]) == 2
+
+
+def test_the_gymnasium_task():
+    task = eval(GYM_TASK, {"GymTask": GymTask})
+    evaluation = evaluate("noop", task, episodes=2, rules=lambda episode: episode.metric("z", episode.final["height"]))
+    assert all(0.5 < height < 1.3 for height in evaluation.metrics["z"].values)
+
+
+def test_the_training_loops(tmp_path):
+    def lasts(episode):
+        assert episode.survived
+
+    updates = []
+    given = {"torch": torch, "model": torch.nn.Linear(2, 1), "task": Slider(), "train_a_little": updates.append}
+    exec(LOOP, given | {"test_balances": lasts})
+    assert (len(updates), (tmp_path / "best.pt.stamp.json").exists()) == (11, True)
+    short = CALLBACK.replace("every=20_000", "every=10, episodes=2").replace("1_000_000", "10")
+    exec(short, {"model": sb3.A2C("MlpPolicy", "Hopper-v5", seed=0), "test_lasts": lasts})
+    assert len(evaluate("runs/hopper:best", "Hopper-v5", episodes=2).episodes) == 2
+
+
+def test_every_flag_in_a_command_exists():
+    text = "\n".join(page.read_text() for page in PAGES)
+    commands = re.findall(r"(?:^|\$ |run: |- |sh '|`)((?:pytest|policyeval) [^`\n]*)", text, re.M)
+    flags = {}
+    for command in commands:
+        words = command.partition(" #")[0].split()
+        program = ("pytest",) if words[0] == "pytest" or words[1] == "run" else tuple(words[:2])
+        flags.setdefault(program, set()).update(word.partition("=")[0] for word in words if word.startswith("--"))
+    assert len(flags["pytest",]) > 10
+    for program in (each for each in flags if flags[each]):
+        script = [shutil.which(program[0], path=sys.exec_prefix + "/bin"), *program[1:], "--help"]
+        known = subprocess.run(script, env=environment(), capture_output=True, text=True, check=True).stdout
+        assert flags[program] - set(re.findall(r"--[\w-]+", known)) == set(), shlex.join(program)
