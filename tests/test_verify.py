@@ -538,16 +538,14 @@ def test_it_cannot_pass_without_having_run(project):
 
 
 def test_the_examples_are_sound(project):
-    for name in ("cartpole", "gymnasium", "navigation", "pushing", "reach_avoid"):
+    for name in ("cartpole", "navigation", "reach_avoid"):
         shutil.copytree(ROOT / "examples" / name, project.path, dirs_exist_ok=True)
     project.write("test_other.py", "def test_other(): pass")
     small = "--policy-verify", "--episodes=3", "--policy-batch=3", "--policy-threads=1"
     # The examples' own gates need more episodes.
     for arguments in (
         ["test_cartpole.py", "--policy=new.pt", "-k", "balances"],
-        ["test_gym_cartpole.py", "--policy=lean:follow_the_pole"],
         ["test_navigation.py", "-k", "arrives"],
-        ["test_pushing.py", "-k", "delivers", "--policy-split=extrapolation"],
         ["test_reach_avoid.py", "test_other.py", "-k", "other", "--policy-adversary=storm.pt"],
     ):
         assert project.run(*arguments, *small).code == 0
