@@ -3,9 +3,8 @@
 import math
 import platform
 import uuid
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import metadata
 
@@ -14,11 +13,10 @@ from ..records.plan import BASELINE, POLICY, EvaluationPlan, worse_level
 from ..records.prices import Prices
 from ..records.recordings import Clip, Controlled, NotRecorded, Recording
 from ..records.setup import Notice, Setup
-from ..records.survey import NOT_CACHED, Survey
-from ..records.text import counted, episode_list, one_sided
-from ..stats.paired import NO_CLEAR_DIFFERENCE
+from ..records.survey import Survey
 from .certificate import Certificate, grade
-from .cost import Cost, cost_of, dollars_for, usage_by_model
+from .cost import Cost, cost_of
+from .notices import of_evaluation, of_suite
 from .results import Comparison, Result, compare_success, pooled
 
 _LIBRARIES = ("pytest-policyeval", "pytest", "mujoco", "mujoco-warp", "gymnasium", "numpy", "scipy", "torch")
@@ -58,16 +56,6 @@ class _Sides:
     def certificates(self) -> Mapping[str, Certificate]:
         """By role. Only where margins give the sign of a value a meaning."""
         return {role: found for role, side in self.results.items() if side.safe and (found := grade(side))}
-
-    def _about_level(self) -> Iterator[Notice]:
-        comparison = self.comparison
-        if comparison and comparison.verdict == NO_CLEAR_DIFFERENCE and comparison.high < 0:
-            yield Notice(
-                "worse alone",
-                f"Tested alone, this would be worse than the baseline (p = {comparison.p_value:.2g}). The run's "
-                f"comparisons share their false alarms, and at its level of {one_sided(self.level)} it is not. "
-                "To find out, run it alone with another --policy-seed.",
-            )
 
     @property
     def policy(self) -> Result:
@@ -143,88 +131,7 @@ class EvaluationSummary(_Sides):
 
     @cached_property
     def notices(self) -> list[Notice]:
-        loaded = [notice for setup in self.setup.policies.values() for notice in setup.notices]
-        return list(
-            dict.fromkeys(
-                [
-                    *loaded,
-                    *self._about_device(),
-                    *self._about_episodes(),
-                    *self._about_pairs(),
-                    *self._about_level(),
-                    *self._about_cache(),
-                    *self._about_prices(),
-                    *self._about_recordings(),
-                ]
-            )
-        )
-
-    def _about_device(self) -> Iterator[Notice]:
-        if self.setup.task.on_gpu:
-            yield Notice(
-                "not repeatable",
-                "The task was simulated on a GPU, where a last bit can change between runs, workers and cards. The "
-                "ranges hold, but another run or a replay may give other episodes.",
-            )
-
-    def _about_episodes(self) -> Iterator[Notice]:
-        for role, result in self.results.items():
-            if result.problems:
-                cause = Counter(row.problem for row in result.problems).most_common(1)[0][0]
-                yield Notice(
-                    "simulation problems",
-                    f"{self.label(role)} had a simulation problem in {len(result.problems):,} of "
-                    f"{counted(self.episodes, 'episode')}, counted as failures. In most, {cause}. "
-                    f"See {episode_list([row.number for row in result.problems])}.",
-                )
-            if result.distinct_episodes < self.episodes:
-                yield Notice(
-                    "repeated episodes",
-                    f"The {self.episodes:,} episodes of {self.label(role)} were "
-                    f"{counted(result.distinct_episodes, 'distinct episode')}. If the task ignores its seed, the "
-                    "ranges below are too narrow: draw each start from sim.rng, or give GymTask a reset function.",
-                )
-
-    def _about_cache(self) -> Iterator[Notice]:
-        for surveys in self.surveys.values():
-            yield from (Notice(NOT_CACHED, survey.not_cached) for survey in surveys if survey.not_cached)
-
-    def _about_prices(self) -> Iterator[Notice]:
-        for role, surveys in self.surveys.items() if self.prices else ():
-            for model, used in usage_by_model(surveys).items():
-                if dollars_for(used, self.prices.get(model)) is None:
-                    yield Notice(
-                        "no price",
-                        f"The price table has no model {model!r}, so the cost of {self.label(role)} is not known.",
-                    )
-
-    def _about_recordings(self) -> Iterator[Notice]:
-        missing: dict[tuple[str, str], list[int]] = {}
-        for each in self.unrecorded:
-            missing.setdefault((each.role, each.why), []).append(each.episode)
-        for (role, why), numbers in missing.items():
-            yield Notice(
-                "not recorded", f"{self.label(role)} was not recorded in {episode_list(sorted(numbers))}: {why}"
-            )
-
-    def _about_pairs(self) -> Iterator[Notice]:
-        if self.baseline is None:
-            return
-        pairs = list(zip(self.policy.rows, self.baseline.rows, strict=True))
-        if different := [new.number for new, old in pairs if new.start != old.start]:
-            yield Notice(
-                "different starts",
-                f"The two checkpoints started {len(different):,} of {counted(len(pairs), 'episode')} from different "
-                "states, so those are not true pairs. The task draws from an unseeded generator, or keeps state "
-                f"between episodes. See {episode_list(different)}.",
-            )
-        new, old = (self.plan.checkpoints[role] for role in (POLICY, BASELINE))
-        files = [self.setup.policies[role].files.values() for role in (POLICY, BASELINE)]
-        same_files = new.sha256 and (replace(new, reference=old.reference), [*files[0]]) == (old, [*files[1]])
-        same_episodes = all(new.digest == old.digest for new, old in pairs)
-        if same_files or same_episodes:
-            how = "are the same checkpoint" if same_files else "acted alike in every episode, like the same checkpoint"
-            yield Notice("same checkpoint", f"{new.label} and {old.label} {how}, so comparing them shows nothing.")
+        return of_evaluation(self)
 
 
 @dataclass(frozen=True)
@@ -252,16 +159,7 @@ class SuiteSummary(_Sides):
 
     @cached_property
     def notices(self) -> list[Notice]:
-        """Copies within one evaluation have that evaluation's notice."""
-        distinct = self.policy.distinct_episodes
-        shared = len(self.policy.rows) // len(self.members)
-        if distinct == sum(len({row.digest for row in each.policy.rows[:shared]}) for each in self.members):
-            return [*self._about_level()]
-        text = (
-            f"The {len(self.policy.rows):,} episodes of {self.name} were {counted(distinct, 'distinct episode')}, "
-            "so its ranges are too narrow. Its tasks or splits repeat each other: check that reset reads sim.split."
-        )
-        return [Notice("repeated episodes", text), *self._about_level()]
+        return of_suite(self)
 
 
 Gated = EvaluationSummary | SuiteSummary

@@ -9,7 +9,7 @@ import pytest
 from ..records.messages import Agree, Declare, Describe, Fail, Message
 from .controller import GATE
 from .remotes import installed, moved
-from .tools import with_tools_moved
+from .tool_transport import with_tools_moved
 
 # In the environment, because a socket server keeps that, and its imported modules, from one run to the next.
 _SERVED = "POLICYEVAL_SERVED"
