@@ -497,12 +497,13 @@ def test_it_is_a_gate_of_each_evaluation_and_changes_no_episode(project):
     project.write("test_it.py", RULE, TWO_TASKS)
     assert project.run(*SAMPLING).code == 0
     plain = project.csv_bytes()
-    for flags in (["-k", "test_other"], ["-n", "2", "--policy-early-stop"]):
+    for flags in (["-k", "test_other", "--policy-leaderboard=board.json"], ["-n", "2", "--policy-early-stop"]):
         outcome = project.run(*SAMPLING, "--policy-verify", *flags)
         assert outcome.code == 1
         assert outcome.says("PASSED policy-verify-good: Held: replay", "FAILED policy-verify-stuck: starts: the first")
         assert gates(project) == {"policy-verify-good": "passed", "policy-verify-stuck": "failed"}
         assert project.csv_bytes() == plain
+    assert not (project.path / "board.json").exists()
     for name in ("report.html", "summary.md", "junit.xml"):
         assert "20 episodes have 1 distinct start" in (project.results / name).read_text()
 
@@ -522,6 +523,7 @@ def test_a_run_that_verifies_leaves_the_cache_alone(project):
     project.write("pytest.ini", "[pytest]", "policyeval_verify = true")
     assert project.run(*flags, "--compare=noop").code == 0
     assert gates(project) == {"policy-verify": "passed"}
+    assert "no gate judged the policy" in (project.results / "summary.md").read_text()
     assert [each.stat().st_mtime_ns for each in (project.path / "cache").rglob("*.entry")] == [used]
     assert project.evaluation()["result"]["cost"]["cached_episodes"] == 0
 

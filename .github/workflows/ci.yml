@@ -25,9 +25,4 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      # The usual build brings gigabytes of CUDA libraries. make setup keeps the one that it finds.
-      - name: Install a CPU build of torch
-        run: |
-          python3 -m venv .venv
-          .venv/bin/pip install -c constraints.txt --index-url https://download.pytorch.org/whl/cpu torch
       - run: .ci/run

@@ -9,7 +9,7 @@ from functools import cached_property
 from importlib import metadata
 
 from ..records.metric_kinds import BUILT_IN_METRICS
-from ..records.plan import BASELINE, POLICY, EvaluationPlan, worse_level
+from ..records.plan import BASELINE, POLICY, VERIFY_GATE, EvaluationPlan, worse_level
 from ..records.prices import Prices
 from ..records.recordings import Clip, Controlled, NotRecorded, Recording
 from ..records.setup import Notice, Setup
@@ -33,6 +33,11 @@ class Gate:
     rates: tuple[float, ...] = ()
     # If it passed: what it showed that the report's own numbers do not.
     note: str = ""
+
+    @property
+    def is_on_the_policy(self) -> bool:
+        """--policy-verify judges the evaluation instead."""
+        return not self.name.startswith(VERIFY_GATE)
 
 
 class _Sides:

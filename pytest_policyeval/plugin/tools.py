@@ -50,6 +50,8 @@ def describe_tools(tools: object, test_file: Path) -> tuple[bytes, ...]:
 
 def score_run(run: RunSummary, results: Path, leaderboard: Path | None) -> list[Line]:
     """Run each distinct tool once on the written results, and append what they found to the leaderboard."""
+    if any(gate.status == "failed" and not gate.is_on_the_policy for each in run.evaluations for gate in each.gates):
+        return [("The evaluation failed --policy-verify, so the run is not scored.", True)] if leaderboard else []
     results = results.absolute()
     listed: list[Described] = [pickle.loads(packed) for each in run.evaluations for packed in each.plan.tools]
     if tools := {(each.name, each.pickled): each for each in listed}:

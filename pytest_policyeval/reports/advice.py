@@ -39,7 +39,7 @@ def next_steps(evaluation: EvaluationSummary) -> list[NextStep]:
     causes: list[Callable[[EvaluationSummary], NextStep | None]] = [_simulation_problems]
     success = evaluation.policy.success
     if success is not None:
-        if success.rate <= 1 - _TROUBLE or any(gate.status == FAILED for gate in evaluation.gates):
+        if success.rate <= 1 - _TROUBLE or any(g.status == FAILED and g.is_on_the_policy for g in evaluation.gates):
             causes += [_constant_observation, _weak_actions, _clipped_actions, _one_check]
         causes += [_reward_pays_for_failure]
     steps = [step for find in causes if (step := find(evaluation))]
@@ -228,7 +228,8 @@ def _look_at_one(evaluation: EvaluationSummary) -> NextStep | None:
 
 
 def _no_gate(evaluation: EvaluationSummary) -> NextStep | None:
-    if evaluation.gates or evaluation.in_gated_suite or evaluation.plan.replay is None:
+    gated = evaluation.in_gated_suite or any(gate.is_on_the_policy for gate in evaluation.gates)
+    if gated or evaluation.plan.replay is None:
         return None
     flag = "--fail-if-worse" if evaluation.baseline else "--require-success=0.9"
     return NextStep(

@@ -12,7 +12,7 @@ def failed_gates(run: RunSummary) -> list[tuple[Gated, Gate]]:
 
 
 def is_gated(run: RunSummary) -> bool:
-    return any(gate.status != SKIPPED for each in run.gated for gate in each.gates)
+    return any(gate.status != SKIPPED and gate.is_on_the_policy for each in run.gated for gate in each.gates)
 
 
 def gate_tally(evaluation: Gated) -> str:
@@ -28,8 +28,10 @@ def verdict_reason(run: RunSummary) -> str:
         return f"{counts[FAILED]:,} of {gates} failed{skipped}."
     if not run.passed:
         return "No gate failed, but another test did. See pytest's output."
-    if counts[PASSED]:
+    if is_gated(run):
         return f"{counts[PASSED]:,} of {gates} passed{skipped}."
+    if counts[PASSED]:
+        return "The evaluation was verified, but no gate judged the policy, so its results could not fail this run."
     return f"{'Every gate was skipped' if skipped else 'There is no gate'}, so the results could not fail this run."
 
 

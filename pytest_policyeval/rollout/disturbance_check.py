@@ -51,8 +51,10 @@ def refuse_idle_disturbance(
         adversary = Driver(opponent, task, space, chunk=None, sampled=False)
         with suppress(_Enough), repeatable(batch_seed(plan, shard)):
             for episode in roll_out(plan, shard, simulation, driver, beat, [seen], None, adversary):
-                margins = episode._outcome.evidence.trajectory.safety_margins
-                seen.hash.update(episode._outcome.digest.encode() + (b"" if margins is None else margins.tobytes()))
+                # Not the signals: one of them may only repeat the disturbance.
+                trajectory = episode._outcome.evidence.trajectory
+                margins = [each for each in (trajectory.safety_margins, trajectory.target_margins) if each is not None]
+                seen.hash.update(b"".join([episode._outcome.digest.encode(), *(each.tobytes() for each in margins)]))
         return seen.hash.digest()
 
     if all(course(Noop(space), most) == course(Random(space, adversary=True), most) for most in (_FIRST_STEPS, None)):
