@@ -241,6 +241,14 @@ def test_means_leave_out_absent_values_and_simulation_problems(report):
     assert report("a", "--metrics=total_reward,jerk").says("2.5 [2, 3] n=2 0.5 n=1")
 
 
+def test_a_yes_or_no_metric_gets_wilsons_interval(table):
+    write("a", evaluation(side("1" * 20, safe=[1.0] * 20, arrived=[1.0] * 19 + [0.0])))
+    found = table("a", "--metrics")["rows"][0]["metrics"]
+    for name, count in (("safe", 20), ("arrived", 19)):
+        interval = scipy.stats.binomtest(count, 20).proportion_ci(method="wilson")
+        assert (found[name]["low"], found[name]["high"]) == pytest.approx(interval)
+
+
 def test_a_means_interval_is_scipys_percentile_bootstrap(table):
     values = np.random.default_rng(1).exponential(size=60)
     write("a", evaluation(side("1" * 30, rewards=values[:30].tolist())))

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..evaluation.results import Rate, rate_of
 from ..records.errors import PolicyEvalError, choices
+from ..records.metric_kinds import BUILT_IN_METRICS
 from ..records.setup import Notice
 from ..stats.means import bootstrap
 from ..stats.pass_at_k import mean_pass_at_k
@@ -23,7 +24,7 @@ ALL_METRICS = "all"
 @dataclass(frozen=True)
 class PooledMean:
     mean: float
-    # None after an early stop, and where the values are all alike: the bootstrap then says nothing of their spread.
+    # None after an early stop, and where a bootstrap's values are all alike: it then says nothing of their spread.
     low: float | None
     high: float | None
     n: int
@@ -101,13 +102,16 @@ def _row(group: Group, metrics: Sequence[str], ks: Sequence[int]) -> TableRow:
         tasks=len({each.side.task for each in group.episodes}),
         success=rate_of(solved.total(), judged.total(), stopped) if judged else None,
         pass_at={k: mean_pass_at_k(tasks, k) for k in ks if judged and k <= min(judged.values())},
-        metrics={name: _mean(present, stopped) for name, present in values.items() if present},
+        metrics={name: _mean(name, present, stopped) for name, present in values.items() if present},
         dollars=_cost(group, lambda side: side.dollars),
         wall_s=_cost(group, lambda side: side.wall_s),
     )
 
 
-def _mean(values: Sequence[float], stopped: bool) -> PooledMean:
+def _mean(name: str, values: Sequence[float], stopped: bool) -> PooledMean:
+    if name in BUILT_IN_METRICS and BUILT_IN_METRICS[name].yes_or_no and not stopped:
+        rate = rate_of(sum(map(bool, values)), len(values))
+        return PooledMean(rate.rate, rate.low, rate.high, rate.n)
     low, high = bootstrap(np.array(values)) if min(values) < max(values) and not stopped else (None, None)
     return PooledMean(fmean(values), low, high, len(values))
 
