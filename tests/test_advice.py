@@ -77,7 +77,14 @@ def test_an_interval_that_straddles_the_gate(project):
     step = advised(project, "--policy=toys:solves_87", "--require-success=0.85")["straddled gate"]
     assert "79 to 93%, straddles the gate of 85%" in step["text"]
     assert int(re.search(r"--episodes=(\d+)", step["command"])[1]) > 1000
+    assert "--require-success=0.85" in step["command"].split()
+
+    # The range does not reach 70%, and the undecided proof of 85% names its own fresh run.
+    project.write(
+        "test_eval.py", RULE, "def test_proven(evaluation):\n    evaluation.require_success(0.85, proven=True)"
+    )
     assert "straddled gate" not in advised(project, "--policy=toys:solves_87", "--require-success=0.7")
+    assert any("Undecided" in gate["message"] for gate in project.evaluation()["gates"] if gate["status"] == "failed")
 
 
 def test_the_start_that_failures_share_is_named_with_true_counts(project):

@@ -127,7 +127,10 @@ def test_the_same_run_today_has_every_key_and_column_and_keeps_the_leaderboard(p
 
 def test_the_oldest_environment_pins_each_lower_bound():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    declared = [*project["dependencies"], *(each for extra in project["optional-dependencies"].values() for each in extra)]
+    declared = [
+        *project["dependencies"],
+        *(each for extra in project["optional-dependencies"].values() for each in extra),
+    ]
     # tox.ini has these, in environments or steps of their own.
     elsewhere = ("mujoco", "lerobot", "setuptools")
     bounds = {each.replace(">=", "==") for each in declared if ">=" in each and not each.startswith(elsewhere)}

@@ -52,7 +52,7 @@ def test_a_regression_stops_the_run_at_the_same_episode_with_any_workers(project
     )
     texts = [run.output, *((project.results / name).read_text() for name in ("summary.md", "junit.xml"))]
     texts.append((project.results / "report.html").read_text().partition("<script")[0])
-    assert [word for text in texts for word in (", likely", "p = ", " nan", '"nan') if word in text] == []
+    assert [word for text in texts for word in (", likely", "its likely", "p = ", " nan", '"nan') if word in text] == []
 
     table = [sys.executable, "-c", "from pytest_policyeval.cli.main import main; main()", "report", project.results]
     printed = subprocess.run(table, capture_output=True, text=True, check=True).stdout

@@ -385,6 +385,19 @@ def test_every_report_has_the_rates_and_the_matrix(project):
     assert [float(row["metric:safe"]) for row in rows] == [1] * 17 + [0] * 3
 
 
+def test_next_with_margins_and_no_rule(project):
+    project.write("test_match.py", MATCH)
+    run = project.run(
+        "--policy-record=0", "--policy-early-stop", "--policy-adversary=noop", "--policy-adversary=random"
+    )
+    assert run.says("add a success_rule", "by rates that are only rough after an early stop")
+    project.run("--policy-record=0", "--require-success=90%", "--fail-if-worse", "--policy-tolerance=5%")
+    (step,) = project.evaluation()["next"]
+    assert step["command"].startswith(
+        "pytest test_match.py --require-success=90% --policy-tolerance=5% --fail-if-worse"
+    )
+
+
 def test_each_adversary_has_its_own_suite_and_replays_keep_it(project):
     several = MATCH.replace('{"a": Windy()}', '{"a": Windy(), "b": Windy()}, adversary=["noop", gale]')
     rule = "@pytest.mark.success_rule\ndef test_rule(episode):\n    assert episode.safe"

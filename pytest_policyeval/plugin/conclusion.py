@@ -198,7 +198,10 @@ def _code_of_tests(session: pytest.Session) -> tuple[int, bool]:
     if status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
         return max(status, int(session.testsfailed > 0)), False
     if status == pytest.ExitCode.NO_TESTS_COLLECTED:
-        raise PolicyEvalError("no test was selected, so nothing was evaluated. Check the paths, and -k or -m.")
+        raise PolicyEvalError(
+            "no test was selected, so nothing was evaluated. Check the paths, and -k or -m. "
+            "A marker needs a rule or a gate under it."
+        )
     raise PolicyEvalError("pytest stopped before the run was complete, for the reason that it prints.")
 
 

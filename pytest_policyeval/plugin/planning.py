@@ -164,7 +164,7 @@ def plan_evaluation(
         suite_level=levels[1],
         early_stop=bool(settings.get("early_stop")),
         tools=describe_tools(scope.keywords.get("tools"), scope.node.path),
-        replay=_replay(target, settings, sources[POLICY]) if scope.rules else None,
+        replay=_replay(target, settings, sources[POLICY]),
     )
     return Planned(target, plan, sources)
 
@@ -190,5 +190,12 @@ def _replay(target: Target, settings: Settings, source: Source) -> Replay:
     flags += ["--policy-trust"] if settings.get("trust") else []
     flags += [f"--config-file={config.option.inifilename}"] if config.option.inifilename else []
     flags += [f"--override-ini={text}" for text in config.option.override_ini or () if "=" in text]
-    baseline = (f"--compare={settings.flags['compare']}",) if "compare" in settings.flags else ()
-    return Replay(node_ids, tuple(flags), owner, baseline)
+    whole = [f"--compare={settings.flags['compare']}"] if "compare" in settings.flags else []
+    # Without its gates, running a red evaluation again would turn it green.
+    whole += [
+        f"{OPTIONS[key].flag}={config.getoption(f'policyeval_{key}')}"
+        for key in ("require_success", "tolerance")
+        if key in settings.flags
+    ]
+    whole += ["--fail-if-worse"] if config.getoption("policyeval_fail_if_worse") else []
+    return Replay(node_ids, tuple(flags), owner, tuple(whole))

@@ -50,17 +50,17 @@ class CheckpointPlan:
 class Replay:
     """What a command needs in order to run one episode again."""
 
-    # Rule name -> its node id, up to the episode's number.
+    # Rule name -> its node id, up to the episode's number. With no rule, only the whole evaluation can run again.
     node_ids: Mapping[str, str]
     flags: tuple[str, ...]
-    # The marked module or class, and the flag that names the baseline, if a flag did.
+    # The marked module or class, and the flags that only a whole run takes: its baseline and its gates.
     owner: str = ""
-    baseline_flags: tuple[str, ...] = ()
+    run_flags: tuple[str, ...] = ()
 
     def whole(self, *changed: str) -> tuple[str, ...]:
         """The command for the whole evaluation, with some flags changed."""
         replaced = {flag.partition("=")[0] for flag in changed}
-        kept = (flag for flag in (*self.flags, *self.baseline_flags) if flag.partition("=")[0] not in replaced)
+        kept = (flag for flag in (*self.flags, *self.run_flags) if flag.partition("=")[0] not in replaced)
         return ("pytest", self.owner, *kept, *changed)
 
     def command(self, number: int, rule: str | None = None) -> tuple[str, ...]:

@@ -52,7 +52,7 @@ def next_steps(evaluation: EvaluationSummary) -> list[NextStep]:
 
 def replay_command(evaluation: EvaluationSummary, row: Row, *flags: str) -> str | None:
     replay = evaluation.plan.replay
-    if replay is None:
+    if replay is None or not replay.node_ids:
         return None
     return command_line([*replay.command(row.number, next(iter(row.missed_rules), None)), *flags])
 
@@ -69,7 +69,14 @@ def _failures(evaluation: EvaluationSummary) -> list[Row]:
 
 def _inspect(evaluation: EvaluationSummary, kind: str, text: str, row: Row | None = None) -> NextStep:
     row = row or next(iter(_failures(evaluation)), evaluation.policy.rows[0])
-    return NextStep(kind, text, replay_command(evaluation, row, "--pdb"))
+    command = replay_command(evaluation, row, "--pdb")
+    if command is None and evaluation.plan.replay is not None:
+        text += (
+            f" Watch episode {row.number} in report.html."
+            if (POLICY, row.number) in evaluation.clips
+            else f" To replay episode {row.number}, add a success_rule."
+        )
+    return NextStep(kind, text, command)
 
 
 def _simulation_problems(evaluation: EvaluationSummary) -> NextStep | None:
@@ -174,9 +181,13 @@ def _never_learned(evaluation: EvaluationSummary) -> NextStep | None:
 def _straddled_gate(evaluation: EvaluationSummary) -> NextStep | None:
     success = evaluation.policy.success
     assert success is not None
-    # No number of episodes would settle a gate of 0 or 100%.
+    # No number of episodes would settle a gate of 0 or 100%. A gate that failed although its rate was met wants a
+    # proof, and its own message names a fresh run: adding episodes to this one would be a second look.
     rates = [
-        rate for gate in evaluation.gates for rate in gate.rates if success.low < rate < success.high and 0 < rate < 1
+        rate
+        for gate in evaluation.gates
+        for rate in gate.rates
+        if success.low < rate < success.high and 0 < rate < 1 and not (gate.status == FAILED and success.rate >= rate)
     ]
     if not rates:
         return None

@@ -31,7 +31,7 @@ _LONGEST_NAME, _LONGEST_SENTENCE, _LONGEST_COMMAND = 120, 600, 1000
 _GROUPS_SHOWN = 4
 _HEADER = "| Evaluation | Policy | Baseline | Difference |\n|---|---|---|---|\n"
 _ADVERSARIES_HEADER = "| Task | Adversary | Policy | Baseline |\n|---|---|---|---|\n"
-_METRICS_HEADER = "| Mean, and its likely range | Policy | Baseline |\n|---|---|---|\n"
+_METRICS_HEADER = "| {} | Policy | Baseline |\n|---|---|---|\n"
 
 # A word or number that means nothing to Markdown, nor to GitHub, which links GH-1 and commit hashes.
 _PLAIN_WORD = re.compile(
@@ -54,6 +54,8 @@ def summary_markdown(run: RunSummary) -> str:
     notices += [f"- {where(each)}{text}" for each in pooled_first if (text := early_stop_phrase(each))]
     failures = [f"- {where(each)}{text}" for each in ordered for text in _failures(each.policy)]
     steps = [_step(where(each), step) for each in ordered for step in next_steps(each)]
+    metrics = [row for each in ordered for row in _metrics(each, len(ordered) > 1)]
+    means = "Mean" if all(each.stopped_early for each in ordered) else "Mean, and its likely range"
     blocks = [
         f"## {'✅ policyeval passed' if run.passed else '❌ policyeval failed'}",
         verdict_reason(run),
@@ -64,7 +66,7 @@ def summary_markdown(run: RunSummary) -> str:
         *_section("Gates", [_gate(where(each), gate) for each, gate in gates]),
         *_section("Failures", failures),
         *_section("Next", steps),
-        *_section("Metrics", [row for each in ordered for row in _metrics(each, len(ordered) > 1)], _METRICS_HEADER),
+        *_section("Metrics", metrics, _METRICS_HEADER.format(means)),
     ]
     return "<!-- policyeval -->\n" + "\n\n".join(blocks) + "\n"
 

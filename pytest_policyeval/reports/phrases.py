@@ -84,7 +84,9 @@ def adversary_of(evaluation: EvaluationSummary) -> str:
 
 
 def strongest_phrase(contest: Contest) -> str:
-    return f"The strongest opponent of {contest.strongest.label(POLICY)} was {adversary_of(contest.strongest)}."
+    text = f"The strongest opponent of {contest.strongest.label(POLICY)} was {adversary_of(contest.strongest)}"
+    stopped = any(each.stopped_early for each in contest.members)
+    return text + (", by rates that are only rough after an early stop." if stopped else ".")
 
 
 def level_phrase(evaluation: Gated) -> str:
