@@ -742,3 +742,29 @@ def test_a_job_can_be_shipped(bench):
     job = bench.job()
     finish(job)
     assert finish(cloudpickle.loads(cloudpickle.dumps(job))).cached() == [True]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_module_that_a_load_function_finds_by_a_computed_name_misses(bench):
+    def save(weight):
+        layer = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
+        layer.weight.fill_(weight)
+        torch.jit.script(layer).save("new.head")
+
+    save(1.0)
+    bench.add("""
+        import torch
+        def load(file):
+            return torch.nn.Sequential(torch.jit.load(file.path.with_suffix(".head")))
+    """)
+    bench.misses_after(lambda: save(2.0))
+
+
+def test_a_linked_folder_inside_a_checkpoint_counts(bench):
+    bench.write("shared/gain.txt", "1")
+    bench.write("run/name.txt", "the same")
+    Path("run/linked").symlink_to("../shared")
+    Path("shared/loop").symlink_to("../run")
+    before = bench.job("run").plan.checkpoints["policy"].sha256
+    bench.write("shared/gain.txt", "2")
+    assert bench.job("run").plan.checkpoints["policy"].sha256 != before

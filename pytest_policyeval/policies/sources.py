@@ -5,7 +5,7 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 from importlib.machinery import PathFinder
@@ -143,11 +143,23 @@ def _importable(module: str, base: Path) -> bool:
 def path_sha256(path: Path) -> str:
     """A file's SHA-256; for a folder, that of its files' names and hashes."""
     if path.is_dir():
-        files = sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
+        files = sorted(file.relative_to(path).as_posix() for file in _files_below(path))
         listing = "".join(f"{path_sha256(path / name)}  {name}\n" for name in files if not name.startswith("."))
         return hashlib.sha256(listing.encode(errors="surrogateescape")).hexdigest()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Through links to folders too, unless they lead back up."""
+    real = folder.resolve()
+    if any(each.is_relative_to(real) for each in above) or not os.access(real, os.R_OK | os.X_OK):
+        return
+    for entry in folder.iterdir():
+        if entry.is_file():
+            yield entry
+        elif entry.is_dir() and (above or not entry.name.startswith(".")):
+            yield from _files_below(entry, (*above, real))
 
 
 def _weights_sha256(policy: object) -> str | None:

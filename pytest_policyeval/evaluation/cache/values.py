@@ -180,7 +180,8 @@ class Hasher:
         except Exception:
             if self._strict or isinstance(value, socket.socket):
                 raise _Opaque(f"a {kind.__module__}.{kind.__qualname__}".replace("builtins.", "")) from None
-            reduced = None
+            # TorchScript keeps its code and weights out of Python's sight.
+            reduced = value.save_to_buffer() if kind is torch.ScriptModule else None
         self._each("object", (kind, reduced))
         if isinstance(reduced, str):
             self._put(getattr(value, "__module__", None))
