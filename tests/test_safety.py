@@ -309,11 +309,16 @@ def test_a_disturbance_that_is_overwritten_is_an_error():
         def substep(self, sim):
             sim.ctrl[:] = 0.5
 
+    class OnTheWorld(Slider):
+        def disturb(self, sim, action):
+            sim.xfrc_applied[:, 0, :1] = action
+
     def into_ctrl(env, action):
         env.data.ctrl[:] = action
 
     for task in (
         Lost(),
+        OnTheWorld(),
         GymTask("InvertedPendulum-v5", disturb=into_ctrl, max_steps=5),
         TensorTask(lambda num_envs, seed, device: ScriptedTensors(lambda g, _: g), disturb=lambda env, action: None),
     ):
@@ -328,6 +333,32 @@ def test_a_disturbance_that_begins_late_is_accepted():
 
     evaluation = run(Late(), adversary=pushes(1.0), rules=lambda episode: episode.metric("v", episode.final["v"]))
     assert evaluation.metrics["v"].mean == pytest.approx(Late.time_limit - 0.4)
+
+
+def test_a_disturbance_that_the_policy_cannot_see_is_accepted():
+    class Blind(Slider):
+        def observe(self, sim):
+            return 0 * sim.qpos**2
+
+        def reward(self, sim):
+            return 0
+
+        def disturb(self, sim, action):
+            sim.qfrc_applied[:] = action
+
+    assert final_speeds(Blind(), "noop", pushes(1.0)) == pytest.approx(1)
+
+
+def test_a_side_that_ends_before_the_disturbance_begins_is_no_sign_that_it_is_idle():
+    class Late(Windy):
+        def disturb(self, sim, action):
+            sim.qfrc_applied[:] = action if sim.step >= 4 else 0
+
+        def endings(self, sim):
+            return {"backwards": sim.qvel[:, 0] < 0}
+
+    evaluation = run(Late(), pushes(1.0), compare=pushes(-1.0), adversary="noop")
+    assert (evaluation.safe.rate, evaluation.baseline.safe.rate) == (1, 0)
 
 
 MATCH = """

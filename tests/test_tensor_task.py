@@ -141,6 +141,32 @@ def test_nothing_of_the_next_episode_reaches_the_last_step(mode, wrapper):
     ] * 3
 
 
+class Buffered:
+    """It waits to be reset, and then overwrites the arrays that its last step returned. Every row ends at x = -1."""
+
+    single_action_space = Counter.action_space
+
+    def __init__(self, num_envs, seed, device):
+        self.num_envs, self.metadata = num_envs, {"autoreset_mode": AutoresetMode.DISABLED}
+        self.x, self.over = np.zeros(num_envs), np.zeros(num_envs, bool)
+
+    def reset(self, seed=None, options=None):
+        rows = options["reset_mask"] if options else slice(None)
+        self.x[rows], self.over[rows] = 1, False
+        return self.x[:, None], {}
+
+    def step(self, action):
+        self.x -= 1
+        self.over[:] = self.x < 0
+        return self.x[:, None], self.x, self.over, np.zeros(self.num_envs, bool), {"x": self.x}
+
+
+@pytest.mark.filterwarnings("ignore:.*distinct episode")
+def test_our_own_reset_does_not_overwrite_the_last_step():
+    evaluation = evaluate("noop", TensorTask(Buffered, margins=lambda _, info: info["x"]), episodes=2, batch=2)
+    assert [(row.safe, row.total_reward) for row in evaluation.episodes] == [(False, -1)] * 2
+
+
 @pytest.mark.parametrize("mode", AutoresetMode)
 @pytest.mark.parametrize("wrapper", [lambda env: env, NumpyToTorch], ids=["numpy", "torch"])
 def test_it_gives_the_episodes_of_the_single_environment(mode, wrapper):

@@ -105,9 +105,9 @@ class Runner:
     ) -> tuple[list[Row], Survey]:
         plan, driver, surveyor = self.job.plan, self._drivers[shard.role], Surveyor()
         if self._disturbance_untried:
-            # The first batch, whichever this worker was handed, so that all workers agree.
-            first = shard._replace(number=0)
-            refuse_idle_disturbance(plan, first, self.job.task, self._simulation, driver, heartbeat)
+            # All workers agree, whichever shard they were handed. The other side seldom needs to play.
+            sides = [(role, self._drivers[role]) for role in dict.fromkeys((shard.role, *plan.checkpoints))]
+            refuse_idle_disturbance(plan, sides, self.job.task, self._simulation, heartbeat)
             self._disturbance_untried = False
         others, self._untried = {role: self._drivers[role] for role in self._untried if role != shard.role}, []
         seed, started = batch_seed(plan, shard), time.perf_counter()

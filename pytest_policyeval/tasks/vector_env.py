@@ -66,6 +66,9 @@ class VectorEnv:
         self.observation, unseen = self._last_observation(observation, done, answer[4])
         step = VectorStep(self.observation, reward, first, truncated, unseen, *self._last_info(answer[4], done))
         if self._mode == "Disabled" and done.any():
+            # The reset may write into the arrays that the step returned.
+            kept = {name: map_leaves(_copy, getattr(step, name)) for name in ("reward", "info", "present")}
+            step = step._replace(**kept)
             self.env.reset(options={"reset_mask": done})
         return step
 
@@ -139,7 +142,11 @@ class VectorEnv:
                     f"an observation holds a {type(leaf).__name__} of shape {tuple(getattr(leaf, 'shape', ()))}, but "
                     f"must be tensors or arrays of numbers with a row for each of {self._width} environments."
                 )
-        return map_leaves(lambda leaf: leaf.detach().clone() if torch.is_tensor(leaf) else leaf.copy(), observation)
+        return map_leaves(_copy, observation)
+
+
+def _copy(values: Any) -> Any:
+    return values.detach().clone() if torch.is_tensor(values) else values.copy()
 
 
 def _like(other: Any, values: Any) -> Any:
