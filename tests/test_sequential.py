@@ -74,9 +74,6 @@ def test_an_observed_rate_stops_exactly_when_the_rest_cannot_matter():
 
 
 def test_a_suite_cannot_stop_between_a_good_task_and_a_bad_one():
-    # On the whole it loses 10 points, all of them in the last two of 20 tasks.
-    changes = ([1] * 8 + [0] * 2 + [-1] * 10) * 50
-    assert follow_pairs(changes, 1000, tolerance=0.1, every=20).verdict != "within tolerance"
     assert follow_pairs([1] * 30 + [-1] * 30, 60).verdict == "better"
     assert follow_pairs([1] * 30 + [-1] * 30, 60, every=60).verdict == "no clear difference"
 

@@ -10,11 +10,12 @@ from ..records.errors import PolicyEvalError
 from ..records.levels import LEVEL, fewest_pairs
 from ..records.metric_kinds import HIGHER
 from ..records.text import counted, in_points, number, one_sided, possible_drop
-from ..stats.paired import BETTER, NO_CLEAR_DIFFERENCE, WORSE, within_tolerance
+from ..stats.overlap import thinned_pairs, widened
+from ..stats.paired import BETTER, NO_CLEAR_DIFFERENCE, WORSE, paired_test, within_tolerance
 from ..stats.planning import episodes_for_mean, episodes_for_tolerance
 from ..stats.sequential import WITHIN_TOLERANCE, follow_pairs
 from .metric_gates import metrics_of
-from .pool import FAILED, PASSED, Pool, Seen, Verdict, fresh_run
+from .pool import FAILED, PASSED, Pool, Seen, Verdict, alike, fresh_run
 from .results import Comparison, compare_metric, compare_success
 
 
@@ -38,21 +39,25 @@ def gate_comparison(pool: Pool, asked: str, metric: str | None, tolerance: float
     """`asked` is what the gate looks for: it fails on `worse`, or passes on `better`."""
     _baseline(pool)
     # A gate that must show something can always fail.
-    level = pool.level if asked == WORSE and tolerance is None else LEVEL
+    showing = asked == BETTER or tolerance is not None
+    level = LEVEL if showing else pool.level
     _refuse_too_few(pool.size, "", level)
     if metric is not None:
         return _on_metric(pool, asked, metric, tolerance, level)
-    if pool.early_stop:
+    if pool.stops_early(showing):
         return _follow(pool, asked, tolerance, level)
     comparison, seen = compare(pool, None), pool.all_seen()
     _refuse_hopeless(pool, seen)
     _refuse_repeats(pool, seen, tolerance, level)
-    message = _stated(pool, asked, comparison, _sides(seen))
+    effect = pool.overlap([*map(_change, seen)]) if showing else 1
+    message = _stated(pool, asked, comparison, _sides(seen)) + alike(effect)
+    counts = thinned_pairs(len(comparison.improved), len(comparison.regressed), comparison.pairs, effect)
     if tolerance is None:
-        return _plain(asked, comparison, message, possible_drop(comparison.low))
-    if within_tolerance(len(comparison.improved), len(comparison.regressed), comparison.pairs, tolerance):
+        clear = effect == 1 or paired_test(*counts).verdict == BETTER
+        return _plain(asked, comparison, message, possible_drop(comparison.low), clear)
+    if within_tolerance(*counts, tolerance):
         return _within(message, in_points(tolerance))
-    return _beyond(comparison.verdict, message, in_points(tolerance), _more(pool, seen, tolerance))
+    return _beyond(comparison.verdict, message, in_points(tolerance), _more(pool, seen, tolerance, effect))
 
 
 def _follow(pool: Pool, asked: str, tolerance: float | None, level: float) -> Verdict:
@@ -106,25 +111,27 @@ def _on_metric(pool: Pool, asked: str, metric: str, tolerance: float | None, lev
             FAILED, f"{message} But {metric} is missing in {pool.listed(mean.missing)}, which could hide a regression."
         )
     sign = 1 if mean.better == HIGHER else -1
-    loss = -comparison.low if sign > 0 else comparison.high
+    values = np.array([mean.values, baseline.result.metrics[metric].values])
+    effect = 1 if asked == WORSE and tolerance is None else pool.overlap(values[0] - values[1])
+    message += alike(effect)
+    loss = -sign * widened(comparison.difference, comparison.low if sign > 0 else comparison.high, effect)
     if tolerance is None:
         note = f"Its {metric} could be worse by up to {number(loss)}." if loss > 0 else ""
-        return _plain(asked, comparison, message, note)
-    values = np.array([mean.values, baseline.result.metrics[metric].values])
+        return _plain(asked, comparison, message, note, effect == 1 or loss < 0)
     values = values[:, ~np.isnan(values).any(axis=0)]
     gains = sign * (values[0] - values[1])
     needed: int | None
     # Values that are all 0 or 1 may be a rate, and sign flips of 20 ties would show any tolerance.
     if np.isin(values, (0, 1)).all() and tolerance < 1:
         wins, losses = len(comparison.improved), len(comparison.regressed)
-        if within_tolerance(wins, losses, len(gains), tolerance):
+        if within_tolerance(*thinned_pairs(wins, losses, len(gains), effect), tolerance):
             return _within(message, f"{tolerance:g} in {metric}")
         needed = episodes_for_tolerance(wins / len(gains), losses / len(gains), tolerance)
     elif loss < tolerance:
         return _within(message, f"{tolerance:g} in {metric}")
     else:
         needed = episodes_for_mean(float(gains.mean()) + tolerance, float(gains.std()))
-    more = fresh_run(needed and math.ceil(needed * pool.size / len(gains)), pool)
+    more = fresh_run(needed and math.ceil(needed * effect * pool.size / len(gains)), pool)
     return _beyond(comparison.verdict, message, f"{tolerance:g} in {metric}", more)
 
 
@@ -137,9 +144,10 @@ def _stated(pool: Pool, asked: str, comparison: Comparison, sides: str) -> str:
     return message
 
 
-def _plain(asked: str, comparison: Comparison, message: str, hidden: str) -> Verdict:
+def _plain(asked: str, comparison: Comparison, message: str, hidden: str, clear: bool) -> Verdict:
+    """`clear` is whether a `better` would stand, given the overlap."""
     if comparison.verdict == BETTER:
-        return Verdict(PASSED, message)
+        return Verdict(PASSED, message) if clear else Verdict(FAILED, f"Undecided: {message} That leaves too few.")
     if asked == BETTER or comparison.verdict == WORSE:
         return Verdict(FAILED, message)
     # Reports say it themselves of the success rate.
@@ -156,9 +164,10 @@ def _beyond(verdict: str, message: str, tolerance: str, more: str) -> Verdict:
     return Verdict(FAILED, f"{opening} loss of {tolerance} or more has not been ruled out. {message} {more}")
 
 
-def _more(pool: Pool, seen: Sequence[Seen], tolerance: float) -> str:
+def _more(pool: Pool, seen: Sequence[Seen], tolerance: float, effect: float = 1) -> str:
     improved, regressed = (sum(_change(each) == sign for each in seen) / len(seen) for sign in (1, -1))
-    return fresh_run(episodes_for_tolerance(improved, regressed, tolerance), pool)
+    needed = episodes_for_tolerance(improved, regressed, tolerance)
+    return fresh_run(needed and math.ceil(needed * effect), pool)
 
 
 def _change(each: Seen) -> int:

@@ -9,10 +9,11 @@ import numpy as np
 from ..records.errors import PolicyEvalError
 from ..records.metric_kinds import BUILT_IN_METRICS, SOLVED, SOUND, Kind
 from ..records.text import number
+from ..stats.overlap import thinned_rate, widened
 from ..stats.planning import episodes_for_mean
 from ..stats.rates import clopper_pearson
 from .named import Named
-from .pool import FAILED, PASSED, Pool, Verdict, fresh_run
+from .pool import FAILED, PASSED, Pool, Verdict, alike, fresh_run
 from .results import Mean
 
 # A bootstrap of fewer values is too narrow to be called a proof.
@@ -51,18 +52,24 @@ def gate_metric(
 def _prove(pool: Pool, mean: Mean, lowest: float, highest: float, message: str) -> Verdict:
     present = ~np.isnan(mean.values)
     pool.refuse_copies([row.digest for row, has in zip(pool.result.rows, present, strict=True) if has])
-    values = mean.values[present]
+    values, effect = mean.values[present], pool.overlap(mean.values)
     yes_or_no = bool(np.isin(values, (0, 1)).all())
     # Values that are all 0 or 1 may be a rate, and a bootstrap of 50 zeros has no width.
-    low, high = clopper_pearson(int(values.sum()), mean.n) if yes_or_no else (mean.low, mean.high)
-    shown = f"The {'exact' if yes_or_no else 'likely'} range is {number(low)} to {number(high)}."
+    if yes_or_no:
+        ones = int(values.sum())
+        low = clopper_pearson(*thinned_rate(ones, mean.n, effect))[0]
+        high = 1 - clopper_pearson(*thinned_rate(mean.n - ones, mean.n, effect))[0]
+    else:
+        low, high = (widened(mean.mean, limit, effect) for limit in (mean.low, mean.high))
+    kind = "exact" if yes_or_no and effect == 1 else "likely"
+    shown = f"The {kind} range is {number(low)} to {number(high)}.{alike(effect)}"
     if not yes_or_no and mean.n < _FEWEST_TO_PROVE:
         shown = f"It takes {_FEWEST_TO_PROVE} values to bound a mean."
     elif lowest <= low and high <= highest:
         return Verdict(PASSED, f"{message} {shown}", note=shown)
     room = min(mean.mean - lowest, highest - mean.mean)
     needed = episodes_for_mean(room, math.sqrt(room) if yes_or_no and low * (1 - high) == 0 else float(values.std()))
-    scaled = needed and math.ceil(max(needed, _FEWEST_TO_PROVE) * pool.size / mean.n)
+    scaled = needed and math.ceil(max(needed, _FEWEST_TO_PROVE) * effect * pool.size / mean.n)
     return Verdict(FAILED, f"Undecided: {message} {shown} {fresh_run(scaled, pool)}")
 
 

@@ -7,15 +7,21 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ..records.plan import BASELINE, POLICY
 from ..records.setup import Notice
 from ..records.survey import NOT_CACHED
 from ..records.text import counted, episode_list, one_sided
+from ..stats.overlap import overlap
 from ..stats.paired import NO_CLEAR_DIFFERENCE
 from .cost import dollars_for, usage_by_model
 
 if TYPE_CHECKING:
     from .summary import EvaluationSummary, Gated, SuiteSummary
+
+# From here on, a range is a fifth too narrow.
+_NOTABLE_OVERLAP = 1.5
 
 
 def of_evaluation(evaluation: EvaluationSummary) -> list[Notice]:
@@ -37,12 +43,25 @@ def of_suite(suite: SuiteSummary) -> list[Notice]:
     distinct = suite.policy.distinct_episodes
     shared = len(suite.policy.rows) // len(suite.members)
     if distinct == sum(len({row.digest for row in each.policy.rows[:shared]}) for each in suite.members):
-        return [*_about_level(suite)]
+        return [*_about_overlap(suite), *_about_level(suite)]
     text = (
         f"The {len(suite.policy.rows):,} episodes of {suite.name} were {counted(distinct, 'distinct episode')}, "
         "so its ranges are too narrow. Its tasks or splits repeat each other: check that reset reads sim.split."
     )
     return [Notice("repeated episodes", text), *_about_level(suite)]
+
+
+def _about_overlap(suite: SuiteSummary) -> Iterator[Notice]:
+    if suite.policy.success is None or suite.stopped_early:
+        return
+    new, *old = (np.array([bool(row.success) for row in side.rows], float) for side in suite.results.values())
+    effect = max(overlap(each.reshape(len(suite.members), -1)) for each in (new, *(new - side for side in old)))
+    if effect >= _NOTABLE_OVERLAP:
+        yield Notice(
+            "alike evaluations",
+            f"The evaluations of {suite.name} go alike on the same seeds, so about {effect:.1f} of its episodes are "
+            "worth one, and its ranges are too narrow. Gates that must show something allow for that.",
+        )
 
 
 def _about_level(gated: Gated) -> Iterator[Notice]:

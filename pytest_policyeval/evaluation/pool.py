@@ -6,10 +6,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from ..records.errors import PolicyEvalError
 from ..records.plan import BASELINE, POLICY, EvaluationPlan, worse_level
 from ..records.rows import Row
 from ..records.text import counted, episode_list
+from ..stats.overlap import overlap
 from .results import Rate, Result, pooled
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
@@ -69,9 +73,13 @@ class Pool:
         """At which `worse` is tested."""
         return worse_level(self.plans)
 
-    @property
-    def early_stop(self) -> bool:
-        return self.plans[0].early_stop
+    def stops_early(self, showing: bool) -> bool:
+        """A gate that must show something reads a whole suite: a few rounds cannot tell its overlap."""
+        return self.plans[0].early_stop and not (showing and len(self.plans) > 1)
+
+    def overlap(self, values: ArrayLike) -> float:
+        """Of a value for each episode, NaN where absent."""
+        return overlap(np.asarray(values, np.float64).reshape(len(self.plans), -1))
 
     @cached_property
     def result(self) -> Result:
@@ -135,6 +143,12 @@ class Pool:
             )
 
 
+def alike(effect: float) -> str:
+    """What a gate that allowed for an overlap adds to its message."""
+    words = f" Its evaluations go alike on the same seeds, so {effect:.1f} episodes count as one."
+    return words if effect > 1 else ""
+
+
 def fresh_run(episodes: int | None, pool: Pool) -> str:
     """The end of an undecided gate's message. More episodes for the same run would be a second try at one test."""
     if episodes is None:
@@ -142,7 +156,7 @@ def fresh_run(episodes: int | None, pool: Pool) -> str:
     # Power is not quite monotonic, and this many were too few.
     each = -(-max(episodes, 1 + pool.size) // len(pool.plans))
     count = counted(each, "episode") + (" of each evaluation" if len(pool.plans) > 1 else "")
-    fixed = " without early stopping" if pool.early_stop else ""
+    fixed = " without early stopping" if pool.stops_early(showing=True) else ""
     return (
         f"If these numbers hold, a fresh run of about {count}{fixed} has an 80% chance to settle it: "
         f"--episodes={each} --policy-seed={pool.plans[0].seed + 1}."

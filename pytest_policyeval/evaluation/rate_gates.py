@@ -1,16 +1,18 @@
 """Gates on one rate."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..records.errors import NO_VALUE, PolicyEvalError
 from ..records.rows import Row
 from ..records.text import bound, counted, percent
+from ..stats.overlap import thinned_rate
 from ..stats.planning import episodes_to_prove
 from ..stats.rates import clopper_pearson
 from ..stats.sequential import follow_observed_rate, follow_proven_rate
 from .certificate import Certificate, grade
-from .pool import FAILED, PASSED, Pool, Seen, Verdict, fresh_run
+from .pool import FAILED, PASSED, Pool, Seen, Verdict, alike, fresh_run
 from .results import Rate, Result, rate_of
 
 
@@ -32,7 +34,7 @@ def gate_rate(pool: Pool, what: Counted, rate: float, proven: bool) -> Verdict:
             raise what.absent(pool)
         return held
 
-    if pool.early_stop:
+    if pool.stops_early(showing=proven):
         return _follow(pool, what, holds, rate, proven)
     seen = [Seen(place, row, None) for place, row in enumerate(pool.result.rows)]
     observed = rate_of(sum(holds(each.row) for each in seen), len(seen))
@@ -74,11 +76,14 @@ def _fixed(
         return Verdict(FAILED, f"{message} {_look_at(pool, seen, holds)}")
     if not proven:
         return Verdict(PASSED, message)
-    low, _ = clopper_pearson(observed.count, observed.n)
-    shown = f"The exact lower bound is {bound(low, up=False)}."
+    held = {each.place: holds(each.row) for each in seen}
+    effect = pool.overlap([held.get(place, math.nan) for place in range(pool.size)])
+    low, _ = clopper_pearson(*thinned_rate(observed.count, observed.n, effect))
+    shown = f"The {'exact ' if effect == 1 else ''}lower bound is {bound(low, up=False)}.{alike(effect)}"
     if low >= rate:
         return Verdict(PASSED, f"{message} {shown}", note=shown)
-    return Verdict(FAILED, f"Undecided: {message} {shown} {_more(pool, observed, rate, pool.size / observed.n)}")
+    more = _more(pool, observed, rate, effect * pool.size / observed.n)
+    return Verdict(FAILED, f"Undecided: {message} {shown} {more}")
 
 
 def _follow(pool: Pool, what: Counted, holds: Callable[[Row], bool], rate: float, proven: bool) -> Verdict:

@@ -1,6 +1,7 @@
 """Tests that may stop before a declared horizon. They read outcomes in order, and no more than they need.
 
 With `every`, outcomes come in rounds of one from each task of a suite, and a test stops only after a whole round.
+A tolerance is for one task only.
 """
 
 import math
@@ -49,20 +50,18 @@ class Spending:
 class Bet:
     """Whether the mean difference is above `-tolerance`. If it is not, the wealth is not expected to grow."""
 
-    def __init__(self, horizon: int, level: float, tolerance: float, every: int = 1) -> None:
-        self._horizon, self._tolerance, self._every = horizon, tolerance, every
+    def __init__(self, horizon: int, level: float, tolerance: float) -> None:
+        self._horizon, self._tolerance = horizon, tolerance
         self._goal = math.log(1 / level)
         self._log_wealth, self._squares, self._steps = 0.0, 1.0, 0
 
     def update(self, difference: int) -> bool:
-        # One stake for a whole round: only its mean is known to be at most -tolerance.
-        if self._steps % self._every == 0:
-            t, missing = self._steps + 1, max(self._goal - self._log_wealth, 0)
-            wanted = math.sqrt(2 * missing * t / ((self._horizon - t + 1) * self._squares))
-            self._stake = min(0.9 / (1 - self._tolerance), wanted)
+        t, missing = self._steps + 1, max(self._goal - self._log_wealth, 0)
+        wanted = math.sqrt(2 * missing * t / ((self._horizon - t + 1) * self._squares))
+        stake = min(0.9 / (1 - self._tolerance), wanted)
         self._steps += 1
         gain = difference + self._tolerance
-        self._log_wealth += math.log1p(self._stake * gain)
+        self._log_wealth += math.log1p(stake * gain)
         self._squares += gain * gain
         return self._log_wealth >= self._goal
 
@@ -90,7 +89,7 @@ def follow_pairs(
 ) -> PairedStop:
     """Each difference is 1, 0 or -1. With a tolerance, `within tolerance` takes the place of `better`."""
     worse, better = Spending(horizon, worse_level or level), Spending(horizon, level)
-    bet = None if tolerance is None else Bet(horizon, level, tolerance, every)
+    bet = None if tolerance is None else Bet(horizon, level, tolerance)
     seen = 0
     for seen, difference in enumerate(differences, 1):
         bad = worse.update(difference < 0 if difference else None)
