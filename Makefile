@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# The tests start Python hundreds of times, and write no byte code.
+COMPILE := $(BIN)/python -m compileall -q pytest_policyeval
 
 .PHONY: setup demo test test-all lint bench bench-all
 
@@ -19,9 +21,11 @@ tests/mcap_reader/node_modules: tests/mcap_reader/package.json
 	if command -v npm; then cd tests/mcap_reader && npm install --no-package-lock --no-audit --no-fund; fi
 
 test: setup tests/mcap_reader/node_modules
+	$(COMPILE)
 	$(BIN)/pytest -n 2
 
 test-all: setup tests/mcap_reader/node_modules
+	$(COMPILE)
 	$(BIN)/pytest -n 2 -m ""
 
 lint: setup

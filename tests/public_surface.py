@@ -4,7 +4,6 @@ import argparse
 import inspect
 import re
 
-import pytest
 from harness import ROOT
 
 import pytest_policyeval
@@ -64,8 +63,7 @@ def surface():
     yield from options.lines
     yield from (f"marker {name}" for name in hooks._MARKERS)
     yield from (f"marker policyeval({keyword}=)" for keyword in marker._KEYWORDS)
-    fixture = type(pytest.fixture(lambda: None))
-    yield from (f"fixture {name}" for name, value in vars(hooks).items() if type(value) is fixture and "_" not in name)
+    yield from (f"fixture {name}" for name in re.findall(r"@pytest.fixture.*\ndef (\w+)", inspect.getsource(hooks)))
     for name, function in vars(hookspecs).items():
         yield from signature(name, function) if name.startswith("pytest_") else ()
     (commands,) = (each for each in _parser()._actions if isinstance(each, argparse._SubParsersAction))

@@ -292,8 +292,8 @@ def as_a_shell_reads_the_replay(output):
 
 def test_a_command_that_an_ascii_terminal_shows_can_be_pasted(project):
     project.write("test_é è.py", RULE)
-    project.write("ascii_only.py", "import sys\nsys.__stdout__.reconfigure(encoding='ascii')")
-    run = project.run("--policy=toys:solves_70", "-s", "-p", "ascii_only", "-o", "pythonpath=.")
+    project.write("conftest.py", "import sys\nsys.__stdout__.reconfigure(encoding='ascii')")
+    run = project.run("--policy=toys:solves_70", "-s")
     assert (run.code, run.output.isascii()) == (0, True)
     replay = project.run(*as_a_shell_reads_the_replay(run.output)[1:])
     assert (replay.code, replay.says("REPLAY", "missed 'forward'")) == (1, True)

@@ -130,6 +130,9 @@ class Bench:
         text = (self.root / name).read_text()
         assert old in text
         (self.root / name).write_text(text.replace(old, new))
+        if name.endswith(".obj"):
+            # Within one process, MuJoCo reads a mesh again only if its time differs by a whole second.
+            os.utime(self.root / name, (time.time() + 2,) * 2)
 
     def forget(self, keep=None):
         for name, module in list(sys.modules.items()):

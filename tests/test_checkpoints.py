@@ -79,7 +79,10 @@ def test_raw_against_ema_of_one_file(model, project):
     sides = [evaluation[side]["checkpoint"] for side in ("result", "baseline")]
     assert [(side["weights"], side["sha256"]) for side in sides] == [("ema", sha256), ("raw", sha256)]
     assert (run.code, evaluation["notices"]) == (0, [])
-    assert {row["checkpoint"] for row in project.rows()} == {"run.pt", "run.pt,weights=ema"}
+    assert {row["checkpoint"] for row in project.rows()} == {
+        "run.pt,load=nets:load",
+        "run.pt,weights=ema,load=nets:load",
+    }
 
 
 @pytest.mark.parametrize("kind", ["state dict", "torchscript", "own load", "object"])
@@ -93,7 +96,7 @@ def test_ema_never_falls_back_to_raw(model, kind):
 
 def test_several_models_in_one_file_must_be_told_apart(model):
     torch.save({"left": network().state_dict(), "right": model.state_dict()}, "run.pt")
-    with pytest.raises(PolicyEvalError, match=r"'left', 'right'.*file.state_dict\(key\)"):
+    with pytest.raises(PolicyEvalError, match=r"'left', 'right'.*file.state_dict\(key="):
         load_policy("run.pt", Slider(), load=load)
 
     def right(file):

@@ -136,7 +136,7 @@ def test_recurrent_onnx_fixed_at_batch_1():
 
 def test_onnx_weights_in_a_file_of_their_own_are_hashed(tmp_path):
     module = mlp()
-    torch.onnx.export(module, (torch.zeros(1, 2),), "policy.onnx", external_data=True)
+    torch.onnx.export(module, (torch.zeros(1, 2),), "policy.onnx", dynamo=True, external_data=True)
     assert_acts("policy.onnx", module(torch.tensor(STEPS)).detach())
     evaluate("policy.onnx", Slider(), episodes=2, out="results", record=0)
     assert '"policy.onnx.data"' in (tmp_path / "results/report.json").read_text()

@@ -217,13 +217,13 @@ def test_local_listens_only_on_loopback_and_ctrl_c_leaves_nothing_behind(project
         (["--policy-ray=127.0.0.1:{port}"], "no Ray cluster answers at 127.0.0.1:"),
         (["--policy-ray=head"], "must be local, auto or the head node's HOST:PORT"),
         (["--policy-ray=local", "-n", "2"], "two ways to spread the same batches"),
-        (["--policy-ray=local", "-p", "without_ray"], "with its [ray] extra"),
+        (["--policy-ray=local"], "with its [ray] extra"),
     ],
 )
 def test_what_cannot_work_is_refused_at_once(project, flags, phrase):
     project.write("test_eval.py", RULE)
-    project.write("pytest.ini", "[pytest]\npythonpath = .")
-    project.write("without_ray.py", "import sys\nsys.modules['ray'] = None")
+    if "extra" in phrase:
+        project.write("conftest.py", "import sys\nsys.modules['ray'] = None")
     run = project.run("--policy=noop", *(flag.format(port=free_port()) for flag in flags))
     assert run.code == 2
     assert run.says(phrase)

@@ -68,7 +68,9 @@ def test_the_interval_agrees_with_the_verdict_and_with_scipy(wins, losses, ties)
 @pytest.mark.parametrize("n", [200, 5000])
 def test_the_bootstrap_agrees_with_scipy_on_skewed_values(n):
     values = np.random.default_rng(1).lognormal(0, 1.5, n)
-    expected = scipy.stats.bootstrap([values], np.mean, method="percentile", n_resamples=4000, rng=0, batch=200)
+    expected = scipy.stats.bootstrap(
+        [values], np.mean, method="percentile", n_resamples=4000, random_state=0, batch=200
+    )
     low, high = expected.confidence_interval
     assert bootstrap(values) == pytest.approx((low, high), abs=0.06 * (high - low))
 

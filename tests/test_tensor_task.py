@@ -6,12 +6,15 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers.vector import NormalizeObservation, NumpyToTorch
 from torch.overrides import TorchFunctionMode
 from toys import Counter, survives
 
 from pytest_policyeval import GymTask, PolicyEvalError, TensorTask, evaluate
+
+# Gymnasium 1.0 has no modes to choose from.
+AutoresetMode = getattr(gymnasium.vector, "AutoresetMode", ())
 
 
 class Looping:

@@ -10,6 +10,7 @@ import warnings
 import zipfile
 from pathlib import Path
 
+import array_api_compat.numpy
 import mujoco
 import numpy as np
 import torch
@@ -37,7 +38,7 @@ class TrainingBatch:
     def __init__(self, task, seed):
         self.task, self.rng = task, np.random.default_rng(seed)
         self.sim = Batch(mujoco.MjModel.from_xml_path(str(task.model)), ENVS)
-        self.sim.xp = np
+        self.sim.xp = array_api_compat.numpy
         self.age = self.rng.integers(EPISODE_STEPS, size=ENVS)
         self.restart(np.ones(ENVS, bool))
 

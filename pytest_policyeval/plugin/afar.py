@@ -7,8 +7,9 @@ from typing import Any
 import pytest
 
 from ..records.messages import Agree, Declare, Describe, Fail, Message
+from ..records.moving import moved
 from .controller import GATE
-from .remotes import installed, moved
+from .remotes import installed
 from .tool_transport import with_tools_moved
 
 # In the environment, because a socket server keeps that, and its imported modules, from one run to the next.

@@ -23,12 +23,13 @@ from ..evaluation.ray_host import Fetch
 from ..evaluation.ray_pool import Idle
 from ..policies.sources import SHIPPED
 from ..records.messages import Agree, Declare, Describe, Fail, Run
+from ..records.moving import moved
 from ..records.recordings import Control
 from .controller import GUEST
 from .link import Link
 from .planning import Planned
 from .ray_order import Briefing
-from .remotes import installed, moved
+from .remotes import installed
 from .worker import ITEMS
 
 # Options that would have this run start workers, write or remove files outside the copy, or wait for a person.

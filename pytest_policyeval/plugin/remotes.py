@@ -1,9 +1,7 @@
 """Workers on other machines: their paths differ from the controller's, and their files and libraries must not."""
 
-import dataclasses
 import os
 import platform
-import re
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
@@ -44,19 +42,6 @@ def installed(root: Path | None = None) -> Installed:
 
     files = [file for file in project_modules().values() if file.is_relative_to(root) and file.is_file()]
     return Installed(versions, {str(file): path_sha256(file) for file in files})
-
-
-def moved(value: Any, old: str, new: str) -> Any:
-    """A message as it would be if the folder `old` were `new`."""
-    if isinstance(value, str):
-        return re.sub(rf"(?<![\w./-]){re.escape(old)}(?=/|$)", lambda _: new, value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.replace(value, **moved(vars(value), old, new))
-    if isinstance(value, dict):
-        return {moved(key, old, new): moved(inner, old, new) for key, inner in value.items()}
-    if isinstance(value, tuple):
-        return getattr(type(value), "_make", tuple)(moved(inner, old, new) for inner in value)
-    return value
 
 
 class Reference:

@@ -15,8 +15,8 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from ..records.errors import PolicyEvalError
+from ..records.moving import moved
 from ..records.plan import RunPlan
-from .remotes import moved
 
 
 class Described(NamedTuple):
