@@ -13,6 +13,7 @@ import numpy as np
 
 from pytest_policyeval import evaluate
 from pytest_policyeval.records.levels import LEVEL, shared_levels
+from pytest_policyeval.stats.overlap import pooled_pairs
 from pytest_policyeval.stats.paired import WORSE, p_at_most, within_tolerance
 from pytest_policyeval.stats.planning import episodes_for_tolerance
 from pytest_policyeval.stats.rates import clopper_pearson
@@ -46,7 +47,7 @@ def suite_fails(run, early):
     """As --fail-if-worse gates it: each task, and all of them pooled."""
     each, pooled = shared_levels(len(run), 1)
     if not early:
-        return any(p_worse(*counts(task)) <= each for task in run) or p_worse(*counts(run)) <= pooled
+        return any(p_worse(*counts(task)) <= each for task in run) or p_worse(*pooled_pairs(run)) <= pooled
     stops = [follow_pairs(task.tolist(), task.size, worse_level=each) for task in run]
     stops.append(follow_pairs(run.T.ravel().tolist(), run.size, worse_level=pooled, every=len(run)))
     return any(stop.verdict == WORSE for stop in stops)
@@ -69,6 +70,12 @@ def error_rates(runs):
         yield f"wrong pass at 10 points, fixed; {case}", [is_within(*counts(run), 0.1) for run in drawn]
         stops = [follow_pairs(run, 200, tolerance=0.1) for run in drawn.tolist()]
         yield f"wrong pass at 10 points, sequential; {case}", [stop.verdict == WITHIN_TOLERANCE for stop in stops]
+    for shared in (0.8, 0.4):
+        own, common = (changes(0.9, 0.9, 0.5, runs // 4, tasks, 100) for tasks in (5, 1))
+        drawn = np.where(rng.random(own.shape) < shared, common, own)
+        for kind, early in (("fixed", False), ("sequential", True)):
+            what = f"false alarm, 5 tasks that take {shared:.0%} of their outcomes from one seed's, {kind}"
+            yield what, [suite_fails(run, early) for run in drawn]
     drawn = rng.random((runs, 200)) < 0.9
     yield "wrong proof of 90%, fixed", [clopper_pearson(count, 200)[0] >= 0.9 for count in drawn.sum(axis=1)]
     yield "wrong proof of 90%, sequential", [bool(follow_proven_rate(run, 200, 0.9).met) for run in drawn.tolist()]
@@ -105,8 +112,11 @@ def show_detection(runs):
         means.append(np.mean([stop.episodes for stop in stops]))
         cells = " | ".join(f"{share:.0%}" for share in found)
         print(f"| {old:.0%} to {new:.0%} | {correlation} | {level} | {cells} | {means[-1]:.1f} |", flush=True)
-    found = np.mean([suite_fails(run, early=False) for run in changes(0.9, 0.87, 0.5, runs // 4, 20, 100)])
-    print(f"\nA drop from 90% to 87% on each of 20 tasks of 100 episodes is found in {found:.0%} of runs.")
+    drawn = changes(0.9, 0.87, 0.5, runs // 10, 20, 100)
+    found = [f"{np.mean([suite_fails(run, early) for run in drawn]):.0%}" for early in (False, True)]
+    print(
+        f"\nA drop from 90% to 87% on each of 20 tasks of 100 episodes: found in {found[0]}, {found[1]} if sequential."
+    )
     return means[0] <= 85
 
 

@@ -101,7 +101,7 @@ def test_several_models_in_one_file_must_be_told_apart(model):
 
     def right(file):
         policy = network()
-        policy.load_state_dict(file.state_dict("right"))
+        policy.load_state_dict(file.state_dict(key="right"))
         return policy
 
     assert_acts_like("run.pt", model, load=right)

@@ -42,7 +42,11 @@ def test_the_main_job(project):
     ("gate", "policy", "message"),
     [
         ("require_success(0.88)", 87, "87 of 100 (87%, likely 79 to 93%); the gate is 88%. Look at episodes"),
-        ("require_not_worse()", 70, "is worse than toys:solves_85: 70 against 85 of 100, -15 points"),
+        (
+            "require_not_worse()",
+            70,
+            "is worse than toys:solves_85: 70 successes against 85, in 100 episodes, -15 points",
+        ),
         ("require_better()", 87, "is not clearly better than"),
     ],
 )

@@ -62,7 +62,7 @@ def suite(*arguments):
 )
 def test_what_five_unlike_tasks_show_five_alike_ones_do_not(gate, early_stop):
     gate(suite(20, early_stop))
-    with pytest.raises(GateFailed, match=r"Undecided.* 5\.0 episodes count as one"):
+    with pytest.raises(GateFailed, match=r" 5\.0 episodes count as one"):
         gate(suite(0, early_stop))
 
 
@@ -71,6 +71,13 @@ def test_alike_tasks_still_show_what_one_of_them_does():
     suite(0).require_success(0.87, proven=True)
     suite(0).require_not_worse(tolerance=0.05)
     suite(0).require_not_worse()
+
+
+def test_alike_tasks_are_compared_as_one_of_them_is():
+    alike = suite(0)
+    pooled, one = alike.compare(), alike.evaluations["0"].compare()
+    assert (pooled.verdict, pooled.p_value, pooled.low, pooled.high) == (one.verdict, one.p_value, one.low, one.high)
+    assert suite(20).compare().p_value < one.p_value
 
 
 def test_the_report_says_so():

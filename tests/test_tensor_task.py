@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.vector import SyncVectorEnv
-from gymnasium.wrappers.vector import NormalizeObservation, NumpyToTorch
+from gymnasium.wrappers.vector import NormalizeObservation
 from torch.overrides import TorchFunctionMode
 from toys import Counter, survives
 
@@ -38,6 +38,10 @@ class Looping:
         timeouts = self.buffer[:, 1] == 50
         self.buffer[:, 1] *= ~(failed | timeouts)
         return self.buffer, torch.where(failed, -1.0, 1.0), failed | timeouts, timeouts, action[:, 0] - 0.5
+
+
+def to_torch(env):
+    return gymnasium.wrappers.vector.NumpyToTorch(env)
 
 
 def network():
@@ -171,9 +175,9 @@ def test_our_own_reset_does_not_overwrite_the_last_step():
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
-@pytest.mark.parametrize("wrapper", [lambda env: env, NumpyToTorch], ids=["numpy", "torch"])
+@pytest.mark.parametrize("wrapper", [lambda env: env, to_torch], ids=["numpy", "torch"])
 def test_it_gives_the_episodes_of_the_single_environment(mode, wrapper):
-    if wrapper is NumpyToTorch and mode is AutoresetMode.SAME_STEP:
+    if wrapper is to_torch and mode is AutoresetMode.SAME_STEP:
         pytest.skip("Gymnasium's wrapper cannot convert its own final_obs")
 
     def leans(observation):

@@ -158,7 +158,12 @@ def test_one_task_that_is_worse_alone_passes_with_a_notice_whatever_is_selected(
 
 
 def test_a_small_loss_on_every_task_fails_the_pooled_gate(project):
-    project.write("test_eval.py", tasks(4, 20, "18"))
+    # Each task loses two episodes of its own.
+    own = """class Solves(Solves):
+    def reset(self, seeds):
+        self.seeds = np.where(seeds // 2 == self.count, 999, 0)
+"""
+    project.write("test_eval.py", tasks(4, 20, "n + 1").replace("class Shifted", own + "\nclass Shifted"))
     assert project.run("--fail-if-worse").code == 1
     report = project.report()
     assert [gate["status"] for each in report["evaluations"] for gate in each["gates"]] == ["passed"] * 4

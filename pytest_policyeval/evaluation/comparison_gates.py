@@ -18,6 +18,9 @@ from .metric_gates import metrics_of
 from .pool import FAILED, PASSED, Pool, Seen, Verdict, alike, fresh_run
 from .results import Comparison, compare_metric, compare_success
 
+# A suite's sequential test counts a round as one pair. With fewer, only the fixed test has much of a chance to fail.
+_FEWEST_ROUNDS = 30
+
 
 def compare(pool: Pool, metric: str | None) -> Comparison:
     baseline = _baseline(pool)
@@ -25,7 +28,7 @@ def compare(pool: Pool, metric: str | None) -> Comparison:
         return compare_metric(metric, metrics_of(pool)[metric], metrics_of(baseline)[metric], pool.level)
     if pool.result.success is None:
         raise pool.unjudged()
-    return compare_success(pool.result, baseline.result, pool.level)
+    return compare_success(pool.result, baseline.result, pool.level, len(pool.plans))
 
 
 def check_tolerance(tolerance: object, metric: str | None) -> None:
@@ -44,16 +47,16 @@ def gate_comparison(pool: Pool, asked: str, metric: str | None, tolerance: float
     _refuse_too_few(pool.size, "", level)
     if metric is not None:
         return _on_metric(pool, asked, metric, tolerance, level)
-    if pool.stops_early(showing):
+    if pool.stops_early(showing) and (len(pool.plans) == 1 or pool.plans[0].episodes >= _FEWEST_ROUNDS):
         return _follow(pool, asked, tolerance, level)
     comparison, seen = compare(pool, None), pool.all_seen()
     _refuse_hopeless(pool, seen)
     _refuse_repeats(pool, seen, tolerance, level)
-    effect = pool.overlap([*map(_change, seen)]) if showing else 1
+    effect = pool.overlap([*map(_change, seen)])
     message = _stated(pool, asked, comparison, _sides(seen)) + alike(effect)
     counts = thinned_pairs(len(comparison.improved), len(comparison.regressed), comparison.pairs, effect)
     if tolerance is None:
-        clear = effect == 1 or paired_test(*counts).verdict == BETTER
+        clear = asked == WORSE or effect == 1 or paired_test(*counts).verdict == BETTER
         return _plain(asked, comparison, message, possible_drop(comparison.low), clear)
     if within_tolerance(*counts, tolerance):
         return _within(message, in_points(tolerance))
@@ -176,7 +179,7 @@ def _change(each: Seen) -> int:
 
 def _sides(seen: Sequence[Seen]) -> str:
     solved = sum(bool(each.row.success) for each in seen)
-    return f"{solved:,} against {solved - sum(map(_change, seen)):,} of {len(seen):,}"
+    return f"{solved:,} successes against {solved - sum(map(_change, seen)):,}, in {counted(len(seen), 'episode')}"
 
 
 def _baseline(pool: Pool) -> Pool:

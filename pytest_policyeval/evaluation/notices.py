@@ -60,7 +60,8 @@ def _about_overlap(suite: SuiteSummary) -> Iterator[Notice]:
         yield Notice(
             "alike evaluations",
             f"The evaluations of {suite.name} go alike on the same seeds, so about {effect:.1f} of its episodes are "
-            "worth one, and its ranges are too narrow. Gates that must show something allow for that.",
+            "worth one, and the ranges of its rates and means are too narrow. Its comparison of success allows for "
+            "that, as do gates that must show something.",
         )
 
 

@@ -88,8 +88,11 @@ def _fixed(
 
 def _follow(pool: Pool, what: Counted, holds: Callable[[Row], bool], rate: float, proven: bool) -> Verdict:
     seen: list[Seen] = []
-    follow = follow_proven_rate if proven and 0 < rate < 1 else follow_observed_rate
-    met = follow((holds(each.row) for each in pool.one_by_one(seen)), pool.size, rate, every=len(pool.plans)).met
+    hits = (holds(each.row) for each in pool.one_by_one(seen))
+    if proven and 0 < rate < 1:
+        met = follow_proven_rate(hits, pool.size, rate).met
+    else:
+        met = follow_observed_rate(hits, pool.size, rate, every=len(pool.plans)).met
     when, observed = pool.stop_after(seen), rate_of(sum(holds(each.row) for each in seen), len(seen))
     facts = f"{pool.label} {what.did} in {observed.count:,} of the first {counted(observed.n, 'episode')}"
     message = f"{facts}; the gate is {'a proven ' if proven else ''}{percent(rate)}."

@@ -15,6 +15,7 @@ from ..records.metric_kinds import ALL, BUILT_IN_METRICS, FAILURES, HIGHER, ROW_
 from ..records.rows import SIMULATION_PROBLEM, Row
 from ..records.text import counted, likely, number, percent, points
 from ..stats.means import bootstrap
+from ..stats.overlap import pooled_pairs
 from ..stats.paired import paired_test
 from ..stats.rates import wilson
 from ..stats.sequential import follow_pairs
@@ -237,8 +238,8 @@ def pooled(results: Sequence[Result], rules: Sequence[str]) -> Result:
     return Result(rows, rules, any(result.stopped for result in results))
 
 
-def compare_success(policy: Result, baseline: Result, level: float, horizon: int = 0, tasks: int = 1) -> Comparison:
-    """After an early stop, the verdict is that of the sequential test with this horizon, over this many tasks."""
+def compare_success(policy: Result, baseline: Result, level: float, tasks: int, horizon: int = 0) -> Comparison:
+    """Over this many pooled tasks. After an early stop, the verdict is that of the sequential test to this horizon."""
     changes = [bool(new.success) - bool(old.success) for new, old in zip(policy.rows, baseline.rows, strict=True)]
     improved, regressed = (tuple(place for place, each in enumerate(changes) if each == sign) for sign in (1, -1))
     n = len(changes)
@@ -246,9 +247,9 @@ def compare_success(policy: Result, baseline: Result, level: float, horizon: int
         in_rounds = np.reshape(changes, (tasks, -1)).T.ravel().tolist()
         verdict = follow_pairs(in_rounds, horizon, worse_level=level, every=tasks).verdict
         return Comparison(verdict, improved, regressed, sum(changes) / n, *_NO_INTERVAL, math.nan, n, level=level)
-    test = paired_test(len(improved), len(regressed), n, level)
+    test = paired_test(*pooled_pairs(np.array(changes, float).reshape(tasks, -1)), level)
     return Comparison(
-        test.verdict, improved, regressed, test.difference, test.low, test.high, test.p_value, n, (), level
+        test.verdict, improved, regressed, sum(changes) / n, test.low, test.high, test.p_value, n, (), level
     )
 
 

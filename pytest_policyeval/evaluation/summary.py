@@ -75,7 +75,7 @@ class _Sides:
         if not (self.baseline and self.policy.success):
             return None
         horizon = sum(plan.episodes for plan in self._plans)
-        return compare_success(self.policy, self.baseline, self.level, horizon, len(self._plans))
+        return compare_success(self.policy, self.baseline, self.level, len(self._plans), horizon)
 
     @cached_property
     def check_names(self) -> list[str]:

@@ -32,6 +32,13 @@ def thinned_pairs(wins: int, losses: int, n: int, effect: float) -> tuple[int, i
     return wins, losses, max(math.ceil(n / effect), wins + losses)
 
 
+def pooled_pairs(changes: NDArray[np.float64]) -> tuple[int, int, int]:
+    """The independent wins, losses and pairs that (evaluations, seeds) of 1, 0 and -1 are worth, to the nearest."""
+    effect = overlap(changes)
+    wins, losses, n = (round(int(count) / effect) for count in ((changes > 0).sum(), (changes < 0).sum(), changes.size))
+    return wins, losses, max(n, wins + losses)
+
+
 def widened(mean: float, limit: float, effect: float) -> float:
     """One end of a mean's interval."""
     return limit if effect == 1 else mean + (limit - mean) * math.sqrt(effect)

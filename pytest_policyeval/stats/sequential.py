@@ -1,7 +1,7 @@
 """Tests that may stop before a declared horizon. They read outcomes in order, and no more than they need.
 
 With `every`, outcomes come in rounds of one from each task of a suite, and a test stops only after a whole round.
-A tolerance is for one task only.
+A tolerance or a proven rate is for one task only.
 """
 
 import math
@@ -87,25 +87,29 @@ def follow_pairs(
     tolerance: float | None = None,
     every: int = 1,
 ) -> PairedStop:
-    """Each difference is 1, 0 or -1. With a tolerance, `within tolerance` takes the place of `better`."""
-    worse, better = Spending(horizon, worse_level or level), Spending(horizon, level)
-    bet = None if tolerance is None else Bet(horizon, level, tolerance)
+    """Each difference is 1, 0 or -1. With a tolerance, `within tolerance` takes the place of `better`.
+
+    A round counts as one pair, by the sign of its sum: its episodes share a seed, and may well go alike.
+    """
+    rounds = horizon // every
+    worse, better = Spending(rounds, worse_level or level), Spending(rounds, level)
+    bet = None if tolerance is None else Bet(rounds, level, tolerance)
     seen = 0
-    for seen, difference in enumerate(differences, 1):
+    for seen, difference in enumerate(map(sum, zip(*[iter(differences)] * every, strict=True)), 1):
         bad = worse.update(difference < 0 if difference else None)
         good = better.update(difference > 0 if difference else None) if bet is None else bet.update(difference)
-        if (good or bad) and seen % every == 0:
-            return PairedStop(WORSE if not good else BETTER if bet is None else WITHIN_TOLERANCE, seen)
-    return PairedStop(NO_CLEAR_DIFFERENCE, seen)
+        if good or bad:
+            return PairedStop(WORSE if not good else BETTER if bet is None else WITHIN_TOLERANCE, seen * every)
+    return PairedStop(NO_CLEAR_DIFFERENCE, seen * every)
 
 
-def follow_proven_rate(hits: Iterable[bool], horizon: int, rate: float, *, every: int = 1) -> RateStop:
+def follow_proven_rate(hits: Iterable[bool], horizon: int, rate: float) -> RateStop:
     """Until the true rate is shown to be above `rate`, or below it."""
     above, below = Spending(horizon, LEVEL, rate), Spending(horizon, LEVEL, 1 - rate)
     seen = 0
     for seen, hit in enumerate(hits, 1):
         met, missed = above.update(hit), below.update(not hit)
-        if (met or missed) and seen % every == 0:
+        if met or missed:
             return RateStop(met, seen)
     return RateStop(None, seen)
 
