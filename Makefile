@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-# The tests start Python hundreds of times, and write no byte code.
-COMPILE := $(BIN)/python -m compileall -q pytest_policyeval
+# The tests start Python hundreds of times, and those runs write no byte code. This writes it for them.
+PYTEST := $(BIN)/python -m compileall -q pytest_policyeval && PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2
 
 .PHONY: setup demo test test-all lint bench bench-all
 
@@ -21,12 +21,10 @@ tests/mcap_reader/node_modules: tests/mcap_reader/package.json
 	if command -v npm; then cd tests/mcap_reader && npm install --no-package-lock --no-audit --no-fund; fi
 
 test: setup tests/mcap_reader/node_modules
-	$(COMPILE)
-	$(BIN)/pytest -n 2
+	$(PYTEST)
 
 test-all: setup tests/mcap_reader/node_modules
-	$(COMPILE)
-	$(BIN)/pytest -n 2 -m ""
+	$(PYTEST) -m ""
 
 lint: setup
 	$(BIN)/ruff check .

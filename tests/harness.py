@@ -1,6 +1,7 @@
 """Runs pytest in a process of its own, in a folder of its own."""
 
 import csv
+import gc
 import json
 import multiprocessing
 import os
@@ -18,11 +19,19 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 # Forking a process that has imported torch already saves two seconds a run.
+_LIBRARIES = (
+    "torch mujoco mujoco.batch gymnasium scipy.special array_api_compat.numpy filelock jinja2 junit_xml execnet"
+)
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "mujoco", "gymnasium", "scipy.special", "pytest"])
+_CONTEXT.set_forkserver_preload([*_LIBRARIES.split(), "pytest"])
 
 # These turn themselves on wherever they are installed. A test that wants one says `-p NAME`.
-PLUGINS_OFF = "-p no:randomly -p no:pytest_cov -p no:rerunfailures"
+PLUGINS_OFF = "-p no:randomly -p no:pytest_cov -p no:rerunfailures -p no:hypothesispytest"
+
+
+def slow(*values, **keywords):
+    """A case that takes seconds, and adds little to its neighbours. `make test-all` runs it."""
+    return pytest.param(*values, marks=pytest.mark.slow, **keywords)
 
 
 def environment(PYTEST_ADDOPTS="--policy-record=0", **extra):
@@ -39,6 +48,8 @@ def environment(PYTEST_ADDOPTS="--policy-record=0", **extra):
 
 def _pytest_main(folder, arguments, variables, log):
     os.setsid()
+    # pytest collects garbage as it ends, and need not walk through all of torch for that.
+    gc.freeze()
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(variables)

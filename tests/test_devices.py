@@ -38,6 +38,7 @@ def test_a_serial_run_and_a_named_device_leave_the_choice_alone(worker, asked, t
     assert taken == [2]
 
 
+@pytest.mark.slow
 def test_xdist_workers_each_take_a_gpu(project):
     project.write(
         "test_it.py",

@@ -127,6 +127,7 @@ def test_describing_tools_needs_no_heavy_library():
 MARKED = """
 import csv, json, os, sys
 import pytest
+from harness import slow
 from pytest_policyeval import EvalTool
 from toys import Slider
 {definitions}
@@ -175,7 +176,7 @@ def run(project, *arguments):
     return outcome, {e["primary_metric"]: e for e in json.loads(board.read_text())} if board.exists() else {}
 
 
-@pytest.mark.parametrize("arguments", [(), ("-n", 2)], ids=["serial", "xdist"])
+@pytest.mark.parametrize("arguments", [(), slow(("-n", 2))], ids=["serial", "xdist"])
 def test_tools_in_the_test_module_run_once_on_the_finished_results(project, arguments):
     project.write("checks/test_it.py", MARKED.format(definitions=TOOLS, keywords="tools=[Steps, Scaled(2)]"))
     project.write("conftest.py", "")

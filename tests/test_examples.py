@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 from harness import ROOT, environment
 
 
@@ -19,6 +20,7 @@ def test_cartpole(project):
     assert project.run("--policy=old.pt", "--compare=new.pt").code == 1
 
 
+@pytest.mark.slow
 def test_the_cartpole_trainer_learns_and_stamps(project):
     with_example(project, "cartpole")
     (project.path / "out").mkdir()

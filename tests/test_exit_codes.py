@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import environment
+from harness import environment, slow
 from toys import RULE
 
 SERIAL_AND_XDIST = pytest.mark.parametrize("workers", [(), ("-n", "2")], ids=["serial", "xdist"])
@@ -126,8 +126,9 @@ def test_a_worker_killed_in_the_middle_of_a_shard(after_a_green_run):
     assert_refused(after_a_green_run, run, "was lost while it simulated episodes 64 to 99 of Bad")
 
 
-@SERIAL_AND_XDIST
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+@pytest.mark.parametrize(
+    ("name", "workers"), [("SIGINT", ()), ("SIGTERM", ()), ("SIGTERM", ("-n", "2")), slow("SIGINT", ("-n", "2"))]
+)
 def test_a_cancellation(after_a_green_run, workers, name):
     misbehaving(after_a_green_run, "time.sleep(3)")
     running = after_a_green_run.start("--policy=noop", *workers)
@@ -142,7 +143,7 @@ STUCK_IN_C = "lock = ctypes.create_string_buffer(64); [ctypes.{}(None).pthread_m
 
 @pytest.mark.parametrize(
     ("statement", "workers"),
-    [("time.sleep(999)", ()), (STUCK_IN_C.format("CDLL"), ()), (STUCK_IN_C.format("CDLL"), ("-n", "2"))],
+    [("time.sleep(999)", ()), (STUCK_IN_C.format("CDLL"), ()), slow(STUCK_IN_C.format("CDLL"), ("-n", "2"))],
     ids=["python", "native", "native-xdist"],
 )
 def test_a_simulator_that_hangs(after_a_green_run, statement, workers):

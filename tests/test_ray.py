@@ -128,6 +128,7 @@ def test_batches_run_side_by_side_on_kept_runners_and_a_lost_workers_batch_count
     assert sorted(pid for what, pid in events if what == "loaded") == sorted({pid for _, pid in events})
 
 
+@pytest.mark.slow
 def test_a_batch_that_kills_every_worker_ends_the_run(cluster, remote):
     deadly = """
     @pytest.fixture(scope="module", autouse=True)
@@ -156,6 +157,7 @@ def test_an_error_reads_as_in_a_serial_run_and_is_not_tried_again(cluster, remot
     assert [what for what, _ in logged(tmp_path / "events")] == ["loaded", "0"] * 2
 
 
+@pytest.mark.slow
 def test_a_batch_that_hangs_times_out(cluster, remote, tmp_path):
     flags = cluster.flag, "--episodes=10", "--policy-timeout=3"
     run = troubled(remote, "def trouble(first): time.sleep(600)", tmp_path / "events", *flags, **cluster.variables)

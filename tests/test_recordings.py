@@ -15,7 +15,7 @@ import mujoco
 import numpy as np
 import pytest
 import xmlschema
-from harness import ROOT, Project
+from harness import ROOT, Project, slow
 from mcap.reader import make_reader
 from mcap_protobuf.decoder import DecoderFactory
 from PIL import Image
@@ -209,7 +209,7 @@ def test_workers_in_folders_of_their_own_give_the_same_recordings(project):
     assert not [path for folder in elsewhere for path in folder.rglob("*.mcap")]
 
 
-@pytest.mark.parametrize("workers", [(), ("-n", "2")])
+@pytest.mark.parametrize("workers", [(), slow(("-n", "2"))])
 def test_stopping_at_a_failed_gate_still_records(project, workers):
     project.write(
         "test_eval.py", RULE, "def test_gate(evaluation): evaluation.require_success(0.9)\ndef test_more(): pass"
@@ -300,6 +300,7 @@ def test_an_episode_that_blew_up_is_recorded_with_no_nan(project):
     assert_layouts_fit(project)
 
 
+@pytest.mark.slow
 def test_200_recordings_take_about_the_memory_of_20(project):
     project.write(
         "conftest.py",

@@ -102,6 +102,7 @@ def test_an_ssh_and_a_socket_worker_with_checkouts_of_their_own_give_the_serial_
     assert not (first / "policyeval-results").exists()
 
 
+@pytest.mark.slow
 def test_rsyncdir_copies_the_project_to_a_worker_that_has_nothing(serial, machines, ssh_config, pytestconfig):
     project, expected = serial
     if not hasattr(pytestconfig.option, "rsyncdir"):

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 import jsonschema
 import numpy as np
 import pytest
+from harness import slow
 from toys import RULE
 
 SUITE = """
@@ -33,7 +34,7 @@ def counts(project):
     return {each["name"]: each["result"]["succeeded"] for each in report["evaluations"] + report["suites"]}
 
 
-@pytest.mark.parametrize("workers", [(), ("-n", "2")])
+@pytest.mark.parametrize("workers", [(), slow(("-n", "2"))])
 def test_a_suite_pools_its_tasks_and_splits_in_every_report(project, workers):
     project.write("test_eval.py", RULE, SUITE)
     run = project.run("--compare=toys:solves_100", "-v", *workers)
@@ -116,7 +117,7 @@ def test_tokens_dollars_and_latency(project):
     assert project.run(*flags, "--policy-prices=prices.json").code == 2
 
 
-@pytest.mark.parametrize("workers", [(), ("-n", "2")])
+@pytest.mark.parametrize("workers", [(), slow(("-n", "2"))])
 def test_traces_are_written_for_each_episode_and_removed_by_the_next_run(project, workers):
     task = (
         "class Seen(Slider):\n    tracked = robot = 'block'\npytestmark = pytest.mark.policyeval(task=Seen(), batch=2)"

@@ -508,6 +508,7 @@ def test_it_is_a_gate_of_each_evaluation_and_changes_no_episode(project):
         assert "20 episodes have 1 distinct start" in (project.results / name).read_text()
 
 
+@pytest.mark.slow
 def test_it_runs_where_pytest_was_started_with_ray(project):
     project.write("test_it.py", RULE, TWO_TASKS)
     assert project.run(*SAMPLING, "--policy-verify", "--policy-ray=local", "--episodes=8").code == 1

@@ -1,6 +1,7 @@
 """Real workers: each episode is simulated once, and no schedule changes a byte."""
 
 import pytest
+from harness import slow
 from toys import RULE
 
 GATES = """
@@ -20,7 +21,9 @@ def pytest_collection_modifyitems(items):
 """
 
 
-@pytest.mark.parametrize("mode", ["no", "load", "loadscope", "loadfile", "loadgroup", "worksteal", "each"])
+@pytest.mark.parametrize(
+    "mode", ["no", "load", "each", *map(slow, ["loadscope", "loadfile", "loadgroup", "worksteal"])]
+)
 def test_every_batch_is_simulated_once(project, mode):
     project.write("test_eval.py", RULE, GATES)
     workers = () if mode == "no" else ("-n", "2", "--dist", mode)
