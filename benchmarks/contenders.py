@@ -82,9 +82,13 @@ def ours(network, task, width=WIDTH, **options):
     return sum(row.steps for row in evaluate(network, task, episodes=width, batch=width, **options).episodes)
 
 
-def physics_alone(network, task, model):
-    """The very same trajectories as ours, with nothing but the controls written between steps."""
+def physics_alone(network, task, model, with_policy=False):
+    """The very same trajectories as ours, with nothing but the controls written between steps.
+
+    `with_policy` also calls the network at each step: what is left if a task and its checks cost nothing.
+    """
     start, controls = [], []
+    observation = torch.ones(WIDTH, network[0].in_features)
 
     class Taped(type(task)):
         def act(self, sim, action):
@@ -95,11 +99,14 @@ def physics_alone(network, task, model):
 
     ours(network, Taped())
 
+    @torch.no_grad()
     def run():
         batch = Batch(model, WIDTH, CORES, persistent=True)
         batch.qpos, batch.qvel = start
         ctrl = batch.ctrl
         for control in controls:
+            if with_policy:
+                network(observation)
             ctrl[:] = control
             batch.step(nstep=task.substeps)
         return WIDTH * len(controls)
@@ -157,6 +164,7 @@ def contenders(name, closing):
     quick = {
         "MujocoTask": partial(ours, network, task, device="cpu"),
         "physics alone": physics_alone(network, task, model),
+        "physics and policy alone": physics_alone(network, task, model, with_policy=True),
         "envpool": partial(vector_loop, network, envpool_of(name), one.action_space),
     }
     if name == "HalfCheetah":

@@ -16,9 +16,10 @@ import torch
 from contenders import STEPS, contenders
 
 # Turns of the quick contenders, for each of the slow ones.
-_QUICK_TURNS = 4
+_QUICK_TURNS = 3
 _RATIOS = (
     ("MujocoTask", "physics alone"),
+    ("physics and policy alone", "physics alone"),
     ("MujocoTask", "envpool"),
     ("MujocoTask", "evaluate_policy, 64 environments"),
     ("MujocoTask", "evaluate_policy, default"),

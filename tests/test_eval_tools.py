@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+from harness import slow
 
 from pytest_policyeval import PolicyEvalError
 from pytest_policyeval.plugin.tools import describe_tools
@@ -127,6 +128,7 @@ def test_describing_tools_needs_no_heavy_library():
 MARKED = """
 import csv, json, os, sys
 import pytest
+from harness import slow
 from harness import slow
 from pytest_policyeval import EvalTool
 from toys import Slider

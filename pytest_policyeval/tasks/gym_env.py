@@ -14,10 +14,14 @@ from ..records.rows import CUT_SHORT, TERMINATED, TIME_LIMIT
 from .generators import seed_globals
 from .gym_instruments import GymInstruments
 from .gym_task import GymTask
+from .margins import NOT_FINITE
+from .mujoco_health import warning_text
 from .simulation import Evidence, check_ending_name, named_values
 from .trees import Array, Tree
 
 _NUMBER = (int, float, np.number, np.bool_)
+# Most environments' info holds only these.
+_PLAIN = frozenset((bool, int, float, np.bool_, np.int64, np.float32, np.float64))
 
 
 def make_env(task: GymTask, split: str | None) -> Any:
@@ -55,6 +59,14 @@ def mujoco_data(core: Any) -> Any:
     return next((value for value in candidates if isinstance(value, mujoco.MjData)), None)
 
 
+def _numbers_in(info: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: value.item() if type(value) is np.ndarray else value
+        for key, value in info.items()
+        if isinstance(value, _NUMBER) or (type(value) is np.ndarray and not value.ndim)
+    }
+
+
 class GymEpisode:
     def __init__(self, task: GymTask, env: Any, seed: int, max_steps: int | None) -> None:
         self._task = task
@@ -81,7 +93,8 @@ class GymEpisode:
         # An environment that resets itself as it ends would hide its last state from the rules.
         core.reset = self._refuse_reset
         self.data = mujoco_data(core)
-        self.warnings: Array | None = None if self.data is None else self.data.warning.number
+        self._warnings: Array = np.zeros(0) if self.data is None else self.data.warning.number
+        self._no_warnings = bytes(self._warnings.nbytes)
         measured = task._tracked is not None or task._margins is not None or any(task._flags.values())
         self._instruments = GymInstruments(task, core, self.data, started[1]) if measured else None
 
@@ -97,9 +110,10 @@ class GymEpisode:
         assert self._task._disturb is not None
         self._task._disturb(self._core, action)
 
-    @property
-    def broken_margin(self) -> bool:
-        return self._instruments is not None and self._instruments.broken_margin
+    def problem(self) -> str | None:
+        if self._warnings.tobytes() != self._no_warnings:
+            return warning_text(self._warnings)
+        return NOT_FINITE if self._instruments is not None and self._instruments.broken_margin else None
 
     def step(self, action: Tree) -> tuple[Any, tuple[str, ...]]:
         """The reward, and the conditions that ended the episode, if any."""
@@ -107,11 +121,7 @@ class GymEpisode:
         if self._tried_to_reset:
             info = info.get("final_info", info)
         self._info = info
-        numbers = {
-            key: value.item() if type(value) is np.ndarray else value
-            for key, value in info.items()
-            if isinstance(value, _NUMBER) or (type(value) is np.ndarray and not value.ndim)
-        }
+        numbers = {**info} if _PLAIN.issuperset(map(type, info.values())) else _numbers_in(info)
         if self._task._signals is not None:
             for name, value in named_values(self._task._signals(self._core, info), "signals").items():
                 numbers[name] = np.array(value)

@@ -18,8 +18,7 @@ from .generators import seed_globals
 from .gym_env import GymEpisode, make_env, mujoco_data, own_time_limit, wrappers
 from .gym_spaces import action_space
 from .gym_task import GymTask
-from .margins import NOT_FINITE
-from .mujoco_health import model_sha256, warning_text
+from .mujoco_health import model_sha256
 from .simulation import Evidence, Parts, Step
 from .source_code import CodeReader
 from .trace_budget import TraceBudget
@@ -115,7 +114,8 @@ class GymSimulation:
             self._episodes[row] = GymEpisode(self._task, env, seeds[row], self._max_steps)
             first[row] = _kept(self._episodes[row].observation)
         self._observations = [first.get(row, first[rows[0]]) for row in range(self._width)]
-        return Step(stack(self._observations), np.zeros(self._width), {}, self._problems(rows))
+        problems = {row: problem for row in rows if (problem := self._episodes[row].problem())}
+        return Step(stack(self._observations), np.zeros(self._width), {}, problems)
 
     def step(self, action: Tree, live: Mask, disturbance: Tree | None) -> Step:
         self._steps += 1
@@ -124,7 +124,7 @@ class GymSimulation:
                 f"an episode has not ended after {MAX_STEPS_WITHOUT_LIMIT:,} steps. Give GymTask a max_steps."
             )
         rewards = np.zeros(self._width)
-        endings = {}
+        endings, problems = {}, {}
         rows = live.nonzero()[0].tolist()
         plain = type(action) is np.ndarray
         for row in rows:
@@ -136,19 +136,15 @@ class GymSimulation:
             self._observations[row] = _kept(episode.observation)
             if held:
                 endings[row] = held
+            # Now, while this environment is in the processor's cache.
+            if problem := episode.problem():
+                problems[row] = problem
         if self._steps % _WEIGH_EVERY == 1:
             sizes: Counter[str] = Counter()
             for row in rows:
                 sizes.update(self._episodes[row].step_bytes())
             self._budget.spend(sizes, _WEIGH_EVERY)
-        return Step(stack(self._observations), rewards, endings, self._problems(rows))
-
-    def _problems(self, rows: Sequence[int]) -> dict[int, str]:
-        counters = ((row, self._episodes[row].warnings) for row in rows)
-        broken = [row for row in rows if self._episodes[row].broken_margin] if self.setup.has_margins else ()
-        return dict.fromkeys(broken, NOT_FINITE) | {
-            row: warning_text(counts) for row, counts in counters if counts is not None and any(counts.tolist())
-        }
+        return Step(stack(self._observations), rewards, endings, problems)
 
     def state(self, row: int) -> bytes:
         return self._episodes[row].state()
