@@ -154,7 +154,7 @@ def stable_baselines(agent, envs, episodes):
 
 
 def contenders(name, closing):
-    """By name: the quick ones, and the slow ones. `closing` is an ExitStack."""
+    """Groups whose members are compared closely, each by name, and then the rest. `closing` is an ExitStack."""
     # First, so that its processes are forked before there are threads.
     spread = gymnasium.vector.AsyncVectorEnv([partial(gym_env, name)] * WIDTH)
     closing.callback(spread.close)
@@ -169,9 +169,11 @@ def contenders(name, closing):
     }
     if name == "HalfCheetah":
         quick["MujocoTask, every metric"] = partial(ours, network, measured(task), device="cpu")
-    slow = {
+    unmodified = {
         "GymTask": partial(ours, network, GymTask(partial(gym_env, name)), device="cpu"),
         "SyncVectorEnv": partial(sync_vector, network, name),
+    }
+    slow = {
         "AsyncVectorEnv": partial(vector_loop, network, spread, one.action_space),
         "evaluate_policy, 64 environments": partial(stable_baselines, agent, many, WIDTH),
         "evaluate_policy, default": partial(stable_baselines, agent, one, _ONE_BY_ONE),
@@ -183,4 +185,4 @@ def contenders(name, closing):
             slow[f"MujocoTask on Warp, batch {width:,}"] = run = partial(ours, on_gpu, task, width, engine="warp")
             # Compiles the kernels.
             run()
-    return quick, slow
+    return quick, unmodified, slow

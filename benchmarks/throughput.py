@@ -15,8 +15,8 @@ from statistics import median
 import torch
 from contenders import STEPS, contenders
 
-# Turns of the quick contenders, for each of the slow ones.
-_QUICK_TURNS = 3
+# Of each group of contenders, in one round.
+_TURNS = (4, 2, 1)
 _RATIOS = (
     ("MujocoTask", "physics alone"),
     ("physics and policy alone", "physics alone"),
@@ -32,9 +32,10 @@ def rates_of(name, rounds):
     """Contender -> its rate in each turn."""
     rates = defaultdict(list)
     with ExitStack() as closing:
-        quick, slow = contenders(name, closing)
+        groups = zip(contenders(name, closing), _TURNS, strict=True)
+        order = [each for group, turns in groups for each in [*group.items()] * turns]
         for _ in range(rounds):
-            for contender, run in [*quick.items()] * _QUICK_TURNS + [*slow.items()]:
+            for contender, run in order:
                 started = time.perf_counter()
                 steps = run()
                 rates[contender].append(steps / (time.perf_counter() - started))
@@ -60,7 +61,7 @@ def main(names, rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--task", action="append", choices=list(STEPS))
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
