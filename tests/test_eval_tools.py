@@ -129,7 +129,6 @@ MARKED = """
 import csv, json, os, sys
 import pytest
 from harness import slow
-from harness import slow
 from pytest_policyeval import EvalTool
 from toys import Slider
 {definitions}
