@@ -128,7 +128,6 @@ def test_describing_tools_needs_no_heavy_library():
 MARKED = """
 import csv, json, os, sys
 import pytest
-from harness import slow
 from pytest_policyeval import EvalTool
 from toys import Slider
 {definitions}
