@@ -44,7 +44,7 @@ def test_a_disk_that_fills_during_the_run_gives_2_and_keeps_the_last_results_as_
     before = contents(project.results)
     project.write("test_eval.py", RULE)
     project.write("conftest.py", "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))")
-    run = project.run("--policy=toys:solves_70", "-q")
+    run = project.run("--policy=toys:solves_70", "-q", "-p", "no:cacheprovider")
     assert (run.code, run.says("the results cannot be written", "File too large. Free some space")) == (2, True)
     assert contents(project.results) == {f"{name}.stale": content for name, content in before.items()}
 

@@ -15,6 +15,7 @@ from pytest_policyeval import GymTask, PolicyEvalError, TensorTask, evaluate
 
 # Gymnasium 1.0 has no modes to choose from.
 AutoresetMode = getattr(gymnasium.vector, "AutoresetMode", ())
+needs_modes = pytest.mark.skipif(not AutoresetMode, reason="needs Gymnasium 1.1")
 
 
 class Looping:
@@ -169,6 +170,7 @@ class Buffered:
 
 
 @pytest.mark.filterwarnings("ignore:.*distinct episode")
+@needs_modes
 def test_our_own_reset_does_not_overwrite_the_last_step():
     evaluation = evaluate("noop", TensorTask(Buffered, margins=lambda _, info: info["x"]), episodes=2, batch=2)
     assert [(row.safe, row.total_reward) for row in evaluation.episodes] == [(False, -1)] * 2
@@ -214,11 +216,13 @@ class Hiding(gymnasium.vector.VectorWrapper):
         (TensorTask(Looping, margins=lambda seen, info: seen[:, 1]), "gives the margins itself"),
     ],
 )
+@needs_modes
 def test_what_would_give_a_wrong_number_is_refused(task, message):
     with pytest.raises(PolicyEvalError, match=message):
         evaluate("noop", task, episodes=4, batch=4)
 
 
+@needs_modes
 def test_a_module_is_checked_at_every_step():
     class Turns(torch.nn.Module):
         def __init__(self, first, later):
