@@ -540,6 +540,9 @@ def test_it_cannot_pass_without_having_run(project):
     assert outcome.says("the gate policy-verify of Slider was asked for, but was skipped")
 
 
+@pytest.mark.skipif(
+    np.lib.NumpyVersion(np.__version__) < "2.0.2", reason="its arctan2 depends on where an array lies in memory"
+)
 def test_the_examples_are_sound(project):
     for name in ("cartpole", "navigation", "reach_avoid"):
         shutil.copytree(ROOT / "examples" / name, project.path, dirs_exist_ok=True)
