@@ -76,12 +76,12 @@ def _follow(pool: Pool, asked: str, tolerance: float | None, level: float) -> Ve
     _refuse_hopeless(pool, seen)
     _refuse_repeats(pool, seen, tolerance, level)
     improved, regressed = ([each.place for each in seen if _change(each) == sign] for sign in (1, -1))
-    relation = stop.verdict if stop.verdict in (BETTER, WORSE) else f"not clearly {asked}"
+    relation = _relation(stop.verdict, asked)
     message = (
         f"{pool.label} is {relation} than {_baseline(pool).label} by the sequential test, {when}: {_sides(seen)} "
         f"({len(improved):,} improved, {len(regressed):,} regressed)."
     )
-    message += f" Regressed: {pool.listed(regressed)}." if regressed and stop.verdict != BETTER else ""
+    message += _regressions(pool, stop.verdict, regressed)
     if tolerance is not None:
         if stop.verdict == WITHIN_TOLERANCE:
             return _within(message, f"{in_points(tolerance)}, {when}")
@@ -139,12 +139,18 @@ def _on_metric(pool: Pool, asked: str, metric: str, tolerance: float | None, lev
 
 
 def _stated(pool: Pool, asked: str, comparison: Comparison, sides: str) -> str:
-    relation = comparison.verdict if comparison.verdict in (BETTER, WORSE) else f"not clearly {asked}"
+    relation = _relation(comparison.verdict, asked)
     level = f" at this run's level of {one_sided(pool.level)}" if pool.level != LEVEL and WORSE in relation else ""
     message = f"{pool.label} is {relation} than {_baseline(pool).label}{level}: {sides}, {comparison}."
-    if comparison.regressed and comparison.verdict != BETTER:
-        message += f" Regressed: {pool.listed(comparison.regressed)}."
-    return message
+    return message + _regressions(pool, comparison.verdict, comparison.regressed)
+
+
+def _relation(verdict: str, asked: str) -> str:
+    return verdict if verdict in (BETTER, WORSE) else f"not clearly {asked}"
+
+
+def _regressions(pool: Pool, verdict: str, regressed: Sequence[int]) -> str:
+    return f" Regressed: {pool.listed(regressed)}." if regressed and verdict != BETTER else ""
 
 
 def _plain(asked: str, comparison: Comparison, message: str, hidden: str, clear: bool) -> Verdict:

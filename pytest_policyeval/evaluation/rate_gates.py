@@ -69,7 +69,7 @@ def _fixed(
     seen: Sequence[Seen],
     holds: Callable[[Row], bool],
 ) -> Verdict:
-    message = f"{facts}; the gate is {'a proven ' if proven else ''}{percent(rate)}."
+    message = _stated(facts, rate, proven)
     if proven:
         pool.refuse_copies([each.row.digest for each in seen])
     if observed.rate < rate:
@@ -95,7 +95,7 @@ def _follow(pool: Pool, what: Counted, holds: Callable[[Row], bool], rate: float
         met = follow_observed_rate(hits, pool.size, rate, every=len(pool.plans)).met
     when, observed = pool.stop_after(seen), rate_of(sum(holds(each.row) for each in seen), len(seen))
     facts = f"{pool.label} {what.did} in {observed.count:,} of the first {counted(observed.n, 'episode')}"
-    message = f"{facts}; the gate is {'a proven ' if proven else ''}{percent(rate)}."
+    message = _stated(facts, rate, proven)
     if proven:
         pool.refuse_copies([each.row.digest for each in seen])
     # No run proves 100%.
@@ -108,6 +108,10 @@ def _follow(pool: Pool, what: Counted, holds: Callable[[Row], bool], rate: float
     if met:
         return Verdict(PASSED, f"{message} {shown}", note=shown)
     return Verdict(FAILED, f"{message} {shown} {_look_at(pool, seen, holds)}")
+
+
+def _stated(facts: str, rate: float, proven: bool) -> str:
+    return f"{facts}; the gate is {'a proven ' if proven else ''}{percent(rate)}."
 
 
 def _more(pool: Pool, observed: Rate, rate: float, episodes_for_each: float = 1) -> str:

@@ -171,7 +171,7 @@ def _report(
         with blaming("the reports could not be written"):
             write_reports(conclusion.run, folder, desk.files_of(conclusion.run), session.config.invocation_params.dir)
         if any(each.stopped_early for each in evaluations.values()):
-            scored = settings.get("leaderboard") or any(each.tools for each in plan.evaluations)
+            scored = any(each.tools for each in plan.evaluations)
             conclusion.scores = [("The run stopped early, so it was not scored.", False)] if scored else []
         elif conclusion.unfinished or stopped_at_failure:
             conclusion.scores = (

@@ -11,11 +11,13 @@ def overlap(values: NDArray[np.float64]) -> float:
 
     `values` is (evaluations, seeds), and NaN where absent. Within two standard errors of 1, it is 1.
     """
+    if len(values) == 1:
+        return 1.0
     present = ~np.isnan(values)
     means = np.where(present, values, 0).sum(axis=1, keepdims=True) / present.sum(axis=1, keepdims=True).clip(1)
     # The mean of equal values may miss them by a last bit, which would look alike on every seed.
     residuals = np.where(present & ~np.isclose(values, means, rtol=1e-12, atol=0), values - means, 0)
-    if len(values) == 1 or not (apart := float(np.square(residuals).sum())):
+    if not (apart := float(np.square(residuals).sum())):
         return 1.0
     effect = float(np.square(residuals.sum(axis=0)).sum()) / apart
     return effect if effect > 1 + 2 * math.sqrt(2 / values.shape[1]) else 1.0
