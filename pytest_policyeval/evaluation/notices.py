@@ -27,6 +27,7 @@ _NOTABLE_OVERLAP = 1.5
 def of_evaluation(evaluation: EvaluationSummary) -> list[Notice]:
     loaded = [notice for setup in evaluation.setup.policies.values() for notice in setup.notices]
     topics = (
+        _from_batches,
         _about_device,
         _about_episodes,
         _about_pairs,
@@ -74,6 +75,12 @@ def _about_level(gated: Gated) -> Iterator[Notice]:
             f"comparisons share their false alarms, and at its level of {one_sided(gated.level)} it is not. "
             "To find out, run it alone with another --policy-seed.",
         )
+
+
+def _from_batches(evaluation: EvaluationSummary) -> Iterator[Notice]:
+    for surveys in evaluation.surveys.values():
+        for survey in surveys:
+            yield from survey.notices
 
 
 def _about_device(evaluation: EvaluationSummary) -> Iterator[Notice]:

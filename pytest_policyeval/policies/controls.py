@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from ..tasks.actions import ActionSpace
+from ..tasks.random_streams import Stream
 from ..tasks.trees import Mask, Tree, stack
 from .per_episode import RowPolicy, gather
 
@@ -27,11 +26,10 @@ class Random(RowPolicy):
 
     def __init__(self, space: ActionSpace, adversary: bool = False) -> None:
         self._space = space
-        # Keeps these draws apart from those that placed the episode, and an adversary's from a policy's.
-        self._key = (3,) if adversary else (2,)
+        self._stream = Stream.RANDOM_ADVERSARY if adversary else Stream.RANDOM_POLICY
 
     def reset(self, seeds: Sequence[int]) -> None:
-        self._streams = [np.random.default_rng(np.random.SeedSequence(seed, spawn_key=self._key)) for seed in seeds]
+        self._generators = [self._stream.generator(seed) for seed in seeds]
 
     def act_on(self, observation: Tree, live: Mask) -> Tree:
-        return gather(live, lambda row: self._space.sample(self._streams[row]))
+        return gather(live, lambda row: self._space.sample(self._generators[row]))

@@ -39,6 +39,8 @@ class Row:
     directions: tuple[tuple[str, str | None], ...] = ()
     # The policy's value() at the start, where it has one.
     value: float | None = None
+    # (metric, low, high), for those that rules recorded with bounds.
+    bounds: tuple[tuple[str, float | None, float | None], ...] = ()
 
     @property
     def safe(self) -> bool | None:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from .setup import Notice
+
 # The kind of the notice that says why a side was left out of the cache.
 NOT_CACHED = "not cached"
 
@@ -28,3 +30,5 @@ class Survey(NamedTuple):
     episodes: int = 0
     # A sentence on why it was left out of the cache, where one was asked for.
     not_cached: str | None = None
+    # What simulating it showed that a reader must know. Reports give each distinct one once.
+    notices: tuple[Notice, ...] = ()

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..metrics.episode_metrics import before_verdict
+from ..records.bounds import Bounds, read_bounds
 from ..records.errors import NO_VALUE, PolicyEvalError, choices
 from ..records.limits import MAX_CHECKS
 from ..records.metric_kinds import BUILT_IN_METRICS, HIGHER, LOWER
@@ -86,6 +87,7 @@ class Episode:
         self._keeps_frames = False
         self._own_metrics: dict[str, float] = {}
         self._directions: dict[str, str | None] = {}
+        self._bounds: dict[str, Bounds] = {}
         self.number = outcome.number
         self.seed = outcome.seed
         self.task = task
@@ -171,8 +173,23 @@ class Episode:
         known = {"total_reward": self.total_reward, "steps": self.steps, **self._measured}
         return _Lookup("metric", known.keys, known.__getitem__)
 
-    def metric(self, name: str, number: Any, *, better: str | None = None) -> None:
-        """Record a number, where `better` is "higher" or "lower". It never changes the verdict; a NaN is absent."""
+    def metric(
+        self,
+        name: str,
+        number: Any,
+        *,
+        better: str | None = None,
+        bounds: tuple[float | None, float | None] | None = None,
+    ) -> None:
+        """Record a number for this episode. It never changes the episode's verdict.
+
+        Args:
+            name: what gates and reports call the metric.
+            number: its value. A NaN or an infinity counts as absent.
+            better: "higher" or "lower". Comparisons need it.
+            bounds: the least and the greatest value that it can take; either may be None. A gate can prove a mean
+                only with a bound on its bad side. A value outside them is an error.
+        """
         if not isinstance(name, str) or not name or name in BUILT_IN_METRICS:
             raise PolicyEvalError(f"a metric needs a name that is not a built-in one's, not {name!r}.")
         if better not in (HIGHER, LOWER, None):
@@ -186,7 +203,15 @@ class Episode:
             raise PolicyEvalError(
                 f"metric {name!r} needs one number, not {_described(number)}. Reduce it, as with .max()."
             )
+        limits = read_bounds(bounds, name)
+        if not limits.contains(float(array)):
+            raise PolicyEvalError(
+                f"metric {name!r} is {float(array)!r}, outside its bounds {limits}. "
+                "Give bounds that hold every value that it can take."
+            )
         self._directions[name] = better
+        if limits != Bounds():
+            self._bounds[name] = limits
         if np.isfinite(array):
             self._own_metrics[name] = float(array)
 

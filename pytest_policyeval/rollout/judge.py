@@ -87,6 +87,7 @@ def judge(episode: Episode, rules: Sequence[Rule]) -> Row:
         metrics=metrics | episode._own_metrics,
         directions=tuple(episode._directions.items()),
         value=outcome.value,
+        bounds=tuple((name, bounds.low, bounds.high) for name, bounds in episode._bounds.items()),
     )
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
-import numpy as np
 import torch
 
 from ..policies.driver import Driver
@@ -11,6 +10,7 @@ from ..records.errors import blaming, explain
 from ..records.plan import EvaluationPlan, Shard
 from ..tasks.generators import seed_globals, seeded_globals
 from ..tasks.mujoco_health import no_log_file
+from ..tasks.random_streams import Stream
 from ..tasks.simulation import Simulation
 from ..tasks.trees import shapes
 from .batch import Batch, Observer
@@ -37,7 +37,7 @@ def repeatable(seed: int) -> Iterator[None]:
 
 def batch_seed(plan: EvaluationPlan, shard: Shard) -> int:
     """For the global generators: the same for both sides, and apart from every episode's own stream."""
-    return int(np.random.SeedSequence(plan.seeds(shard)[0], spawn_key=(1,)).generate_state(1)[0])
+    return Stream.GLOBAL_GENERATORS.integer(plan.seeds(shard)[0])
 
 
 def roll_out(

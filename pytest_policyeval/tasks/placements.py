@@ -6,6 +6,7 @@ import numpy as np
 
 from ..records.errors import PolicyEvalError, choices
 from ..records.limits import whole_number
+from .random_streams import Stream
 from .trees import Array
 
 # Metres.
@@ -49,7 +50,7 @@ def placements(
 
     def placed(seed: int) -> Array:
         # A stream of its own, so that drawing again shifts none of the task's other draws.
-        rng = np.random.default_rng(np.random.SeedSequence(int(seed), spawn_key=(3,)))
+        rng = Stream.PLACEMENTS.generator(seed)
         for _ in range(_ATTEMPTS):
             offsets = np.array([draw(rng) for _ in range(count)])
             if collides is None or not collides(offsets.copy()):

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...records.rows import Row
+from ...records.setup import Notice
 from ...records.survey import Quantity, Survey
 from ...records.whole_files import replacing
 
@@ -41,9 +42,10 @@ def read_entry(folder: Path, key: str) -> Entry | None:
         stored = json.loads(body)
         if stored["key"] != key or not all(type(name) is str for name in (*stored["files"], *stored["variables"])):
             return None
-        rows = [Row(**{field.name: _restored(row[field.name]) for field in fields(Row)}) for row in stored["rows"]]
+        rows = [Row(**_restored(row)) for row in stored["rows"]]
         starts = {Quantity(name, unit): array("f", values) for name, unit, values in stored["starts"]}
         survey = Survey(starts, dict(stored["constants"]), 0.0, array("f"), {}, cached=True, episodes=len(rows))
+        survey = survey._replace(notices=tuple(Notice(kind, text) for kind, text in stored.get("notices", ())))
         return Entry(rows, survey, list(stored["files"]), list(stored["variables"]), stored["inputs"])
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
@@ -65,6 +67,7 @@ def write_entry(folder: Path, key: str, entry: Entry) -> None:
         "rows": [{field.name: getattr(row, field.name) for field in fields(Row)} for row in entry.rows],
         "starts": [(*quantity, list(values)) for quantity, values in entry.survey.starts.items()],
         "constants": entry.survey.constants,
+        "notices": [(notice.kind, notice.text) for notice in entry.survey.notices],
     }
     body = json.dumps(stored, separators=(",", ":"), default=_plain).encode()
     with suppress(FileExistsError):

@@ -1,0 +1,56 @@
+"""The values that a metric can take. A mean can be proven only with a bound on its bad side."""
+
+import math
+import numbers
+from typing import NamedTuple
+
+from .errors import PolicyEvalError
+
+
+class Bounds(NamedTuple):
+    """The least and the greatest possible value. None stands for no bound on that side."""
+
+    low: float | None = None
+    high: float | None = None
+
+    def __str__(self) -> str:
+        return f"({self.low}, {self.high})"
+
+    def contains(self, value: float) -> bool:
+        too_low = self.low is not None and value < self.low
+        too_high = self.high is not None and value > self.high
+        return not (too_low or too_high)
+
+    def narrowed_by(self, other: "Bounds") -> "Bounds":
+        """Return the bounds of a value that obeys both."""
+        lows = [low for low in (self.low, other.low) if low is not None]
+        highs = [high for high in (self.high, other.high) if high is not None]
+        return Bounds(max(lows, default=None), min(highs, default=None))
+
+
+def read_bounds(given: object, metric: str) -> Bounds:
+    """Check a user's `bounds=` argument. An infinite end is the same as None."""
+    if given is None:
+        return Bounds()
+    problem = PolicyEvalError(
+        f"the bounds of {metric!r} must be (low, high) with low below high, not {given!r}. "
+        "Write None for a side with no bound, as in bounds=(0, None)."
+    )
+    if not isinstance(given, tuple | list) or len(given) != 2:
+        raise problem
+    ends = []
+    for end, unbounded in zip(given, (-math.inf, math.inf), strict=True):
+        if end is None:
+            ends.append(unbounded)
+        elif isinstance(end, numbers.Real) and not isinstance(end, bool):
+            ends.append(float(end))
+        else:
+            raise problem
+    low, high = ends
+    if not low < high:
+        raise problem
+    return Bounds(_finite_or_none(low), _finite_or_none(high))
+
+
+def _finite_or_none(end: float) -> float | None:
+    return end if math.isfinite(end) else None

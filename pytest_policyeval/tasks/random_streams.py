@@ -1,0 +1,30 @@
+"""The table of random streams that an episode's seed gives rise to.
+
+A task's own draws (`sim.rng`, or a Gymnasium environment's `np_random`) use the bare seed. Every other use of the
+seed has a key here, so that no two of them draw the same numbers.
+"""
+
+from enum import Enum, unique
+
+import numpy as np
+
+
+@unique
+class Stream(Enum):
+    """The key of each stream. Changing one changes users' episodes, so a new stream takes a new number."""
+
+    GLOBAL_GENERATORS = 1
+    RANDOM_POLICY = 2
+    PLACEMENTS = 3
+    RANDOM_ADVERSARY = 4
+
+    def generator(self, seed: int) -> np.random.Generator:
+        """Return this stream's generator for an episode."""
+        return np.random.default_rng(self._sequence(seed))
+
+    def integer(self, seed: int) -> int:
+        """Return a 32-bit number with which to seed another library's generator."""
+        return int(self._sequence(seed).generate_state(1)[0])
+
+    def _sequence(self, seed: int) -> np.random.SeedSequence:
+        return np.random.SeedSequence(int(seed), spawn_key=(self.value,))
