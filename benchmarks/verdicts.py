@@ -10,10 +10,10 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+from pytest_policyeval.stats.overlap import pooled_pairs
 
 from pytest_policyeval import evaluate
 from pytest_policyeval.records.levels import LEVEL, shared_levels
-from pytest_policyeval.stats.overlap import pooled_pairs
 from pytest_policyeval.stats.paired import WORSE, p_at_most, within_tolerance
 from pytest_policyeval.stats.planning import episodes_for_tolerance
 from pytest_policyeval.stats.rates import clopper_pearson

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from pytest_policyeval.stats.overlap import overlap
 
 from pytest_policyeval import GateFailed
 from pytest_policyeval.evaluation.gates import Suite
@@ -12,7 +13,6 @@ from pytest_policyeval.evaluation.results import Result
 from pytest_policyeval.evaluation.summary import EvaluationSummary, SuiteSummary
 from pytest_policyeval.records.plan import CheckpointPlan, EvaluationPlan
 from pytest_policyeval.records.rows import Row
-from pytest_policyeval.stats.overlap import overlap
 
 # Of 100 seeds, the policy fails 5 that the baseline solves, and solves 12 that the baseline fails.
 FAILS = {"policy": range(95, 100), "baseline": range(83, 95)}

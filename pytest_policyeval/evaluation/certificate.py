@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .results import Rate, Result, rate_of
+from .results import Rate, Result
 
 _BINS_ON_EACH_SIDE = 4
 _FEWEST_IN_A_BIN = 10
@@ -39,19 +39,19 @@ def grade(result: Result) -> Certificate | None:
         return None
     values = np.array([math.nan if row.value is None else row.value for row in result.rows])
     graded = np.isfinite(values)
-    values, solved = values[graded], np.array([bool(row.success) for row in result.rows])[graded]
+    solved = np.array([bool(row.success) for row in result.rows])
     certified = values >= 0
 
-    def share(flags: np.ndarray) -> Rate:
-        return rate_of(int(flags.sum()), len(flags), result.stopped)
+    def share(flags: np.ndarray, among: np.ndarray) -> Rate:
+        return result.rate(np.where(among & graded, flags, np.nan))
 
     bins = []
-    for side in (~certified, certified):
+    for side in (graded & ~certified, graded & certified):
         places = np.searchsorted(_edges(values[side]), values, side="left")
         for inside in (side & (places == place) for place in np.unique(places[side])):
-            bins.append(Bin(float(values[inside].min()), float(values[inside].max()), share(solved[inside])))
+            bins.append(Bin(float(values[inside].min()), float(values[inside].max()), share(solved, inside)))
     ungraded = tuple(np.flatnonzero(~graded).tolist())
-    return Certificate(share(solved[certified]), share(certified[~solved]), tuple(bins), ungraded)
+    return Certificate(share(solved, certified), share(certified, ~solved), tuple(bins), ungraded)
 
 
 def _edges(values: np.ndarray) -> Sequence[float]:

@@ -1,34 +1,39 @@
-"""Gates on the policy against the baseline."""
+"""Gates on the policy's success against the baseline's."""
 
 import math
 import numbers
 from collections.abc import Sequence
-
-import numpy as np
+from itertools import tee
 
 from ..records.errors import PolicyEvalError
-from ..records.levels import LEVEL, fewest_pairs
-from ..records.metric_kinds import HIGHER
-from ..records.text import counted, in_points, number, one_sided, possible_drop
-from ..stats.overlap import thinned_pairs, widened
-from ..stats.paired import BETTER, NO_CLEAR_DIFFERENCE, WORSE, paired_test, within_tolerance
-from ..stats.planning import episodes_for_mean, episodes_for_tolerance
+from ..records.text import counted, in_points, possible_drop
+from ..stats.paired import BETTER, NO_CLEAR_DIFFERENCE, WORSE
+from ..stats.planning import episodes_for_bet, episodes_for_tolerance
+from ..stats.rounds import follow_suite_pairs
+from ..stats.samples import Sample
 from ..stats.sequential import WITHIN_TOLERANCE, follow_pairs
-from .metric_gates import metrics_of
-from .pool import FAILED, PASSED, Pool, Seen, Verdict, alike, fresh_run
-from .results import Comparison, compare_metric, compare_success
+from .comparison_verdicts import (
+    baseline_of,
+    beyond,
+    gate_level,
+    refuse_repeats,
+    refuse_too_few,
+    regressions,
+    relation,
+    stated,
+    within,
+)
+from .comparisons import WORSE_ON_SHARED_SEEDS, compare_success, success_gains
+from .pool import FAILED, PASSED, Pool, Seen, Verdict
+from .results import Comparison
+from .undecided import about_copies, about_seeds, advice
 
-# A suite's sequential test counts a round as one pair. With fewer, only the fixed test has much of a chance to fail.
-_FEWEST_ROUNDS = 30
 
-
-def compare(pool: Pool, metric: str | None) -> Comparison:
-    baseline = _baseline(pool)
-    if metric is not None:
-        return compare_metric(metric, metrics_of(pool)[metric], metrics_of(baseline)[metric], pool.level)
+def compare_on_success(pool: Pool) -> Comparison:
+    baseline = baseline_of(pool)
     if pool.result.success is None:
         raise pool.unjudged()
-    return compare_success(pool.result, baseline.result, pool.level, len(pool.plans))
+    return compare_success(pool.result, baseline.result, pool.plans)
 
 
 def check_tolerance(tolerance: object, metric: str | None) -> None:
@@ -38,145 +43,99 @@ def check_tolerance(tolerance: object, metric: str | None) -> None:
         raise PolicyEvalError(f"a tolerance must be a number {units}, not {tolerance!r}.")
 
 
-def gate_comparison(pool: Pool, asked: str, metric: str | None, tolerance: float | None) -> Verdict:
+def gate_success(pool: Pool, asked: str, tolerance: float | None) -> Verdict:
     """`asked` is what the gate looks for: it fails on `worse`, or passes on `better`."""
-    _baseline(pool)
-    # A gate that must show something can always fail.
-    showing = asked == BETTER or tolerance is not None
-    level = LEVEL if showing else pool.level
-    _refuse_too_few(pool.size, "", level)
-    if metric is not None:
-        return _on_metric(pool, asked, metric, tolerance, level)
-    if pool.stops_early(showing) and (len(pool.plans) == 1 or pool.plans[0].episodes >= _FEWEST_ROUNDS):
-        return _follow(pool, asked, tolerance, level)
-    comparison, seen = compare(pool, None), pool.all_seen()
+    baseline_of(pool)
+    level = gate_level(pool, asked, tolerance)
+    refuse_too_few(pool.size, "", level)
+    if pool.stops_early and (verdict := _follow(pool, asked, tolerance, level)):
+        return verdict
+    comparison, seen = compare_on_success(pool), pool.all_seen()
     _refuse_hopeless(pool, seen)
-    _refuse_repeats(pool, seen, tolerance, level)
-    effect = pool.overlap([*map(_change, seen)])
-    message = _stated(pool, asked, comparison, _sides(seen)) + alike(effect)
-    counts = thinned_pairs(len(comparison.improved), len(comparison.regressed), comparison.pairs, effect)
-    if tolerance is None:
-        clear = asked == WORSE or effect == 1 or paired_test(*counts).verdict == BETTER
-        return _plain(asked, comparison, message, possible_drop(comparison.low), clear)
-    if within_tolerance(*counts, tolerance):
-        return _within(message, in_points(tolerance))
-    return _beyond(comparison.verdict, message, in_points(tolerance), _more(pool, seen, tolerance, effect))
+    refuse_repeats(pool, seen, tolerance, level)
+    message = stated(pool, asked, comparison, _sides(seen))
+    if comparison.approximate:
+        message += f" {WORSE_ON_SHARED_SEEDS}"
+    if tolerance is not None:
+        if comparison.low > -tolerance:
+            return within(message, in_points(tolerance))
+        return _beyond(pool, comparison.verdict, message, tolerance)
+    if comparison.verdict == BETTER:
+        return Verdict(PASSED, message)
+    if comparison.verdict == WORSE:
+        return Verdict(FAILED, message)
+    if asked == BETTER:
+        return _not_shown_better(pool, message)
+    # Reports say this themselves, so it is no note.
+    return Verdict(PASSED, f"{message} {possible_drop(comparison.low)}")
 
 
-def _follow(pool: Pool, asked: str, tolerance: float | None, level: float) -> Verdict:
+def _follow(pool: Pool, asked: str, tolerance: float | None, level: float) -> Verdict | None:
+    """Run the sequential test. Returns None for a suite that reaches its horizon, where the fixed test decides."""
+
     def change(each: Seen) -> int:
         if each.row.success is None:
             raise pool.unjudged()
         return _change(each)
 
     seen: list[Seen] = []
-    changes = map(change, pool.one_by_one(seen))
-    stop = follow_pairs(changes, pool.size, worse_level=pool.level, tolerance=tolerance, every=len(pool.plans))
+    readings = pool.readings(seen, change, paired=True)
+    if pool.is_pooled:
+        verdict = follow_suite_pairs(pool.rounds_before_horizon(readings), pool.level, tolerance)
+        if verdict == NO_CLEAR_DIFFERENCE:
+            return None
+    else:
+        for_changes, for_copies = tee(readings)
+        changes = (reading.value for reading in for_changes)
+        copies = (reading.is_copy for reading in for_copies)
+        verdict = follow_pairs(changes, pool.size, worse_level=pool.level, tolerance=tolerance, copies=copies).verdict
     when = pool.stop_after(seen)
     _refuse_hopeless(pool, seen)
-    _refuse_repeats(pool, seen, tolerance, level)
-    improved, regressed = ([each.place for each in seen if _change(each) == sign] for sign in (1, -1))
-    relation = _relation(stop.verdict, asked)
+    refuse_repeats(pool, seen, tolerance, level)
+    improved = [each.place for each in seen if _change(each) > 0]
+    regressed = [each.place for each in seen if _change(each) < 0]
     message = (
-        f"{pool.label} is {relation} than {_baseline(pool).label} by the sequential test, {when}: {_sides(seen)} "
-        f"({len(improved):,} improved, {len(regressed):,} regressed)."
+        f"{pool.label} is {relation(verdict, asked)} than {baseline_of(pool).label} by the sequential test, {when}: "
+        f"{_sides(seen)} ({len(improved):,} improved, {len(regressed):,} regressed)."
     )
-    message += _regressions(pool, stop.verdict, regressed)
+    message += regressions(pool, verdict, regressed)
     if tolerance is not None:
-        if stop.verdict == WITHIN_TOLERANCE:
-            return _within(message, f"{in_points(tolerance)}, {when}")
-        return _beyond(stop.verdict, message, in_points(tolerance), _more(pool, seen, tolerance))
-    if stop.verdict != NO_CLEAR_DIFFERENCE:
-        return Verdict(PASSED if stop.verdict == BETTER else FAILED, message, note=f"Shown to be better {when}.")
-    if asked == BETTER:
+        if verdict == WITHIN_TOLERANCE:
+            return within(message, f"{in_points(tolerance)}, {when}")
+        if verdict == WORSE:
+            return beyond(verdict, message, in_points(tolerance), "Without early stopping, its size would be measured.")
+        return _beyond(pool, verdict, message, tolerance)
+    if verdict == BETTER:
+        return Verdict(PASSED, message, note=f"Shown to be better {when}.")
+    if verdict == WORSE:
         return Verdict(FAILED, message)
+    if asked == BETTER:
+        return _not_shown_better(pool, message)
     # It ran to the horizon, so the whole run's range can be given.
-    whole = compare(pool, None)
+    whole = compare_on_success(pool)
     note = possible_drop(whole.low)
     if whole.verdict == WORSE:
         note += " The fixed test would say worse: early stopping gives up some power at the horizon."
     return Verdict(PASSED, f"{message} {note}", note=note)
 
 
-def _on_metric(pool: Pool, asked: str, metric: str, tolerance: float | None, level: float) -> Verdict:
-    baseline, metrics = _baseline(pool), metrics_of(pool)
-    if metric not in metrics and metric in baseline.result.metrics:
-        if metric == "safe_failure" and asked == WORSE and all(row.success for row in pool.result.rows):
-            return Verdict(PASSED, f"{pool.label} never failed, so its safe_failure cannot be worse.")
-        return Verdict(FAILED, f"No episode of {pool.label} has {metric}, and some of {baseline.label} do.")
-    _refuse_repeats(pool, pool.all_seen(), tolerance, level)
-    comparison, mean = compare(pool, metric), metrics[metric]
-    _refuse_too_few(comparison.pairs, f" in which both sides have {metric}", level)
-    sides = f"{metric} {' against '.join(map(number, comparison.means))} in {counted(comparison.pairs, 'episode')}"
-    message = _stated(pool, asked, comparison, sides)
-    if mean.missing:
-        return Verdict(
-            FAILED, f"{message} But {metric} is missing in {pool.listed(mean.missing)}, which could hide a regression."
-        )
-    sign = 1 if mean.better == HIGHER else -1
-    values = np.array([mean.values, baseline.result.metrics[metric].values])
-    effect = 1 if asked == WORSE and tolerance is None else pool.overlap(values[0] - values[1])
-    message += alike(effect)
-    loss = -sign * widened(comparison.difference, comparison.low if sign > 0 else comparison.high, effect)
-    if tolerance is None:
-        note = f"Its {metric} could be worse by up to {number(loss)}." if loss > 0 else ""
-        return _plain(asked, comparison, message, note, effect == 1 or loss < 0)
-    values = values[:, ~np.isnan(values).any(axis=0)]
-    gains = sign * (values[0] - values[1])
-    needed: int | None
-    # Values that are all 0 or 1 may be a rate, and sign flips of 20 ties would show any tolerance.
-    if np.isin(values, (0, 1)).all() and tolerance < 1:
-        wins, losses = len(comparison.improved), len(comparison.regressed)
-        if within_tolerance(*thinned_pairs(wins, losses, len(gains), effect), tolerance):
-            return _within(message, f"{tolerance:g} in {metric}")
-        needed = episodes_for_tolerance(wins / len(gains), losses / len(gains), tolerance)
-    elif loss < tolerance:
-        return _within(message, f"{tolerance:g} in {metric}")
-    else:
-        needed = episodes_for_mean(float(gains.mean()) + tolerance, float(gains.std()))
-    more = fresh_run(needed and math.ceil(needed * effect * pool.size / len(gains)), pool)
-    return _beyond(comparison.verdict, message, f"{tolerance:g} in {metric}", more)
+def _not_shown_better(pool: Pool, message: str) -> Verdict:
+    gains = success_gains(pool.result, baseline_of(pool).result)
+    return Verdict(FAILED, message + about_copies(gains) + about_seeds(gains))
 
 
-def _stated(pool: Pool, asked: str, comparison: Comparison, sides: str) -> str:
-    relation = _relation(comparison.verdict, asked)
-    level = f" at this run's level of {one_sided(pool.level)}" if pool.level != LEVEL and WORSE in relation else ""
-    message = f"{pool.label} is {relation} than {_baseline(pool).label}{level}: {sides}, {comparison}."
-    return message + _regressions(pool, comparison.verdict, comparison.regressed)
+def _beyond(pool: Pool, verdict: str, message: str, tolerance: float) -> Verdict:
+    gains = success_gains(pool.result, baseline_of(pool).result)
+    more = advice(pool, gains, episodes_for_changes(gains, tolerance))
+    return beyond(verdict, message + about_copies(gains), in_points(tolerance), more)
 
 
-def _relation(verdict: str, asked: str) -> str:
-    return verdict if verdict in (BETTER, WORSE) else f"not clearly {asked}"
-
-
-def _regressions(pool: Pool, verdict: str, regressed: Sequence[int]) -> str:
-    return f" Regressed: {pool.listed(regressed)}." if regressed and verdict != BETTER else ""
-
-
-def _plain(asked: str, comparison: Comparison, message: str, hidden: str, clear: bool) -> Verdict:
-    """`clear` is whether a `better` would stand, given the overlap."""
-    if comparison.verdict == BETTER:
-        return Verdict(PASSED, message) if clear else Verdict(FAILED, f"Undecided: {message} That leaves too few.")
-    if asked == BETTER or comparison.verdict == WORSE:
-        return Verdict(FAILED, message)
-    # Reports say it themselves of the success rate.
-    return Verdict(PASSED, f"{message} {hidden}".strip(), note=hidden if comparison.means else "")
-
-
-def _within(message: str, tolerance: str) -> Verdict:
-    shown = f"Any loss was shown to be less than {tolerance}."
-    return Verdict(PASSED, f"{shown} {message}", note=shown)
-
-
-def _beyond(verdict: str, message: str, tolerance: str, more: str) -> Verdict:
-    opening = "A" if verdict == WORSE else "Undecided: a"
-    return Verdict(FAILED, f"{opening} loss of {tolerance} or more has not been ruled out. {message} {more}")
-
-
-def _more(pool: Pool, seen: Sequence[Seen], tolerance: float, effect: float = 1) -> str:
-    improved, regressed = (sum(_change(each) == sign for each in seen) / len(seen) for sign in (1, -1))
-    needed = episodes_for_tolerance(improved, regressed, tolerance)
-    return fresh_run(needed and math.ceil(needed * effect), pool)
+def episodes_for_changes(gains: Sample, tolerance: float) -> int | None:
+    """Return the episodes that it would take to show a tolerance, if gains of 1, 0 and -1 go on as in this sample."""
+    if gains.is_correlated:
+        return episodes_for_bet(gains, -1, -tolerance)
+    changes = gains.present
+    return episodes_for_tolerance(float((changes > 0).mean()), float((changes < 0).mean()), tolerance)
 
 
 def _change(each: Seen) -> int:
@@ -186,32 +145,6 @@ def _change(each: Seen) -> int:
 def _sides(seen: Sequence[Seen]) -> str:
     solved = sum(bool(each.row.success) for each in seen)
     return f"{solved:,} successes against {solved - sum(map(_change, seen)):,}, in {counted(len(seen), 'episode')}"
-
-
-def _baseline(pool: Pool) -> Pool:
-    if pool.baseline is None:
-        raise PolicyEvalError(
-            f"{pool.name} has no baseline to compare with. Give one with --compare=old.pt, "
-            "or let the gate skip without one with optional=True."
-        )
-    return pool.baseline
-
-
-def _refuse_too_few(pairs: int, which: str, level: float) -> None:
-    if pairs < fewest_pairs(level):
-        shared = "" if level == LEVEL else f" at this run's level of {one_sided(level)}"
-        raise PolicyEvalError(
-            f"{counted(pairs, 'episode')}{which} can never show a difference{shared}, whatever happens in them. "
-            f"A comparison needs at least {fewest_pairs(level)}, and a useful one about 100."
-        )
-
-
-def _refuse_repeats(pool: Pool, seen: Sequence[Seen], tolerance: float | None, level: float) -> None:
-    pairs = [(each.row.digest, each.twin and each.twin.digest) for each in seen]
-    if tolerance is not None:
-        pool.refuse_copies(pairs)
-    if len(pool.plans) > 1:
-        _refuse_too_few(len(set(pairs)), " that are not copies of each other", level)
 
 
 def _refuse_hopeless(pool: Pool, seen: Sequence[Seen]) -> None:

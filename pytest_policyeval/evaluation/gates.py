@@ -5,12 +5,14 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
-from ..records.errors import GateFailed
+from ..records.bounds import Bounds, read_bounds
+from ..records.errors import GateFailed, PolicyEvalError
 from ..records.limits import fraction
 from ..records.rows import Row
 from ..stats.paired import BETTER, WORSE
 from .certificate import Certificate
-from .comparison_gates import check_tolerance, compare, gate_comparison
+from .comparison_gates import check_tolerance, compare_on_success, gate_success
+from .metric_comparison_gates import compare_on_metric, gate_metric_comparison
 from .metric_gates import gate_metric, metrics_of
 from .named import Named
 from .pool import FAILED, SKIPPED, Pool, Verdict
@@ -66,7 +68,9 @@ class _Gated:
 
     def compare(self, *, metric: str | None = None) -> Comparison:
         """Success, or a metric, against the baseline's on the same episodes."""
-        return compare(self._pool, metric)
+        if metric is None:
+            return compare_on_success(self._pool)
+        return compare_on_metric(self._pool, metric)
 
     def require_success(self, rate: float, *, proven: bool = False) -> None:
         """Gate: the observed success rate is at least `rate`, or with `proven`, its exact lower bound is."""
@@ -92,35 +96,64 @@ class _Gated:
         at_most: float | None = None,
         proven: bool = False,
         allow_missing: bool = False,
+        bounds: tuple[float | None, float | None] | None = None,
     ) -> None:
-        """Gate: the metric's mean is within the limits, and unless allowed, no episode that should have it lacks it."""
+        """Gate: the metric's mean is within the limits.
+
+        Args:
+            name: A built-in metric, or one that a rule recorded.
+            at_least: The lowest mean that passes, in the metric's units.
+            at_most: The highest mean that passes.
+            proven: Whether the true mean must be shown to be within the limits. That is a proof only where the metric
+                has a bound on the side of each limit, and is otherwise called approximate.
+            allow_missing: Whether episodes that should have the metric may lack it.
+            bounds: The least and the greatest value that the metric can take. Either may be None.
+        """
         __tracebackhide__ = True
-        self._settle(gate_metric(self._pool, name, at_least, at_most, proven, allow_missing))
+        given = read_bounds(bounds, name)
+        self._settle(gate_metric(self._pool, name, at_least, at_most, proven, allow_missing, given))
 
     def require_not_worse(
-        self, *, tolerance: float | None = None, metric: str | None = None, optional: bool = False
+        self,
+        *,
+        tolerance: float | None = None,
+        metric: str | None = None,
+        optional: bool = False,
+        bounds: tuple[float | None, float | None] | None = None,
     ) -> None:
         """Gate: the policy is not clearly worse than the baseline, which is not the same as being as good.
 
-        With a tolerance, in the metric's units, it passes only when any loss is shown to be less than that.
+        Args:
+            tolerance: With it, the gate passes only when any loss is shown to be less than this. It is a rate, or in
+                the metric's units.
+            metric: What to compare instead of success.
+            optional: Whether the gate is skipped where there is no baseline.
+            bounds: The least and the greatest value that the metric can take. Without both, a tolerance on a metric
+                is called approximate.
         """
         __tracebackhide__ = True
         if tolerance is not None:
             check_tolerance(tolerance, metric)
-        self._require_comparison(WORSE, metric, tolerance, optional)
+        if metric is None and bounds is not None:
+            raise PolicyEvalError("bounds are the values that a metric can take. Name it with metric=, or drop bounds.")
+        self._require_comparison(WORSE, metric, tolerance, optional, read_bounds(bounds, metric or ""))
 
     def require_better(self, *, metric: str | None = None, optional: bool = False) -> None:
         """Gate: the policy is clearly better than the baseline."""
         __tracebackhide__ = True
-        self._require_comparison(BETTER, metric, None, optional)
+        self._require_comparison(BETTER, metric, None, optional, Bounds())
 
-    def _require_comparison(self, asked: str, metric: str | None, tolerance: float | None, optional: bool) -> None:
+    def _require_comparison(
+        self, asked: str, metric: str | None, tolerance: float | None, optional: bool, bounds: Bounds
+    ) -> None:
         __tracebackhide__ = True
         if optional and self.baseline is None:
             # Raising a skip here would drop the gates that follow in the same test.
             self._verdicts.append(Verdict(SKIPPED, "There is no baseline to compare with."))
+        elif metric is None:
+            self._settle(gate_success(self._pool, asked, tolerance))
         else:
-            self._settle(gate_comparison(self._pool, asked, metric, tolerance))
+            self._settle(gate_metric_comparison(self._pool, asked, metric, tolerance, bounds))
 
     def _settle(self, verdict: Verdict) -> None:
         __tracebackhide__ = True

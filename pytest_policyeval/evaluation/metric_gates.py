@@ -6,18 +6,19 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ..records.bounds import Bounds
 from ..records.errors import PolicyEvalError
 from ..records.metric_kinds import BUILT_IN_METRICS, SOLVED, SOUND, Kind
-from ..records.text import number
-from ..stats.overlap import thinned_rate, widened
-from ..stats.planning import episodes_for_mean
-from ..stats.rates import clopper_pearson
+from ..records.text import counted, number
+from .mean_proofs import MeanProof, prove_at_least, prove_at_most
+from .metric_bounds import known_bounds
 from .named import Named
-from .pool import FAILED, PASSED, Pool, Verdict, alike, fresh_run
+from .pool import FAILED, PASSED, Pool, Verdict
 from .results import Mean
+from .undecided import about_copies, advice
 
-# A bootstrap of fewer values is too narrow to be called a proof.
-_FEWEST_TO_PROVE = 30
+# Relative. A mean this near to its limit differs from it only by the rounding of decimals to binary.
+_ROUNDING = 1e-14
 
 
 def metrics_of(pool: Pool) -> Mapping[str, Mean]:
@@ -25,52 +26,71 @@ def metrics_of(pool: Pool) -> Mapping[str, Mean]:
 
 
 def gate_metric(
-    pool: Pool, name: str, at_least: float | None, at_most: float | None, proven: bool, allow_missing: bool
+    pool: Pool,
+    name: str,
+    at_least: float | None,
+    at_most: float | None,
+    proven: bool,
+    allow_missing: bool,
+    given: Bounds,
 ) -> Verdict:
-    limits = {words: limit for words, limit in (("at least", at_least), ("at most", at_most)) if limit is not None}
-    if not limits or not all(isinstance(limit, numbers.Real) and math.isfinite(limit) for limit in limits.values()):
+    stated = {words: limit for words, limit in (("at least", at_least), ("at most", at_most)) if limit is not None}
+    if not stated or not all(isinstance(limit, numbers.Real) and math.isfinite(limit) for limit in stated.values()):
         raise PolicyEvalError(f"require_metric({name!r}) needs a finite at_least or at_most.")
     metrics = metrics_of(pool)
     if name == "safe_failure" and "safety_events" in metrics and all(row.success for row in pool.result.rows):
         return Verdict(PASSED, f"{pool.label} never failed, so there is no safe_failure to gate.")
     if name not in metrics and _could_have(pool, name):
         return Verdict(FAILED, f"No episode of {pool.label} has {name}.")
-    mean = metrics[name]
-    gate = " and ".join(f"{words} {limit:g}" for words, limit in limits.items()) + (", proven" if proven else "")
-    message = f"The mean {name} of {pool.label} is {mean}; the gate is {gate}."
+    mean, limits = metrics[name], Bounds(at_least, at_most)
+    bounds = known_bounds(name, given, pool)
+    gate = " and ".join(f"{words} {limit:g}" for words, limit in stated.items())
+    message = f"The mean {name} of {pool.label} is {mean}; the gate is {gate}{', proven' if proven else ''}."
     if mean.missing and not allow_missing:
         return Verdict(
             FAILED, f"{message} It is missing in {pool.listed(mean.missing)}; allow_missing=True lets that pass."
         )
-    lowest, highest = -math.inf if at_least is None else at_least, math.inf if at_most is None else at_most
-    if lowest <= mean.mean <= highest:
-        return _prove(pool, mean, lowest, highest, message) if proven else Verdict(PASSED, message)
-    furthest = (mean.values if mean.mean < lowest else -mean.values).argsort(kind="stable")[: min(mean.n, 3)]
-    return Verdict(FAILED, f"{message} Look at {pool.listed(furthest.tolist())}.")
+    on_a_limit = any(math.isclose(mean.mean, limit, rel_tol=_ROUNDING) for limit in stated.values())
+    if not (limits.contains(mean.mean) or on_a_limit):
+        return _missed(pool, mean, limits, message)
+    if not proven:
+        return Verdict(PASSED, message)
+    facts = f"The mean {name} of {pool.label} is {number(mean.mean)} in {counted(mean.n, 'episode')}"
+    return _prove(pool, mean, limits, bounds, f"{facts}; the gate is {gate}")
 
 
-def _prove(pool: Pool, mean: Mean, lowest: float, highest: float, message: str) -> Verdict:
+def _missed(pool: Pool, mean: Mean, limits: Bounds, message: str) -> Verdict:
+    if limits.contains(float(f"{mean.mean:.4g}")):
+        message += f" Unrounded, the mean is {mean.mean!r}."
+    too_low = limits.low is not None and mean.mean < limits.low
+    order = (mean.values if too_low else -mean.values).argsort(kind="stable")
+    return Verdict(FAILED, f"{message} Look at {pool.listed(order[: min(mean.n, 3)].tolist())}.")
+
+
+def _prove(pool: Pool, mean: Mean, limits: Bounds, bounds: Bounds, facts: str) -> Verdict:
     present = ~np.isnan(mean.values)
     pool.refuse_copies([row.digest for row, has in zip(pool.result.rows, present, strict=True) if has])
-    values, effect = mean.values[present], pool.overlap(mean.values)
-    yes_or_no = bool(np.isin(values, (0, 1)).all())
-    # Values that are all 0 or 1 may be a rate, and a bootstrap of 50 zeros has no width.
-    if yes_or_no:
-        ones = int(values.sum())
-        low = clopper_pearson(*thinned_rate(ones, mean.n, effect))[0]
-        high = 1 - clopper_pearson(*thinned_rate(mean.n - ones, mean.n, effect))[0]
+    sample = pool.result.sample(mean.values)
+    proofs: list[MeanProof] = []
+    if limits.low is not None:
+        proofs.append(prove_at_least(sample, limits.low, bounds))
+    if limits.high is not None:
+        proofs.append(prove_at_most(sample, limits.high, bounds))
+    found = " ".join(dict.fromkeys(proof.finding for proof in proofs)) + about_copies(sample)
+    if assumptions := dict.fromkeys(proof.assumption for proof in proofs if proof.assumption):
+        message = f"{facts}, with confidence."
+        found += (
+            f" That is approximate: {', and '.join(assumptions)}. A rare extreme value would not show. "
+            "For a guarantee, give the values that the metric can take, as bounds=(low, high)."
+        )
     else:
-        low, high = (widened(mean.mean, limit, effect) for limit in (mean.low, mean.high))
-    kind = "exact" if yes_or_no and effect == 1 else "likely"
-    shown = f"The {kind} range is {number(low)} to {number(high)}.{alike(effect)}"
-    if not yes_or_no and mean.n < _FEWEST_TO_PROVE:
-        shown = f"It takes {_FEWEST_TO_PROVE} values to bound a mean."
-    elif lowest <= low and high <= highest:
-        return Verdict(PASSED, f"{message} {shown}", note=shown)
-    room = min(mean.mean - lowest, highest - mean.mean)
-    needed = episodes_for_mean(room, math.sqrt(room) if yes_or_no and low * (1 - high) == 0 else float(values.std()))
-    scaled = needed and math.ceil(max(needed, _FEWEST_TO_PROVE) * effect * pool.size / mean.n)
-    return Verdict(FAILED, f"Undecided: {message} {shown} {fresh_run(scaled, pool)}")
+        message = f"{facts}, proven."
+    unsettled = [proof for proof in proofs if not proof.holds]
+    if not unsettled:
+        return Verdict(PASSED, f"{message} {found}", note=found)
+    needs = [proof.needed for proof in unsettled]
+    needed = None if None in needs else max(filter(None, needs))
+    return Verdict(FAILED, f"Undecided: {message} {found} {advice(pool, sample, needed)}")
 
 
 def _could_have(pool: Pool, name: str) -> bool:

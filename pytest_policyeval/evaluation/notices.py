@@ -7,21 +7,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-import numpy as np
-
+from ..records.levels import LEVEL
 from ..records.plan import BASELINE, POLICY
 from ..records.setup import Notice
 from ..records.survey import NOT_CACHED
 from ..records.text import counted, episode_list, one_sided
-from ..stats.overlap import overlap
 from ..stats.paired import NO_CLEAR_DIFFERENCE
+from .comparisons import WORSE_ON_SHARED_SEEDS
 from .cost import dollars_for, usage_by_model
 
 if TYPE_CHECKING:
     from .summary import EvaluationSummary, Gated, SuiteSummary
-
-# From here on, a range is a fifth too narrow.
-_NOTABLE_OVERLAP = 1.5
 
 
 def of_evaluation(evaluation: EvaluationSummary) -> list[Notice]:
@@ -40,35 +36,31 @@ def of_evaluation(evaluation: EvaluationSummary) -> list[Notice]:
 
 
 def of_suite(suite: SuiteSummary) -> list[Notice]:
+    return [*_about_repeats(suite), *_about_approximation(suite), *_about_level(suite)]
+
+
+def _about_repeats(suite: SuiteSummary) -> Iterator[Notice]:
     """Copies within one evaluation have that evaluation's notice."""
     distinct = suite.policy.distinct_episodes
     shared = len(suite.policy.rows) // len(suite.members)
-    if distinct == sum(len({row.digest for row in each.policy.rows[:shared]}) for each in suite.members):
-        return [*_about_overlap(suite), *_about_level(suite)]
-    text = (
-        f"The {len(suite.policy.rows):,} episodes of {suite.name} were {counted(distinct, 'distinct episode')}, "
-        "so its ranges are too narrow. Its tasks or splits repeat each other: check that reset reads sim.split."
-    )
-    return [Notice("repeated episodes", text), *_about_level(suite)]
-
-
-def _about_overlap(suite: SuiteSummary) -> Iterator[Notice]:
-    if suite.policy.success is None or suite.stopped_early:
-        return
-    new, *old = (np.array([bool(row.success) for row in side.rows], float) for side in suite.results.values())
-    effect = max(overlap(each.reshape(len(suite.members), -1)) for each in (new, *(new - side for side in old)))
-    if effect >= _NOTABLE_OVERLAP:
+    if distinct < sum(len({row.digest for row in each.policy.rows[:shared]}) for each in suite.members):
         yield Notice(
-            "alike evaluations",
-            f"The evaluations of {suite.name} go alike on the same seeds, so about {effect:.1f} of its episodes are "
-            "worth one, and the ranges of its rates and means are too narrow. Its comparison of success allows for "
-            "that, as do gates that must show something.",
+            "repeated episodes",
+            f"The {len(suite.policy.rows):,} episodes of {suite.name} were {counted(distinct, 'distinct episode')}. "
+            "Its tasks or splits repeat each other: check that reset reads sim.split.",
         )
+
+
+def _about_approximation(suite: SuiteSummary) -> Iterator[Notice]:
+    if suite.comparison and suite.comparison.approximate:
+        yield Notice("approximate", WORSE_ON_SHARED_SEEDS)
 
 
 def _about_level(gated: Gated) -> Iterator[Notice]:
     comparison = gated.comparison
-    if comparison and comparison.verdict == NO_CLEAR_DIFFERENCE and comparison.high < 0:
+    if comparison is None or comparison.verdict != NO_CLEAR_DIFFERENCE:
+        return
+    if comparison.difference < 0 and comparison.p_value <= 2 * LEVEL:
         yield Notice(
             "worse alone",
             f"Tested alone, this would be worse than the baseline (p = {comparison.p_value:.2g}). The run's "

@@ -1,19 +1,20 @@
 """What a gate reads: one checkpoint's episodes in one evaluation or several, whole or one after another."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ..records.errors import PolicyEvalError
-from ..records.plan import BASELINE, POLICY, EvaluationPlan, worse_level
+from ..records.plan import BASELINE, POLICY, SHARED, EvaluationPlan, worse_level
 from ..records.rows import Row
 from ..records.text import counted, episode_list
-from ..stats.overlap import overlap
+from ..stats.samples import Sample
+from .copies import CopyFinder, refuse_shared_starts
 from .results import Rate, Result, pooled
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
@@ -49,6 +50,13 @@ class Seen(NamedTuple):
     twin: Row | None
 
 
+class Reading(NamedTuple):
+    """What a sequential test takes from one episode."""
+
+    value: int
+    is_copy: bool
+
+
 @dataclass(frozen=True)
 class Pool:
     name: str
@@ -73,17 +81,23 @@ class Pool:
         """At which `worse` is tested."""
         return worse_level(self.plans)
 
-    def stops_early(self, showing: bool) -> bool:
-        """A gate that must show something reads a whole suite: a few rounds cannot tell its overlap."""
-        return self.plans[0].early_stop and not (showing and len(self.plans) > 1)
+    @property
+    def stops_early(self) -> bool:
+        return self.plans[0].early_stop
 
-    def overlap(self, values: ArrayLike) -> float:
-        """Of a value for each episode, NaN where absent."""
-        return overlap(np.asarray(values, np.float64).reshape(len(self.plans), -1))
+    @property
+    def is_pooled(self) -> bool:
+        return len(self.plans) > 1
+
+    @property
+    def shared_seeds(self) -> bool:
+        return self.plans[0].seeding == SHARED
 
     @cached_property
     def result(self) -> Result:
-        return pooled([self.supply.result(plan, self.role) for plan in self.plans], self.plans[0].rules)
+        results = [self.supply.result(plan, self.role) for plan in self.plans]
+        refuse_shared_starts(self.plans, [result.rows for result in results])
+        return pooled(results, self.plans[0])
 
     @cached_property
     def baseline(self) -> "Pool | None":
@@ -105,10 +119,26 @@ class Pool:
                     seen.append(Seen(index * first.episodes + start + row, batch[self.role][row], twin))
                     yield seen[-1]
 
+    def readings(self, seen: list[Seen], value_of: Callable[[Seen], int], *, paired: bool) -> Iterator[Reading]:
+        """Read episodes one by one. With `paired`, an episode is a copy only if the baseline's is one too."""
+        finder = CopyFinder(self.shared_seeds)
+        for each in self.one_by_one(seen):
+            rows = [each.row, each.twin] if paired and each.twin else [each.row]
+            value = value_of(each)
+            yield Reading(value, finder.is_copy(each.place // self.plans[0].episodes, rows, value))
+
+    def rounds_before_horizon(self, readings: Iterator[Reading]) -> Iterator[Sample]:
+        """Group a suite's readings into rounds. The last round is left to the fixed test."""
+        for _ in range(self.plans[0].episodes - 1):
+            values, copies = zip(*islice(readings, len(self.plans)), strict=True)
+            yield Sample(np.array(values, float)[:, None], self.shared_seeds, np.array(copies)[:, None])
+
     def stop_after(self, seen: Sequence[Seen]) -> str:
         """Have the report end no sooner. Returns the words for where that is."""
+        count = len(self.plans)
+        refuse_shared_starts(self.plans, [[each.row for each in seen[index::count]] for index in range(count)])
         for plan in self.plans:
-            self.supply.keep(plan, len(seen) // len(self.plans))
+            self.supply.keep(plan, len(seen) // count)
         return f"after {len(seen):,} of {counted(self.size, 'episode')}"
 
     def listed(self, places: Iterable[int]) -> str:
@@ -135,29 +165,9 @@ class Pool:
         return PolicyEvalError(f"{which} of {self.name} has no margins, so it has no safe rate. Give it margins.")
 
     def refuse_copies(self, episodes: Sequence[object]) -> None:
-        """A bound takes each episode for new evidence."""
+        """Refuse a task that mostly repeats itself. Fewer copies are only left out of what must be shown."""
         if 2 * (distinct := len(set(episodes))) < len(episodes):
             raise PolicyEvalError(
                 f"the {len(episodes):,} episodes of {self.name} were {counted(distinct, 'distinct episode')}, and "
                 "copies show nothing. Make the task draw each start from its seed."
             )
-
-
-def alike(effect: float) -> str:
-    """What a gate that allowed for an overlap adds to its message."""
-    words = f" Its evaluations go alike on the same seeds, so {effect:.1f} episodes count as one."
-    return words if effect > 1 else ""
-
-
-def fresh_run(episodes: int | None, pool: Pool) -> str:
-    """The end of an undecided gate's message. More episodes for the same run would be a second try at one test."""
-    if episodes is None:
-        return "If these numbers hold, no number of episodes would show it."
-    # Power is not quite monotonic, and this many were too few.
-    each = -(-max(episodes, 1 + pool.size) // len(pool.plans))
-    count = counted(each, "episode") + (" of each evaluation" if len(pool.plans) > 1 else "")
-    fixed = " without early stopping" if pool.stops_early(showing=True) else ""
-    return (
-        f"If these numbers hold, a fresh run of about {count}{fixed} has an 80% chance to settle it: "
-        f"--episodes={each} --policy-seed={pool.plans[0].seed + 1}."
-    )

@@ -2,18 +2,24 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import tee
 from typing import NamedTuple
 
 from ..records.errors import NO_VALUE, PolicyEvalError
+from ..records.levels import LEVEL
+from ..records.plan import horizon_share
 from ..records.rows import Row
 from ..records.text import bound, counted, percent
-from ..stats.overlap import thinned_rate
-from ..stats.planning import episodes_to_prove
-from ..stats.rates import clopper_pearson
+from ..stats.planning import episodes_for_bet, episodes_to_prove
+from ..stats.rates import rate_lower_bound
+from ..stats.rounds import follow_suite_rate
+from ..stats.samples import Sample
 from ..stats.sequential import follow_observed_rate, follow_proven_rate
 from .certificate import Certificate, grade
-from .pool import FAILED, PASSED, Pool, Seen, Verdict, alike, fresh_run
-from .results import Rate, Result, rate_of
+from .pool import FAILED, PASSED, Pool, Seen, Verdict
+from .results import Result
+from .undecided import about_copies, advice
 
 
 class Counted(NamedTuple):
@@ -34,11 +40,10 @@ def gate_rate(pool: Pool, what: Counted, rate: float, proven: bool) -> Verdict:
             raise what.absent(pool)
         return held
 
-    if pool.stops_early(showing=proven):
-        return _follow(pool, what, holds, rate, proven)
-    seen = [Seen(place, row, None) for place, row in enumerate(pool.result.rows)]
-    observed = rate_of(sum(holds(each.row) for each in seen), len(seen))
-    return _fixed(pool, f"{pool.label} {what.did} in {observed}", observed, rate, proven, seen, holds)
+    if pool.stops_early and (verdict := _follow(pool, what, holds, rate, proven)):
+        return verdict
+    flags = [float(holds(row)) for row in pool.result.rows]
+    return _fixed(pool, f"{pool.label} {what.did} in", flags, rate, proven, LEVEL * horizon_share(pool.plans))
 
 
 def certificate_of(pool: Pool) -> Certificate:
@@ -53,75 +58,87 @@ def gate_precision(pool: Pool, rate: float, proven: bool) -> Verdict:
     certificate = certificate_of(pool)
     if certificate.ungraded:
         return Verdict(FAILED, f"The value of {pool.label} was not finite in {pool.listed(certificate.ungraded)}.")
-    if not (precision := certificate.precision).n:
+    if not certificate.precision.n:
         return Verdict(FAILED, f"{pool.label} certified no episode: its value was below 0 at every start.")
-    seen = [Seen(place, row, None) for place, row in enumerate(pool.result.rows) if (row.value or 0) >= 0]
-    facts = f"Of the episodes that {pool.label} certified, it succeeded in {precision}"
-    return _fixed(pool, facts, precision, rate, proven, seen, lambda row: bool(row.success))
+    flags = [float(bool(row.success)) if (row.value or 0) >= 0 else math.nan for row in pool.result.rows]
+    return _fixed(pool, f"Of the episodes that {pool.label} certified, it succeeded in", flags, rate, proven, LEVEL)
 
 
-def _fixed(
-    pool: Pool,
-    facts: str,
-    observed: Rate,
-    rate: float,
-    proven: bool,
-    seen: Sequence[Seen],
-    holds: Callable[[Row], bool],
-) -> Verdict:
-    message = _stated(facts, rate, proven)
+def _fixed(pool: Pool, opening: str, flags: Sequence[float], rate: float, proven: bool, level: float) -> Verdict:
+    """`flags` has a 1 or a 0 for each episode, or NaN for one that does not count."""
+    rows, observed = pool.result.rows, pool.result.rate(flags)
+    message = _stated(f"{opening} {observed}", rate, proven)
     if proven:
-        pool.refuse_copies([each.row.digest for each in seen])
+        pool.refuse_copies([row.digest for row, flag in zip(rows, flags, strict=True) if not math.isnan(flag)])
     if observed.rate < rate:
-        return Verdict(FAILED, f"{message} {_look_at(pool, seen, holds)}")
+        failures = [Seen(place, rows[place], None) for place, flag in enumerate(flags) if flag == 0]
+        return Verdict(FAILED, f"{message} {_look_at(pool, failures)}")
     if not proven:
         return Verdict(PASSED, message)
-    held = {each.place: holds(each.row) for each in seen}
-    effect = pool.overlap([held.get(place, math.nan) for place in range(pool.size)])
-    low, _ = clopper_pearson(*thinned_rate(observed.count, observed.n, effect))
-    shown = f"The {'exact ' if effect == 1 else ''}lower bound is {bound(low, up=False)}.{alike(effect)}"
+    sample = pool.result.sample(flags)
+    low = rate_lower_bound(sample, level)
+    if (low >= rate) != (observed.low >= rate):
+        # The likely range is not the one that decides, and here it would seem to say otherwise.
+        message = _stated(f"{opening} {replace(observed, low=math.nan, high=math.nan)}", rate, proven)
+    shown = f"The exact lower bound is {bound(low, up=False)}.{about_copies(sample)}"
     if low >= rate:
         return Verdict(PASSED, f"{message} {shown}", note=shown)
-    more = _more(pool, observed, rate, effect * pool.size / observed.n)
-    return Verdict(FAILED, f"Undecided: {message} {shown} {more}")
+    return Verdict(FAILED, f"Undecided: {message} {shown} {_advice(pool, sample, rate)}")
 
 
-def _follow(pool: Pool, what: Counted, holds: Callable[[Row], bool], rate: float, proven: bool) -> Verdict:
+def _follow(pool: Pool, what: Counted, holds: Callable[[Row], bool], rate: float, proven: bool) -> Verdict | None:
+    """Run the sequential test. Returns None where the fixed test is to decide."""
     seen: list[Seen] = []
-    hits = (holds(each.row) for each in pool.one_by_one(seen))
-    if proven and 0 < rate < 1:
-        met = follow_proven_rate(hits, pool.size, rate).met
-    else:
+    readings = pool.readings(seen, lambda each: holds(each.row), paired=False)
+    # No run proves 100%, and any proves 0.
+    if not proven or rate in (0, 1):
+        hits = (bool(reading.value) for reading in readings)
         met = follow_observed_rate(hits, pool.size, rate, every=len(pool.plans)).met
-    when, observed = pool.stop_after(seen), rate_of(sum(holds(each.row) for each in seen), len(seen))
-    facts = f"{pool.label} {what.did} in {observed.count:,} of the first {counted(observed.n, 'episode')}"
+        if proven and met and rate == 1:
+            return None
+    elif pool.is_pooled:
+        met = follow_suite_rate(pool.rounds_before_horizon(readings), rate)
+        if met is None:
+            return None
+    else:
+        for_hits, for_copies = tee(readings)
+        hits = (bool(reading.value) for reading in for_hits)
+        met = follow_proven_rate(hits, pool.size, rate, copies=(reading.is_copy for reading in for_copies)).met
+    when = pool.stop_after(seen)
+    failures = [each for each in seen if not holds(each.row)]
+    facts = f"{pool.label} {what.did} in {len(seen) - len(failures):,} of the first {counted(len(seen), 'episode')}"
     message = _stated(facts, rate, proven)
     if proven:
         pool.refuse_copies([each.row.digest for each in seen])
-    # No run proves 100%.
-    if proven and (met is None or (met and rate == 1)):
-        return Verdict(FAILED, f"Undecided {when}: {message} {_more(pool, observed, rate)}")
+    if met is None:
+        sample = pool.result.sample([holds(row) for row in pool.result.rows])
+        return Verdict(FAILED, f"Undecided {when}: {message}{about_copies(sample)} {_advice(pool, sample, rate)}")
     if proven:
         shown = f"The rate was shown to be {'at least' if met else 'below'} {percent(rate)} {when}."
     else:
         shown = f"That was settled {when}, whatever the others do."
     if met:
         return Verdict(PASSED, f"{message} {shown}", note=shown)
-    return Verdict(FAILED, f"{message} {shown} {_look_at(pool, seen, holds)}")
+    return Verdict(FAILED, f"{message} {shown} {_look_at(pool, failures)}")
 
 
 def _stated(facts: str, rate: float, proven: bool) -> str:
     return f"{facts}; the gate is {'a proven ' if proven else ''}{percent(rate)}."
 
 
-def _more(pool: Pool, observed: Rate, rate: float, episodes_for_each: float = 1) -> str:
-    needed = episodes_to_prove(observed.rate, rate)
-    return fresh_run(needed and round(needed * episodes_for_each), pool)
+def episodes_for_rate(sample: Sample, rate: float) -> int | None:
+    """Return the episodes that it would take to prove `rate`, if values of 1 and 0 go on as in this sample."""
+    if sample.is_correlated:
+        return episodes_for_bet(sample, 0, rate)
+    return episodes_to_prove(float(sample.present.mean()), rate)
 
 
-def _look_at(pool: Pool, seen: Sequence[Seen], holds: Callable[[Row], bool]) -> str:
+def _advice(pool: Pool, sample: Sample, rate: float) -> str:
+    return advice(pool, sample, episodes_for_rate(sample, rate))
+
+
+def _look_at(pool: Pool, failures: Sequence[Seen]) -> str:
     """The worst of each kind of failure comes first."""
-    failures = [each for each in seen if not holds(each.row)]
     worst = {id(group.rows[0]) for group in Result([each.row for each in failures], ()).failure_groups}
-    failures.sort(key=lambda each: id(each.row) not in worst)
-    return f"Look at {pool.listed(each.place for each in failures)}."
+    ordered = sorted(failures, key=lambda each: id(each.row) not in worst)
+    return f"Look at {pool.listed(each.place for each in ordered)}."

@@ -7,26 +7,25 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ..records.errors import PolicyEvalError
 from ..records.levels import LEVEL
-from ..records.metric_kinds import ALL, BUILT_IN_METRICS, FAILURES, HIGHER, ROW_METRICS, SOLVED, SOUND, Kind
+from ..records.metric_kinds import ALL, BUILT_IN_METRICS, FAILURES, ROW_METRICS, SOLVED, SOUND, Kind
+from ..records.plan import SHARED, EvaluationPlan
 from ..records.rows import SIMULATION_PROBLEM, Row
 from ..records.text import counted, likely, number, percent, points
-from ..stats.means import bootstrap
-from ..stats.overlap import pooled_pairs
-from ..stats.paired import paired_test
-from ..stats.rates import wilson
-from ..stats.sequential import follow_pairs
-from ..stats.sign_flip import sign_flip_test
+from ..stats.means import exact_mean, mean_interval
+from ..stats.rates import rate_interval, wilson
+from ..stats.samples import Sample
+from .copies import CopyFinder
 
-_NO_INTERVAL = (math.nan, math.nan)
+NO_INTERVAL = (math.nan, math.nan)
 
 
 @dataclass(frozen=True)
 class Rate:
-    """`count` of `n`, with Wilson's 95% interval. That is NaN after an early stop, as is the rate of 0 of 0."""
+    """`count` of `n`, with its 95% interval. That is NaN after an early stop, as is the rate of 0 of 0."""
 
     count: int
     n: int
@@ -44,7 +43,7 @@ class Rate:
 
 def rate_of(count: int, n: int, stopped: bool = False) -> Rate:
     """An interval holds only for a number of episodes that was fixed beforehand."""
-    low, high = _NO_INTERVAL if stopped else wilson(count, n) if n else (0.0, 1.0)
+    low, high = NO_INTERVAL if stopped else wilson(count, n) if n else (0.0, 1.0)
     return Rate(count, n, count / n if n else math.nan, low, high)
 
 
@@ -58,17 +57,18 @@ class Mean:
     better: str | None
     # The episodes that should have a value and have none.
     missing: tuple[int, ...] = field(repr=False)
-    # A rate gets Wilson's interval: a bootstrap of 50 yeses would have no width.
+    # A rate gets a rate's interval: a bootstrap of 50 yeses would have no width.
     yes_or_no: bool = field(default=False, repr=False)
     stopped: bool = field(default=False, repr=False)
+    # How many evaluations ran each seed.
+    _per_seed: int = field(default=1, repr=False)
 
     @cached_property
     def _interval(self) -> tuple[float, float]:
         if self.stopped:
-            return _NO_INTERVAL
-        if self.yes_or_no:
-            return wilson(round(self.mean * self.n), self.n)
-        return bootstrap(self.values[~np.isnan(self.values)])
+            return NO_INTERVAL
+        sample = Sample(self.values.reshape(self._per_seed, -1))
+        return rate_interval(sample) if self.yes_or_no else mean_interval(sample)
 
     @property
     def low(self) -> float:
@@ -81,12 +81,6 @@ class Mean:
     def __str__(self) -> str:
         spread = "in each of" if self.low == self.high else f"likely {number(self.low)} to {number(self.high)},"
         return f"{number(self.mean)} ({spread} {counted(self.n, 'episode')})"
-
-
-def mean_of(values: Sequence[float], better: str | None = None, missing: tuple[int, ...] = ()) -> Mean:
-    array = np.array(values, np.float64)
-    present = array[~np.isnan(array)]
-    return Mean(array, float(present.mean()), len(present), better, missing)
 
 
 @dataclass(frozen=True)
@@ -106,15 +100,18 @@ class Comparison:
     pairs: int
     # For a metric: the policy's and the baseline's.
     means: tuple[float, ...] = ()
-    # The one-sided level at which `worse` was tested.
+    # The one-sided level at which `worse` was tested. The interval's end on that side is at this level too.
     level: float = LEVEL
+    # Whether the verdict is `better` or `worse` with no guarantee on its error rate.
+    approximate: bool = False
 
     def __str__(self) -> str:
         p_value = "" if math.isnan(self.p_value) else f", p = {self.p_value:.2g}"
+        caveat = ", approximate" if self.approximate else ""
         in_units = f"{self.difference:+.4g}, likely {self.low:+.4g} to {self.high:+.4g}"
         return (
             f"{in_units if self.means else points(self.difference, self.low, self.high)} "
-            f"({len(self.improved):,} improved, {len(self.regressed):,} regressed{p_value})"
+            f"({len(self.improved):,} improved, {len(self.regressed):,} regressed{p_value}{caveat})"
         )
 
 
@@ -131,11 +128,21 @@ class FailureGroup:
 
 
 class Result:
-    """One checkpoint's episodes."""
+    """One checkpoint's episodes. Those of a suite come one evaluation after another, equally many of each."""
 
-    def __init__(self, rows: Sequence[Row], rules: Sequence[str], stopped: bool = False) -> None:
+    def __init__(
+        self,
+        rows: Sequence[Row],
+        rules: Sequence[str],
+        stopped: bool = False,
+        *,
+        evaluations: int = 1,
+        shared_seeds: bool = True,
+    ) -> None:
         #: The episodes themselves decided how many there are.
         self.stopped = stopped
+        self.evaluations = evaluations
+        self.shared_seeds = shared_seeds
         # A rule with both checks and asserts is a check of its own only where an assert failed. It held elsewhere.
         asserted = [rule for rule in rules if any(rule in row.checks for row in rows)]
         self.rows = tuple(
@@ -160,13 +167,45 @@ class Result:
 
     def _share(self, values: Sequence[float | None]) -> Rate | None:
         """None unless every episode has an answer, which in a suite of unlike tasks may not be so."""
-        return None if None in values else rate_of(sum(map(bool, values)), len(values), self.stopped)
+        if None in values:
+            return None
+        return self.rate([bool(value) for value in values])
+
+    def rate(self, flags: ArrayLike) -> Rate:
+        """Return the rate of a flag for each episode, which is NaN where the episode does not count."""
+        sample = self._shaped(flags)
+        present = sample.present
+        rate = rate_of(int(present.sum()), len(present), self.stopped)
+        if self.stopped or not sample.is_correlated:
+            return rate
+        low, high = rate_interval(sample)
+        return replace(rate, low=low, high=high)
+
+    def sample(self, values: ArrayLike, baseline: "Result | None" = None) -> Sample:
+        """Return a value for each episode, or each pair of episodes, with the copies among them marked."""
+        sample = self._shaped(values)
+        sides = [self.rows] if baseline is None else [self.rows, baseline.rows]
+        finder, seeds = CopyFinder(self.shared_seeds), sample.values.shape[1]
+        copies = [
+            finder.is_copy(place // seeds, rows, value)
+            for place, (value, *rows) in enumerate(zip(sample.values.ravel().tolist(), *sides, strict=True))
+        ]
+        return replace(sample, copies=np.reshape(copies, sample.values.shape))
+
+    def _shaped(self, values: ArrayLike) -> Sample:
+        return Sample(np.asarray(values, np.float64).reshape(self.evaluations, -1), self.shared_seeds)
 
     @cached_property
     def checks(self) -> Mapping[str, Rate]:
         made = Counter(name for row in self.rows for name in row.checks)
+        if self._per_seed > 1:
+            return {name: self.rate([row.checks.get(name, math.nan) for row in self.rows]) for name in made}
         held = Counter(name for row in self.rows for name, value in row.checks.items() if value)
         return {name: rate_of(held[name], n, self.stopped) for name, n in made.items()}
+
+    @property
+    def _per_seed(self) -> int:
+        return self.evaluations if self.shared_seeds else 1
 
     @cached_property
     def endings(self) -> Mapping[str, int]:
@@ -198,7 +237,10 @@ class Result:
 
         values = list(map(value, self.rows))
         missing = tuple(place for place, row in enumerate(self.rows) if math.isnan(values[place]) and expected(row))
-        return replace(mean_of(values, kind.better, missing), yes_or_no=kind.yes_or_no, stopped=self.stopped)
+        array = np.array(values, np.float64)
+        present = array[~np.isnan(array)]
+        mean = exact_mean(present)
+        return Mean(array, mean, len(present), kind.better, missing, kind.yes_or_no, self.stopped, self._per_seed)
 
     @cached_property
     def failure_groups(self) -> Sequence[FailureGroup]:
@@ -229,52 +271,14 @@ class Result:
         return len({row.digest for row in self.rows})
 
 
-def pooled(results: Sequence[Result], rules: Sequence[str]) -> Result:
-    """Evaluations that stopped early give the episodes that all of them ran, so that each weighs the same."""
+def pooled(results: Sequence[Result], plan: EvaluationPlan) -> Result:
+    """Evaluations that stopped early give the episodes that all of them ran, so that each weighs the same.
+
+    `plan` is that of any of them.
+    """
     if len(results) == 1:
         return results[0]
     shared = min(len(result.rows) for result in results)
     rows = [row for result in results for row in result.rows[:shared]]
-    return Result(rows, rules, any(result.stopped for result in results))
-
-
-def compare_success(policy: Result, baseline: Result, level: float, tasks: int, horizon: int = 0) -> Comparison:
-    """Over this many pooled tasks. After an early stop, the verdict is that of the sequential test to this horizon."""
-    changes = [bool(new.success) - bool(old.success) for new, old in zip(policy.rows, baseline.rows, strict=True)]
-    improved, regressed = (tuple(place for place, each in enumerate(changes) if each == sign) for sign in (1, -1))
-    n = len(changes)
-    if policy.stopped:
-        in_rounds = np.reshape(changes, (tasks, -1)).T.ravel().tolist()
-        verdict = follow_pairs(in_rounds, horizon, worse_level=level, every=tasks).verdict
-        return Comparison(verdict, improved, regressed, sum(changes) / n, *_NO_INTERVAL, math.nan, n, level=level)
-    test = paired_test(*pooled_pairs(np.array(changes, float).reshape(tasks, -1)), level)
-    return Comparison(
-        test.verdict, improved, regressed, sum(changes) / n, test.low, test.high, test.p_value, n, (), level
-    )
-
-
-def compare_metric(name: str, policy: Mean, baseline: Mean, level: float) -> Comparison:
-    if policy.better is None:
-        raise PolicyEvalError(
-            f"it is not known whether more {name} is better. Record a metric with episode.metric(..., better=...)."
-        )
-    differences = policy.values - baseline.values
-    both = ~np.isnan(differences)
-    if not both.any():
-        raise PolicyEvalError(f"there is no episode in which both sides have {name}, so it cannot be compared.")
-    test = sign_flip_test(differences[both], policy.better == HIGHER, level)
-    gains = differences if policy.better == HIGHER else -differences
-    improved, regressed = (tuple(np.flatnonzero(which).tolist()) for which in (gains > 0, gains < 0))
-    means = (float(policy.values[both].mean()), float(baseline.values[both].mean()))
-    return Comparison(
-        test.verdict,
-        improved,
-        regressed,
-        test.difference,
-        test.low,
-        test.high,
-        test.p_value,
-        int(both.sum()),
-        means,
-        level,
-    )
+    stopped = any(result.stopped for result in results)
+    return Result(rows, plan.rules, stopped, evaluations=len(results), shared_seeds=plan.seeding == SHARED)

@@ -15,9 +15,11 @@ from ..records.recordings import Clip, Controlled, NotRecorded, Recording
 from ..records.setup import Notice, Setup
 from ..records.survey import Survey
 from .certificate import Certificate, grade
+from .comparisons import compare_success
+from .copies import refuse_shared_starts
 from .cost import Cost, cost_of
 from .notices import of_evaluation, of_suite
-from .results import Comparison, Result, compare_success, pooled
+from .results import Comparison, Result, pooled
 
 _LIBRARIES = ("pytest-policyeval", "pytest", "mujoco", "mujoco-warp", "gymnasium", "numpy", "scipy", "torch")
 
@@ -55,7 +57,7 @@ class _Sides:
     @property
     def level(self) -> float:
         """At which `worse` is tested."""
-        return worse_level(self._plans)
+        return worse_level(self._plans) if self.comparison is None else self.comparison.level
 
     @cached_property
     def certificates(self) -> Mapping[str, Certificate]:
@@ -74,8 +76,7 @@ class _Sides:
     def comparison(self) -> Comparison | None:
         if not (self.baseline and self.policy.success):
             return None
-        horizon = sum(plan.episodes for plan in self._plans)
-        return compare_success(self.policy, self.baseline, self.level, len(self._plans), horizon)
+        return compare_success(self.policy, self.baseline, self._plans)
 
     @cached_property
     def check_names(self) -> list[str]:
@@ -150,9 +151,8 @@ class SuiteSummary(_Sides):
     @cached_property
     def results(self) -> Mapping[str, Result]:  # type: ignore[override]
         roles = [role for role in (POLICY, BASELINE) if all(role in each.results for each in self.members)]
-        return {
-            role: pooled([each.results[role] for each in self.members], self.members[0].plan.rules) for role in roles
-        }
+        refuse_shared_starts(self._plans, [each.policy.rows for each in self.members])
+        return {role: pooled([each.results[role] for each in self.members], self._plans[0]) for role in roles}
 
     @property
     def _plans(self) -> Sequence[EvaluationPlan]:

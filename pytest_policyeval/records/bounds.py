@@ -16,6 +16,23 @@ class Bounds(NamedTuple):
     def __str__(self) -> str:
         return f"({self.low}, {self.high})"
 
+    @property
+    def span(self) -> float | None:
+        """The largest difference between two values, where both sides have a bound."""
+        if self.low is None or self.high is None:
+            return None
+        return self.high - self.low
+
+    def negated(self) -> "Bounds":
+        """Return the bounds of the value's negative."""
+        return Bounds(None if self.high is None else -self.high, None if self.low is None else -self.low)
+
+    def widened_by(self, other: "Bounds") -> "Bounds":
+        """Return the bounds of a value that obeys either."""
+        low = None if self.low is None or other.low is None else min(self.low, other.low)
+        high = None if self.high is None or other.high is None else max(self.high, other.high)
+        return Bounds(low, high)
+
     def contains(self, value: float) -> bool:
         too_low = self.low is not None and value < self.low
         too_high = self.high is not None and value > self.high

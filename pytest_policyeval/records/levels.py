@@ -4,6 +4,8 @@ import math
 
 # One-sided, so intervals are 95%.
 LEVEL = 0.025
+# The share of its level that a suite spends on stopping early. The fixed test at its horizon has the rest.
+EARLY_SHARE = 0.2
 
 
 def shared_levels(evaluations: int, suites: int) -> tuple[float, float]:

@@ -1,15 +1,20 @@
-"""The built-in metrics: which way is better, and which episodes should have each."""
+"""The built-in metrics: which way is better, which episodes should have each, and the values that it can take."""
 
 from typing import NamedTuple
+
+from .bounds import Bounds
 
 HIGHER, LOWER = "higher", "lower"
 # A SOUND metric need not apply to an episode whose motion was measured, and is missing from any other.
 ALL, SOLVED, FAILURES, SOUND = "all", "solved", "failures", "sound"
+SHARE = Bounds(0, 1)
+_NEVER_NEGATIVE = Bounds(low=0)
 
 
 class Kind(NamedTuple):
     better: str | None
     of: str = ALL
+    bounds: Bounds = Bounds()
     # Its mean is a rate.
     yes_or_no: bool = False
 
@@ -17,27 +22,27 @@ class Kind(NamedTuple):
 # In the order of reports. Whether more steps are better depends on the task.
 BUILT_IN_METRICS = {
     "total_reward": Kind(HIGHER),
-    "steps": Kind(None),
-    "safe": Kind(HIGHER, ALL, True),
-    "reach_avoid": Kind(HIGHER, ALL, True),
+    "steps": Kind(None, ALL, _NEVER_NEGATIVE),
+    "safe": Kind(HIGHER, ALL, SHARE, yes_or_no=True),
+    "reach_avoid": Kind(HIGHER, ALL, SHARE, yes_or_no=True),
     "start_value": Kind(None),
-    "progress": Kind(HIGHER),
-    "execution_time_s": Kind(LOWER, SOLVED),
-    "execution_speed": Kind(HIGHER, SOLVED),
-    "path_length_m": Kind(LOWER),
-    "smoothness_sparc": Kind(HIGHER, SOUND),
-    "avg_jerk": Kind(LOWER, SOUND),
-    "max_contact_force_n": Kind(LOWER),
-    "safety_events": Kind(LOWER),
-    "safe_failure": Kind(HIGHER, FAILURES, True),
-    "excellent": Kind(HIGHER, SOLVED, True),
-    "arrived": Kind(HIGHER, ALL, True),
-    "time_to_target_s": Kind(LOWER, SOUND),
-    "collisions": Kind(LOWER),
-    "spl": Kind(HIGHER),
-    "soft_spl": Kind(HIGHER),
-    "path_ratio": Kind(LOWER),
-    "excess_turning_rad_per_m": Kind(LOWER, SOUND),
+    "progress": Kind(HIGHER, ALL, SHARE),
+    "execution_time_s": Kind(LOWER, SOLVED, _NEVER_NEGATIVE),
+    "execution_speed": Kind(HIGHER, SOLVED, _NEVER_NEGATIVE),
+    "path_length_m": Kind(LOWER, ALL, _NEVER_NEGATIVE),
+    "smoothness_sparc": Kind(HIGHER, SOUND, Bounds(high=0)),
+    "avg_jerk": Kind(LOWER, SOUND, _NEVER_NEGATIVE),
+    "max_contact_force_n": Kind(LOWER, ALL, _NEVER_NEGATIVE),
+    "safety_events": Kind(LOWER, ALL, _NEVER_NEGATIVE),
+    "safe_failure": Kind(HIGHER, FAILURES, SHARE, yes_or_no=True),
+    "excellent": Kind(HIGHER, SOLVED, SHARE, yes_or_no=True),
+    "arrived": Kind(HIGHER, ALL, SHARE, yes_or_no=True),
+    "time_to_target_s": Kind(LOWER, SOUND, _NEVER_NEGATIVE),
+    "collisions": Kind(LOWER, ALL, _NEVER_NEGATIVE),
+    "spl": Kind(HIGHER, ALL, SHARE),
+    "soft_spl": Kind(HIGHER, ALL, SHARE),
+    "path_ratio": Kind(LOWER, ALL, _NEVER_NEGATIVE),
+    "excess_turning_rad_per_m": Kind(LOWER, SOUND, _NEVER_NEGATIVE),
 }
 # These have columns of their own in episodes.csv.
 ROW_METRICS = ("total_reward", "steps")

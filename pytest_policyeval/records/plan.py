@@ -1,10 +1,11 @@
 """What a run is going to do, known before anything is simulated."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .levels import LEVEL
+from .levels import EARLY_SHARE, LEVEL
 from .limits import MAX_EPISODES
 
 POLICY = "policy"
@@ -12,10 +13,21 @@ BASELINE = "baseline"
 ADVERSARY = "adversary"
 # What the name of the gate of --policy-verify starts with. It judges the evaluation, and not the policy.
 VERIFY_GATE = "policy-verify"
+SHARED, INDEPENDENT = "shared", "independent"
+# Keeps the seeds of the default run within a signed 32-bit integer, which some simulators need.
+_OFFSETS = 2**31 - MAX_EPISODES
 
 
-def episode_seed(run_seed: int, number: int) -> int:
-    return (run_seed * MAX_EPISODES + number) % 2**32
+def episode_seed(run_seed: int, number: int, offset: int = 0) -> int:
+    return (run_seed * MAX_EPISODES + offset + number) % 2**32
+
+
+def seed_offset(seeds: str, task: str, split: str | None) -> int:
+    """Return where an evaluation's own seeds start. It leaves out the adversary, so that all meet the same starts."""
+    if seeds == SHARED:
+        return 0
+    digest = hashlib.sha256(evaluation_name(task, split).encode(errors="backslashreplace")).digest()
+    return int.from_bytes(digest[:8]) % _OFFSETS
 
 
 def evaluation_name(task: str, split: str | None, opponent: str | None = None) -> str:
@@ -88,6 +100,8 @@ class EvaluationPlan:
     level: float = LEVEL
     suite_level: float = LEVEL
     early_stop: bool = False
+    # Whether it runs the same seeds as the other evaluations of its suite.
+    seeding: str = SHARED
     # Holds paths as one worker sees them, so workers may differ on it.
     replay: Replay | None = field(default=None, compare=False)
     # The marker's EvalTools, as the controller can load them.
@@ -108,13 +122,25 @@ class EvaluationPlan:
         """The episodes that a shard counts. The last shard's other rows only keep the width fixed."""
         return range(shard.number * self.batch, min((shard.number + 1) * self.batch, self.episodes))
 
+    @property
+    def seed_offset(self) -> int:
+        return seed_offset(self.seeding, self.task, self.split)
+
     def seeds(self, shard: Shard) -> list[int]:
         """A seed for every row of the batch."""
-        return [episode_seed(self.seed, shard.number * self.batch + row) for row in range(self.batch)]
+        first, offset = shard.number * self.batch, self.seed_offset
+        return [episode_seed(self.seed, first + row, offset) for row in range(self.batch)]
 
 
 def worse_level(pooled: Sequence[EvaluationPlan]) -> float:
     return pooled[0].level if len(pooled) == 1 else pooled[0].suite_level
+
+
+def horizon_share(pooled: Sequence[EvaluationPlan]) -> float:
+    """Return the share of its level that a fixed test of a rate has left, after any chances to stop early."""
+    if len(pooled) > 1 and pooled[0].early_stop:
+        return 1 - EARLY_SHARE
+    return 1.0
 
 
 @dataclass(frozen=True)

@@ -53,8 +53,19 @@ def points(difference: float, low: float, high: float) -> str:
     shown = f"{difference * 100:+.3g}" if difference else "0"
     if math.isnan(low):
         return f"{shown} points"
-    ends = (f"{end:+d}" if end else "0" for end in _outward(low, high))
+    ends = [f"{end:+d}" if end else "0" for end in _outward(low, high)]
+    # An interval that leaves out 0 must not be shown to reach it.
+    if low > 0 and ends[0] == "0":
+        ends[0] = f"+{_first_digit(low * 100):g}"
+    if high < 0 and ends[1] == "0":
+        ends[1] = f"-{_first_digit(-high * 100):g}"
     return "{} points, likely {} to {}".format(shown, *ends)
+
+
+def _first_digit(value: float) -> float:
+    """Round a positive value down to one digit."""
+    unit = 10.0 ** math.floor(math.log10(value))
+    return math.floor(value / unit) * unit
 
 
 def number(value: float) -> str:

@@ -48,6 +48,8 @@ def _evaluation(evaluation: EvaluationSummary) -> dict[str, Any]:
             "episodes": evaluation.episodes,
             "batch": plan.batch,
             "seed": plan.seed,
+            "seeds": plan.seeding,
+            "seed_offset": plan.seed_offset,
             "actions": plan.actions,
             "rules": plan.rules,
             "adversary": _checkpoint(evaluation, ADVERSARY) if plan.adversary else None,
@@ -75,7 +77,7 @@ def _suite(suite: SuiteSummary) -> dict[str, Any]:
 
 
 def _verdicts(gated: Gated) -> dict[str, Any]:
-    keys = ("verdict", "improved", "regressed", "difference", "low", "high", "p_value", "level")
+    keys = ("verdict", "improved", "regressed", "difference", "low", "high", "p_value", "level", "approximate")
     return {
         "comparison": {key: known(getattr(gated.comparison, key)) for key in keys} if gated.comparison else None,
         "gates": [{"name": gate.name, "status": gate.status, "message": gate.message} for gate in gated.gates],

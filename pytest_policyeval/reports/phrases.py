@@ -11,7 +11,7 @@ from ..records.plan import POLICY, episode_seed
 from ..records.rows import Row
 from ..records.text import bound, counted, number, one_sided, possible_drop
 from ..stats.paired import NO_CLEAR_DIFFERENCE
-from ..stats.rates import clopper_pearson
+from ..stats.rates import rate_lower_bound
 
 NOT_RECORDED = "not recorded"
 
@@ -64,7 +64,9 @@ def safety_phrases(evaluation: Gated, role: str) -> list[str]:
 def violation_bound(result: Result) -> float:
     """The exact upper bound, which `require_safe(proven=True)` uses too."""
     assert result.safe is not None
-    return math.nan if result.stopped else clopper_pearson(result.safe.n - result.safe.count, result.safe.n)[1]
+    if result.stopped:
+        return math.nan
+    return 1 - rate_lower_bound(result.sample([bool(row.safe) for row in result.rows]))
 
 
 def bin_range(each: Bin) -> str:
@@ -105,7 +107,7 @@ def tested_facts(evaluation: EvaluationSummary) -> dict[str, str]:
     limit = f", up to {counted(task.max_steps, 'step')}" if task.max_steps else ""
     period = f" of {task.dt:.4g} s" if task.dt and limit else ""
     facts["task"] = f"{task.source} on {task.engine}{limit}{period}"
-    first, last = (episode_seed(plan.seed, number) for number in (0, evaluation.episodes - 1))
+    first, last = (episode_seed(plan.seed, number, plan.seed_offset) for number in (0, evaluation.episodes - 1))
     facts["episodes"] = f"{evaluation.episodes:,}, seeds {first} to {last}, in batches of {plan.batch:,}"
     facts["actions"] = plan.actions
     facts["rules"] = ", ".join(plan.rules) or ("the task's margins" if task.has_margins else "none")

@@ -83,7 +83,7 @@ def _lines_by_side(sheet: Sheet, sides: Sequence[Side]) -> dict[Side, list[Line]
 
 def _episode(sheet: Sheet, line: Line, side: Side, columns: Mapping[str, str]) -> SavedEpisode:
     number, seed = sheet.whole(line, "episode"), sheet.whole(line, "seed")
-    if seed != (expected := episode_seed(side.seed, number)):
+    if seed != (expected := episode_seed(side.seed, number, side.seed_offset)):
         raise sheet.error(
             line,
             f"episode {number} has the seed {sheet.text(line, 'seed')!r}, but by {REPORT} it had {expected}. "

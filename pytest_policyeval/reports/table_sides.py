@@ -47,6 +47,8 @@ class Side:
     split: str | None
     labels: Mapping[str, str]
     seed: int
+    # Where its own seeds start. 0 for shared seeds.
+    seed_offset: int
     actions: str
     # Differs between two evaluations whose task or rules are known to differ.
     definition: str
@@ -120,6 +122,7 @@ def _sides(folder: Path, report: Any) -> Iterator[Side]:
                 split=split,
                 labels={name: _get(labels, name, str) for name in labels},
                 seed=_get(tested, "seed", int),
+                seed_offset=_get(tested, "seed_offset", int, None) or 0,
                 actions=_get(tested, "actions", str),
                 definition=repr(
                     [*map(tested.get, _DEFINING), _get(tested.get("adversary") or {}, "sha256", str, None)]

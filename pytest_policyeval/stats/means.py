@@ -1,12 +1,35 @@
-"""The interval for a mean."""
+"""A mean, and its approximate interval."""
+
+import math
 
 import numpy as np
 from numpy.typing import NDArray
+
+from .samples import Sample
 
 _RESAMPLES = 2_000
 _DRAWS_AT_ONCE = 1_000_000
 # Above this many values, neighbours in sorted order are pooled, so that the time stays bounded too.
 _GROUPS = 2_000
+
+
+def exact_mean(values: NDArray[np.float64]) -> float:
+    """Return a mean in which rounding errors do not add up. That of equal values is that value."""
+    try:
+        mean = math.fsum(values.tolist()) / len(values)
+    except OverflowError:
+        mean = math.fsum((values / len(values)).tolist())
+    return float(np.clip(mean, values.min(), values.max()))
+
+
+def mean_interval(sample: Sample) -> tuple[float, float]:
+    """Return the bootstrap interval over a sample's independent units."""
+    if not sample.is_correlated:
+        return bootstrap(sample.present)
+    mean = exact_mean(sample.present)
+    residuals = sample.with_values(sample.values - mean).units()
+    # Where every episode has a value, these are the seeds' means.
+    return bootstrap(mean + residuals.totals / residuals.counts.mean())
 
 
 def bootstrap(values: NDArray[np.float64]) -> tuple[float, float]:

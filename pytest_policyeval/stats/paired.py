@@ -25,18 +25,25 @@ class PairedTest:
     low: float
     high: float
     p_value: float
+    # Whether the verdict is `better` or `worse` with no guarantee on its error rate.
+    approximate: bool = False
 
 
-def paired_test(wins: int, losses: int, n: int, worse_level: float = LEVEL) -> PairedTest:
-    """The interval is 95% whatever the level, so it can lie below 0 where a stricter level does not say `worse`."""
+def verdict_of(low: float, high: float) -> str:
+    """Read a verdict off the interval of a gain, so that the two cannot disagree."""
+    if low > 0:
+        return BETTER
+    if high < 0:
+        return WORSE
+    return NO_CLEAR_DIFFERENCE
+
+
+def paired_test(wins: int, losses: int, n: int, worse_level: float = LEVEL, level: float = LEVEL) -> PairedTest:
+    """The interval's lower end is at `level`, as `better` is, and its upper end at `worse_level`."""
+    low = _lower_limit(wins, losses, n, level)
+    high = -_lower_limit(losses, wins, n, worse_level)
     p_better, p_worse = p_at_most(0.0, wins, losses, n), p_at_most(0.0, losses, wins, n)
-    return PairedTest(
-        verdict=BETTER if p_better <= LEVEL else WORSE if p_worse <= worse_level else NO_CLEAR_DIFFERENCE,
-        difference=(wins - losses) / n,
-        low=_lower_limit(wins, losses, n),
-        high=-_lower_limit(losses, wins, n),
-        p_value=min(1.0, 2 * min(p_better, p_worse)),
-    )
+    return PairedTest(verdict_of(low, high), (wins - losses) / n, low, high, min(1.0, 2 * min(p_better, p_worse)))
 
 
 def within_tolerance(wins: int, losses: int, n: int, tolerance: float) -> bool:
@@ -74,14 +81,14 @@ def _quadrature() -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     return (nodes + 1) / 2, weights / 2
 
 
-def _lower_limit(wins: int, losses: int, n: int) -> float:
+def _lower_limit(wins: int, losses: int, n: int, level: float) -> float:
     if losses == n:
         return -1.0
     # Searching only the verdict's side of 0 keeps the interval and the verdict in agreement.
-    low, high = (0.0, 1.0) if p_at_most(0.0, wins, losses, n) <= LEVEL else (-1.0, 0.0)
+    low, high = (0.0, 1.0) if p_at_most(0.0, wins, losses, n) <= level else (-1.0, 0.0)
     for _ in range(44):
         middle = (low + high) / 2
-        if p_at_most(middle, wins, losses, n) <= LEVEL:
+        if p_at_most(middle, wins, losses, n) <= level:
             low = middle
         else:
             high = middle

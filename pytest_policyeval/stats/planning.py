@@ -14,9 +14,14 @@ from scipy.special import betainc, gammaln, xlog1py, xlogy
 
 from ..records.levels import LEVEL
 from ..records.limits import MAX_EPISODES
+from .betting import log_evidence, log_factors
 from .paired import within_tolerance
+from .samples import Sample, Units
 
 POWER = 0.8
+_UNITS_TO_PLAN_WITH = 20_000
+# Stands for the log of a wealth of 0, so that spreads stay finite.
+_RUIN = -1e6
 # Whole numbers of two digits and zeros.
 _SIZES = sorted(
     {size for digits in range(1, 101) for zeros in range(6) if (size := digits * 10**zeros) <= MAX_EPISODES}
@@ -57,6 +62,25 @@ def episodes_for_mean(room: float, deviation: float) -> int | None:
     """For a mean that lies `room` on the right side of its limit. Means have only the normal formula."""
     z = NormalDist().inv_cdf(1 - LEVEL) + NormalDist().inv_cdf(POWER)
     return _fewest(lambda n: float(room * math.sqrt(n) >= z * deviation)) if room > 0 else None
+
+
+def episodes_for_bet(sample: Sample, low: float, mean: float) -> int | None:
+    """Return the episodes with a value that it takes to show a mean above `mean`, by the normal formula."""
+    units = sample.units()
+    if mean <= low or units.totals.sum() <= mean * units.counts.sum():
+        return None
+    # An even selection is enough for an estimate.
+    picked = np.argsort(units.totals)[:: max(1, len(units.totals) // _UNITS_TO_PLAN_WITH)]
+    factors = log_factors(Units(units.totals[picked], units.counts[picked], units.capacity), low, mean)
+    factors = np.maximum(factors, _RUIN)
+    growth, spread = factors.mean(axis=1), factors.std(axis=1)
+
+    def is_enough(n: int) -> float:
+        unlucky = n * growth - NormalDist().inv_cdf(POWER) * math.sqrt(n) * spread
+        return float(log_evidence(sample, unlucky) >= -math.log(LEVEL))
+
+    needed = _fewest(is_enough)
+    return needed and math.ceil(needed * units.counts.mean())
 
 
 def _at_least(count: int, n: int, chance: float) -> float:

@@ -1,11 +1,12 @@
-"""Tests that may stop before a declared horizon. They read outcomes in order, and no more than they need.
+"""Tests of one evaluation that may stop before a declared horizon. They read no more outcomes than they need.
 
-With `every`, outcomes come in rounds of one from each task of a suite, and a test stops only after a whole round.
-A tolerance or a proven rate is for one task only.
+`copies` says of each outcome whether its episode repeats an earlier one. What a test must show, it must show both on
+all episodes and on the distinct ones.
 """
 
 import math
 from collections.abc import Iterable
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -66,6 +67,18 @@ class Bet:
         return self._log_wealth >= self._goal
 
 
+class _Improvement:
+    """Whether differences of 1, 0 and -1 show a gain, or with a tolerance, that any loss is smaller than that."""
+
+    def __init__(self, horizon: int, level: float, tolerance: float | None) -> None:
+        self._test = Spending(horizon, level) if tolerance is None else Bet(horizon, level, tolerance)
+
+    def update(self, difference: int) -> bool:
+        if isinstance(self._test, Bet):
+            return self._test.update(difference)
+        return self._test.update(difference > 0 if difference else None)
+
+
 class PairedStop(NamedTuple):
     # `better`, `worse`, `within tolerance`, or `no clear difference` where the outcomes ran out.
     verdict: str
@@ -85,37 +98,48 @@ def follow_pairs(
     level: float = LEVEL,
     worse_level: float | None = None,
     tolerance: float | None = None,
-    every: int = 1,
+    copies: Iterable[bool] | None = None,
 ) -> PairedStop:
-    """Each difference is 1, 0 or -1. With a tolerance, `within tolerance` takes the place of `better`.
-
-    A round counts as one pair, by the sign of its sum: its episodes share a seed, and may well go alike.
-    """
-    rounds = horizon // every
-    worse, better = Spending(rounds, worse_level or level), Spending(rounds, level)
-    bet = None if tolerance is None else Bet(rounds, level, tolerance)
+    """Each difference is 1, 0 or -1. With a tolerance, `within tolerance` takes the place of `better`."""
+    loss = Spending(horizon, worse_level or level)
+    gain, distinct_gain = _Improvement(horizon, level, tolerance), _Improvement(horizon, level, tolerance)
+    shown_on_all = shown_on_distinct = False
     seen = 0
-    for seen, difference in enumerate(map(sum, zip(*[iter(differences)] * every, strict=True)), 1):
-        bad = worse.update(difference < 0 if difference else None)
-        good = better.update(difference > 0 if difference else None) if bet is None else bet.update(difference)
-        if good or bad:
-            return PairedStop(WORSE if not good else BETTER if bet is None else WITHIN_TOLERANCE, seen * every)
-    return PairedStop(NO_CLEAR_DIFFERENCE, seen * every)
+    for seen, (difference, is_copy) in enumerate(zip(differences, copies or repeat(False), strict=False), 1):
+        shown_on_all = shown_on_all or gain.update(difference)
+        if not is_copy:
+            shown_on_distinct = shown_on_distinct or distinct_gain.update(difference)
+        if shown_on_all and shown_on_distinct:
+            return PairedStop(BETTER if tolerance is None else WITHIN_TOLERANCE, seen)
+        if loss.update(difference < 0 if difference else None):
+            return PairedStop(WORSE, seen)
+    return PairedStop(NO_CLEAR_DIFFERENCE, seen)
 
 
-def follow_proven_rate(hits: Iterable[bool], horizon: int, rate: float) -> RateStop:
+def follow_proven_rate(
+    hits: Iterable[bool], horizon: int, rate: float, *, copies: Iterable[bool] | None = None
+) -> RateStop:
     """Until the true rate is shown to be above `rate`, or below it."""
-    above, below = Spending(horizon, LEVEL, rate), Spending(horizon, LEVEL, 1 - rate)
+    below = Spending(horizon, LEVEL, 1 - rate)
+    above, distinct_above = Spending(horizon, LEVEL, rate), Spending(horizon, LEVEL, rate)
+    shown_on_all = shown_on_distinct = False
     seen = 0
-    for seen, hit in enumerate(hits, 1):
-        met, missed = above.update(hit), below.update(not hit)
-        if met or missed:
-            return RateStop(met, seen)
+    for seen, (hit, is_copy) in enumerate(zip(hits, copies or repeat(False), strict=False), 1):
+        shown_on_all = shown_on_all or above.update(hit)
+        if not is_copy:
+            shown_on_distinct = shown_on_distinct or distinct_above.update(hit)
+        if shown_on_all and shown_on_distinct:
+            return RateStop(True, seen)
+        if below.update(not hit):
+            return RateStop(False, seen)
     return RateStop(None, seen)
 
 
 def follow_observed_rate(hits: Iterable[bool], horizon: int, rate: float, *, every: int = 1) -> RateStop:
-    """Until the remaining episodes cannot change whether the rate over the whole horizon is at least `rate`."""
+    """Until the remaining episodes cannot change whether the rate over the whole horizon is at least `rate`.
+
+    It stops only after a multiple of `every` episodes, which is a whole round of a suite.
+    """
     seen = count = 0
     for seen, hit in enumerate(hits, 1):
         count += hit

@@ -1,0 +1,81 @@
+"""The betting test: whether values that are never below `low` have a mean above `mean`.
+
+It holds for any distribution. A gambler stakes a fixed share of their wealth on each value in turn, at odds that are
+fair if the true mean is `mean`. Wealth that has grown `1 / level` times is evidence that the mean is higher.
+"""
+
+import math
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import logsumexp
+
+from ..records.levels import LEVEL
+from .samples import Floats, Sample, Units
+
+STAKES = np.arange(1, 101) / 100
+_UNITS_AT_ONCE = 10_000
+# The search for a bound starts this share of the way from `low` to the observed mean.
+_NEAREST_TO_LOW = 1e-9
+
+
+def log_factors(units: Units, low: float, mean: float) -> Floats:
+    """Return the log of what each unit multiplies the wealth by, with a row for each stake."""
+    returns = (units.totals - mean * units.counts) / (units.capacity * (mean - low))
+    # The whole wealth, staked on a value of `low`, is lost.
+    with np.errstate(divide="ignore"):
+        return np.asarray(np.log1p(np.outer(STAKES, np.maximum(returns, -1))))
+
+
+def log_average(log_wealths: Floats) -> float:
+    """Return the log of the average wealth over the stakes."""
+    return float(logsumexp(log_wealths)) - math.log(len(STAKES))
+
+
+def log_evidence(sample: Sample, log_wealths: Floats) -> float:
+    """Return the log of the wealth that counts.
+
+    The best stake may be picked afterwards only where all units have one distribution. The episodes of unlike
+    evaluations have several, so there the stakes are averaged.
+    """
+    if sample.is_pooled and not sample.shared_seeds:
+        return log_average(log_wealths)
+    return float(log_wealths.max())
+
+
+class _Bet:
+    def __init__(self, sample: Sample, low: float) -> None:
+        self._sample, self._low = sample, low
+        units = sample.units()
+        self.observed = float(units.totals.sum() / units.counts.sum())
+        # Equal units are worked out once.
+        kinds, self._repeats = np.unique(units.totals + 1j * units.counts, return_counts=True)
+        self._units = Units(kinds.real, kinds.imag, units.capacity)
+
+    def log_wealth(self, mean: float) -> float:
+        totals, counts, capacity = self._units
+        log_wealths = np.zeros(len(STAKES))
+        for start in range(0, len(totals), _UNITS_AT_ONCE):
+            part = slice(start, start + _UNITS_AT_ONCE)
+            factors = log_factors(Units(totals[part], counts[part], capacity), self._low, mean)
+            log_wealths += (factors * self._repeats[part]).sum(axis=1)
+        return log_evidence(self._sample, log_wealths)
+
+    def lower_bound(self, level: float) -> float:
+        goal = -math.log(level)
+        reach = self.observed - self._low
+        nearest = self._low + reach * _NEAREST_TO_LOW
+        if nearest <= self._low or self.log_wealth(nearest) < goal:
+            return self._low
+        return float(brentq(lambda mean: self.log_wealth(mean) - goal, nearest, self.observed, xtol=reach * 1e-13))
+
+
+def lower_bound(sample: Sample, low: float, level: float = LEVEL) -> float:
+    """Return the largest value that the true mean is shown to reach, wrong with a chance of `level` at most."""
+    return min(_Bet(reading, low).lower_bound(level) for reading in sample.readings())
+
+
+def p_value(sample: Sample, low: float, mean: float) -> float:
+    """Return the one-sided p-value of the hypothesis that the true mean is at most `mean`."""
+    log_wealth = min(_Bet(reading, low).log_wealth(mean) for reading in sample.readings())
+    return math.exp(-max(log_wealth, 0))
