@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..records.levels import LEVEL
 from ..records.plan import BASELINE, POLICY
+from ..records.rows import BROKEN_OBSERVATION
 from ..records.setup import Notice
 from ..records.survey import NOT_CACHED
 from ..records.text import counted, episode_list, one_sided
@@ -18,6 +19,8 @@ from .cost import dollars_for, usage_by_model
 
 if TYPE_CHECKING:
     from .summary import EvaluationSummary, Gated, SuiteSummary
+
+_IF_A_READING = " If infinity is a valid reading, as from a range sensor that sees nothing, set allow_infinite=True."
 
 
 def of_evaluation(evaluation: EvaluationSummary) -> list[Notice]:
@@ -88,11 +91,12 @@ def _about_episodes(evaluation: EvaluationSummary) -> Iterator[Notice]:
     for role, result in evaluation.results.items():
         if result.problems:
             cause = Counter(row.problem for row in result.problems).most_common(1)[0][0]
+            cure = _IF_A_READING if cause == BROKEN_OBSERVATION and not evaluation.plan.allow_infinite else ""
             yield Notice(
                 "simulation problems",
                 f"{evaluation.label(role)} had a simulation problem in {len(result.problems):,} of "
                 f"{counted(evaluation.episodes, 'episode')}, counted as failures. In most, {cause}. "
-                f"See {episode_list([row.number for row in result.problems])}.",
+                f"See {episode_list([row.number for row in result.problems])}.{cure}",
             )
         if result.distinct_episodes < evaluation.episodes:
             yield Notice(

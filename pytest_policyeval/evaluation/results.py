@@ -47,6 +47,16 @@ def rate_of(count: int, n: int, stopped: bool = False) -> Rate:
     return Rate(count, n, count / n if n else math.nan, low, high)
 
 
+def sample_rate(sample: Sample, stopped: bool = False) -> Rate:
+    """Return the rate of values of 1 and 0. Its interval allows for episodes that share a seed."""
+    present = sample.present
+    rate = rate_of(int(present.sum()), len(present), stopped)
+    if stopped or not sample.is_correlated:
+        return rate
+    low, high = rate_interval(sample)
+    return replace(rate, low=low, high=high)
+
+
 @dataclass(frozen=True)
 class Mean:
     """The mean of `n` values, with a 95% bootstrap interval. `values` has one for each episode, NaN where absent."""
@@ -173,13 +183,7 @@ class Result:
 
     def rate(self, flags: ArrayLike) -> Rate:
         """Return the rate of a flag for each episode, which is NaN where the episode does not count."""
-        sample = self._shaped(flags)
-        present = sample.present
-        rate = rate_of(int(present.sum()), len(present), self.stopped)
-        if self.stopped or not sample.is_correlated:
-            return rate
-        low, high = rate_interval(sample)
-        return replace(rate, low=low, high=high)
+        return sample_rate(self._shaped(flags), self.stopped)
 
     def sample(self, values: ArrayLike, baseline: "Result | None" = None) -> Sample:
         """Return a value for each episode, or each pair of episodes, with the copies among them marked."""

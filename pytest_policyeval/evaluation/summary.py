@@ -148,10 +148,12 @@ class SuiteSummary(_Sides):
     members: Sequence[EvaluationSummary]
     gates: Sequence[Gate]
 
+    def __post_init__(self) -> None:
+        refuse_shared_starts(self._plans, [each.policy.rows for each in self.members])
+
     @cached_property
     def results(self) -> Mapping[str, Result]:  # type: ignore[override]
         roles = [role for role in (POLICY, BASELINE) if all(role in each.results for each in self.members)]
-        refuse_shared_starts(self._plans, [each.policy.rows for each in self.members])
         return {role: pooled([each.results[role] for each in self.members], self._plans[0]) for role in roles}
 
     @property

@@ -10,7 +10,7 @@ import pytest
 
 from ..records.errors import PolicyEvalError
 from ..records.messages import Agree, Fail
-from ..records.plan import BASELINE, POLICY, RunPlan
+from ..records.plan import BASELINE, POLICY, RunPlan, refuse_overlapping_seeds
 from .added_items import AddedItem, asks_for_gates, evaluation_gates, pools, suite_gate, verify_gate
 from .controller import NO_POLICY
 from .fixtures import refuse_overrides
@@ -171,6 +171,7 @@ class Collection:
             own = tuple(each.plan.name for each in self.reported if each.target.group == suite)
             # A suite with some of its evaluations deselected would be a different number under the same name.
             if len(own) == len(suite.targets) and (len(own) > 1 or suite in gated):
+                refuse_overlapping_seeds([self.planned[target].plan for target in suite.targets])
                 self.suites[suite], members[name] = name, own
                 gates += [suite_gate(suite)] if pools(gating(*suite.targets), suite.targets) else []
         for gate in gates:

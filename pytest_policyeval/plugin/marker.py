@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from ..records.errors import PolicyEvalError, choices
-from ..records.limits import MAX_BATCH, MAX_EPISODES, whole_number
+from ..records.limits import MAX_BATCH, MAX_EPISODES, seeding, switch, whole_number
 from ..records.plan import evaluation_name
 from ..tasks.opening import as_task
 from ..tasks.simulation import Task
@@ -18,7 +18,10 @@ from .adversaries import Opponent, read_opponents
 from .options import Settings
 
 MARKER, RULE_MARKER = "policyeval", "success_rule"
-_KEYWORDS = ("task", "episodes", "batch", "splits", "policy", "compare", "adversary", "load", "tools")
+_KEYWORDS = (
+    *("task", "episodes", "batch", "splits", "policy", "compare", "adversary", "load", "tools"),
+    *("seeds", "clip", "allow_infinite"),
+)
 _REFUSED_ON_RULES = ("parametrize", "skip", "skipif", "xfail", "usefixtures")
 
 Owner = pytest.Module | pytest.Class
@@ -99,6 +102,9 @@ def read_scope(node: Owner, settings: Settings) -> Scope:
         for key, limit in (("episodes", MAX_EPISODES), ("batch", MAX_BATCH)):
             if mark.kwargs.get(key) is not None:
                 whole_number(mark.kwargs[key], key, 1, limit)
+        for key, check in (("seeds", seeding), ("clip", switch), ("allow_infinite", switch)):
+            if mark.kwargs.get(key) is not None:
+                check(mark.kwargs[key], key)
         if not (mark.kwargs.get("load") is None or callable(mark.kwargs["load"])):
             raise PolicyEvalError(f"load must be a function of a CheckpointFile, not {mark.kwargs['load']!r}.")
         tasks = _tasks(mark.kwargs.get("task"))

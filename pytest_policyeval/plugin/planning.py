@@ -14,7 +14,7 @@ from ..policies.checkpoint import typed_options
 from ..policies.sources import Source, locate
 from ..records.errors import PolicyEvalError
 from ..records.levels import shared_levels
-from ..records.plan import ADVERSARY, BASELINE, POLICY, EvaluationPlan, Replay, evaluation_name
+from ..records.plan import ADVERSARY, BASELINE, POLICY, SHARED, EvaluationPlan, Replay, evaluation_name
 from .marker import Scope
 from .options import OPTIONS, Settings
 from .tools import describe_tools
@@ -163,6 +163,9 @@ def plan_evaluation(
         level=levels[0],
         suite_level=levels[1],
         early_stop=bool(settings.get("early_stop")),
+        seeding=scope.keywords.get("seeds") or SHARED,
+        clip=scope.keywords.get("clip"),
+        allow_infinite=bool(scope.keywords.get("allow_infinite")),
         tools=describe_tools(scope.keywords.get("tools"), scope.node.path),
         replay=_replay(target, settings, sources[POLICY]),
     )

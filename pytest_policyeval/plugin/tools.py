@@ -169,12 +169,13 @@ def _run_tool(described: Described, results: Path) -> tuple[str, str | None, str
 
 
 def _success_rate(run: RunSummary) -> tuple[list[Score], list[Line]]:
-    from ..evaluation.results import rate_of
+    from ..evaluation.results import sample_rate
+    from ..stats.samples import Sample
 
-    judged = [(each, rate) for each in run.evaluations if (rate := each.policy.success) is not None]
-    if not judged:
+    evaluations = [each for each in run.evaluations if each.policy.success is not None]
+    if not evaluations:
         return [], [("There is no success rule and no EvalTool, so this run has no number to rank.", False)]
-    pooled = rate_of(sum(rate.count for _, rate in judged), sum(rate.n for _, rate in judged))
-    evaluations = [each for each, _ in judged]
+    rows = [row for each in evaluations for row in each.policy.rows]
+    pooled = sample_rate(Sample.by_seed((row.seed, bool(row.success)) for row in rows))
     score = Score(SUCCESS_RATE, pooled.rate, "higher", evaluations, interval=(pooled.low, pooled.high))
     return [score], [(f"{SUCCESS_RATE} on {', '.join(each.plan.name for each in evaluations)}: {pooled}", False)]

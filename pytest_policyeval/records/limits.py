@@ -49,3 +49,17 @@ def engine_name(value: str, name: str) -> str:
     if value not in ("cpu", "warp"):
         raise PolicyEvalError(f"{name} must be cpu or warp, not {value!r}.")
     return value
+
+
+def seeding(value: object, name: str) -> str:
+    if value not in ("shared", "independent"):
+        raise PolicyEvalError(
+            f'{name} must be "shared" or "independent", not {value!r}. To run other episodes, choose another seed.'
+        )
+    return str(value)
+
+
+def switch(value: object, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise PolicyEvalError(f"{name} must be True or False, not {value!r}.")
+    return value

@@ -3,8 +3,10 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
+from .errors import PolicyEvalError
 from .levels import EARLY_SHARE, LEVEL
 from .limits import MAX_EPISODES
 
@@ -102,6 +104,10 @@ class EvaluationPlan:
     early_stop: bool = False
     # Whether it runs the same seeds as the other evaluations of its suite.
     seeding: str = SHARED
+    # Whether actions are clipped to the task's bounds. None: as under each policy's own trainer.
+    clip: bool | None = None
+    # Whether an infinite observation is a reading, and not a simulation problem.
+    allow_infinite: bool = False
     # Holds paths as one worker sees them, so workers may differ on it.
     replay: Replay | None = field(default=None, compare=False)
     # The marker's EvalTools, as the controller can load them.
@@ -130,6 +136,17 @@ class EvaluationPlan:
         """A seed for every row of the batch."""
         first, offset = shard.number * self.batch, self.seed_offset
         return [episode_seed(self.seed, first + row, offset) for row in range(self.batch)]
+
+
+def refuse_overlapping_seeds(pooled: Sequence[EvaluationPlan]) -> None:
+    """Refuse independent seeds whose ranges meet, which names that hash closely can cause."""
+    own = sorted((plan for plan in pooled if plan.seeding == INDEPENDENT), key=lambda plan: plan.seed_offset)
+    for first, second in pairwise(own):
+        if first.seed_offset + first.episodes > second.seed_offset:
+            raise PolicyEvalError(
+                f"{first.name} and {second.name} should have seeds of their own, but with {first.episodes:,} episodes "
+                "their names give them some in common. Rename one of the tasks, or run fewer episodes."
+            )
 
 
 def worse_level(pooled: Sequence[EvaluationPlan]) -> float:

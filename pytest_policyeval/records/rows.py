@@ -9,6 +9,11 @@ TIME_LIMIT = "time limit"
 CUT_SHORT = "cut short"
 SIMULATION_PROBLEM = "simulation problem"
 BUILT_IN_ENDINGS = (TIME_LIMIT, CUT_SHORT, SIMULATION_PROBLEM)
+# The simulation problems that the rollout loop finds itself.
+BROKEN_ACTION = "the action was not finite"
+BROKEN_DISTURBANCE = "the adversary's action was not finite"
+BROKEN_OBSERVATION = "the observation was not finite"
+BROKEN_REWARD = "the reward was not finite"
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,6 +23,8 @@ class TaskSetup:
     has_margins: bool = False
     labels: Mapping[str, str] = field(default_factory=dict)
     on_gpu: bool = False
+    # Whether the action bounds are only what an environment declares, and not a rule that the task states.
+    bounds_from_env: bool = False
 
 
 @dataclass(frozen=True)

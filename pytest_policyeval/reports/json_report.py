@@ -43,7 +43,7 @@ def _evaluation(evaluation: EvaluationSummary) -> dict[str, Any]:
             **{
                 name: value
                 for name, value in asdict(evaluation.setup.task).items()
-                if name not in ("labels", "has_stages", "has_margins", "on_gpu")
+                if name not in ("labels", "has_stages", "has_margins", "on_gpu", "bounds_from_env")
             },
             "episodes": evaluation.episodes,
             "batch": plan.batch,
@@ -51,6 +51,8 @@ def _evaluation(evaluation: EvaluationSummary) -> dict[str, Any]:
             "seeds": plan.seeding,
             "seed_offset": plan.seed_offset,
             "actions": plan.actions,
+            "clip": plan.clip,
+            "allow_infinite": plan.allow_infinite,
             "rules": plan.rules,
             "adversary": _checkpoint(evaluation, ADVERSARY) if plan.adversary else None,
         },

@@ -71,7 +71,7 @@ def entry_of(score: Score, run: RunSummary, results: Path) -> Entry:
 
 def _tested(evaluation: EvaluationSummary) -> dict[str, Any]:
     plan, task = evaluation.plan, evaluation.setup.task
-    return {
+    tested: dict[str, Any] = {
         "sha256": plan.checkpoints[POLICY].sha256,
         "source": task.source,
         "model_sha256": task.model_sha256,
@@ -81,8 +81,17 @@ def _tested(evaluation: EvaluationSummary) -> dict[str, Any]:
         "distinct_episodes": evaluation.policy.distinct_episodes,
         "seed": plan.seed,
         "actions": plan.actions,
-        **({"adversary": plan.adversary.sha256 or plan.adversary.label} if plan.adversary else {}),
     }
+    # These are left out at their defaults, so that an entry still equals those that do not know them.
+    if plan.adversary:
+        tested["adversary"] = plan.adversary.sha256 or plan.adversary.label
+    if plan.seed_offset:
+        tested["seed_offset"] = plan.seed_offset
+    if plan.clip is not None:
+        tested["clip"] = plan.clip
+    if plan.allow_infinite:
+        tested["allow_infinite"] = True
+    return tested
 
 
 def read_leaderboard(path: Path) -> list[Entry]:

@@ -5,14 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-import numpy as np
-
-from ..evaluation.results import Rate, rate_of
+from ..evaluation.results import Rate, sample_rate
 from ..records.errors import PolicyEvalError, choices
 from ..records.metric_kinds import BUILT_IN_METRICS
 from ..records.setup import Notice
-from ..stats.means import bootstrap
+from ..stats.means import mean_interval
 from ..stats.pass_at_k import mean_pass_at_k
+from ..stats.samples import Sample
 from .table_episodes import SavedEpisode
 from .table_groups import Group, Shown, group_episodes
 from .table_notices import row_name, some, table_notices
@@ -92,7 +91,11 @@ def _row(group: Group, metrics: Sequence[str], ks: Sequence[int]) -> TableRow:
     judged = Counter(each.side.task for each in group.episodes if each.success is not None)
     solved = Counter(each.side.task for each in group.episodes if each.success)
     tasks = [(solved[task], n) for task, n in judged.items()]
-    values = {name: [each.metrics[name] for each in group.episodes if name in each.metrics] for name in metrics}
+    verdicts = Sample.by_seed((each.seed, each.success) for each in group.episodes if each.success is not None)
+    samples = {
+        name: Sample.by_seed((each.seed, each.metrics[name]) for each in group.episodes if name in each.metrics)
+        for name in metrics
+    }
     stopped = any(each.side.stopped_early for each in group.episodes)
     return TableRow(
         key=group.key,
@@ -100,20 +103,22 @@ def _row(group: Group, metrics: Sequence[str], ks: Sequence[int]) -> TableRow:
         sides=list(dict.fromkeys(each.side for records in group.records for each in records)),
         episodes=len(group.episodes),
         tasks=len({each.side.task for each in group.episodes}),
-        success=rate_of(solved.total(), judged.total(), stopped) if judged else None,
+        success=sample_rate(verdicts, stopped) if judged else None,
         pass_at={k: mean_pass_at_k(tasks, k) for k in ks if judged and k <= min(judged.values())},
-        metrics={name: _mean(name, present, stopped) for name, present in values.items() if present},
+        metrics={name: _mean(name, sample, stopped) for name, sample in samples.items() if sample.values.size},
         dollars=_cost(group, lambda side: side.dollars),
         wall_s=_cost(group, lambda side: side.wall_s),
     )
 
 
-def _mean(name: str, values: Sequence[float], stopped: bool) -> PooledMean:
+def _mean(name: str, sample: Sample, stopped: bool) -> PooledMean:
     if name in BUILT_IN_METRICS and BUILT_IN_METRICS[name].yes_or_no and not stopped:
-        rate = rate_of(sum(map(bool, values)), len(values))
+        rate = sample_rate(sample)
         return PooledMean(rate.rate, rate.low, rate.high, rate.n)
-    low, high = bootstrap(np.array(values)) if min(values) < max(values) and not stopped else (None, None)
-    return PooledMean(fmean(values), low, high, len(values))
+    values = sample.present
+    if stopped or values.min() == values.max():
+        return PooledMean(fmean(values), None, None, len(values))
+    return PooledMean(fmean(values), *mean_interval(sample), len(values))
 
 
 def _cost(group: Group, total: Callable[[Side], float | None]) -> float | None:

@@ -13,7 +13,7 @@ from ..records.plan import BASELINE, POLICY, CheckpointPlan, evaluation_name
 from .folder import REPORT
 
 _READABLE_VERSION = 1
-_DEFINING = ("source", "dt", "max_steps", "model_sha256", "rules")
+_DEFINING = ("source", "dt", "max_steps", "model_sha256", "rules", "clip")
 _NUMBER = (int, float)
 
 
@@ -125,7 +125,11 @@ def _sides(folder: Path, report: Any) -> Iterator[Side]:
                 seed_offset=_get(tested, "seed_offset", int, None) or 0,
                 actions=_get(tested, "actions", str),
                 definition=repr(
-                    [*map(tested.get, _DEFINING), _get(tested.get("adversary") or {}, "sha256", str, None)]
+                    [
+                        *map(tested.get, _DEFINING),
+                        bool(tested.get("allow_infinite")),
+                        _get(tested.get("adversary") or {}, "sha256", str, None),
+                    ]
                 ),
                 notices=tuple(_get(notice, "kind", str) for notice in _get(each, "notices", list)),
                 checkpoint=Identity(

@@ -11,11 +11,6 @@ from ..tasks.simulation import Evidence, Simulation
 from ..tasks.trees import Array, Mask, Tree
 from .episode import Outcome
 
-BROKEN_ACTION = "the action was not finite"
-BROKEN_DISTURBANCE = "the adversary's action was not finite"
-BROKEN_OBSERVATION = "the observation was not finite"
-BROKEN_REWARD = "the reward was not finite"
-
 
 class Observer:
     """Looks on, and changes nothing. `stepped` is given tensors where the simulation lives on a device."""
@@ -25,6 +20,13 @@ class Observer:
 
     def stepped(self, batch: "Batch", action: Tree, disturbance: Tree | None, reward: Array) -> None:
         pass
+
+
+class Handling(NamedTuple):
+    """What the loop does with values that are out of range."""
+
+    clip_actions: bool
+    allow_infinite: bool
 
 
 class Ended(NamedTuple):
@@ -44,7 +46,10 @@ class Batch(ABC):
     # Row -> the hash of its starting state and first observation.
     _starts: dict[int, str]
 
-    def __init__(self, simulation: Simulation, rows: list[int], observers: Sequence[Observer]) -> None:
+    def __init__(
+        self, simulation: Simulation, rows: list[int], observers: Sequence[Observer], handling: Handling
+    ) -> None:
+        self._handling = handling
         self.simulation = simulation
         self.rows = rows
         self._observers = observers

@@ -14,10 +14,10 @@ from ..tasks.trees import Tree, leaves, map_leaves
 class DeviceActions:
     """For one player in one batch. The space itself sees the first answer, and any of another shape or type."""
 
-    def __init__(self, space: ActionSpace, width: int, device: str) -> None:
+    def __init__(self, space: ActionSpace, width: int, device: str, *, clips: bool = True) -> None:
         self._space, self._width, self._device = space, width, device
         self._form: object = None
-        self._bounds = _bounds(space, device)
+        self._bounds = _bounds(space, device, clips)
         self._outside = torch.zeros((), dtype=torch.bool, device=device)
 
     def accept(self, answer: Any) -> Tree:
@@ -58,17 +58,20 @@ class DeviceActions:
             )
 
 
-def non_finite(tree: Tree, like: torch.Tensor) -> torch.Tensor:
-    """The rows that hold a NaN or an infinity."""
+def non_finite(tree: Tree, like: torch.Tensor, *, only_nan: bool = False) -> torch.Tensor:
+    """The rows that hold a NaN, or unless `only_nan`, an infinity."""
     rows = torch.zeros_like(like)
     for leaf in leaves(tree):
         if torch.is_tensor(leaf) and leaf.is_floating_point():
-            rows |= ~torch.isfinite(leaf).reshape(len(like), -1).all(dim=1)
+            broken = torch.isnan(leaf) if only_nan else ~torch.isfinite(leaf)
+            rows |= broken.reshape(len(like), -1).any(dim=1)
     return rows
 
 
-def _bounds(space: ActionSpace, device: str) -> Tree:
+def _bounds(space: ActionSpace, device: str, clips: bool) -> Tree:
     if isinstance(space, Named):
-        return {key: _bounds(part, device) for key, part in space.parts.items()}
-    ends = (space.low, space.high) if isinstance(space, Continuous | Discrete) else ()
-    return [torch.tensor(end, device=device) for end in ends]
+        return {key: _bounds(part, device, clips) for key, part in space.parts.items()}
+    # A discrete action is never clipped: its bounds serve to refuse one that does not exist.
+    if isinstance(space, Discrete) or (clips and isinstance(space, Continuous)):
+        return [torch.tensor(end, device=device) for end in (space.low, space.high)]
+    return []

@@ -8,10 +8,17 @@ import numpy as np
 import torch
 
 from ..policies.driver import Driver
-from ..records.rows import BUILT_IN_ENDINGS, SIMULATION_PROBLEM
+from ..records.rows import (
+    BROKEN_ACTION,
+    BROKEN_DISTURBANCE,
+    BROKEN_OBSERVATION,
+    BROKEN_REWARD,
+    BUILT_IN_ENDINGS,
+    SIMULATION_PROBLEM,
+)
 from ..tasks.simulation import DeviceSimulation, DeviceStep
 from ..tasks.trees import Array, Mask, Tree, map_leaves, row_bytes, to_host
-from .batch import BROKEN_ACTION, BROKEN_DISTURBANCE, BROKEN_OBSERVATION, BROKEN_REWARD, Batch, Ended, Observer, hashed
+from .batch import Batch, Ended, Handling, Observer, hashed
 from .device_actions import DeviceActions, non_finite
 
 # Asking whether any row still runs waits for the device, so a batch may take this many steps that count for nothing.
@@ -33,9 +40,14 @@ class DeviceBatch(Batch):
     simulation: DeviceSimulation
 
     def __init__(
-        self, simulation: DeviceSimulation, seeds: list[int], rows: list[int], observers: Sequence[Observer]
+        self,
+        simulation: DeviceSimulation,
+        seeds: list[int],
+        rows: list[int],
+        observers: Sequence[Observer],
+        handling: Handling,
     ) -> None:
-        super().__init__(simulation, rows, observers)
+        super().__init__(simulation, rows, observers, handling)
         assert simulation.device is not None
         width, device = len(seeds), simulation.device
         self._live = torch.tensor(np.isin(np.arange(width), rows), device=device)
@@ -45,7 +57,7 @@ class DeviceBatch(Batch):
         # By name: the rows that it ended.
         self._held: dict[str, torch.Tensor] = {}
         self._problems: dict[str, torch.Tensor] = {}
-        self._actions = DeviceActions(simulation.actions, width, device)
+        self._actions = DeviceActions(simulation.actions, width, device, clips=handling.clip_actions)
         self._disturbances = DeviceActions(simulation.disturbances or simulation.actions, width, device)
         self._players: dict[Driver, DeviceActions] = {}
         self._on_host = False
@@ -102,8 +114,11 @@ class DeviceBatch(Batch):
             actions.refuse_outside()
 
     def _settle(self, step: DeviceStep) -> None:
-        ours = {BROKEN_REWARD: step.reward, BROKEN_OBSERVATION: step.observation}
-        failed = self._fail({**step.problems, **{text: non_finite(each, self._live) for text, each in ours.items()}})
+        ours = {
+            BROKEN_REWARD: non_finite(step.reward, self._live),
+            BROKEN_OBSERVATION: non_finite(step.observation, self._live, only_nan=self._handling.allow_infinite),
+        }
+        failed = self._fail({**step.problems, **ours})
         self._rewards += torch.where(self._live, step.reward, 0)
         self.tensors = map_leaves(self._kept, step.observation, self.tensors)
         ended = torch.zeros_like(self._live)

@@ -5,19 +5,24 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..policies.driver import Driver
-from ..records.rows import SIMULATION_PROBLEM
+from ..records.rows import BROKEN_ACTION, BROKEN_DISTURBANCE, BROKEN_OBSERVATION, BROKEN_REWARD, SIMULATION_PROBLEM
 from ..tasks.simulation import HostSimulation, Step
-from ..tasks.trees import Array, Mask, Tree, map_leaves, non_finite_rows, row_bytes
-from .batch import BROKEN_ACTION, BROKEN_DISTURBANCE, BROKEN_OBSERVATION, BROKEN_REWARD, Batch, Ended, Observer, hashed
+from ..tasks.trees import Array, Mask, Tree, map_leaves, nan_rows, non_finite_rows, row_bytes
+from .batch import Batch, Ended, Handling, Observer, hashed
 
 
 class HostBatch(Batch):
     simulation: HostSimulation
 
     def __init__(
-        self, simulation: HostSimulation, seeds: list[int], rows: list[int], observers: Sequence[Observer]
+        self,
+        simulation: HostSimulation,
+        seeds: list[int],
+        rows: list[int],
+        observers: Sequence[Observer],
+        handling: Handling,
     ) -> None:
-        super().__init__(simulation, rows, observers)
+        super().__init__(simulation, rows, observers, handling)
         self._live: Mask = np.isin(np.arange(len(seeds)), rows)
         self._rewards = np.zeros(len(seeds))
         self._clipped = np.zeros(len(seeds), int)
@@ -41,7 +46,11 @@ class HostBatch(Batch):
 
     def advance(self, action: Tree, clipped_already: Mask | None, disturbance: Tree | None) -> None:
         simulation = self.simulation
-        action, clipped = simulation.actions.clip(self._made_finite(action, BROKEN_ACTION))
+        action, clipped = self._made_finite(action, BROKEN_ACTION), None
+        if self._handling.clip_actions:
+            action, clipped = simulation.actions.clip(action)
+        else:
+            action = map_leaves(np.ndarray.copy, action)
         if disturbance is not None and simulation.disturbances is not None:
             disturbance, _ = simulation.disturbances.clip(self._made_finite(disturbance, BROKEN_DISTURBANCE))
         if not self.running:
@@ -70,8 +79,9 @@ class HostBatch(Batch):
 
     def _settle(self, step: Step) -> None:
         problems = step.problems
-        for values, problem in ((step.observation, BROKEN_OBSERVATION), (step.reward, BROKEN_REWARD)):
-            broken = non_finite_rows(values)
+        find_broken = nan_rows if self._handling.allow_infinite else non_finite_rows
+        found = {BROKEN_OBSERVATION: find_broken(step.observation), BROKEN_REWARD: non_finite_rows(step.reward)}
+        for problem, broken in found.items():
             if broken is not None:
                 problems = {**self._live_rows(broken, problem), **problems}
         if problems:

@@ -13,7 +13,7 @@ from ..tasks.mujoco_health import no_log_file
 from ..tasks.random_streams import Stream
 from ..tasks.simulation import Simulation
 from ..tasks.trees import shapes
-from .batch import Batch, Observer
+from .batch import Batch, Handling, Observer
 from .device_batch import DeviceBatch
 from .episode import Episode
 from .host_batch import HostBatch
@@ -40,6 +40,13 @@ def batch_seed(plan: EvaluationPlan, shard: Shard) -> int:
     return Stream.GLOBAL_GENERATORS.integer(plan.seeds(shard)[0])
 
 
+def clips_actions(plan: EvaluationPlan, simulation: Simulation, driver: Driver) -> bool:
+    """Say whether a policy's actions are clipped. Bounds that a task states itself hold for every trainer."""
+    if plan.clip is not None:
+        return plan.clip
+    return driver.trainer_clips or not simulation.setup.bounds_from_env
+
+
 def roll_out(
     plan: EvaluationPlan,
     shard: Shard,
@@ -60,8 +67,9 @@ def roll_out(
     in_adversary = f"the adversary {plan.adversary and plan.adversary.label} broke"
     where = f"episodes {numbers[0]} to {numbers[-1]}"
     accounts: Callable[..., Batch] = HostBatch if simulation.device is None else DeviceBatch
+    handling = Handling(clips_actions(plan, simulation, driver), plan.allow_infinite)
     with blaming(f"{in_task} at the start of {where}"):
-        batch = accounts(simulation, seeds, [number % plan.batch for number in numbers], observers)
+        batch = accounts(simulation, seeds, [number % plan.batch for number in numbers], observers, handling)
     for observer in observers:
         observer.started(batch)
     seed_globals(batch_seed(plan, shard))

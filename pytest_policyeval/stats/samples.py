@@ -1,6 +1,8 @@
 """A value for each episode of one or more evaluations, and the independent units that those make."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +29,14 @@ class Sample:
     shared_seeds: bool = True
     # The same shape: the episodes that repeat an earlier one.
     copies: NDArray[np.bool_] | None = None
+
+    @classmethod
+    def by_seed(cls, seeded: Iterable[tuple[int, float]]) -> "Sample":
+        """Arrange (seed, value) pairs of any evaluations, so that the values of one seed are one unit."""
+        columns: dict[int, list[float]] = {}
+        for seed, value in seeded:
+            columns.setdefault(seed, []).append(value)
+        return cls(np.array(list(zip_longest(*columns.values(), fillvalue=np.nan)), np.float64))
 
     @property
     def is_pooled(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..records.errors import PolicyEvalError, blaming, choices
 from .gym_task import GymTask
 from .mujoco_health import no_log_file
+from .mujoco_task import MujocoTask
 from .simulation import Build, Simulation, Task
 
 
@@ -22,7 +23,12 @@ def open_simulation(task: Task, build: Build) -> Simulation:
             raise PolicyEvalError(f"labels must be a dict of name to text, not {task.labels!r}.")
         simulation = task._simulation(build)
     labels = {str(name): str(text) for name, text in task.labels.items()}
-    simulation.setup = replace(simulation.setup, labels=labels, on_gpu=simulation.device not in (None, "cpu"))
+    simulation.setup = replace(
+        simulation.setup,
+        labels=labels,
+        on_gpu=simulation.device not in (None, "cpu"),
+        bounds_from_env=not isinstance(task, MujocoTask),
+    )
     return simulation
 
 

@@ -81,6 +81,13 @@ def non_finite_rows(tree: Tree) -> Mask | None:
     return found
 
 
+def nan_rows(tree: Tree) -> Mask | None:
+    """Return the rows that hold a NaN, or None if no row does."""
+    found = [np.isnan(leaf).reshape(len(leaf), -1).any(axis=1) for leaf in leaves(tree) if leaf.dtype.kind == "f"]
+    rows: Mask = np.logical_or.reduce(found)
+    return rows if rows.any() else None
+
+
 def row_bytes(tree: Tree, row: int) -> bytes:
     return b"".join(
         repr(leaf[row]).encode() if leaf.dtype == object else leaf[row : row + 1].tobytes() for leaf in leaves(tree)

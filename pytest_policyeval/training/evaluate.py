@@ -25,9 +25,11 @@ from ..records.limits import (
     MAX_THREADS,
     action_mode,
     engine_name,
+    seeding,
+    switch,
     whole_number,
 )
-from ..records.plan import ADVERSARY, BASELINE, POLICY, EvaluationPlan, Shard, evaluation_name
+from ..records.plan import ADVERSARY, BASELINE, POLICY, SHARED, EvaluationPlan, Shard, evaluation_name
 from ..records.rows import Row
 from ..records.setup import Setup
 from ..records.survey import Survey
@@ -64,6 +66,9 @@ def evaluate(
     trust: bool = False,
     threads: int | None = None,
     distributed: bool = True,
+    seeds: str = SHARED,
+    clip: bool | None = None,
+    allow_infinite: bool = False,
 ) -> Evaluation:
     """Run a policy through seeded episodes, and judge each with `rules`: functions of an episode.
 
@@ -96,6 +101,9 @@ def evaluate(
             split=split,
             engine=engine_name(engine, "engine"),
             adversary=sources[ADVERSARY].plan if ADVERSARY in sources else None,
+            seeding=seeding(seeds, "seeds"),
+            clip=None if clip is None else switch(clip, "clip"),
+            allow_infinite=switch(allow_infinite, "allow_infinite"),
         )
         count = max(1, available_cores() // ranks.on_this_machine) if threads is None else threads
         settings = LoadSettings(device=device, trust=trust, sampled=actions == "sampled")

@@ -79,9 +79,10 @@ def task_part(job: "Job", caching: Caching, simulation: Simulation, files: Files
     for module in caching.modules:
         hasher.add_file(module)
     settings = (plan.task, plan.split, plan.batch, plan.seed, plan.actions, plan.engine, job.settings.sampled)
+    handling = (plan.seed_offset, plan.clip, plan.allow_infinite)
     # The setup has the hash of the model as it was compiled, with its includes and meshes.
     built = (asdict(simulation.setup), accelerator(simulation.device))
-    return _part(hasher, settings, built, files.name(os.getcwd()), machine(files))
+    return _part(hasher, settings, handling, built, files.name(os.getcwd()), machine(files))
 
 
 def refuse_unkeyable(source: Source) -> None:
