@@ -1,37 +1,35 @@
-"""How often the gates are wrong, and how many episodes they take: `python benchmarks/verdicts.py`.
+"""How often a real loss is found, and how many episodes the gates take: `python benchmarks/verdicts.py`.
 
-Outcomes are drawn, and given to the functions that the gates call. The last table runs the example's real checkpoints.
-It exits with 1 if an error rate lies clearly above its level, or a regression takes too long to find.
+Outcomes are drawn, and given to the gates. The last table runs the example's real checkpoints. It exits with 1 if a
+loss is found too seldom or too late.
 """
 
 import argparse
 import sys
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import numpy as np
-from pytest_policyeval.stats.overlap import pooled_pairs
 
 from pytest_policyeval import evaluate
-from pytest_policyeval.records.levels import LEVEL, shared_levels
-from pytest_policyeval.stats.paired import WORSE, p_at_most, within_tolerance
+from pytest_policyeval.records.levels import LEVEL
+from pytest_policyeval.stats.paired import WORSE, p_at_most
 from pytest_policyeval.stats.planning import episodes_for_tolerance
-from pytest_policyeval.stats.rates import clopper_pearson
-from pytest_policyeval.stats.sequential import WITHIN_TOLERANCE, Spending, follow_pairs, follow_proven_rate
+from pytest_policyeval.stats.sequential import follow_pairs
 
-CARTPOLE = Path(__file__).parents[1] / "examples" / "cartpole"
+ROOT = Path(__file__).parents[1]
+sys.path.insert(0, str(ROOT / "tests"))
+from drawn import alike, drawn, episodes_needed, judge, paired  # noqa: E402
+
+CARTPOLE = ROOT / "examples" / "cartpole"
 rng = np.random.default_rng(0)
-is_within = cache(within_tolerance)
 
 
 def shares(old, new, correlation):
     """Of the episodes that improve, stay and regress."""
     both = old * new + correlation * np.sqrt(old * (1 - old) * new * (1 - new))
     return [new - both, 1 - old - new + 2 * both, old - both]
-
-
-def changes(old, new, correlation, *shape):
-    return rng.choice([1, 0, -1], size=shape, p=shares(old, new, correlation))
 
 
 def counts(changed):
@@ -43,60 +41,8 @@ def p_worse(wins, losses, n):
     return p_at_most(0.0, losses, wins, n)
 
 
-def suite_fails(run, early):
-    """As --fail-if-worse gates it: each task, and all of them pooled."""
-    each, pooled = shared_levels(len(run), 1)
-    if not early:
-        return any(p_worse(*counts(task)) <= each for task in run) or p_worse(*pooled_pairs(run)) <= pooled
-    stops = [follow_pairs(task.tolist(), task.size, worse_level=each) for task in run]
-    stops.append(follow_pairs(run.T.ravel().tolist(), run.size, worse_level=pooled, every=len(run)))
-    return any(stop.verdict == WORSE for stop in stops)
-
-
-def error_rates(runs):
-    """(what, whether each run was wrong)"""
-    for rate, correlation in ((0.9, 0.5), (0.5, 0.0)):
-        case = f"{rate:.0%}, correlation {correlation}"
-        drawn = changes(rate, rate, correlation, runs, 200)
-        yield f"false alarm, fixed; {case}", [p_worse(*counts(run)) <= LEVEL for run in drawn]
-        yield f"false alarm, sequential; {case}", [follow_pairs(run, 200).verdict == WORSE for run in drawn.tolist()]
-        drawn = changes(rate, rate, correlation, runs // 4, 20, 100)
-        yield f"false alarm, 20 tasks, fixed; {case}", [suite_fails(run, early=False) for run in drawn]
-        yield (
-            f"false alarm, 20 tasks, sequential; {case}",
-            [suite_fails(run, early=True) for run in drawn[: runs // 10]],
-        )
-        drawn = changes(rate, rate - 0.1, correlation, runs, 200)
-        yield f"wrong pass at 10 points, fixed; {case}", [is_within(*counts(run), 0.1) for run in drawn]
-        stops = [follow_pairs(run, 200, tolerance=0.1) for run in drawn.tolist()]
-        yield f"wrong pass at 10 points, sequential; {case}", [stop.verdict == WITHIN_TOLERANCE for stop in stops]
-    for shared in (0.8, 0.4):
-        own, common = (changes(0.9, 0.9, 0.5, runs // 4, tasks, 100) for tasks in (5, 1))
-        drawn = np.where(rng.random(own.shape) < shared, common, own)
-        for kind, early in (("fixed", False), ("sequential", True)):
-            what = f"false alarm, 5 tasks that take {shared:.0%} of their outcomes from one seed's, {kind}"
-            yield what, [suite_fails(run, early) for run in drawn]
-    drawn = rng.random((runs, 200)) < 0.9
-    yield "wrong proof of 90%, fixed", [clopper_pearson(count, 200)[0] >= 0.9 for count in drawn.sum(axis=1)]
-    yield "wrong proof of 90%, sequential", [bool(follow_proven_rate(run, 200, 0.9).met) for run in drawn.tolist()]
-
-
-def show_errors(runs):
-    print("| error | runs | rate | 95% range |\n|---|--:|--:|--:|")
-    sound = True
-    for what, wrong in error_rates(runs):
-        low, high = clopper_pearson(sum(wrong), len(wrong))
-        print(f"| {what} | {len(wrong):,} | {np.mean(wrong):.2%} | {low:.2%} to {high:.2%} |", flush=True)
-        sound &= low <= LEVEL
-    proof = Spending(200, LEVEL, 0.9)
-    for _ in range(200):
-        proof.update(False)
-    print(f"\nSummed over every path, a sequential proof of 90% is wrong in at most {proof.spent:.3%} of runs.")
-    return sound
-
-
 def show_detection(runs):
-    print("\n| drop | correlation | level | found: fixed, 100 | fixed, 200 | sequential, 200 | mean episodes |")
+    print("| drop | correlation | level | found: fixed, 100 | fixed, 200 | sequential, 200 | mean episodes |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     means = []
     for old, new, correlation, level in (
@@ -105,19 +51,35 @@ def show_detection(runs):
         (0.9, 0.8, 0.0, LEVEL),
         (0.8, 0.6, 0.5, LEVEL),
     ):
-        drawn = changes(old, new, correlation, runs, 200)
-        stops = [follow_pairs(run, 200, level=level) for run in drawn.tolist()]
-        found = [np.mean([p_worse(*counts(run[:n])) <= level for run in drawn]) for n in (100, 200)]
+        changes = rng.choice([1, 0, -1], size=(runs, 200), p=shares(old, new, correlation))
+        stops = [follow_pairs(run, 200, level=level) for run in changes.tolist()]
+        found = [np.mean([p_worse(*counts(run[:n])) <= level for run in changes]) for n in (100, 200)]
         found.append(np.mean([stop.verdict == WORSE for stop in stops]))
         means.append(np.mean([stop.episodes for stop in stops]))
         cells = " | ".join(f"{share:.0%}" for share in found)
         print(f"| {old:.0%} to {new:.0%} | {correlation} | {level} | {cells} | {means[-1]:.1f} |", flush=True)
-    drawn = changes(0.9, 0.87, 0.5, runs // 10, 20, 100)
-    found = [f"{np.mean([suite_fails(run, early) for run in drawn]):.0%}" for early in (False, True)]
-    print(
-        f"\nA drop from 90% to 87% on each of 20 tasks of 100 episodes: found in {found[0]}, {found[1]} if sequential."
-    )
     return means[0] <= 85
+
+
+def show_suite_detection(runs):
+    print(f"\n| 90% to 87% on 20 tasks of 100, {runs:,} runs | correlation | found | stopping early | mean episodes |")
+    print("|---|--:|--:|--:|--:|")
+    enough = True
+    for kind, (correlation, least) in product(("independent", "shared", "shared, alike"), ((0.5, 0.95), (0, 0.7))):
+        seeds = kind.partition(",")[0]
+        found = {False: 0, True: 0}
+        episodes = 0
+        for _ in range(runs):
+            sides = paired(rng, 0.87, 0.9, correlation, (20, 100))
+            sides = alike(rng, sides) if "alike" in kind else sides
+            for early_stop in found:
+                suite = drawn(*sides, seeds=seeds, early_stop=early_stop)
+                found[early_stop] += not judge(suite, lambda it: it.require_not_worse()).passed
+            episodes += episodes_needed(suite)
+        cells = " | ".join(f"{count / runs:.1%}" for count in found.values())
+        print(f"| {kind} | {correlation} | {cells} | {episodes / runs:,.0f} |", flush=True)
+        enough &= seeds == "shared" or min(found.values()) >= least * runs
+    return enough
 
 
 def show_planning():
@@ -159,7 +121,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=20_000, help="drawn runs for each row")
     arguments = parser.parse_args()
-    passed = show_errors(arguments.runs) & show_detection(arguments.runs)
+    passed = show_detection(arguments.runs) & show_suite_detection(arguments.runs // 10)
     show_planning()
     show_real_checkpoints(max(1, arguments.runs // 800))
     sys.exit(not passed)

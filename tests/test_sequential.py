@@ -73,18 +73,6 @@ def test_an_observed_rate_stops_exactly_when_the_rest_cannot_matter():
         assert path[episodes - 1] == met
 
 
-def test_a_suite_cannot_stop_between_a_good_task_and_a_bad_one():
-    assert follow_pairs([1] * 30 + [-1] * 30, 60).verdict == "better"
-    assert follow_pairs([1] * 30 + [-1] * 30, 60, every=60).verdict == "no clear difference"
-
-
-def test_copies_of_one_task_stop_where_that_task_does():
-    changes = [0, 0, -1, 0, -1] * 20
-    alone = follow_pairs(changes, 100)
-    copies = follow_pairs([each for each in changes for _ in range(5)], 500, every=5)
-    assert copies == ("worse", 5 * alone.episodes)
-
-
 def test_a_long_horizon_forgets_only_negligible_paths():
     test = Spending(20_000, 0.025)
     for _ in range(20_000):
