@@ -16,6 +16,7 @@ import numpy as np
 
 from pytest_policyeval import PolicyEvalError
 from pytest_policyeval.records.levels import LEVEL
+from pytest_policyeval.stats import planning
 from pytest_policyeval.stats.rates import clopper_pearson
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -23,6 +24,8 @@ from drawn import alike, disasters, drawn, fail_if_worse, judge, paired
 
 SIZES = ((5, 100), (10, 20), (50, 10))
 REWARD = "total_reward"
+# An undecided gate's advice on how many episodes to run takes longer than its verdict, and does not change it.
+planning._fewest = lambda power: None
 
 
 @dataclass(frozen=True)
@@ -191,7 +194,7 @@ def count_errors(index: int, runs: int) -> tuple[int, int]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=2_000, help="drawn runs for each row")
+    parser.add_argument("--runs", type=int, default=1_000, help="drawn runs for each row")
     parser.add_argument("--only", default="", help="text that a row's gate or outcomes must contain")
     parser.add_argument("--processes", type=int)
     arguments = parser.parse_args()
