@@ -36,6 +36,9 @@ class Supply:
     def batch(self, plan, number):
         return {role: self.results[plan.name, role].rows[number * BATCH :][:BATCH] for role in plan.checkpoints}
 
+    def confirm(self, plan):
+        pass
+
     def keep(self, plan, episodes):
         self.kept[plan.name] = max(episodes, self.kept.get(plan.name, 0))
 

@@ -60,7 +60,7 @@ def test_the_bet_is_its_definition(rng):
     ],
 )
 def test_five_alike_tasks_on_shared_seeds_do_not_show_what_five_independent_ones_do(gate, early_stop):
-    seeds = np.tile(np.arange(100), (5, 1))
+    seeds = np.tile((np.arange(100) * 37 + 25) % 100, (5, 1))
     sides = seeds < 95, (seeds < 83) | (seeds >= 95)
     assert judge(drawn(*sides, seeds="independent", early_stop=early_stop), gate).passed
     shared = judge(drawn(*sides, early_stop=early_stop), gate)

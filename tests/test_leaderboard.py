@@ -260,9 +260,10 @@ def test_runs_append_their_pooled_success_rate(project, shown):
     assert (second["metric"], second["meta"]["passed"]) == (90 / 120, True)
     assert (second["variant_id"], second["output_dir"]) == ("toys:solves_70", str(project.results))
     assert (second["meta"]["evaluations"], second["meta"]["episodes"]) == (["Slider", "few"], 120)
-    assert second["meta"]["interval"] == pytest.approx([0.6656, 0.8189], abs=1e-4)
+    # Wider than Wilson's 0.666 to 0.819, because the two evaluations have 20 seeds in common.
+    assert second["meta"]["interval"] == pytest.approx([0.6257, 0.8494], abs=1e-4)
     (section,) = shown(None, str(board))
-    assert section[2].startswith("1 0.75 0.665 to 0.819 120 passed")
+    assert section[2].startswith("1 0.75 0.625 to 0.85 120 passed")
     assert section[4] == "Caution: these runs differ in their seed."
 
 

@@ -43,7 +43,7 @@ def gym_task(reading=0.0):
 
 
 def tensor_task(reading=0.0):
-    return TensorTask(lambda width, device: Tensors(width, reading), max_steps=5)
+    return TensorTask(lambda width, seed, device: Tensors(width, reading), max_steps=5)
 
 
 def holds_pose(observation):

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from scipy.stats import binomtest
@@ -101,7 +102,7 @@ def test_every_pooled_range_allows_for_shared_seeds(project, seeds):
         assert result["high"] - result["low"] > 1.5 * (wilson.high - wilson.low)
     else:
         assert (result["low"], result["high"]) == pytest.approx(wilson)
-    command = [sys.executable, "-m", "pytest_policyeval", "report", "--by=checkpoint", "--format=json", project.results]
+    command = [Path(sys.executable).with_name("policyeval"), "report", "--by=checkpoint", "--json", project.results]
     (row,) = json.loads(subprocess.check_output(command))["rows"]
     assert (row["success"]["low"], row["success"]["high"]) == pytest.approx((result["low"], result["high"]))
     assert str(result["low"])[:8] in (project.path / "board.json").read_text()

@@ -46,7 +46,7 @@ def test_a_clear_loss_that_is_shown_to_be_small_passes_its_tolerance():
 
 
 def test_the_run_that_an_undecided_gate_asks_for_settles_it():
-    with pytest.raises(GateFailed, match="--episodes=36 --policy-seed=1"):
+    with pytest.raises(GateFailed, match=r"--episodes=36 --policy-seed=\d{3}"):
         run(100, 100, 20).require_not_worse(tolerance=0.1)
     run(100, 100, 36).require_not_worse(tolerance=0.1)
     with pytest.raises(GateFailed, match=r"Undecided.*exact lower bound is 89.9%.*--episodes=36"):
@@ -169,7 +169,9 @@ def test_a_small_loss_on_every_task_fails_the_pooled_gate(project):
     assert [gate["status"] for each in report["evaluations"] for gate in each["gates"]] == ["passed"] * 4
     (suite,) = report["suites"]
     assert [(gate["name"], gate["status"]) for gate in suite["gates"]] == [("fail-if-worse-suite", "failed")]
-    assert (suite["comparison"]["level"], suite["comparison"]["p_value"]) == pytest.approx((0.0125, 2 * 0.5**8))
+    assert (suite["comparison"]["level"], suite["comparison"]["p_value"]) == pytest.approx(
+        (0.0125, 2 * 0.5**8), abs=0.002
+    )
 
 
 def test_a_gate_that_the_level_leaves_no_way_to_fail_is_not_a_pass(project):

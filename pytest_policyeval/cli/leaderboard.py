@@ -152,12 +152,13 @@ def _digits(values: set[float]) -> int:
 
 def _row(entry: Entry, rank: str, value: str) -> dict[str, str]:
     passed = _meta(entry, "passed")
+    outcome = "passed" if passed is True else "failed" if passed is False else ""
     return {
         "rank": rank,
         "value": value,
         "95% interval": _interval(entry),
         "episodes": _text(_meta(entry, "episodes")),
-        "run": "passed" if passed is True else "failed" if passed is False else "",
+        "run": str(_meta(entry, "verdict") or outcome),
         "time": _text(entry.get("timestamp")),
         "sha256": _text(_meta(entry, "sha256"))[:8],
         # Last, where characters of any width cannot shift a column.

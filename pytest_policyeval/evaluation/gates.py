@@ -1,6 +1,7 @@
 """`evaluation` and `suite`: results, and the gates on them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Self
@@ -32,35 +33,41 @@ class _Gated:
         return f"<{type(self).__name__.lower()} {self.name} of {self._pool.label}>"
 
     @property
+    def _confirmed(self) -> Pool:
+        for plan in self._pool.plans:
+            self._pool.supply.confirm(plan)
+        return self._pool
+
+    @property
     def success(self) -> Rate:
         """How many episodes met every rule."""
-        return self._pool.success
+        return self._confirmed.success
 
     @property
     def safe(self) -> Rate:
         """How many episodes never violated the task's safety margin."""
-        if self._pool.result.safe is None:
+        if (safe := self._confirmed.result.safe) is None:
             raise self._pool.no_margins()
-        return self._pool.result.safe
+        return safe
 
     @property
     def certificate(self) -> Certificate:
         """How well the policy's value at the start foretold success."""
-        return certificate_of(self._pool)
+        return certificate_of(self._confirmed)
 
     @property
     def checks(self) -> Mapping[str, Rate]:
         """Check name -> how often it held, among the episodes in which a rule made it."""
-        return Named("check", self._pool.result.checks, self._pool.label)
+        return Named("check", self._confirmed.result.checks, self._pool.label)
 
     @property
     def metrics(self) -> Mapping[str, Mean]:
-        return metrics_of(self._pool)
+        return metrics_of(self._confirmed)
 
-    @property
+    @cached_property
     def episodes(self) -> Sequence[Row]:
         """A row for each episode, in order."""
-        return self._pool.result.rows
+        return self._confirmed.result.rows
 
     @cached_property
     def baseline(self) -> Self | None:
@@ -69,24 +76,27 @@ class _Gated:
     def compare(self, *, metric: str | None = None) -> Comparison:
         """Success, or a metric, against the baseline's on the same episodes."""
         if metric is None:
-            return compare_on_success(self._pool)
-        return compare_on_metric(self._pool, metric)
+            return compare_on_success(self._confirmed)
+        return compare_on_metric(self._confirmed, metric)
 
     def require_success(self, rate: float, *, proven: bool = False) -> None:
         """Gate: the observed success rate is at least `rate`, or with `proven`, its exact lower bound is."""
         __tracebackhide__ = True
-        rate = fraction(rate, "require_success's argument")
-        self._settle(gate_rate(self._pool, SUCCESS, rate, proven)._replace(rate=rate))
+        with self._gating() as pool:
+            rate = fraction(rate, "require_success's argument")
+            self._settle(gate_rate(pool, SUCCESS, rate, proven)._replace(rate=rate))
 
     def require_safe(self, rate: float, *, proven: bool = False) -> None:
         """Gate: the same for the safe rate."""
         __tracebackhide__ = True
-        self._settle(gate_rate(self._pool, SAFETY, fraction(rate, "require_safe's argument"), proven))
+        with self._gating() as pool:
+            self._settle(gate_rate(pool, SAFETY, fraction(rate, "require_safe's argument"), proven))
 
     def require_precision(self, rate: float, *, proven: bool = False) -> None:
         """Gate: the same for the success rate of the episodes that the policy's value function certified."""
         __tracebackhide__ = True
-        self._settle(gate_precision(self._pool, fraction(rate, "require_precision's argument"), proven))
+        with self._gating() as pool:
+            self._settle(gate_precision(pool, fraction(rate, "require_precision's argument"), proven))
 
     def require_metric(
         self,
@@ -110,8 +120,9 @@ class _Gated:
             bounds: The least and the greatest value that the metric can take. Either may be None.
         """
         __tracebackhide__ = True
-        given = read_bounds(bounds, name)
-        self._settle(gate_metric(self._pool, name, at_least, at_most, proven, allow_missing, given))
+        with self._gating() as pool:
+            given = read_bounds(bounds, name)
+            self._settle(gate_metric(pool, name, at_least, at_most, proven, allow_missing, given))
 
     def require_not_worse(
         self,
@@ -132,16 +143,18 @@ class _Gated:
                 is called approximate.
         """
         __tracebackhide__ = True
-        if tolerance is not None:
-            check_tolerance(tolerance, metric)
-        if metric is None and bounds is not None:
-            raise PolicyEvalError("bounds are the values that a metric can take. Name it with metric=, or drop bounds.")
-        self._require_comparison(WORSE, metric, tolerance, optional, read_bounds(bounds, metric or ""))
+        with self._gating():
+            if tolerance is not None:
+                check_tolerance(tolerance, metric)
+            if metric is None and bounds is not None:
+                raise PolicyEvalError("bounds are the values that a metric can take. Name it with metric=.")
+            self._require_comparison(WORSE, metric, tolerance, optional, read_bounds(bounds, metric or ""))
 
     def require_better(self, *, metric: str | None = None, optional: bool = False) -> None:
         """Gate: the policy is clearly better than the baseline."""
         __tracebackhide__ = True
-        self._require_comparison(BETTER, metric, None, optional, Bounds())
+        with self._gating():
+            self._require_comparison(BETTER, metric, None, optional, Bounds())
 
     def _require_comparison(
         self, asked: str, metric: str | None, tolerance: float | None, optional: bool, bounds: Bounds
@@ -154,6 +167,16 @@ class _Gated:
             self._settle(gate_success(self._pool, asked, tolerance))
         else:
             self._settle(gate_metric_comparison(self._pool, asked, metric, tolerance, bounds))
+
+    @contextmanager
+    def _gating(self) -> Iterator[Pool]:
+        """Note a gate that cannot be judged, in case the test catches the error."""
+        __tracebackhide__ = True
+        try:
+            yield self._confirmed
+        except PolicyEvalError as error:
+            self._verdicts.append(Verdict(FAILED, f"The gate could not be judged: {error}"))
+            raise
 
     def _settle(self, verdict: Verdict) -> None:
         __tracebackhide__ = True

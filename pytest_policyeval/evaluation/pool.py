@@ -18,6 +18,8 @@ from .copies import CopyFinder, refuse_shared_starts
 from .results import Rate, Result, pooled
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
+# A gate that was missed, or could not be judged, in a test that caught the error.
+CAUGHT = "caught"
 
 
 class Verdict(NamedTuple):
@@ -40,6 +42,9 @@ class Supply(Protocol):
 
     def keep(self, plan: EvaluationPlan, episodes: int) -> None:
         """The report must hold at least this many."""
+
+    def confirm(self, plan: EvaluationPlan) -> None:
+        """Raise an error if the task has changed, so that its episodes no longer stand for it."""
 
 
 class Seen(NamedTuple):

@@ -4,19 +4,19 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import pytest
 
 from ..records.errors import PolicyEvalError
 from ..records.messages import Agree, Fail
 from ..records.plan import BASELINE, POLICY, RunPlan, refuse_overlapping_seeds
-from .added_items import AddedItem, asks_for_gates, evaluation_gates, pools, suite_gate, verify_gate
+from .added_items import AddedItem, AskedGates, evaluation_gates, suite_gate, verify_gate
 from .controller import NO_POLICY
 from .fixtures import refuse_overrides
+from .last_failed import failed_last_time
 from .link import Link
 from .marker import RULE_MARKER, Owner, Scope, id_text, owner_of, read_scope
-from .options import Settings, replayed_ids
+from .options import Settings, narrowed_files, replayed_ids
 from .planning import (
     Group,
     Planned,
@@ -48,12 +48,17 @@ class RuleView:
 
 class Collection:
     def __init__(self, config: pytest.Config, settings: Settings, link: Link) -> None:
+        self._config = config
         self._settings = settings
         self._link = link
         self._replayed = replayed_ids(config)
         self._scopes: dict[Owner, Scope] = {}
         # The marked modules and classes that had items before any was deselected.
         self._collected: dict[Scope, None] = {}
+        # Every marked module and class, with or without tests.
+        self.owners: list[Owner] = []
+        # The markers with no test of their own, which only a flag or a setting can gate.
+        self._without_tests: list[Scope] = []
         self.planned: dict[Target, Planned] = {}
         self.reported: list[Planned] = []
         self.suites: dict[Group, str] = {}
@@ -114,6 +119,23 @@ class Collection:
                         "verdict. For several tasks, give the marker a dict of them."
                     )
 
+    def note_markers_without_tests(self) -> None:
+        """Call after `note`."""
+        if not AskedGates.of(self._settings.flags, self._settings.ini).judge_the_policy:
+            return
+        narrowed = narrowed_files(self._config)
+        for owner in self.owners:
+            if owner in self._scopes or (isinstance(owner, pytest.Module) and owner.path.resolve() in narrowed):
+                continue
+            if isinstance(owner, pytest.Class) and owner.obj.__subclasses__():
+                # Its marker is there to be inherited.
+                continue
+            scope = self._scopes[owner] = read_scope(owner, self._settings)
+            overridden = any(owner in other.listchain()[:-1] for other in self.owners)
+            if not overridden or scope.may_have_margins:
+                self._without_tests.append(scope)
+                self._collected[scope] = None
+
     def target_of(self, item: pytest.Item) -> Target | None:
         """The evaluation that a rule's or gate's item belongs to."""
         if isinstance(item, AddedItem):
@@ -153,19 +175,19 @@ class Collection:
         wanted = self._wanted(items)
         levels = run_levels(self._collected, settings)
 
-        def gating(*targets: Target) -> dict[str, Any]:
+        def gating(*targets: Target) -> AskedGates:
             """A flag gates every evaluation that was collected. An ini setting gates those that run anyway."""
-            return settings.ini | settings.flags if all(map(wanted.get, targets)) else settings.flags
+            return AskedGates.of(settings.flags, settings.ini if all(map(wanted.get, targets)) else {})
 
         gates: list[AddedItem] = []
         for target, name in evaluation_names(self._collected).items():
-            whole = asks_for_gates(gating(target)) or "verify" in gating(target) or wanted.get(target, False)
-            group = target.group.targets
+            asked, group = gating(target), target.group.targets
+            whole = asked.judge_the_policy or asked.verify or wanted.get(target, False)
             if whole or target in wanted:
                 roles = (POLICY, BASELINE) if whole else (POLICY,)
-                planned = self.planned[target] = plan_evaluation(target, name, roles, levels, settings, self._agree)
+                planned = self.planned[target] = plan_evaluation(target, name, roles, levels, settings, self.agree)
                 self.reported += [planned] if whole else []
-                gates += evaluation_gates(planned, gating(target), pools(gating(*group), group))
+                gates += evaluation_gates(planned, asked, gating(*group).pool(group))
         members, gated = {}, set(map(self.suite_of, items))
         for suite, name in suite_names(self._collected).items():
             own = tuple(each.plan.name for each in self.reported if each.target.group == suite)
@@ -173,12 +195,12 @@ class Collection:
             if len(own) == len(suite.targets) and (len(own) > 1 or suite in gated):
                 refuse_overlapping_seeds([self.planned[target].plan for target in suite.targets])
                 self.suites[suite], members[name] = name, own
-                gates += [suite_gate(suite)] if pools(gating(*suite.targets), suite.targets) else []
+                gates += [suite_gate(suite)] if gating(*suite.targets).pool(suite.targets) else []
         for gate in gates:
             last = max((i for i, item in enumerate(items) if gate.parent in item.listchain()), default=len(items))
             items.insert(last + 1, gate)
         readers = self._let_gates_lead(items) if settings.get("early_stop") else {}
-        checks = [verify_gate(each.target) for each in self.reported if "verify" in gating(each.target)]
+        checks = [verify_gate(each.target) for each in self.reported if gating(each.target).verify]
         for check in reversed(checks):
             items.insert(next((i for i, item in enumerate(items) if check.parent in item.listchain()), 0), check)
         gates += checks
@@ -200,7 +222,16 @@ class Collection:
                 continue
             for target in targets:
                 wanted[target] = wanted.get(target, False) or not (view and view.replay)
+        for scope in self._collected:
+            if self._runs_without_items(scope):
+                wanted |= {each: True for each in targets_of(scope) if reference(each, POLICY, self._settings)}
         return wanted
+
+    def _runs_without_items(self, scope: Scope) -> bool:
+        if failed_last_time(self._config, scope):
+            return True
+        selecting = any(self._config.getoption(name, None) for name in ("keyword", "markexpr", "lf"))
+        return scope in self._without_tests and not selecting
 
     def _let_gates_lead(self, items: list[pytest.Item]) -> dict[str, frozenset[str]]:
         """Put each marker's rule items last, since they show what the gates needed. Returns each evaluation's gates."""
@@ -220,7 +251,7 @@ class Collection:
         items.sort(key=lambda item: (places[item], view_of(item) is not None))
         return {name: frozenset(tests) for name, tests in readers.items()}
 
-    def _agree(self, key: str, proposal: str) -> str:
+    def agree(self, key: str, proposal: str) -> str:
         answer = self._link.call(Agree(key, proposal))
         if isinstance(answer, Fail):
             raise PolicyEvalError(answer.reason)

@@ -16,7 +16,7 @@ import pytest
 
 from ..records.errors import PolicyEvalError, explain
 from ..records.verdict import VERDICT_FILE
-from .options import asks_for_evaluation, is_dry_run, read_settings, replayed_ids
+from .options import asks_for_evaluation, is_dry_run, read_settings, refuse_unknown_settings, replayed_ids
 from .signals import Terminated, interrupt_on_sigterm
 
 if TYPE_CHECKING:
@@ -203,6 +203,7 @@ class Controller:
         try:
             if refusal is not None:
                 raise PolicyEvalError(refusal)
+            refuse_unknown_settings(self._config)
             read_settings(self._config)
         except PolicyEvalError as error:
             self._fail(str(error))

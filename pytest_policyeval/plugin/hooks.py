@@ -13,7 +13,7 @@ from ..records.errors import explain
 from ..records.verdict import VERDICT_FILE
 from . import arguments, hookspecs
 from .controller import Controller
-from .options import add_options, asks_for_evaluation
+from .options import add_options, asks_for_evaluation, may_add_gates
 
 if TYPE_CHECKING:
     from ..evaluation.gates import Evaluation, Suite
@@ -95,6 +95,23 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", line)
     if _CONTROLLER in config.stash:
         config.pluginmanager.register(config.stash[_CONTROLLER], "policyeval-controller")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection(session: pytest.Session) -> None:
+    """Have --last-failed deselect tests, and not skip their files: a file's marker may have a gate to pass."""
+    plugins = session.config.pluginmanager
+    if may_add_gates(session.config) and (skipper := plugins.get_plugin("lfplugin-collwrapper")):
+        plugins.unregister(skipper)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, pytest.CollectReport, Any]:
+    report = yield
+    is_marked = any(mark.name == "policyeval" for mark in collector.own_markers)
+    if report.passed and is_marked and isinstance(collector, pytest.Module | pytest.Class):
+        _items(collector.config).found(collector)
+    return report
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

@@ -15,7 +15,7 @@ from .added_items import AddedItem, VerifyItem
 from .collection import Collection, RuleView, view_of
 from .controller import GATE, MISSED, REPLAY
 from .link import Link
-from .marker import Scope
+from .marker import Owner, Scope
 from .options import is_dry_run, read_settings
 from .planning import Group, Planned, Target
 from .worker import RunStopped, Worker
@@ -60,10 +60,14 @@ class Items:
         with self._refusing():
             self._collection.parametrize(metafunc)
 
+    def found(self, owner: Owner) -> None:
+        self._collection.owners.append(owner)
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, object, object]:
         with self._refusing():
             self._collection.note(items)
+            self._collection.note_markers_without_tests()
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
@@ -79,9 +83,25 @@ class Items:
             session.items.clear()
         elif self._collection.planned:
             shards = sum(len(each.plan.shards()) for each in self._collection.planned.values())
-            self._worker = Worker(self._config, self._settings, self._link, shards)
+            self._worker = Worker(self._config, self._settings, self._link, shards, self._collection.agree)
 
     # Fixtures
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        # A rule's item runs none of the user's code, unless it has other fixtures.
+        if self._worker is None or fixturedef.argname == "episode":
+            return (yield)
+        if fixturedef.scope != "function":
+            with self._worker.changes.shared_fixture():
+                return (yield)
+        planned = self._collection.planned
+        read = [planned[target] for target in self._collection.read_by(request.node) if target in planned]
+        self._worker.changes.test_starts(request.node, read)
+        return (yield)
 
     def episode(self, request: pytest.FixtureRequest) -> Any:
         view = view_of(request.node)
@@ -254,11 +274,19 @@ class Items:
             verdicts = item.stash.get(_VERDICTS, [])
             rates = [verdict.rate for verdict in verdicts if verdict.rate is not None]
             note = " ".join(verdict.note for verdict in verdicts if verdict.note) if report.passed else ""
-            setattr(report, GATE, [owner[1], name, report.outcome, _gate_message(item, report, error), rates, note])
+            status, message = str(report.outcome), _gate_message(item, report, error)
+            if report.passed and (caught := [each.message for each in verdicts if each.status == "failed"]):
+                status, message = "caught", f"The test caught this, and so passed: {' '.join(caught)}"
+            setattr(report, GATE, [owner[1], name, status, message, rates, note])
         if call.when == "teardown" and _VERDICTS in item.stash:
             # A plugin may run the item again.
             del item.stash[_VERDICTS]
         return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_teardown(self) -> None:
+        if self._worker is not None:
+            self._worker.changes.test_ends()
 
     def _owner_of(self, item: pytest.Item) -> tuple[Scope, str] | None:
         """The marker of a rule's or gate's item, and the name of its evaluation or suite."""

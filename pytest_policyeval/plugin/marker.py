@@ -75,6 +75,10 @@ class Scope:
         tasks = {task.name for task in self.tasks.values() if isinstance(task, _FromFixture)}
         return tasks.union(*(rule.fixtures for rule in self.rules))
 
+    @property
+    def may_have_margins(self) -> bool:
+        return any(not isinstance(task, Task) or task._may_have_margins for task in self.tasks.values())
+
     def id_prefix(self, task: str, split: str | None, opponent: str | None) -> str:
         """What tells an evaluation's items from its siblings'."""
         several = len(self.tasks) > 1 or max(len(self.splits), len(self.keywords.get("splits") or ())) > 1

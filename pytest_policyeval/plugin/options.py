@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -99,6 +100,7 @@ OPTIONS = {
     "cache": Option("--policy-cache", "DIR", _text, None, "keep finished batches here, and reuse them"),
     "ray": Option("--policy-ray", "ADDRESS", _text, None, "simulate on this Ray cluster; local starts one"),
 }
+_GATING = ("require_success", "tolerance", "fail_if_worse", "verify")
 # This flag may be given several times, and its ini setting has a line for each value.
 _REPEATED = "adversary"
 _SWITCHES = {
@@ -133,6 +135,14 @@ def asks_for_evaluation(namespace: object) -> bool:
     )
     switches = (getattr(namespace, f"policyeval_{key}", False) for key in ("fail_if_worse", "verify"))
     return any(value is not None for value in given) or any(switches)
+
+
+def may_add_gates(config: pytest.Config) -> bool:
+    """Say whether flags or ini settings may ask for gates. A setting that cannot be read is refused elsewhere."""
+    try:
+        return asks_for_evaluation(config.option) or any(_ini(config, f"policyeval_{key}") for key in _GATING)
+    except PolicyEvalError:
+        return False
 
 
 @dataclass(frozen=True)
@@ -177,6 +187,18 @@ def read_settings(config: pytest.Config, keys: tuple[str, ...] = tuple(OPTIONS))
     )
 
 
+def refuse_unknown_settings(config: pytest.Config) -> None:
+    """pytest only warns of a misspelled setting, which would drop the gate that it was meant to ask for."""
+    known = [f"policyeval_{key}" for key in (*OPTIONS, *_SWITCHES)]
+    overridden = {text.partition("=")[0] for text in config.getoption("override_ini") or ()}
+    for name in sorted({*config._get_unknown_ini_keys(), *overridden} - set(config._parser._inidict)):
+        plain = name.lower().replace("-", "_")
+        near = get_close_matches(plain, known, 1, 0.85)
+        if near or plain.replace("_", "").startswith("policyeval"):
+            cure = f"Did you mean {near[0]}?" if near else "pytest --help lists the settings."
+            raise PolicyEvalError(f"there is no setting {name}. {cure}")
+
+
 def _ini(config: pytest.Config, name: str) -> str:
     try:
         value = config.getini(name)
@@ -208,3 +230,10 @@ def replayed_ids(config: pytest.Config) -> list[tuple[Path, str]]:
         for file, _, rest in parts
         if re.search(r"[\[-]episode-\d+\]$", rest)
     ]
+
+
+def narrowed_files(config: pytest.Config) -> set[Path]:
+    """Return the files of which only some class or test was asked for."""
+    parts = [str(argument).partition("::") for argument in config.args]
+    paths = [((config.invocation_params.dir / file).resolve(), rest) for file, _, rest in parts]
+    return {path for path, rest in paths if rest} - {path for path, rest in paths if not rest}

@@ -39,5 +39,8 @@ class WorkerSupply:
     def keep(self, plan: EvaluationPlan, episodes: int) -> None:
         self._link.send(Keep(plan.name, episodes))
 
+    def confirm(self, plan: EvaluationPlan) -> None:
+        self._worker.confirm(self._request, self._planned[plan.name])
+
     def _rows(self, plan: EvaluationPlan, episodes: range, role: str) -> list[Row]:
         return self._worker.rows(self._request, self._planned[plan.name], plan.shards(episodes), role)

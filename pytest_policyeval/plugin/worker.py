@@ -20,6 +20,7 @@ from .fixtures import SteadyFixtures
 from .link import Link
 from .options import Settings
 from .planning import Planned
+from .task_changes import TaskChanges
 from .watchdog import Watchdog
 
 if TYPE_CHECKING:
@@ -38,8 +39,11 @@ class RunStopped(PolicyEvalError):
 
 
 class Worker:
-    def __init__(self, config: pytest.Config, settings: Settings, link: Link, shards: int) -> None:
+    def __init__(
+        self, config: pytest.Config, settings: Settings, link: Link, shards: int, agree: Callable[[str, str], str]
+    ) -> None:
         """`shards` are those of the whole run."""
+        self.changes = TaskChanges(agree)
         self._config = config
         self._shards = shards
         self._settings = settings
@@ -59,6 +63,12 @@ class Worker:
             self._pull(request, planned, missing)
         return [row for shard in shards if shard.role == role for row in self._rows[shard]]
 
+    def confirm(self, request: pytest.FixtureRequest, planned: Planned) -> None:
+        """Stop the run if a test has changed what the episodes depend on."""
+        fixtures = self._fixtures.values(request, planned.target.scope)
+        with self._guarded(None):
+            self.changes.confirm(planned, fixtures)
+
     def forget_rows(self) -> None:
         self._rows.clear()
 
@@ -68,7 +78,7 @@ class Worker:
 
     def replay(self, request: pytest.FixtureRequest, planned: Planned, number: int) -> "Episode":
         fixtures = self._fixtures.values(request, planned.target.scope)
-        with self._guarded(f"the batch of episode {number} of {planned.plan.name}"):
+        with self._guarded(f"the batch of episode {number} of {planned.plan.name}"), self.changes.running(planned):
             index, row = divmod(number, planned.plan.batch)
             return self._runner(planned, fixtures).rerun(Shard(planned.plan.name, POLICY, index), lambda _: None)[row]
 
@@ -79,7 +89,7 @@ class Worker:
 
         name, fixtures = planned.plan.name, self._fixtures.values(request, planned.target.scope)
         timed = partial(self._watchdog.watching, f"a batch of {name} for --policy-verify")
-        with self._guarded(None):
+        with self._guarded(None), self.changes.running(planned):
             self._close_runner()
             job = job_for(self._config, self._settings, planned, fixtures, self._shards)
             return verdict_of(verify(job, self._heartbeat(Shard(name, POLICY, -1)), timed))
@@ -99,8 +109,10 @@ class Worker:
             self._link.send(finding)
 
     def simulate(self, request: pytest.FixtureRequest, planned: Planned, shard: Shard) -> None:
+        self.confirm(request, planned)
         runner, numbers = self.runner(request, planned), planned.plan.numbers(shard)
-        with self._guarded(f"the batch of episodes {numbers[0]} to {numbers[-1]} of {planned.plan.name}"):
+        batch = f"the batch of episodes {numbers[0]} to {numbers[-1]} of {planned.plan.name}"
+        with self._guarded(batch), self.changes.running(planned):
             traced = partial(self._send_traces, shard, runner) if self._settings.get("traces") else None
             rows, survey = runner.run(shard, self._heartbeat(shard), traced)
             self._link.send(Deliver(shard, pack_rows(rows), survey))
@@ -121,8 +133,9 @@ class Worker:
 
     def _close_runner(self) -> None:
         if self._open is not None:
-            (_, _, runner), self._open = self._open, None
-            runner.close()
+            (planned, _, runner), self._open = self._open, None
+            with self.changes.running(planned):
+                runner.close()
 
     def _pull(self, request: pytest.FixtureRequest, planned: Planned, shards: tuple[Shard, ...]) -> None:
         # A fixture that skips or breaks must do so before a shard is claimed.
@@ -192,7 +205,8 @@ class Worker:
             if opened is planned and all(values[name] is value for name, value in fixtures.items()):
                 return runner
             self._close_runner()
-        runner = Runner(job_for(self._config, self._settings, planned, fixtures, self._shards))
+        with self.changes.running(planned):
+            runner = Runner(job_for(self._config, self._settings, planned, fixtures, self._shards))
         self._open = (planned, fixtures, runner)
         self._link.send(Describe(planned.plan.name, runner.setup))
         return runner

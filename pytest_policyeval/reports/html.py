@@ -25,7 +25,7 @@ _HELPERS = (
     html_recordings.file_links,
     verdict.failed_gates,
     verdict.gate_tally,
-    verdict.is_gated,
+    verdict.heading,
     verdict.verdict_reason,
     phrases.comparison_caveat,
     phrases.comparison_headline,

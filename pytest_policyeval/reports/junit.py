@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from junit_xml import TestCase, TestSuite
 
-from ..evaluation.pool import FAILED, SKIPPED
+from ..evaluation.pool import FAILED, PASSED, SKIPPED
 from ..evaluation.summary import EvaluationSummary, Gate, Gated, RunSummary, SuiteSummary
 from ..records.plan import POLICY
 from ..records.whole_files import replacing
@@ -30,7 +30,7 @@ def junit_xml(run: RunSummary, results: Path, started_in: Path) -> str:
             cases.append(case := TestCase(gate.name, classname=evaluation.name, stdout=output))
             if gate.status == FAILED:
                 case.add_failure_info(gate.message or FAILED, gate.message)
-            elif gate.status == SKIPPED:
+            elif gate.status != PASSED:
                 case.add_skipped_info(gate.message or SKIPPED)
         suite = TestSuite(evaluation.name, cases, properties=_counts(evaluation)).build_xml_doc()
         # Jenkins's schema has no such attribute.

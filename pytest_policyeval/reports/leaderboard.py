@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from ..records.errors import PolicyEvalError
 from ..records.plan import POLICY
 from ..records.whole_files import replacing
+from .verdict import heading
 
 if TYPE_CHECKING:
     from ..evaluation.summary import EvaluationSummary, RunSummary
@@ -56,6 +57,7 @@ def entry_of(score: Score, run: RunSummary, results: Path) -> Entry:
         "episodes": sum(len(each.policy.rows) for each in evaluations),
         "interval": score.interval,
         "passed": run.passed,
+        "verdict": heading(run).words,
         "tested": {each.plan.name: _tested(each) for each in evaluations},
     }
     return {

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from ..evaluation.pool import FAILED, PASSED
+from ..evaluation.pool import CAUGHT, FAILED, PASSED
 from ..evaluation.results import Result
 from ..evaluation.summary import Contest, EvaluationSummary, Gate, Gated, RunSummary
 from ..records.levels import LEVEL
@@ -22,7 +22,7 @@ from .phrases import (
     safety_phrases,
     shown_metrics,
 )
-from .verdict import failed_gates, gate_reason, verdict_reason
+from .verdict import failed_gates, gate_outcome, gate_reason, heading, verdict_reason
 
 # Eight lists of this many bytes also fit in a GitHub comment, which holds 65,536 characters.
 _LIST_BYTES = 7_500
@@ -57,7 +57,7 @@ def summary_markdown(run: RunSummary) -> str:
     metrics = [row for each in ordered for row in _metrics(each, len(ordered) > 1)]
     means = "Mean" if all(each.stopped_early for each in ordered) else "Mean, and its likely range"
     blocks = [
-        f"## {'✅ policyeval passed' if run.passed else '❌ policyeval failed'}",
+        _title(run),
         verdict_reason(run),
         *_section("Notices", notices),
         *_section("Results", [_row(each) for each in pooled_first], _HEADER),
@@ -129,10 +129,17 @@ def _side(evaluation: Gated, role: str) -> str:
     return f"{_name(evaluation.label(role))} {outcome}"
 
 
+def _title(run: RunSummary) -> str:
+    words, _, emoji = heading(run)
+    if words in (PASSED, FAILED):
+        return f"## {emoji} policyeval {words}"
+    return f"## {emoji} policyeval: {words}"
+
+
 def _gate(where: str, gate: Gate) -> str:
-    sign = {PASSED: "✅", FAILED: "❌"}.get(gate.status, "⏭️")
+    sign = {PASSED: "✅", FAILED: "❌", CAUGHT: "⚠️"}.get(gate.status, "⏭️")
     why = f": {_sentence(gate_reason(gate))}" if gate_reason(gate) else ""
-    return f"- {sign} {where}{_name(gate.name)} **{gate.status}**{why}"
+    return f"- {sign} {where}{_name(gate.name)} **{gate_outcome(gate)}**{why}"
 
 
 def _failures(result: Result) -> Iterator[str]:

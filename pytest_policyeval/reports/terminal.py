@@ -29,7 +29,7 @@ from .phrases import (
     strongest_phrase,
     tested_facts,
 )
-from .verdict import gate_reason
+from .verdict import gate_outcome, gate_reason
 
 _FAILURES_SHOWN = 3
 _GROUPS_SHOWN = 6
@@ -142,7 +142,7 @@ def _gates(evaluation: Gated, width: int) -> Iterator[Line]:
     for gate in evaluation.gates:
         why = f": {gate_reason(gate)}" if gate_reason(gate) else ""
         style = {PASSED: "green", FAILED: "red"}.get(gate.status, "yellow")
-        yield from _wrapped(f"{gate.status.upper()} {gate.name}{why}", width, 2, 4, style)
+        yield from _wrapped(f"{gate_outcome(gate).upper()} {gate.name}{why}", width, 2, 4, style)
 
 
 def _table(evaluation: EvaluationSummary) -> Iterator[Line]:

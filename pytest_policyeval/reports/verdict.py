@@ -1,8 +1,9 @@
 """The verdict of a run in words, which head both report.html and summary.md."""
 
 from collections import Counter
+from typing import NamedTuple
 
-from ..evaluation.pool import FAILED, PASSED, SKIPPED
+from ..evaluation.pool import CAUGHT, FAILED, PASSED, SKIPPED
 from ..evaluation.summary import Gate, Gated, RunSummary
 from ..records.text import counted
 
@@ -15,9 +16,30 @@ def is_gated(run: RunSummary) -> bool:
     return any(gate.status != SKIPPED and gate.is_on_the_policy for each in run.gated for gate in each.gates)
 
 
+class Heading(NamedTuple):
+    words: str
+    # For the page, and for Markdown.
+    sign: str
+    emoji: str
+
+
+def heading(run: RunSummary) -> Heading:
+    """Return what heads a report. Only a run that has a gate, and missed none, gets a tick."""
+    if not run.passed:
+        return Heading("failed", "✕", "❌")
+    if any(gate.status == CAUGHT for each in run.gated for gate in each.gates):
+        return Heading("gate missed", "!", "⚠️")
+    if not is_gated(run):
+        return Heading("no gate", "?", "⚪")
+    return Heading("passed", "✓", "✅")
+
+
 def gate_tally(evaluation: Gated) -> str:
     counts = Counter(gate.status for gate in evaluation.gates)
-    return ", ".join(f"{counts[status]:,} {status}" for status in (FAILED, PASSED, SKIPPED) if counts[status]) or "none"
+    return (
+        ", ".join(f"{counts[status]:,} {status}" for status in (FAILED, CAUGHT, PASSED, SKIPPED) if counts[status])
+        or "none"
+    )
 
 
 def verdict_reason(run: RunSummary) -> str:
@@ -28,6 +50,8 @@ def verdict_reason(run: RunSummary) -> str:
         return f"{counts[FAILED]:,} of {gates} failed{skipped}."
     if not run.passed:
         return "No gate failed, but another test did. See pytest's output."
+    if counts[CAUGHT]:
+        return f"{counts[CAUGHT]:,} of {gates} missed, but caught in a test, so the run did not fail."
     if is_gated(run):
         return f"{counts[PASSED]:,} of {gates} passed{skipped}."
     if counts[PASSED]:
@@ -38,3 +62,7 @@ def verdict_reason(run: RunSummary) -> str:
 def gate_reason(gate: Gate) -> str:
     """For a short report, in which the whole message of a gate that passed would only repeat the numbers."""
     return gate.note if gate.status == PASSED else gate.message
+
+
+def gate_outcome(gate: Gate) -> str:
+    return "missed and caught" if gate.status == CAUGHT else gate.status

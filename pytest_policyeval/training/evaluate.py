@@ -144,6 +144,9 @@ class _Finished(Supply):
     def keep(self, plan: EvaluationPlan, episodes: int) -> None:
         """All of them are kept."""
 
+    def confirm(self, plan: EvaluationPlan) -> None:
+        """They stand for the task as it was in the call."""
+
 
 def _merged(parts: list[_Part]) -> EvaluationSummary:
     plan, setup, _ = parts[0]

@@ -1,0 +1,114 @@
+"""Refuses a test that changes a task, a rule or a policy, and then reads episodes that ran without the change."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import pytest
+
+from ..records.errors import PolicyEvalError
+from ..tasks.simulation import Task
+from .planning import Planned
+from .task_values import read_values
+
+_Values = dict[str, str]
+# pytest gives each test and each worker another temporary folder.
+_TEMPORARY = re.compile(r"[/\\]pytest-of-|[/\\]popen-gw\d")
+
+
+class TaskChanges:
+    """Each process compares the values with those that it saw last.
+
+    Processes may differ in a value for good reason, so they compare only what their tests have changed.
+    """
+
+    def __init__(self, agree: Callable[[str, str], str]) -> None:
+        self._agree = agree
+        # By evaluation.
+        self._last: dict[str, _Values] = {}
+        self._agreed: dict[str, str] = {}
+        self._fixtures: dict[str, dict[str, Any]] = {}
+        # The values before the running test's own fixtures were set up.
+        self._at_start: dict[Planned, _Values] = {}
+        # The names of the values that running the episodes changes, such as counters.
+        self._volatile: set[str] = set()
+
+    def test_starts(self, item: pytest.Item, evaluations: Iterable[Planned]) -> None:
+        """Call before each of a test's own fixtures is set up. Only the first call counts."""
+        if self._at_start:
+            return
+        arguments = getattr(item, "funcargs", {})
+        for planned in evaluations:
+            names = planned.target.scope.fixtures & arguments.keys()
+            self._note_fixtures(planned, {name: arguments[name] for name in names})
+            self._at_start[planned] = self._read(planned)
+
+    def test_ends(self) -> None:
+        self._at_start = {}
+
+    @contextmanager
+    def shared_fixture(self) -> Iterator[None]:
+        """Do not hold the running test responsible for what a module's or a session's fixture changes."""
+        before = {planned: self._read(planned) for planned in self._at_start}
+        yield
+        for planned, values in before.items():
+            after = self._read(planned)
+            self._at_start[planned] |= {key: after[key] for key in self._differing(values, after)}
+
+    def confirm(self, planned: Planned, fixtures: Mapping[str, Any]) -> None:
+        """Raise an error unless the values are those with which the episodes run."""
+        name = planned.plan.name
+        self._note_fixtures(planned, fixtures)
+        now = self._read(planned)
+        last = self._last.setdefault(name, now)
+        if changed := self._differing(last, now):
+            raise _changed(name, changed[0], last[changed[0]], now[changed[0]])
+        at_start = self._at_start.get(planned, now)
+        edits = {key: now[key] for key in self._differing(at_start, now)}
+        if name not in self._agreed:
+            self._agreed[name] = self._agree(f"what tests change in {name}", json.dumps(edits))
+        agreed = json.loads(self._agreed[name])
+        for key in {**agreed, **edits}:
+            then = agreed.get(key, at_start.get(key))
+            if key in now and key not in self._volatile and then != now[key]:
+                raise _changed(name, key, then, now[key])
+
+    @contextmanager
+    def running(self, planned: Planned) -> Iterator[None]:
+        """Take whatever changes meanwhile to be the episodes' own doing."""
+        before = self._read(planned)
+        yield
+        after = self._read(planned)
+        self._volatile.update(self._differing(before, after), before.keys() ^ after.keys())
+
+    def _note_fixtures(self, planned: Planned, fixtures: Mapping[str, Any]) -> None:
+        known = self._fixtures.setdefault(planned.plan.name, {})
+        # Tests in another order may have torn a module's fixtures down and made new ones.
+        if any(known.get(name, value) is not value for name, value in fixtures.items()):
+            self._last.pop(planned.plan.name, None)
+        known.update(fixtures)
+
+    def _differing(self, before: _Values, after: _Values) -> list[str]:
+        return [key for key, text in after.items() if before.get(key, text) != text and key not in self._volatile]
+
+    def _read(self, planned: Planned) -> _Values:
+        scope, name = planned.target.scope, planned.plan.name
+        task = scope.tasks[planned.target.task]
+        roots: dict[str, object] = {name: task} if isinstance(task, Task) else {}
+        for rule in scope.rules:
+            roots[f"the rule {rule.name}"] = getattr(rule.holder, rule.path[-1])
+            if isinstance(rule.holder, type):
+                roots[rule.holder.__qualname__] = rule.holder
+        roots |= {f"the {role}": source.policy for role, source in planned.sources.items()}
+        roots |= {f"the fixture {key}": value for key, value in self._fixtures.get(name, {}).items()}
+        return {key: text for key, text in read_values(roots).items() if not _TEMPORARY.search(text)}
+
+
+def _changed(evaluation: str, key: str, then: str | None, now: str) -> PolicyEvalError:
+    return PolicyEvalError(
+        f"the task, a rule or a policy of {evaluation} changed after its episodes ran: {key} was {then!s:.60}, and is "
+        f"now {now:.60}. An evaluation is simulated once for all of its tests, so a test cannot vary it. Give the "
+        "marker a task for each case, as in task={'calm': Walk(wind=0), 'windy': Walk(wind=5)}."
+    )

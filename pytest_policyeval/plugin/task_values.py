@@ -1,0 +1,119 @@
+"""The plain values that a task, its rules and its policies can read, by name."""
+
+import enum
+import functools
+import hashlib
+import inspect
+import os
+import sys
+import types
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from ..evaluation.cache.files import is_project_file
+from ..evaluation.cache.modules import file_of
+from ..tasks.simulation import Task
+
+# These keep one reading within a few milliseconds.
+_MOST_VALUES = 5_000
+_MOST_ENTRIES = 200
+_MOST_ARRAY_BYTES = 2**22
+_PLAIN = (int, float, complex, str, bytes, type(None), np.generic, enum.Enum, os.PathLike, range)
+
+_Named = Iterator[tuple[str, Any]]
+
+
+def read_values(roots: Mapping[str, object]) -> dict[str, str]:
+    """Return a name and a text for each value in reach of `roots`, the nearest first.
+
+    It follows containers and the project's own objects, classes and functions, and never goes into a library.
+    """
+    values: dict[str, str] = {}
+    # It holds the objects too, so that no id is used again meanwhile.
+    seen: dict[int, object] = {}
+    queue = deque(roots.items())
+    while queue and len(values) < _MOST_VALUES:
+        name, value = queue.popleft()
+        values[name] = _text(value)
+        if not issubclass(type(value), _PLAIN) and id(value) not in seen:
+            seen[id(value)] = value
+            queue.extend(_parts(name, value))
+    return values
+
+
+def _text(value: Any) -> str:
+    kind = type(value)
+    if issubclass(kind, _PLAIN):
+        return repr(value)
+    if kind is np.ndarray and value.dtype != object and value.nbytes <= _MOST_ARRAY_BYTES:
+        return f"the array {hashlib.sha256(value.tobytes()).hexdigest()[:8]}"
+    if kind is types.FunctionType:
+        return f"the function {value.__qualname__} of line {value.__code__.co_firstlineno}"
+    if kind in (list, tuple, dict, set):
+        return f"a {kind.__name__} of {len(value)}"
+    if issubclass(kind, type):
+        return f"the class {value.__qualname__}"
+    return f"a {kind.__qualname__}"
+
+
+def _parts(name: str, value: Any) -> _Named:
+    kind = type(value)
+    if issubclass(kind, dict) and len(value) <= _MOST_ENTRIES:
+        yield from ((f"{name}[{key!r}]", part) for key, part in value.items() if isinstance(key, _PLAIN))
+    elif issubclass(kind, list | tuple) and len(value) <= _MOST_ENTRIES:
+        yield from ((f"{name}[{index}]", part) for index, part in enumerate(value))
+    elif kind is functools.partial:
+        yield from ((f"{name}.{part}", getattr(value, part)) for part in ("func", "args", "keywords"))
+    elif kind in (types.MethodType, staticmethod, classmethod):
+        yield from ((f"{name}.{part}", getattr(value, part, None)) for part in ("__func__", "__self__"))
+    elif kind is property:
+        yield f"{name}.fget", value.fget
+    elif kind is types.FunctionType:
+        yield from _named_by(value)
+    elif issubclass(kind, type):
+        yield from _attributes(value.__qualname__, value, {})
+    elif _is_own(kind) or issubclass(kind, Task | types.SimpleNamespace):
+        yield from _attributes(name, kind, getattr(value, "__dict__", {}))
+
+
+def _attributes(name: str, cls: type, own: Mapping[str, Any]) -> _Named:
+    found = {key: value for base in reversed(cls.__mro__) if _is_own(base) for key, value in vars(base).items()}
+    for key, value in {**found, **own}.items():
+        if not key.startswith("__") or inspect.isfunction(value):
+            yield f"{name}.{key}", value
+
+
+def _named_by(function: types.FunctionType) -> _Named:
+    """Yield the closure's values, the globals and the environment variables that a function's code names."""
+    if not is_project_file(function.__code__.co_filename):
+        return
+    for key, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):
+            yield f"{key} in {function.__qualname__}", cell.cell_contents
+    codes = list(_nested(function.__code__))
+    names = dict.fromkeys(name for code in codes for name in code.co_names)
+    for name in names:
+        if name in function.__globals__:
+            value = function.__globals__[name]
+            yield f"{function.__module__}.{name}", value
+            if file_of(value):
+                yield from ((f"{value.__name__}.{key}", vars(value)[key]) for key in names if key in vars(value))
+    if names.keys() & {"environ", "getenv"}:
+        texts = (constant for code in codes for constant in code.co_consts if isinstance(constant, str))
+        yield from ((f"the variable {text}", os.environ.get(text)) for text in texts if text.isidentifier())
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _nested(constant)
+
+
+def _is_own(cls: type) -> bool:
+    """Say whether a class is the project's, and not a library's."""
+    return file_of(sys.modules.get(cls.__module__)) is not None
