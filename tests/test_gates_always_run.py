@@ -196,7 +196,7 @@ def test_a_change_that_every_test_makes_alike_stands(project, workers):
 
 def headings(project):
     page = (project.results / "report.html").read_text().partition("<h1>")[2].partition("</h1>")[0]
-    return page, (project.results / "summary.md").read_text().splitlines()[0]
+    return page, (project.results / "summary.md").read_text().partition("## ")[2].splitlines()[0]
 
 
 def test_a_gate_that_its_test_catches_is_shown_as_missed(project):

@@ -263,7 +263,7 @@ def test_runs_append_their_pooled_success_rate(project, shown):
     # Wider than Wilson's 0.666 to 0.819, because the two evaluations have 20 seeds in common.
     assert second["meta"]["interval"] == pytest.approx([0.6257, 0.8494], abs=1e-4)
     (section,) = shown(None, str(board))
-    assert section[2].startswith("1 0.75 0.625 to 0.85 120 passed")
+    assert section[2].startswith("1 0.75 0.625 to 0.850 120 passed")
     assert section[4] == "Caution: these runs differ in their seed."
 
 
