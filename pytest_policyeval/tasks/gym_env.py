@@ -12,6 +12,7 @@ from ..metrics.trajectory import Trajectory
 from ..records.errors import PolicyEvalError
 from ..records.rows import CUT_SHORT, TERMINATED, TIME_LIMIT
 from .generators import seed_globals
+from .gym_contract import checked_reset, checked_step
 from .gym_instruments import GymInstruments
 from .gym_task import GymTask
 from .margins import NOT_FINITE
@@ -85,9 +86,7 @@ class GymEpisode:
         self._own_reset = vars(core).get("reset")
         self._real_reset = core.reset
         core.reset = self._first_reset
-        started = env.reset(seed=seed)
-        if not (isinstance(started, tuple) and len(started) == 2 and isinstance(started[1], Mapping)):
-            raise PolicyEvalError("the environment's reset() must return (observation, info), as Gymnasium's do.")
+        started = checked_reset(env, seed)
         self._started = vars(self).get("_started", started)
         self.observation: Tree = started[0]
         # An environment that resets itself as it ends would hide its last state from the rules.
@@ -117,7 +116,7 @@ class GymEpisode:
 
     def step(self, action: Tree) -> tuple[Any, tuple[str, ...]]:
         """The reward, and the conditions that ended the episode, if any."""
-        self.observation, reward, terminated, truncated, info = self._env.step(action)
+        self.observation, reward, terminated, truncated, info = checked_step(self._env, action)
         if self._tried_to_reset:
             info = info.get("final_info", info)
         self._info = info

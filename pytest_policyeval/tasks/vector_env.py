@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..records.errors import PolicyEvalError
+from .gym_contract import checked_reset, checked_step, checked_step_tensor, is_reset_result
 from .trees import Tree, leaves, map_leaves
 
 _FINAL_OBSERVATION = ("final_obs", "final_observation")
@@ -44,18 +45,12 @@ class VectorEnv:
         _refuse_learning_statistics(env)
         mode = getattr(env, "metadata", {}).get("autoreset_mode")
         self._mode = str(getattr(mode, "value", mode))
-        first = env.reset() if self.has_margins else env.reset(seed=seed)
-        paired = isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], Mapping)
-        if not (paired or self.has_margins):
-            raise PolicyEvalError("the environment's reset() must return (observation, info), as Gymnasium's do.")
-        self.observation: Tree = self._copied(first[0] if paired else first)
+        first = env.reset() if self.has_margins else checked_reset(env, seed)
+        self.observation: Tree = self._copied(first[0] if is_reset_result(first) else first)
         self._info: dict[str, Any] = {}
 
     def step(self, action: Tree) -> VectorStep:
-        answer = self.env.step_tensor(action) if self.has_margins else self.env.step(action)
-        if not (isinstance(answer, tuple) and len(answer) == 5):
-            wanted = "g, dones, timeouts, l" if self.has_margins else "reward, terminated, truncated, info"
-            raise PolicyEvalError(f"the environment's step must return five values: (observation, {wanted}).")
+        answer = checked_step_tensor(self.env, action) if self.has_margins else checked_step(self.env, action)
         observation, reward = self._copied(answer[0]), self._column(answer[1], "reward")
         first, truncated = (self._column(flags, "ending flags") != 0 for flags in answer[2:4])
         done = first | truncated
