@@ -14,8 +14,9 @@ import numpy as np
 import pytest
 import scipy.stats
 from harness import Outcome, Project
-from toys import RULE
+from toys import RULE, Slider
 
+from pytest_policyeval import evaluate
 from pytest_policyeval.cli.main import main
 from pytest_policyeval.stats.pass_at_k import pass_at_k
 
@@ -424,3 +425,30 @@ def test_two_objects_of_one_class_in_one_run_stay_apart(report):
     done = report("run")
     assert done.code == 0
     assert done.says("Gain 4 4 100.0 [51.0, 100.0]", "Gain (baseline) 4 0 0.0 [0.0, 49.0]")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["two\nlines", "two lines"],
+        ["a\r\nb", "a\rb", "a\nb", "\n" * 30],
+        ['"', 'a;"\nb', "a\t|,b"],
+        ["'quoted", "quoted", "''quoted", "=1+1"],
+        ["a\0b", "\x1a", "\u2028", "\udc80", " "],
+        ["long" * 40_000],
+    ],
+    ids=["line break", "line endings", "quotes", "apostrophes", "control characters", "long"],
+)
+def test_a_runs_own_file_is_read_whatever_its_checks_and_metrics_are_called(names, report, table):
+    def rule(episode):
+        for index, name in enumerate(names):
+            episode.check(name, episode.number > index)
+            episode.metric(name, index)
+
+    task = Slider()
+    task.name = names[0][:40]
+    evaluate("noop", task, rules=rule, episodes=8, out="run", record=0)
+    (row,) = table("run", "--metrics")["rows"]
+    assert (row["success"]["count"], row["success"]["n"]) == (8 - len(names), 8)
+    assert [row["metrics"][name]["mean"] for name in names] == list(range(len(names)))
+    assert report("run", "--metrics", "--by=task").code == 0

@@ -55,14 +55,14 @@ def read_episodes(folder: Path) -> list[SavedEpisode]:
 
 def _columns(sheet: Sheet, prefix: str, stated: Sequence[str]) -> dict[str, str]:
     """Columns by the name that report.json has for them. A user may have added others."""
-    names = Names(stated)
+    names = Names(stated, escaped=False)
     return {name: column for cell, column in sheet.columns(prefix).items() if (name := names.find(cell)) is not None}
 
 
 def _lines_by_side(sheet: Sheet, sides: Sequence[Side]) -> dict[Side, list[Line]]:
     by_name = {(side.evaluation, side.role): side for side in sides}
     evaluations = list(dict.fromkeys(side.evaluation for side in sides))
-    names = Names(evaluations)
+    names = Names(evaluations, escaped=True)
     lines: dict[Side, list[Line]] = {side: [] for side in sides}
     for line in sheet.lines:
         cell, role = sheet.text(line, "evaluation"), sheet.word(line, "role")

@@ -17,7 +17,7 @@ RESTORE = "Restore the file as policyeval wrote it, or run the evaluation again.
 
 _NEEDED = ("evaluation", "role", "episode", "seed", "success", "steps", "total_reward", "problem", "start", "digest")
 _DELIMITERS = ",;\t|"
-_HEADER_WITHIN_LINES = 20
+_HEADER_WITHIN_ROWS = 20
 # A spreadsheet writes booleans in its own language.
 _TRUE = ("true", "1", "yes", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar", "sant", "prawda", "истина")
 _FALSE = ("false", "0", "no", "falsch", "faux", "falso", "onwaar", "falskt", "fałsz", "ложь")
@@ -33,13 +33,15 @@ _NUMBERS = {
 class Names:
     """Finds the name that a cell stands for, whether the apostrophe before it was kept or dropped."""
 
-    def __init__(self, names: Iterable[str]) -> None:
+    def __init__(self, names: Iterable[str], *, escaped: bool) -> None:
+        """`escaped` says whether policyeval writes an apostrophe before such a name where it looks like a formula."""
         # A later entry wins, so the most literal spelling comes last.
         written = {name: name.encode(errors="backslashreplace").decode() for name in names}
         self._loose = {_loosely(text): name for name, text in written.items()}
         self._exact = {text: name for name, text in written.items()}
-        self._exact |= {"'" + text: name for name, text in written.items()}
-        self._exact |= {text: name for name, text in written.items() if text[:1] != "'"}
+        if escaped:
+            self._exact |= {"'" + text: name for name, text in written.items()}
+            self._exact |= {text: name for name, text in written.items() if text[:1] != "'"}
 
     def find(self, cell: str) -> str | None:
         return self._exact[cell] if cell in self._exact else self._loose.get(_loosely(cell))
@@ -59,6 +61,8 @@ class Sheet:
     def __init__(self, path: Path) -> None:
         self.path = path
         text = self._decode(path.read_bytes())
+        # The csv module refuses a cell of over 131,072 characters, which a name may have.
+        csv.field_size_limit(max(csv.field_size_limit(), len(text)))
         delimiter, header = self._find_header(text)
         self._width = len(header.cells)
         self._columns: dict[str, int] = {}
@@ -136,14 +140,14 @@ class Sheet:
     def _find_header(self, text: str) -> tuple[str, Line]:
         """A title, or Excel's `sep=;`, may stand above it."""
         fewest = list(_NEEDED)
-        for number, row in enumerate(islice(io.StringIO(text, newline=""), _HEADER_WITHIN_LINES), 1):
-            for delimiter in _DELIMITERS:
-                for line in self._split(row, delimiter):
-                    names = set(map(_column_name, line.cells))
-                    missing = [name for name in _NEEDED if name not in names]
-                    if not missing:
-                        return delimiter, Line(number, line.cells)
-                    fewest = min(fewest, missing, key=len)
+        for delimiter in _DELIMITERS:
+            # A quoted name may hold line breaks, so the header is a record and not a line of text.
+            for line in islice(self._split(text, delimiter), _HEADER_WITHIN_ROWS):
+                names = set(map(_column_name, line.cells))
+                missing = [name for name in _NEEDED if name not in names]
+                if not missing:
+                    return delimiter, line
+                fewest = min(fewest, missing, key=len)
         if not text.strip():
             raise PolicyEvalError(f"{self.path} is empty. {RESTORE}")
         if len(fewest) < len(_NEEDED):
