@@ -290,3 +290,19 @@ def test_a_policy_that_always_or_never_succeeds_gets_a_verdict_and_not_an_error(
     perfect.require_not_worse(metric="safe_failure")
     with pytest.raises(GateFailed, match=r"No episode of .* has execution_time_s"):
         hopeless.require_not_worse(metric="execution_time_s")
+
+
+def test_the_contact_force_is_one_points_and_not_the_sum_over_a_foot():
+    class Stands(MujocoTask):
+        model = mujoco.MjSpec.from_string(
+            """<mujoco><option gravity="0 0 -10"/><worldbody><geom type="plane" size="1 1 1"/>
+            <body name="foot" pos="0 0 0.0499"><freejoint/><geom type="box" size="0.1 0.1 0.05" mass="80"/></body>
+            </worldbody></mujoco>"""
+        )
+        robot, time_limit = "foot", 0.5
+
+        def observe(self, sim):
+            return sim.qpos
+
+    (row,) = evaluate("noop", Stands(), episodes=1).episodes
+    assert row.metrics["max_contact_force_n"] == pytest.approx(80 * 10 / 4, rel=0.05)
