@@ -1,9 +1,10 @@
 """`episode`: what a success rule judges."""
 
+import copy
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from types import TracebackType
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..records.errors import NO_VALUE, PolicyEvalError, choices
 from ..records.limits import MAX_CHECKS
 from ..records.metric_kinds import BUILT_IN_METRICS, HIGHER, LOWER
 from ..records.rows import BUILT_IN_ENDINGS, TIME_LIMIT
+from ..tasks.copies import deep_copy
 from ..tasks.margins import MARGINS
 from ..tasks.simulation import Evidence
 from ..tasks.trees import Array
@@ -98,7 +100,7 @@ class Episode:
         self.ending = outcome.held[0]
         evidence = _with_margins(outcome.evidence) if outcome.has_margins else outcome.evidence
         #: Signal name -> its value after each step.
-        self.trace: Mapping[str, Array] = _Lookup("signal", evidence.signals, lambda name: evidence.trace(name).copy())
+        self.trace: Mapping[str, Array] = _Lookup("signal", evidence.signals, partial(_trace, evidence))
         #: Signal name -> its value after the last step.
         self.final: Mapping[str, Any] = _Lookup("signal", evidence.at_end, partial(_last, evidence))
 
@@ -161,7 +163,15 @@ class Episode:
         info = self._outcome.evidence.info
         if info is None:
             raise PolicyEvalError("only a Gymnasium environment has info. Read episode.final or episode.mj_data.")
-        return _Lookup("info key", info.keys, info.__getitem__)
+        return _Lookup("info key", info.keys, cache(lambda key: deep_copy(info[key])))
+
+    def _for_one_rule(self) -> "Episode":
+        """Return an episode that a rule may change freely. Only the metrics that it records reach this one."""
+        own = copy.copy(self)
+        own._checks = []
+        vars(own).pop("info", None)
+        vars(own).pop("mj_data", None)
+        return own
 
     @cached_property
     def _measured(self) -> dict[str, float]:
@@ -267,11 +277,18 @@ def _with_margins(evidence: Evidence) -> Evidence:
     )
 
 
+def _trace(evidence: Evidence, name: str) -> Array:
+    values = evidence.trace(name)
+    if values.dtype == object:
+        return copy.deepcopy(values)
+    return values.copy()
+
+
 def _last(evidence: Evidence, name: str) -> Any:
     """A signal that the last step lacks is NaN in its trace, which an assert would take for true."""
     if name not in evidence.at_end():
         raise KeyError(name)
-    return evidence.trace(name)[-1].copy()
+    return copy.deepcopy(np.asarray(evidence.trace(name))[-1])
 
 
 def _array(value: Any) -> Array:

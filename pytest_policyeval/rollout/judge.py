@@ -54,8 +54,10 @@ def judge(episode: Episode, rules: Sequence[Rule]) -> Row:
     missed: dict[str, None] = {}
     missed_rules: dict[str, None] = {}
     notes: dict[str, str] = {}
+    # Measured first, so that the rules' copies of the episode need not each measure it again.
+    measured = {} if outcome.problem else episode._measured
     for rule in () if outcome.problem else rules:
-        for check in _apply(rule, episode):
+        for check in _apply(rule, episode._for_one_rule()):
             checks[check.name] = check.held and checks.get(check.name, True)
             if check.required and not check.held:
                 missed[check.name] = missed_rules[rule.name] = None
@@ -65,7 +67,7 @@ def judge(episode: Episode, rules: Sequence[Rule]) -> Row:
     if outcome.problem:
         metrics = after_problem(trajectory, bool(rules)) | ({"safe": 0.0} if outcome.has_margins else {})
     else:
-        metrics = episode._measured | after_verdict(trajectory, episode._measured, success, outcome.duration)
+        metrics = measured | after_verdict(trajectory, measured, success, outcome.duration)
     if outcome.has_margins and outcome.value is not None and math.isfinite(outcome.value):
         metrics["start_value"] = outcome.value
     return Row(
@@ -92,7 +94,7 @@ def judge(episode: Episode, rules: Sequence[Rule]) -> Row:
 
 
 def _apply(rule: Rule, episode: Episode) -> list[Check]:
-    checks = episode._checks = []
+    checks = episode._checks
     try:
         refuse_returned(rule.function(episode))
     except AssertionError as error:
@@ -101,5 +103,4 @@ def _apply(rule: Rule, episode: Episode) -> list[Check]:
         raise
     except BaseException as error:
         raise explain(error, f"the rule {rule.name} broke on episode {episode.number}") from error
-    episode._checks = []
     return checks or [Check(rule.name, True, True, None, None)]

@@ -13,7 +13,7 @@ from .engine import NUMPY
 from .mujoco_health import warning_text
 from .mujoco_rows import (
     compute_energy,
-    computed_row,
+    ended_row,
     is_fixed,
     needs_no_solver,
     refuse_placing_by_model,
@@ -140,7 +140,7 @@ class CpuEngine:
         self._ended[row] = (self.state[row].copy(), parameters)
 
     def ended_data(self, row: int) -> Any:
-        return computed_row(self._model, *self._ended[row])[1]
+        return ended_row(self._model, *self._ended[row])
 
     def row_bytes(self, row: int) -> bytes:
         return state_bytes(self._model, self.state, self._parameter_values(), row)

@@ -11,6 +11,7 @@ import numpy as np
 from ..metrics.trajectory import Trajectory
 from ..records.errors import PolicyEvalError
 from ..records.rows import CUT_SHORT, TERMINATED, TIME_LIMIT
+from .copies import copy_data
 from .generators import seed_globals
 from .gym_contract import checked_reset, checked_step
 from .gym_instruments import GymInstruments
@@ -170,9 +171,7 @@ class GymEpisode:
 
     def end(self) -> None:
         # Environments may share one dict, or arrays in it, and the others are still running.
-        self._info = {
-            key: value.copy() if isinstance(value, np.ndarray) else value for key, value in self._info.items()
-        }
+        self._info = copy_data(dict(self._info))
         self._ended = True
         del self._core.reset
         if self._own_reset is not None:
@@ -206,8 +205,9 @@ class GymEpisode:
     def _ended_data(self) -> Any:
         import mujoco
 
-        data = copy.copy(self.data)
+        # A deep copy has a model of its own, which a rule can reach as data.model.
+        data = copy.deepcopy(self.data)
         # After a step, positions and sensors describe the substep before.
         for compute in (mujoco.mj_forward, mujoco.mj_rnePostConstraint, mujoco.mj_subtreeVel):
-            compute(self.data.model, data)
+            compute(data.model, data)
         return data

@@ -65,6 +65,12 @@ def computed_row(model: Any, state: Array, parameters: Mapping[str, Array]) -> t
     return own, data
 
 
+def ended_row(model: Any, state: Array, parameters: Mapping[str, Array]) -> Any:
+    """Return one row's `MjData` for a rule. It has a model of its own, which the rule can reach as `data.model`."""
+    # With parameters, computed_row copies the model itself.
+    return computed_row(model if parameters else copy.copy(model), state, parameters)[1]
+
+
 def state_bytes(model: Any, state: Array, parameters: Mapping[str, Array], row: int) -> bytes:
     """The row's state, and the model fields in which it differs from the task's model."""
     own = [

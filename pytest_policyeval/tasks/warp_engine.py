@@ -17,7 +17,7 @@ from . import warp_fields as fields
 from .device_arrays import DeviceArrays
 from .engine import Arrays, not_writable
 from .mujoco_health import complaint
-from .mujoco_rows import computed_row, control_range, is_fixed, shared_value, state_bytes, varied_entries
+from .mujoco_rows import computed_row, control_range, ended_row, is_fixed, shared_value, state_bytes, varied_entries
 from .trees import Array
 from .warp_limits import USE_THE_CPU, put_model, refuse_lost_writes, refuse_overflow
 from .warp_runtime import Graphs, building_on
@@ -170,7 +170,8 @@ class WarpEngine:
         return computed_row(self._model, state[0], {name: values[0] for name, values in parameters.items()})
 
     def ended_data(self, row: int) -> Any:
-        return self.scene(row)[1]
+        state, parameters = self._on_host(slice(row, row + 1))
+        return ended_row(self._model, state[0], {name: values[0] for name, values in parameters.items()})
 
     def varied_parameters(self) -> dict[str, Array]:
         return varied_entries(self._model, self._on_host(slice(None))[1])
