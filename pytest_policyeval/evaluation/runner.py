@@ -49,6 +49,8 @@ class Job:
     threads: int
     load: Load | None = None
     cache: Caching | None = None
+    # The user's own object, where `task` is a renamed copy of it.
+    original_task: Task | None = None
 
 
 class Runner:
@@ -59,9 +61,9 @@ class Runner:
         self.job = job
         self._cache = cache = None if job.cache is None else ShardCache(job, job.cache)
         with cache.building() if cache else nullcontext():
-            self._simulation = open_simulation(
-                job.task, Build(job.plan.batch, job.threads, job.plan.split, job.plan.engine, job.settings.device)
-            )
+            plan = job.plan
+            build = Build(plan.batch, job.threads, plan.split, plan.engine, job.settings.device, job.original_task)
+            self._simulation = open_simulation(job.task, build)
         self._drivers: dict[str, Driver] = {}
         self._names: set[str] = set()
         setups = {}

@@ -197,7 +197,8 @@ class Items:
         if outcome.problem:
             raise AssertionError(f"episode {episode.number} had a simulation problem: {outcome.problem}")
         rule = next(rule for rule in view.target.scope.rules if rule.name == view.rule)
-        refuse_returned(rule.function()(episode=episode, **{name: item.funcargs[name] for name in rule.fixtures}))
+        with outcome.evidence.running():
+            refuse_returned(rule.function()(episode=episode, **{name: item.funcargs[name] for name in rule.fixtures}))
         if missed := [check for check in episode._checks if check.where]:
             names = ", ".join(f"{check.name!r}" + (f" ({check.note})" if check.note else "") for check in missed)
             # The traceback ends in the rule, at the check, so that --pdb stops among the rule's variables.

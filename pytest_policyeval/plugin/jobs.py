@@ -29,7 +29,7 @@ def job_for(config: pytest.Config, settings: Settings, planned: Planned, fixture
         with blaming(f"the fixture {task.name} gave no task"):
             task = as_task(fixtures[task.name])
     # Loaders and per-episode policies see the name that the marker gave.
-    task = copy.copy(task)
+    original, task = task, copy.copy(task)
     task.name = planned.target.task
     worker = getattr(config, "workerinput", {})
     take_own_gpu(worker.get("workerid"), settings.get("device"))
@@ -51,6 +51,7 @@ def job_for(config: pytest.Config, settings: Settings, planned: Planned, fixture
         threads=settings.get("threads") or max(1, available_cores() // min(worker.get("workercount", 1), shards)),
         load=scope.keywords.get("load"),
         cache=None if folder is None else _caching(config, folder, scope, fixtures),
+        original_task=original,
     )
 
 

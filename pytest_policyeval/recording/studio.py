@@ -61,10 +61,10 @@ class ActedScene(NamedTuple):
 
     def pictures(self) -> Iterator[Array]:
         from ..tasks.generators import seed_globals
-        from ..tasks.gym_env import GymEpisode, make_env
+        from ..tasks.gym_env import GymEpisode, env_arguments, make_env
 
         seed_globals(self.seed)
-        with closing(make_env(self.task, self.split)) as env:
+        with closing(make_env(env_arguments(self.task, self.split))) as env:
             if "rgb_array" not in env.metadata.get("render_modes", ()):
                 raise PolicyEvalError("the environment has neither a MuJoCo model nor the render mode rgb_array.")
             env.unwrapped.render_mode = "rgb_array"

@@ -96,7 +96,8 @@ def judge(episode: Episode, rules: Sequence[Rule]) -> Row:
 def _apply(rule: Rule, episode: Episode) -> list[Check]:
     checks = episode._checks
     try:
-        refuse_returned(rule.function(episode))
+        with episode._outcome.evidence.running():
+            refuse_returned(rule.function(episode))
     except AssertionError as error:
         checks.append(Check(rule.name, False, True, str(error).partition("\n")[0][:200] or None, None))
     except KeyboardInterrupt:

@@ -60,12 +60,12 @@ def roll_out(
     in_adversary = f"the adversary {plan.adversary and plan.adversary.label} broke"
     where = f"episodes {numbers[0]} to {numbers[-1]}"
     accounts: Callable[..., Batch] = HostBatch if simulation.device is None else DeviceBatch
-    with blaming(f"{in_task} at the start of {where}"):
+    with blaming(f"{in_task} at the start of {where}"), simulation.running():
         batch = accounts(simulation, seeds, [number % plan.batch for number in numbers], observers)
     for observer in observers:
         observer.started(batch)
     seed_globals(batch_seed(plan, shard))
-    with driver.running(), nullcontext() if adversary is None else adversary.running():
+    with simulation.running(), driver.running(), nullcontext() if adversary is None else adversary.running():
         with blaming(f"{in_policy} at the start of {where}"):
             driver.reset(seeds)
             values = driver.value(batch.observation, batch.live) if batch.running else None

@@ -73,10 +73,6 @@ class Copier:
                 self._share_what_cannot_be_copied(value, seen)
         return self._copy()
 
-    def is_shared(self, value: object) -> bool:
-        """Return whether the copies hold `value` itself."""
-        return id(value) in self._fixed and self._fixed[id(value)] is value
-
     def _data_children(self, value: Any) -> list[Any]:
         # A bare object() is a sentinel, which is compared by identity.
         if isinstance(value, ModuleType) or type(value) is object or self._share(value):

@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -12,6 +13,7 @@ from ..metrics.trajectory import Trajectory
 from ..records.errors import PolicyEvalError
 from ..records.rows import CUT_SHORT, TERMINATED, TIME_LIMIT
 from .copies import copy_data
+from .env_arguments import EnvArguments
 from .generators import seed_globals
 from .gym_contract import checked_reset, checked_step
 from .gym_instruments import GymInstruments
@@ -26,14 +28,25 @@ _NUMBER = (int, float, np.number, np.bool_)
 _PLAIN = frozenset((bool, int, float, np.bool_, np.int64, np.float32, np.float64))
 
 
-def make_env(task: GymTask, split: str | None) -> Any:
+def env_arguments(task: GymTask, split: str | None) -> EnvArguments:
+    """Return what makes the task's environments in that split."""
     keywords = {**task._env_kwargs, **({} if split is None else task._splits[split])}
-    if isinstance(task._env, str):
-        if task._max_steps is not None:
-            keywords["max_episode_steps"] = task._max_steps
-        env = gymnasium.make(task._env, **{"disable_env_checker": True, **keywords})
-    else:
-        env = task._env(**keywords)
+    callbacks = {
+        "signals": task._signals,
+        "margins": task._margins,
+        "endings": task._endings,
+        "tracked": task._tracked,
+        **task._flags,
+    }
+    if not isinstance(task._env, str):
+        return EnvArguments(task._env, keywords, callbacks)
+    if task._max_steps is not None:
+        keywords["max_episode_steps"] = task._max_steps
+    return EnvArguments(partial(gymnasium.make, task._env, disable_env_checker=True), keywords, callbacks)
+
+
+def make_env(arguments: EnvArguments) -> Any:
+    env = arguments.make()
     if not isinstance(env, gymnasium.Env):
         raise PolicyEvalError(
             f"GymTask's function returned a {type(env).__name__}. It must return a single gymnasium.Env, "

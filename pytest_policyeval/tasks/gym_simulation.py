@@ -5,6 +5,7 @@ import inspect
 import numbers
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from ..records.setup import TaskSetup
 from ..records.survey import Quantity
 from .actions import disturbance_space
 from .generators import seed_globals
-from .gym_env import GymEpisode, make_env, mujoco_data, own_time_limit, wrappers
+from .gym_env import GymEpisode, env_arguments, make_env, mujoco_data, own_time_limit, wrappers
 from .gym_spaces import action_space
 from .gym_task import GymTask
 from .mujoco_health import model_sha256
@@ -53,7 +54,7 @@ class GymSimulation:
         self._width = width
         self._envs: list[Any] = []
         self._episodes: dict[int, GymEpisode] = {}
-        env = make_env(task, split)
+        env = make_env(env_arguments(task, split))
         try:
             core = env.unwrapped
             self.actions = action_space(env.action_space)
@@ -100,10 +101,12 @@ class GymSimulation:
         # An episode that was broken off still stands in for its environment's reset.
         if not (self._reusable and all(episode._ended for episode in self._episodes.values())):
             self.close()
+        self._arguments = env_arguments(self._task, self._split)
+        self._writes_checked = False
         rows = live.nonzero()[0].tolist()
         for row in rows[len(self._envs) :]:
             seed_globals(seeds[row])
-            self._envs.append(make_env(self._task, self._split))
+            self._envs.append(make_env(self._arguments))
         if len({id(env.unwrapped) for env in self._envs}) < len(self._envs):
             raise PolicyEvalError("GymTask's function returned the same environment twice. It must make a new one.")
         self._steps = 0
@@ -149,6 +152,9 @@ class GymSimulation:
     def state(self, row: int) -> bytes:
         return self._episodes[row].state()
 
+    def running(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def starting_conditions(self) -> Mapping[Quantity, Array]:
         scenes = {row: scene for row in self._episodes if (scene := self.scene(row))}
         if not scenes:
@@ -174,6 +180,9 @@ class GymSimulation:
         self._episodes[row].end()
 
     def evidence(self, row: int) -> Evidence:
+        if not self._writes_checked:
+            self._arguments.refuse_lost_writes()
+            self._writes_checked = True
         return self._episodes[row].evidence()
 
     def close(self) -> None:

@@ -1,14 +1,12 @@
 """Runs a MujocoTask's methods on an engine, and checks what they return."""
 
-import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-import mujoco
 import numpy as np
 
 from ..records.errors import PolicyEvalError, choices
@@ -25,6 +23,7 @@ from .mujoco_task import MujocoTask, overrides
 from .poses import named_state, tracked_point
 from .sim import Sim, Stage
 from .simulation import Build, Evidence, Parts, check_ending_name, named_values
+from .task_copies import TaskCopies, attributes
 from .trace_budget import TraceBudget
 from .trees import Array, Tree, map_leaves
 
@@ -37,7 +36,7 @@ class MujocoSimulation(ABC, Generic[E]):
     device: str | None = None
 
     def __init__(self, task: MujocoTask, build: Build, arrays: Arrays, engine_name: str) -> None:
-        self._pristine = task
+        self._copies = TaskCopies(task, build.original_task)
         self._width = build.width
         self._arrays = arrays
         plain = compile_model(task)
@@ -68,6 +67,9 @@ class MujocoSimulation(ABC, Generic[E]):
             has_margins=overrides(task, "margins"),
         )
 
+    def running(self) -> AbstractContextManager[None]:
+        return self._copies.running()
+
     def starting_conditions(self) -> Mapping[Quantity, Array]:
         fields = [self._arrays.on_host(self._engine.field(name)) for name in ("qpos", "qvel", "mocap_pos")]
         varied = {Quantity(name): values for name, values in self._engine.varied_parameters().items()}
@@ -85,13 +87,14 @@ class MujocoSimulation(ABC, Generic[E]):
     def _new_engine(self) -> E: ...
 
     def _forget_batch(self) -> None:
+        self._copies.forget()
         for name in ("_task", "_engine", "_sim", "_instruments", "_traces", "_stacked"):
             vars(self).pop(name, None)
 
     def _new_batch(self, seeds: Sequence[int]) -> None:
         # First, so that there need be memory for only one.
         self._forget_batch()
-        self._task = _fresh(self._pristine)
+        self._task = self._copies.renew()
         self._has_substep = overrides(self._task, "substep")
         self._engine = self._new_engine()
         self._sim = Sim(self._stage, self._engine, seeds)
@@ -158,6 +161,7 @@ class MujocoSimulation(ABC, Generic[E]):
             info=None,
             mj_data=partial(self._engine.ended_data, row),
             trajectory=self._instruments.trajectory(row, steps),
+            running=self._copies.running,
         )
 
     def _trace(self, row: int, steps: int, name: str) -> Array:
@@ -213,23 +217,12 @@ class MujocoSimulation(ABC, Generic[E]):
             )
 
 
-def _attributes(task: MujocoTask) -> dict[str, Any]:
-    """The values set in the task's classes and on the task itself."""
-    inherited = {name: value for cls in reversed(type(task).__mro__) for name, value in vars(cls).items()}
-    values = {
-        name: value
-        for name, value in inherited.items()
-        if not name.startswith(("__", "_abc_")) and not hasattr(value, "__get__")
-    }
-    return values | vars(task)
-
-
 def _parts(task: MujocoTask, model: Any) -> Parts:
     classes = [cls for cls in type(task).__mro__ if cls not in MujocoTask.__mro__]
     # Leaving out the defaults keeps a new setting of ours from reading as a change to the user's task.
     parameters = {
         name: value
-        for name, value in _attributes(task).items()
+        for name, value in attributes(task).items()
         if name not in ("model", "name", "labels", "tracked", "robot")
         and not (hasattr(MujocoTask, name) and _is_default(name, value))
     }
@@ -239,18 +232,6 @@ def _parts(task: MujocoTask, model: Any) -> Parts:
 def _is_default(name: str, value: object) -> bool:
     default = getattr(MujocoTask, name)
     return value is default or (isinstance(value, int | float) and value == default)
-
-
-def _fresh(task: MujocoTask) -> MujocoTask:
-    """A copy that shares only the model and what cannot be copied, such as open files."""
-    clone = copy.copy(task)
-    shared: dict[int, Any] = {id(task): clone}
-    for name, value in _attributes(task).items():
-        # Values in the class body too, which would otherwise carry one batch's writes into the next.
-        if not isinstance(value, mujoco.MjModel | mujoco.MjSpec):
-            with suppress(TypeError, copy.Error):
-                vars(clone)[name] = copy.deepcopy(value, shared)
-    return clone
 
 
 def _action_space(task: MujocoTask, model: Any) -> ActionSpace:

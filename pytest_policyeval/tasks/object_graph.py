@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from .mujoco_health import model_sha256
+
 SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic)
 CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 CALLABLES = (FunctionType, MethodType, partial)
@@ -104,4 +106,13 @@ def own_state(value: Any) -> object:
         return None if value.is_inference() else value._version
     if isinstance(value, np.ndarray) and value.dtype != object:
         return zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-    return [repr(child) if isinstance(child, SCALARS) else id(child) for child in children(value)]
+    mujoco = sys.modules.get("mujoco")
+    if mujoco is not None and isinstance(value, mujoco.MjModel):
+        return model_sha256(value)
+    if isinstance(value, CONTAINERS):
+        held = children(value)
+    else:
+        # Reading an object may fill a private cache, as it does in a Path.
+        named = {**getattr(value, "__dict__", {}), **slot_values(value)}
+        held = [child for name, child in named.items() if not name.startswith("_")]
+    return [repr(child) if isinstance(child, SCALARS) else id(child) for child in held]

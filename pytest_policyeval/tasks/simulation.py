@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -43,6 +44,8 @@ class Evidence:
     info: Mapping[str, Any] | None
     mj_data: Callable[[], Any] | None
     trajectory: Trajectory
+    # Rules run inside this context. See `Simulation.running`.
+    running: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,8 @@ class Build:
     engine: str = "cpu"
     # For a simulation that lives on a torch device. None: CUDA where there is one.
     device: str | None = None
+    # The user's own object, where the task is a renamed copy of it.
+    original_task: "Task | None" = None
 
 
 class Simulation(Protocol):
@@ -76,6 +81,9 @@ class Simulation(Protocol):
     disturbances: ActionSpace | None
     parts: Parts
     device: str | None
+
+    def running(self) -> AbstractContextManager[None]:
+        """Return the context for the user's code, in which the task that it holds shows the batch's state."""
 
     def starting_conditions(self) -> Mapping[Quantity, Array]:
         """Right after a reset: what the simulator can name of how each row starts."""

@@ -3,6 +3,7 @@
 import numbers
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from ..records.setup import TaskSetup
 from ..records.survey import Quantity
 from .actions import ActionSpace, Continuous, Discrete, disturbance_space
 from .devices import choose_device
+from .env_arguments import EnvArguments
 from .generators import seed_globals
 from .margins import MARGINS, NOT_FINITE, read_margins
 from .simulation import Build, DeviceStep, Evidence, Parts, named_values
@@ -65,7 +67,9 @@ class TensorSimulation:
     def _open(self, seed: int) -> VectorEnv:
         self.close()
         seed_globals(seed)
-        self._env = self._task._factory(self._width, seed, self._asked_device)
+        callbacks = {"signals": self._task._signals, "margins": self._task._margins}
+        self._arguments = EnvArguments(self._task._factory, {}, callbacks)
+        self._env = self._arguments.make(self._width, seed, self._asked_device)
         return VectorEnv(self._env, self._width, seed)
 
     def reset(self, seeds: Sequence[int], live: torch.Tensor) -> DeviceStep:
@@ -150,6 +154,9 @@ class TensorSimulation:
     def states(self) -> list[bytes]:
         return [b""] * self._width
 
+    def running(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def starting_conditions(self) -> Mapping[Quantity, Array]:
         return {}
 
@@ -174,6 +181,7 @@ class TensorSimulation:
     def _stack(self) -> dict[tuple[int, str], tuple[Array, Mask]]:
         if self._stacked is not None:
             return self._stacked
+        self._arguments.refuse_lost_writes()
         if (self._task._margins or self._task._signals) and self._unseen.any():
             raise PolicyEvalError(
                 "the environment resets itself without giving the last observation, so margins and signals would "
