@@ -103,7 +103,7 @@ def _bounded(runner: Runner, heartbeat: Heartbeat, steps: float = math.inf) -> H
 
 def _with_signals(tape: Take, episode: Episode) -> Take:
     for name in episode.trace if len(tape.steps) > 1 else ():
-        trace = episode.trace[name]
+        trace = np.asarray(episode.trace[name])
         if trace.dtype.kind in "fiub" and 0 < trace[0].size <= _WIDEST_SIGNAL:
             sampled = trace[np.array(tape.steps[1:]) - 1].astype(float)
             tape.signals[str(name)] = sampled if sampled.ndim == 1 else sampled.reshape(len(sampled), -1)

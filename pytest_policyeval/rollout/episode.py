@@ -18,6 +18,7 @@ from ..records.metric_kinds import BUILT_IN_METRICS, HIGHER, LOWER
 from ..records.rows import BUILT_IN_ENDINGS, TIME_LIMIT
 from ..tasks.copies import deep_copy
 from ..tasks.margins import MARGINS
+from ..tasks.partial_trace import PartialTrace
 from ..tasks.simulation import Evidence
 from ..tasks.trees import Array
 
@@ -309,6 +310,8 @@ def _booleans(value: Any) -> Array | None:
 
 
 def _series(method: str, name: str, series: Any) -> Array:
+    if isinstance(series, PartialTrace):
+        series.refuse_if_gaps_matter(np.all if method == "always" else np.any)
     flags = _booleans(series)
     if flags is None or flags.ndim != 1 or not len(flags):
         raise PolicyEvalError(

@@ -38,7 +38,9 @@ class EnvArguments:
     ) -> None:
         positional: tuple[Any, ...] = ()
         if isinstance(factory, partial):
-            factory, positional, keywords = factory.func, factory.args, {**factory.keywords, **keywords}
+            positional = factory.args
+            keywords = {**factory.keywords, **keywords}
+            factory = factory.func
         self._factory = factory
         self._arguments = {f"number {index + 1}": value for index, value in enumerate(positional)}
         self._arguments |= {repr(name): value for name, value in keywords.items()}

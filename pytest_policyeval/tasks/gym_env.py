@@ -20,6 +20,7 @@ from .gym_instruments import GymInstruments
 from .gym_task import GymTask
 from .margins import NOT_FINITE
 from .mujoco_health import warning_text
+from .partial_trace import partial_trace
 from .simulation import Evidence, check_ending_name, named_values
 from .trees import Array, Tree
 
@@ -137,7 +138,11 @@ class GymEpisode:
         numbers = {**info} if _PLAIN.issuperset(map(type, info.values())) else _numbers_in(info)
         if self._task._signals is not None:
             for name, value in named_values(self._task._signals(self._core, info), "signals").items():
-                numbers[name] = np.array(value)
+                # As from info.get(name), on a step that lacks it.
+                if value is None:
+                    numbers.pop(name, None)
+                else:
+                    numbers[name] = np.array(value)
         self._history.append(numbers)
         if self._instruments is not None:
             self._instruments.read(info)
@@ -213,7 +218,8 @@ class GymEpisode:
         if len(present) == len(self._history):
             return np.array(present)
         gap = np.full(np.shape(present[0]), np.nan)
-        return np.array([numbers.get(name, gap) for numbers in self._history], float)
+        values = np.array([numbers.get(name, gap) for numbers in self._history], float)
+        return partial_trace(name, values, np.array([name in numbers for numbers in self._history]))
 
     def _ended_data(self) -> Any:
         import mujoco

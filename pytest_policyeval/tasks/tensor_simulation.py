@@ -21,6 +21,7 @@ from .devices import choose_device
 from .env_arguments import EnvArguments
 from .generators import seed_globals
 from .margins import MARGINS, NOT_FINITE, read_margins
+from .partial_trace import partial_trace
 from .simulation import Build, DeviceStep, Evidence, Parts, named_values
 from .tensor_task import TensorTask
 from .trace_budget import TraceBudget
@@ -210,8 +211,7 @@ class TensorSimulation:
 
 
 def _trace(signals: Mapping[str, tuple[Array, Mask]], name: str) -> Array:
-    values, has = signals[name]
-    return values if has.all() else np.where(has.reshape(-1, *[1] * (values.ndim - 1)), values, np.nan)
+    return partial_trace(name, *signals[name])
 
 
 def _action_space(env: Any, width: int) -> ActionSpace:

@@ -96,7 +96,9 @@ class VectorEnv:
             if rows is not None:
                 present[key] = rows
                 # Gymnasium fills in zeros, and a margin of zero is safe.
-                value = _chosen(rows, value, value * np.nan) if "float" in str(value.dtype) else value
+                # Any other type gets Gymnasium's zero, and never the value from an earlier step.
+                filler = value * np.nan if "float" in str(value.dtype) else _zeros_like(value)
+                value = _chosen(rows, value, filler)
             values[key] = value
         self._info = values
         return values, present
@@ -111,12 +113,14 @@ class VectorEnv:
                 or getattr(value, "shape", ())[:1] != (self._width,)
             ):
                 continue
+            rows = info.get(f"_{key}")
             if isinstance(value, np.ndarray) and value.dtype == object:
                 if not all(each is None or isinstance(each, _NUMBER) for each in value):
                     continue
+                given = np.array([each is not None for each in value])
+                rows = given if rows is None else given & _like(given, rows)
                 value = np.array([False if each is None else each for each in value])
             if torch.is_tensor(value) or value.dtype.kind in "fiub":
-                rows = info.get(f"_{key}")
                 entries[key] = (value, None if rows is None else _like(value, rows))
         return entries
 
@@ -142,6 +146,10 @@ class VectorEnv:
 
 def _copy(values: Any) -> Any:
     return values.detach().clone() if torch.is_tensor(values) else values.copy()
+
+
+def _zeros_like(values: Any) -> Any:
+    return torch.zeros_like(values) if torch.is_tensor(values) else np.zeros_like(values)
 
 
 def _like(other: Any, values: Any) -> Any:
