@@ -1,4 +1,4 @@
-"""Notes how a batch's episodes start, and which observation columns never change."""
+"""Notes how a batch's episodes start, which observation columns never change, and the task's notices."""
 
 from array import array
 from typing import Any
@@ -16,6 +16,7 @@ _MOST_STARTS = 96
 
 class Surveyor(Observer):
     def started(self, batch: Batch) -> None:
+        self._simulation = batch.simulation
         self._rows = np.array(batch.rows)
         names, values = columns(batch.observation, "observation")
         values = values[self._rows]
@@ -43,7 +44,8 @@ class Surveyor(Observer):
             moved = columns(to_host(self._moved), None)[1][self._rows].any(axis=0)
             self._constant = self._constant[~moved[self._constant]]
         constants = {self._names[index]: float(self._first[index]) for index in self._constant}
-        return Survey(self._starts, constants, wall_s, array("f", driver.latencies), dict(driver.usage()))
+        latencies, notices = array("f", driver.latencies), tuple(self._simulation.notices())
+        return Survey(self._starts, constants, wall_s, latencies, dict(driver.usage()), notices=notices)
 
 
 def _moved(now: Any, first: Any, before: Any = False) -> Any:

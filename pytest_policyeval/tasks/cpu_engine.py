@@ -63,6 +63,7 @@ class CpuEngine:
         self._outputs: dict[str, Array] = {}
         # Model field -> (its values, those that the constants were last derived from).
         self._parameters: dict[str, tuple[Array, Array]] = {}
+        self._written: set[str] = set()
         self._on_demand: dict[str, Array] = {}
         self._stage = _NONE
         self._computed_from = b""
@@ -126,7 +127,7 @@ class CpuEngine:
         return model, self._batch.get_data(row, data)
 
     def varied_parameters(self) -> dict[str, Array]:
-        return varied_entries(self._model, self._parameter_values())
+        return varied_entries(self._model, self.parameters())
 
     def problems(self, live: Mask) -> dict[int, str]:
         if self._batch.warning.tobytes() == self._no_warnings:
@@ -143,10 +144,13 @@ class CpuEngine:
         return ended_row(self._model, *self._ended[row])
 
     def row_bytes(self, row: int) -> bytes:
-        return state_bytes(self._model, self.state, self._parameter_values(), row)
+        return state_bytes(self._model, self.state, self.parameters(), row)
 
-    def _parameter_values(self) -> dict[str, Array]:
+    def parameters(self) -> dict[str, Array]:
         return {name: values for name, (values, _) in self._parameters.items()}
+
+    def written_fields(self) -> set[str]:
+        return self._written
 
     def _bind(self, name: str) -> None:
         values = self._batch.bind(name)
@@ -178,9 +182,11 @@ class CpuEngine:
         self._parameters[name] = (values, values.copy())
 
     def _apply_model_writes(self) -> None:
-        written = [pair for pair in self._parameters.values() if pair[0].tobytes() != pair[1].tobytes()]
-        if not written:
+        names = [name for name, (new, old) in self._parameters.items() if new.tobytes() != old.tobytes()]
+        if not names:
             return
+        self._written.update(names)
+        written = [self._parameters[name] for name in names]
         for name in ("body_pos", "body_quat"):
             if name in self._parameters:
                 moved = np.not_equal(*self._parameters[name]).any(axis=(0, 2))

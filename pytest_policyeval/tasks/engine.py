@@ -1,6 +1,6 @@
 """What a MujocoTask's `sim` needs from the simulator under it, and from that simulator's kind of array."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import array_api_compat.numpy
@@ -72,6 +72,12 @@ class Engine(Protocol):
 
     def varied_parameters(self) -> dict[str, Array]:
         """The entries of model fields that the task has written, each with its value for every row."""
+
+    def parameters(self) -> Mapping[str, Array]:
+        """The model fields that the task may have written, each with its value for every row."""
+
+    def written_fields(self) -> Collection[str]:
+        """The model fields that the task has written, even if they have been computed again since."""
 
     def ended_data(self, row: int) -> Any:
         """An `MjData` of the row's ending step, with every field computed."""

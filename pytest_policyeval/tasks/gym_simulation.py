@@ -12,7 +12,7 @@ import numpy as np
 
 from ..records.errors import PolicyEvalError
 from ..records.limits import MAX_STEPS, MAX_STEPS_WITHOUT_LIMIT
-from ..records.setup import TaskSetup
+from ..records.setup import Notice, TaskSetup
 from ..records.survey import Quantity
 from .actions import disturbance_space
 from .generators import seed_globals
@@ -20,10 +20,12 @@ from .gym_env import GymEpisode, env_arguments, make_env, mujoco_data, own_time_
 from .gym_spaces import action_space
 from .gym_task import GymTask
 from .mujoco_health import model_sha256
+from .observation_types import ObservationTypes
 from .simulation import Evidence, Parts, Step
 from .source_code import CodeReader
 from .trace_budget import TraceBudget
 from .trees import Array, Mask, Tree, map_leaves, stack, take
+from .wrapper_probe import probe_wrappers
 
 # These environments keep nothing across a reset. Any other is made anew for each batch, because what it carried over
 # would depend on which batches its worker happened to run before.
@@ -48,7 +50,7 @@ _WEIGH_EVERY = 32
 class GymSimulation:
     device: str | None = None
 
-    def __init__(self, task: GymTask, width: int, split: str | None) -> None:
+    def __init__(self, task: GymTask, width: int, split: str | None, *, probe: bool = True) -> None:
         self._split = split
         self._task = task
         self._width = width
@@ -91,11 +93,25 @@ class GymSimulation:
                 has_stages=task._flags["stages"] is not None,
                 has_margins=task._margins is not None,
             )
+            self._observation_space = env.observation_space
+            # Last, because it changes the environment.
+            self._wrapper_notices = self._probe(env) if probe else []
         finally:
             env.close()
         if split is not None:
             # A split is meant to differ from training. What a stamp is compared with is the task without it.
-            self.parts = GymSimulation(task, width, None).parts
+            self.parts = GymSimulation(task, width, None, probe=False).parts
+
+    def _probe(self, env: Any) -> list[Notice]:
+        def reset() -> None:
+            if self._task._reset is not None:
+                self._task._reset(env.unwrapped, 0)
+            env.reset(seed=0)
+
+        rng = np.random.default_rng(0)
+        return probe_wrappers(
+            [*wrappers(env), env.unwrapped], reset, lambda: take(stack([self.actions.sample(rng)]), 0)
+        )
 
     def reset(self, seeds: Sequence[int], live: Mask) -> Step:
         # An episode that was broken off still stands in for its environment's reset.
@@ -118,7 +134,8 @@ class GymSimulation:
             first[row] = _kept(self._episodes[row].observation)
         self._observations = [first.get(row, first[rows[0]]) for row in range(self._width)]
         problems = {row: problem for row in rows if (problem := self._episodes[row].problem())}
-        return Step(stack(self._observations), np.zeros(self._width), {}, problems)
+        self._types = ObservationTypes(self._observation_space)
+        return Step(self._stacked(), np.zeros(self._width), {}, problems)
 
     def step(self, action: Tree, live: Mask, disturbance: Tree | None) -> Step:
         self._steps += 1
@@ -147,7 +164,12 @@ class GymSimulation:
             for row in rows:
                 sizes.update(self._episodes[row].step_bytes())
             self._budget.spend(sizes, _WEIGH_EVERY)
-        return Step(stack(self._observations), rewards, endings, problems)
+        return Step(self._stacked(), rewards, endings, problems)
+
+    def _stacked(self) -> Tree:
+        observation = stack(self._observations)
+        self._types.check(observation)
+        return observation
 
     def state(self, row: int) -> bytes:
         return self._episodes[row].state()
@@ -184,6 +206,9 @@ class GymSimulation:
             self._arguments.refuse_lost_writes()
             self._writes_checked = True
         return self._episodes[row].evidence()
+
+    def notices(self) -> list[Notice]:
+        return [*self._wrapper_notices, *self._types.notices]
 
     def close(self) -> None:
         while self._envs:

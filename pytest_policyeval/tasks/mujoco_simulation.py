@@ -11,11 +11,14 @@ import numpy as np
 
 from ..records.errors import PolicyEvalError, choices
 from ..records.limits import MAX_STEPS, seconds, whole_number
-from ..records.setup import TaskSetup
+from ..records.setup import Notice, TaskSetup
 from ..records.survey import Quantity
 from .actions import ActionSpace, Continuous, Undeclared, bounded, disturbance_space
 from .engine import Arrays, Engine
 from .instruments import Instruments
+from .model_writes.contacts import ignored_contact_writes
+from .model_writes.unused import derived_field_writes, unused_field_writes
+from .model_writes.written import WrittenModel
 from .mujoco_health import model_sha256
 from .mujoco_model import Places, compile_model, keyframe_index, with_contact_sensor
 from .mujoco_rows import control_range
@@ -78,6 +81,12 @@ class MujocoSimulation(ABC, Generic[E]):
     def scene(self, row: int) -> tuple[Any, Any]:
         return self._engine.scene(row)
 
+    def notices(self) -> list[Notice]:
+        found = list(derived_field_writes(self._engine.written_fields()))
+        for written in (self._model_at_start, WrittenModel(self._model, self._engine.parameters())):
+            found += [*unused_field_writes(written), *ignored_contact_writes(written)]
+        return list(dict.fromkeys(found))
+
     def close(self) -> None:
         self._forget_batch()
         while self._stage.renderers:
@@ -108,6 +117,7 @@ class MujocoSimulation(ABC, Generic[E]):
         observation = self._observe()
         self._instruments = Instruments(self._task, self._sim, self._engine, self._tracked)
         self._check_model()
+        self._model_at_start = WrittenModel(self._model, self._engine.parameters())
         return observation
 
     def _advance(self, action: Tree, disturbance: Tree | None) -> Any:

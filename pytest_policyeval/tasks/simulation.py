@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from ..metrics.trajectory import Trajectory
 from ..records.errors import PolicyEvalError
 from ..records.rows import BUILT_IN_ENDINGS
-from ..records.setup import TaskSetup
+from ..records.setup import Notice, TaskSetup
 from ..records.survey import Quantity
 from .actions import ActionSpace
 from .trees import Array, Mask, Tree
@@ -90,6 +90,9 @@ class Simulation(Protocol):
 
     def scene(self, row: int) -> tuple[Any, Any] | None:
         """A live row's `MjModel` and `MjData`, to be read at once. None where the simulator is not MuJoCo."""
+
+    def notices(self) -> Sequence[Notice]:
+        """Once every row has ended: what a reader must know about the task. The text is the same in every batch."""
 
     def close(self) -> None: ...
 

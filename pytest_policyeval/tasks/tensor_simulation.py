@@ -14,19 +14,21 @@ from ..metrics.trajectory import Trajectory
 from ..records.errors import PolicyEvalError, import_extra
 from ..records.limits import MAX_STEPS_WITHOUT_LIMIT
 from ..records.rows import CUT_SHORT, TERMINATED, TIME_LIMIT
-from ..records.setup import TaskSetup
+from ..records.setup import Notice, TaskSetup
 from ..records.survey import Quantity
 from .actions import ActionSpace, Continuous, Discrete, disturbance_space
 from .devices import choose_device
 from .env_arguments import EnvArguments
 from .generators import seed_globals
 from .margins import MARGINS, NOT_FINITE, read_margins
+from .observation_types import ObservationTypes
 from .partial_trace import partial_trace
 from .simulation import Build, DeviceStep, Evidence, Parts, named_values
 from .tensor_task import TensorTask
 from .trace_budget import TraceBudget
-from .trees import Array, Mask, Tree, leaves, map_leaves, to_host
+from .trees import Array, Mask, Tree, leaves, map_leaves, stack, take, to_host
 from .vector_env import VectorEnv, VectorStep
+from .wrapper_probe import layers_of, probe_wrappers
 
 _SAFETY, _TARGET = MARGINS
 _INFO, _SIGNAL, _MARGIN = range(3)
@@ -62,8 +64,24 @@ class TensorSimulation:
                 model_sha256=None,
                 has_margins=vector.has_margins or task._margins is not None,
             )
+            # Last, because it changes the environment.
+            self._wrapper_notices = [] if vector.has_margins else self._probe(env)
         finally:
             self.close()
+
+    def _probe(self, env: Any) -> list[Notice]:
+        rng = np.random.default_rng(0)
+
+        def actions() -> Tree:
+            return stack([self.actions.sample(rng) for _ in range(self._width)])
+
+        layers = layers_of(env)
+        found = probe_wrappers(layers, lambda: env.reset(seed=0), lambda: self._for_env(self._tensors(actions())))
+        # A SyncVectorEnv's rows are environments with wrappers of their own.
+        rows = getattr(layers[-1], "envs", None)
+        if isinstance(rows, list) and rows:
+            found += probe_wrappers(layers_of(rows[0]), lambda: rows[0].reset(seed=0), lambda: take(actions(), 0))
+        return found
 
     def _open(self, seed: int) -> VectorEnv:
         self.close()
@@ -75,6 +93,7 @@ class TensorSimulation:
 
     def reset(self, seeds: Sequence[int], live: torch.Tensor) -> DeviceStep:
         self._vector = self._open(seeds[0])
+        self._first_observation = self._vector.observation
         self._steps = 0
         self._margin_count: int | None = None
         self._unseen, self._has_target = torch.zeros_like(live), torch.zeros_like(live)
@@ -195,7 +214,7 @@ class TensorSimulation:
         while self._series:
             key, kept = self._series.popitem()
             given = torch.stack([values for values, _ in kept.values()])
-            given = given.float() if given.dtype == torch.bfloat16 else given
+            given = _numpy_compatible(given)
             everywhere = torch.ones_like(self._unseen)
             values = to_host(given.new_zeros((self._steps, *given.shape[1:])))
             has = np.zeros((self._steps, self._width), bool)
@@ -204,10 +223,22 @@ class TensorSimulation:
             self._stacked[key] = (values, has)
         return self._stacked
 
+    def notices(self) -> list[Notice]:
+        space = getattr(self._env, "single_observation_space", getattr(self._env, "observation_space", None))
+        types = ObservationTypes(space)
+        # Checking every step would wait for the device.
+        for observation in (self._first_observation, self._vector.observation):
+            types.check(to_host(map_leaves(_numpy_compatible, observation)))
+        return [*self._wrapper_notices, *types.notices]
+
     def close(self) -> None:
         env, self._env = self._env, None
         if hasattr(env, "close"):
             env.close()
+
+
+def _numpy_compatible(values: Any) -> Any:
+    return values.float() if values.dtype is torch.bfloat16 else values
 
 
 def _trace(signals: Mapping[str, tuple[Array, Mask]], name: str) -> Array:

@@ -176,6 +176,12 @@ class WarpEngine:
     def varied_parameters(self) -> dict[str, Array]:
         return varied_entries(self._model, self._on_host(slice(None))[1])
 
+    def parameters(self) -> Mapping[str, Array]:
+        return self._on_host(slice(None))[1] if self.written_fields() else {}
+
+    def written_fields(self) -> list[str]:
+        return [name for name, field in self._parameters.items() if field.writes]
+
     def checked_states(self) -> list[bytes]:
         """Each row's bytes, unless Warp has lost part of the physics of a row that counts."""
         flags = torch.where(self._ended, self._kept_flags, self._flags * self._live)

@@ -1,0 +1,1 @@
+"""Notices for writes to a MuJoCo model that the physics ignores."""
