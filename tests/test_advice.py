@@ -111,3 +111,45 @@ def test_unrelated_failures_are_rarely_blamed_on_a_start():
 def test_fishers_p_value_matches_scipy():
     expected = scipy.stats.fisher_exact([[11, 1], [4, 84]], alternative="greater").pvalue
     assert np.exp(log_fisher(11, 12, 15, 100)) == pytest.approx(expected)
+
+
+COMMANDED = """
+class Commanded(Slider):
+    def observe(self, sim):
+        return np.hstack([super().observe(sim), np.tile({command}, (sim.batch, 1))])
+
+    def act(self, sim, action):
+        sim.ctrl[:] = {scale} * action
+
+    def reward(self, sim):
+        return 0
+
+pytestmark = pytest.mark.policyeval(task=Commanded())
+"""
+
+
+@pytest.mark.parametrize("command", [[1.0, 0.0, 0.0], [0.0]])
+@pytest.mark.parametrize(
+    ("scale", "check", "cause"),
+    [
+        (0.001, 'episode.final["v"] > 0.5', "weak actions"),
+        (1, 'episode.final["v"] > 100', "one check"),
+        (1, 'episode.final["x"] < 1.05); episode.check("early", episode.trace["x"][0] < 0.51', "starting conditions"),
+    ],
+)
+def test_a_constant_command_is_not_blamed_beside_a_real_cause(project, command, scale, check, cause):
+    rule = RULE.replace('episode.final["v"] > 0', check)
+    project.write("test_eval.py", rule, COMMANDED.format(command=command, scale=scale))
+    advice = advised(project, "--policy=toys:solves_100")
+    assert next(iter(advice)) == cause
+    assert "constant observation" not in advice
+
+
+@pytest.mark.parametrize(
+    ("command", "kinds"),
+    [([1.0, 0.0, 0.0], ["failure", "no gate"]), ([0.0], ["failure", "constant observation", "no gate"])],
+)
+def test_with_no_cause_found_only_zeros_are_mentioned_and_never_first(project, command, kinds):
+    rule = RULE.replace('    episode.check("lasted", episode.survived)\n', "")
+    project.write("test_eval.py", rule, COMMANDED.format(command=command, scale=1))
+    assert list(advised(project, "--policy=toys:solves_70")) == kinds

@@ -580,3 +580,15 @@ def test_traces_past_the_budget_are_refused(warp):
     task = variant(time_limit=1000, signals=lambda self, sim: {"scan": sim.xp.zeros((sim.batch, 2000))})
     with pytest.raises(PolicyEvalError, match=r"at step 1 .* 3\.0 GiB.*'scan', with 8,000 bytes.*batch to 2 or less"):
         evaluate("noop", task, episodes=4, batch=4, **warp)
+
+
+def test_ignored_writes_to_the_model_are_noticed(warp):
+    def reset(self, sim):
+        sim.geom_friction[:, 0, 0] = 0.01
+        sim.body_subtreemass[:] *= 2
+
+    with pytest.warns(UserWarning, match="did not change the physics") as caught:
+        evaluate(push, variant(Yard, reset=reset), episodes=1, batch=4, **warp)
+    said = " ".join(str(each.message) for each in caught)
+    assert "takes the larger friction" in said
+    assert "body_subtreemass" in said

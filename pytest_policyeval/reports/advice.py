@@ -1,6 +1,7 @@
 """NEXT: what the evidence says to do about a result. Each finding is given only where the data supports it."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ _BARELY_MOVES = 0.05
 _TINY_ACTION = 0.1
 _MOSTLY = 0.5
 _EXPLAINS_MOST = 0.8
+_OBSERVING_CODE = re.compile(r"its code \([^)]*(observ|obs\b)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -36,18 +38,37 @@ class NextStep:
 
 def next_steps(evaluation: EvaluationSummary) -> list[NextStep]:
     """Causes come before symptoms: a policy that cannot see or act also looks as if it never learned."""
-    causes: list[Callable[[EvaluationSummary], NextStep | None]] = [_simulation_problems]
     success = evaluation.policy.success
-    if success is not None:
-        if success.rate <= 1 - _TROUBLE or any(g.status == FAILED and g.is_on_the_policy for g in evaluation.gates):
-            causes += [_constant_observation, _weak_actions, _clipped_actions, _one_check]
-        causes += [_reward_pays_for_failure]
-    steps = [step for find in causes if (step := find(evaluation))]
-    if success is not None:
-        symptoms = [*([] if steps else [_never_learned]), _straddled_gate, _starting_conditions]
-        steps += [step for find in symptoms if (step := find(evaluation))]
-        steps += [step for find in ([] if steps else [_look_at_one]) + [_no_gate] if (step := find(evaluation))]
-    return steps[:_MOST_STEPS]
+    if success is None:
+        return _found(evaluation, _simulation_problems)
+    gate_failed = any(gate.status == FAILED and gate.is_on_the_policy for gate in evaluation.gates)
+    in_trouble = success.rate <= 1 - _TROUBLE or gate_failed
+    causes = _found(evaluation, _simulation_problems)
+    # A column can be 0 by design, as a command to stand still is. So it counts as a cause only if the code that
+    # observes has been edited since training. Otherwise it is a hint, given only if nothing else explains the failures.
+    if in_trouble and _observation_was_edited(evaluation):
+        causes += _found(evaluation, _constant_observation)
+    if in_trouble:
+        causes += _found(evaluation, _weak_actions, _clipped_actions, _one_check)
+    causes += _found(evaluation, _reward_pays_for_failure)
+    starts = _found(evaluation, _starting_conditions)
+    hints: list[NextStep] = []
+    if in_trouble and not (causes or starts):
+        hints = _found(evaluation, _constant_observation)
+    steps = causes or _found(evaluation, _never_learned)
+    steps += _found(evaluation, _straddled_gate) + starts
+    steps = steps or _found(evaluation, _look_at_one)
+    return [*steps, *hints, *_found(evaluation, _no_gate)][:_MOST_STEPS]
+
+
+def _found(evaluation: EvaluationSummary, *finders: Callable[[EvaluationSummary], NextStep | None]) -> list[NextStep]:
+    return [step for find in finders if (step := find(evaluation))]
+
+
+def _observation_was_edited(evaluation: EvaluationSummary) -> bool:
+    """Return whether the checkpoint's stamp shows a change to code such as `observe` or `_get_obs`."""
+    changes = [notice.text for notice in evaluation.setup.policies[POLICY].notices if notice.kind == "task changed"]
+    return any(_OBSERVING_CODE.search(text) for text in changes)
 
 
 def replay_command(evaluation: EvaluationSummary, row: Row, *flags: str) -> str | None:
@@ -98,13 +119,16 @@ def _constant_observation(evaluation: EvaluationSummary) -> NextStep | None:
     if not evaluation.surveys or len(evaluation.policy.problems) == evaluation.episodes:
         return None
     first, *others = (survey.constants for survey in evaluation.surveys[POLICY])
-    stuck = [
-        f"{name} is always {value + 0:g}" for name, value in first.items() if all(o.get(name) == value for o in others)
-    ]
-    if not stuck:
+    constants = {name: value for name, value in first.items() if all(each.get(name) == value for each in others)}
+    # Any value but 0 was put there on purpose, and so were the zeros beside it, as in the command (1, 0, 0).
+    if not constants or any(constants.values()):
         return None
+    stuck = [f"{name} is always 0" for name in constants]
     more = f", and {counted(len(stuck) - 3, 'more column')} never change either" if len(stuck) > 3 else ""
-    text = f"The policy may be blind to something: {', '.join(stuck[:3])}{more}. Check what the task observes there."
+    text = (
+        f"The policy may be blind to something: {', '.join(stuck[:3])}{more}. "
+        "Unless that is by design, check what the task observes there."
+    )
     return _inspect(evaluation, "constant observation", text)
 
 
