@@ -77,6 +77,7 @@ def test_step_tensor_names_its_own_five():
         evaluate("noop", TensorTask(lambda num_envs, seed, device: Env()), episodes=2, batch=2)
 
 
+@pytest.mark.filterwarnings("ignore:.*changes rewards")
 def test_a_wrapper_that_makes_five_of_six_is_enough():
     class CostInInfo(gymnasium.Wrapper):
         def step(self, action):

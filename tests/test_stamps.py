@@ -120,7 +120,10 @@ def test_a_gymnasium_task_is_compared_by_what_it_is_and_not_by_how_it_was_made(t
     run(GymTask(lambda: gymnasium.make("Hopper-v5"), signals=lambda env, info: {"x": 1}))
     with pytest.warns(UserWarning, match=r"_healthy_reward from 1\.0 to 2"):
         run(GymTask("Hopper-v5", env_kwargs={"healthy_reward": 2}))
-    with pytest.warns(UserWarning, match=r"its code \(.*ClipReward"):
+    with (
+        pytest.warns(UserWarning, match="changes rewards"),
+        pytest.warns(UserWarning, match=r"its code \(.*ClipReward"),
+    ):
         run(GymTask(lambda: gymnasium.wrappers.ClipReward(gymnasium.make("Hopper-v5"), 0, 1)))
 
 

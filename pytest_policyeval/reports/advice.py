@@ -1,7 +1,6 @@
 """NEXT: what the evidence says to do about a result. Each finding is given only where the data supports it."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,7 +25,6 @@ _BARELY_MOVES = 0.05
 _TINY_ACTION = 0.1
 _MOSTLY = 0.5
 _EXPLAINS_MOST = 0.8
-_OBSERVING_CODE = re.compile(r"its code \([^)]*(observ|obs\b)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -44,16 +42,16 @@ def next_steps(evaluation: EvaluationSummary) -> list[NextStep]:
     gate_failed = any(gate.status == FAILED and gate.is_on_the_policy for gate in evaluation.gates)
     in_trouble = success.rate <= 1 - _TROUBLE or gate_failed
     causes = _found(evaluation, _simulation_problems)
-    # A column can be 0 by design, as a command to stand still is. So it counts as a cause only if the code that
-    # observes has been edited since training. Otherwise it is a hint, given only if nothing else explains the failures.
-    if in_trouble and _observation_was_edited(evaluation):
-        causes += _found(evaluation, _constant_observation)
     if in_trouble:
         causes += _found(evaluation, _weak_actions, _clipped_actions, _one_check)
     causes += _found(evaluation, _reward_pays_for_failure)
     starts = _found(evaluation, _starting_conditions)
+    # A column can be 0 by design, as a command to stand still is. So it is suspected only if nothing else explains the
+    # failures, and comes first only after an edit to the task. A blinded policy often saturates its actions too.
     hints: list[NextStep] = []
-    if in_trouble and not (causes or starts):
+    if in_trouble and _code_was_edited(evaluation) and all(step.kind == "clipped actions" for step in causes):
+        causes = _found(evaluation, _constant_observation) + causes
+    elif in_trouble and not (causes or starts):
         hints = _found(evaluation, _constant_observation)
     steps = causes or _found(evaluation, _never_learned)
     steps += _found(evaluation, _straddled_gate) + starts
@@ -65,10 +63,10 @@ def _found(evaluation: EvaluationSummary, *finders: Callable[[EvaluationSummary]
     return [step for find in finders if (step := find(evaluation))]
 
 
-def _observation_was_edited(evaluation: EvaluationSummary) -> bool:
-    """Return whether the checkpoint's stamp shows a change to code such as `observe` or `_get_obs`."""
-    changes = [notice.text for notice in evaluation.setup.policies[POLICY].notices if notice.kind == "task changed"]
-    return any(_OBSERVING_CODE.search(text) for text in changes)
+def _code_was_edited(evaluation: EvaluationSummary) -> bool:
+    """Return whether the checkpoint's stamp shows that the task's code has changed since training."""
+    notices = evaluation.setup.policies[POLICY].notices
+    return any(notice.kind == "task changed" and "its code (" in notice.text for notice in notices)
 
 
 def replay_command(evaluation: EvaluationSummary, row: Row, *flags: str) -> str | None:
