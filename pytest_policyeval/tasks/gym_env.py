@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -11,11 +12,15 @@ import numpy as np
 from ..metrics.trajectory import Trajectory
 from ..records.errors import PolicyEvalError
 from ..records.rows import CUT_SHORT, TERMINATED, TIME_LIMIT
+from .copies import copy_data
+from .env_arguments import EnvArguments
 from .generators import seed_globals
+from .gym_contract import checked_reset, checked_step
 from .gym_instruments import GymInstruments
 from .gym_task import GymTask
 from .margins import NOT_FINITE
 from .mujoco_health import warning_text
+from .partial_trace import partial_trace
 from .simulation import Evidence, check_ending_name, named_values
 from .trees import Array, Tree
 
@@ -24,14 +29,25 @@ _NUMBER = (int, float, np.number, np.bool_)
 _PLAIN = frozenset((bool, int, float, np.bool_, np.int64, np.float32, np.float64))
 
 
-def make_env(task: GymTask, split: str | None) -> Any:
+def env_arguments(task: GymTask, split: str | None) -> EnvArguments:
+    """Return what makes the task's environments in that split."""
     keywords = {**task._env_kwargs, **({} if split is None else task._splits[split])}
-    if isinstance(task._env, str):
-        if task._max_steps is not None:
-            keywords["max_episode_steps"] = task._max_steps
-        env = gymnasium.make(task._env, **{"disable_env_checker": True, **keywords})
-    else:
-        env = task._env(**keywords)
+    callbacks = {
+        "signals": task._signals,
+        "margins": task._margins,
+        "endings": task._endings,
+        "tracked": task._tracked,
+        **task._flags,
+    }
+    if not isinstance(task._env, str):
+        return EnvArguments(task._env, keywords, callbacks)
+    if task._max_steps is not None:
+        keywords["max_episode_steps"] = task._max_steps
+    return EnvArguments(partial(gymnasium.make, task._env, disable_env_checker=True), keywords, callbacks)
+
+
+def make_env(arguments: EnvArguments) -> Any:
+    env = arguments.make()
     if not isinstance(env, gymnasium.Env):
         raise PolicyEvalError(
             f"GymTask's function returned a {type(env).__name__}. It must return a single gymnasium.Env, "
@@ -85,9 +101,7 @@ class GymEpisode:
         self._own_reset = vars(core).get("reset")
         self._real_reset = core.reset
         core.reset = self._first_reset
-        started = env.reset(seed=seed)
-        if not (isinstance(started, tuple) and len(started) == 2 and isinstance(started[1], Mapping)):
-            raise PolicyEvalError("the environment's reset() must return (observation, info), as Gymnasium's do.")
+        started = checked_reset(env, seed)
         self._started = vars(self).get("_started", started)
         self.observation: Tree = started[0]
         # An environment that resets itself as it ends would hide its last state from the rules.
@@ -117,14 +131,18 @@ class GymEpisode:
 
     def step(self, action: Tree) -> tuple[Any, tuple[str, ...]]:
         """The reward, and the conditions that ended the episode, if any."""
-        self.observation, reward, terminated, truncated, info = self._env.step(action)
+        self.observation, reward, terminated, truncated, info = checked_step(self._env, action)
         if self._tried_to_reset:
             info = info.get("final_info", info)
         self._info = info
         numbers = {**info} if _PLAIN.issuperset(map(type, info.values())) else _numbers_in(info)
         if self._task._signals is not None:
             for name, value in named_values(self._task._signals(self._core, info), "signals").items():
-                numbers[name] = np.array(value)
+                # As from info.get(name), on a step that lacks it.
+                if value is None:
+                    numbers.pop(name, None)
+                else:
+                    numbers[name] = np.array(value)
         self._history.append(numbers)
         if self._instruments is not None:
             self._instruments.read(info)
@@ -171,9 +189,7 @@ class GymEpisode:
 
     def end(self) -> None:
         # Environments may share one dict, or arrays in it, and the others are still running.
-        self._info = {
-            key: value.copy() if isinstance(value, np.ndarray) else value for key, value in self._info.items()
-        }
+        self._info = copy_data(dict(self._info))
         self._ended = True
         del self._core.reset
         if self._own_reset is not None:
@@ -202,13 +218,15 @@ class GymEpisode:
         if len(present) == len(self._history):
             return np.array(present)
         gap = np.full(np.shape(present[0]), np.nan)
-        return np.array([numbers.get(name, gap) for numbers in self._history], float)
+        values = np.array([numbers.get(name, gap) for numbers in self._history], float)
+        return partial_trace(name, values, np.array([name in numbers for numbers in self._history]))
 
     def _ended_data(self) -> Any:
         import mujoco
 
-        data = copy.copy(self.data)
+        # A deep copy has a model of its own, which a rule can reach as data.model.
+        data = copy.deepcopy(self.data)
         # After a step, positions and sensors describe the substep before.
         for compute in (mujoco.mj_forward, mujoco.mj_rnePostConstraint, mujoco.mj_subtreeVel):
-            compute(self.data.model, data)
+            compute(data.model, data)
         return data

@@ -1,23 +1,24 @@
 """Runs a MujocoTask's methods on an engine, and checks what they return."""
 
-import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-import mujoco
 import numpy as np
 
 from ..records.errors import PolicyEvalError, choices
 from ..records.limits import MAX_STEPS, seconds, whole_number
-from ..records.setup import TaskSetup
+from ..records.setup import Notice, TaskSetup
 from ..records.survey import Quantity
 from .actions import ActionSpace, Continuous, Undeclared, bounded, disturbance_space
 from .engine import Arrays, Engine
 from .instruments import Instruments
+from .model_writes.contacts import ignored_contact_writes
+from .model_writes.unused import derived_field_writes, unused_field_writes
+from .model_writes.written import WrittenModel
 from .mujoco_health import model_sha256
 from .mujoco_model import Places, compile_model, keyframe_index, with_contact_sensor
 from .mujoco_rows import control_range
@@ -25,6 +26,7 @@ from .mujoco_task import MujocoTask, overrides
 from .poses import named_state, tracked_point
 from .sim import Sim, Stage
 from .simulation import Build, Evidence, Parts, check_ending_name, named_values
+from .task_copies import TaskCopies, attributes
 from .trace_budget import TraceBudget
 from .trees import Array, Tree, map_leaves
 
@@ -37,7 +39,7 @@ class MujocoSimulation(ABC, Generic[E]):
     device: str | None = None
 
     def __init__(self, task: MujocoTask, build: Build, arrays: Arrays, engine_name: str) -> None:
-        self._pristine = task
+        self._copies = TaskCopies(task, build.original_task)
         self._width = build.width
         self._arrays = arrays
         plain = compile_model(task)
@@ -68,6 +70,9 @@ class MujocoSimulation(ABC, Generic[E]):
             has_margins=overrides(task, "margins"),
         )
 
+    def running(self) -> AbstractContextManager[None]:
+        return self._copies.running()
+
     def starting_conditions(self) -> Mapping[Quantity, Array]:
         fields = [self._arrays.on_host(self._engine.field(name)) for name in ("qpos", "qvel", "mocap_pos")]
         varied = {Quantity(name): values for name, values in self._engine.varied_parameters().items()}
@@ -75,6 +80,12 @@ class MujocoSimulation(ABC, Generic[E]):
 
     def scene(self, row: int) -> tuple[Any, Any]:
         return self._engine.scene(row)
+
+    def notices(self) -> list[Notice]:
+        found = list(derived_field_writes(self._engine.written_fields()))
+        for written in (self._model_at_start, WrittenModel(self._model, self._engine.parameters())):
+            found += [*unused_field_writes(written), *ignored_contact_writes(written)]
+        return list(dict.fromkeys(found))
 
     def close(self) -> None:
         self._forget_batch()
@@ -85,13 +96,14 @@ class MujocoSimulation(ABC, Generic[E]):
     def _new_engine(self) -> E: ...
 
     def _forget_batch(self) -> None:
+        self._copies.forget()
         for name in ("_task", "_engine", "_sim", "_instruments", "_traces", "_stacked"):
             vars(self).pop(name, None)
 
     def _new_batch(self, seeds: Sequence[int]) -> None:
         # First, so that there need be memory for only one.
         self._forget_batch()
-        self._task = _fresh(self._pristine)
+        self._task = self._copies.renew()
         self._has_substep = overrides(self._task, "substep")
         self._engine = self._new_engine()
         self._sim = Sim(self._stage, self._engine, seeds)
@@ -105,6 +117,7 @@ class MujocoSimulation(ABC, Generic[E]):
         observation = self._observe()
         self._instruments = Instruments(self._task, self._sim, self._engine, self._tracked)
         self._check_model()
+        self._model_at_start = WrittenModel(self._model, self._engine.parameters())
         return observation
 
     def _advance(self, action: Tree, disturbance: Tree | None) -> Any:
@@ -158,6 +171,7 @@ class MujocoSimulation(ABC, Generic[E]):
             info=None,
             mj_data=partial(self._engine.ended_data, row),
             trajectory=self._instruments.trajectory(row, steps),
+            running=self._copies.running,
         )
 
     def _trace(self, row: int, steps: int, name: str) -> Array:
@@ -213,23 +227,12 @@ class MujocoSimulation(ABC, Generic[E]):
             )
 
 
-def _attributes(task: MujocoTask) -> dict[str, Any]:
-    """The values set in the task's classes and on the task itself."""
-    inherited = {name: value for cls in reversed(type(task).__mro__) for name, value in vars(cls).items()}
-    values = {
-        name: value
-        for name, value in inherited.items()
-        if not name.startswith(("__", "_abc_")) and not hasattr(value, "__get__")
-    }
-    return values | vars(task)
-
-
 def _parts(task: MujocoTask, model: Any) -> Parts:
     classes = [cls for cls in type(task).__mro__ if cls not in MujocoTask.__mro__]
     # Leaving out the defaults keeps a new setting of ours from reading as a change to the user's task.
     parameters = {
         name: value
-        for name, value in _attributes(task).items()
+        for name, value in attributes(task).items()
         if name not in ("model", "name", "labels", "tracked", "robot")
         and not (hasattr(MujocoTask, name) and _is_default(name, value))
     }
@@ -239,18 +242,6 @@ def _parts(task: MujocoTask, model: Any) -> Parts:
 def _is_default(name: str, value: object) -> bool:
     default = getattr(MujocoTask, name)
     return value is default or (isinstance(value, int | float) and value == default)
-
-
-def _fresh(task: MujocoTask) -> MujocoTask:
-    """A copy that shares only the model and what cannot be copied, such as open files."""
-    clone = copy.copy(task)
-    shared: dict[int, Any] = {id(task): clone}
-    for name, value in _attributes(task).items():
-        # Values in the class body too, which would otherwise carry one batch's writes into the next.
-        if not isinstance(value, mujoco.MjModel | mujoco.MjSpec):
-            with suppress(TypeError, copy.Error):
-                vars(clone)[name] = copy.deepcopy(value, shared)
-    return clone
 
 
 def _action_space(task: MujocoTask, model: Any) -> ActionSpace:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from ..metrics.trajectory import Trajectory
 from ..records.errors import PolicyEvalError
 from ..records.rows import BUILT_IN_ENDINGS
-from ..records.setup import TaskSetup
+from ..records.setup import Notice, TaskSetup
 from ..records.survey import Quantity
 from .actions import ActionSpace
 from .trees import Array, Mask, Tree
@@ -43,6 +44,8 @@ class Evidence:
     info: Mapping[str, Any] | None
     mj_data: Callable[[], Any] | None
     trajectory: Trajectory
+    # Rules run inside this context. See `Simulation.running`.
+    running: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,8 @@ class Build:
     engine: str = "cpu"
     # For a simulation that lives on a torch device. None: CUDA where there is one.
     device: str | None = None
+    # The user's own object, where the task is a renamed copy of it.
+    original_task: "Task | None" = None
 
 
 class Simulation(Protocol):
@@ -77,11 +82,17 @@ class Simulation(Protocol):
     parts: Parts
     device: str | None
 
+    def running(self) -> AbstractContextManager[None]:
+        """Return the context for the user's code, in which the task that it holds shows the batch's state."""
+
     def starting_conditions(self) -> Mapping[Quantity, Array]:
         """Right after a reset: what the simulator can name of how each row starts."""
 
     def scene(self, row: int) -> tuple[Any, Any] | None:
         """A live row's `MjModel` and `MjData`, to be read at once. None where the simulator is not MuJoCo."""
+
+    def notices(self) -> Sequence[Notice]:
+        """Once every row has ended: what a reader must know about the task. The text is the same in every batch."""
 
     def close(self) -> None: ...
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..records.errors import PolicyEvalError
+from .gym_contract import checked_reset, checked_step, checked_step_tensor, is_reset_result
 from .trees import Tree, leaves, map_leaves
 
 _FINAL_OBSERVATION = ("final_obs", "final_observation")
@@ -44,18 +45,12 @@ class VectorEnv:
         _refuse_learning_statistics(env)
         mode = getattr(env, "metadata", {}).get("autoreset_mode")
         self._mode = str(getattr(mode, "value", mode))
-        first = env.reset() if self.has_margins else env.reset(seed=seed)
-        paired = isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], Mapping)
-        if not (paired or self.has_margins):
-            raise PolicyEvalError("the environment's reset() must return (observation, info), as Gymnasium's do.")
-        self.observation: Tree = self._copied(first[0] if paired else first)
+        first = env.reset() if self.has_margins else checked_reset(env, seed)
+        self.observation: Tree = self._copied(first[0] if is_reset_result(first) else first)
         self._info: dict[str, Any] = {}
 
     def step(self, action: Tree) -> VectorStep:
-        answer = self.env.step_tensor(action) if self.has_margins else self.env.step(action)
-        if not (isinstance(answer, tuple) and len(answer) == 5):
-            wanted = "g, dones, timeouts, l" if self.has_margins else "reward, terminated, truncated, info"
-            raise PolicyEvalError(f"the environment's step must return five values: (observation, {wanted}).")
+        answer = checked_step_tensor(self.env, action) if self.has_margins else checked_step(self.env, action)
         observation, reward = self._copied(answer[0]), self._column(answer[1], "reward")
         first, truncated = (self._column(flags, "ending flags") != 0 for flags in answer[2:4])
         done = first | truncated
@@ -101,7 +96,9 @@ class VectorEnv:
             if rows is not None:
                 present[key] = rows
                 # Gymnasium fills in zeros, and a margin of zero is safe.
-                value = _chosen(rows, value, value * np.nan) if "float" in str(value.dtype) else value
+                # Any other type gets Gymnasium's zero, and never the value from an earlier step.
+                filler = value * np.nan if "float" in str(value.dtype) else _zeros_like(value)
+                value = _chosen(rows, value, filler)
             values[key] = value
         self._info = values
         return values, present
@@ -116,12 +113,14 @@ class VectorEnv:
                 or getattr(value, "shape", ())[:1] != (self._width,)
             ):
                 continue
+            rows = info.get(f"_{key}")
             if isinstance(value, np.ndarray) and value.dtype == object:
                 if not all(each is None or isinstance(each, _NUMBER) for each in value):
                     continue
+                given = np.array([each is not None for each in value])
+                rows = given if rows is None else given & _like(given, rows)
                 value = np.array([False if each is None else each for each in value])
             if torch.is_tensor(value) or value.dtype.kind in "fiub":
-                rows = info.get(f"_{key}")
                 entries[key] = (value, None if rows is None else _like(value, rows))
         return entries
 
@@ -147,6 +146,10 @@ class VectorEnv:
 
 def _copy(values: Any) -> Any:
     return values.detach().clone() if torch.is_tensor(values) else values.copy()
+
+
+def _zeros_like(values: Any) -> Any:
+    return torch.zeros_like(values) if torch.is_tensor(values) else np.zeros_like(values)
 
 
 def _like(other: Any, values: Any) -> Any:
