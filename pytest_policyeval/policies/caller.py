@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ..records.errors import PolicyEvalError
-from ..tasks.trees import Array, Tree, map_leaves
-from .torch_policy import device_of, to_numpy, to_torch
+from ..tasks.trees import Tree, map_leaves
+from .torch_policy import copy_for_policy, device_of, to_numpy, to_torch
 from .usage import Usage, read_usage
 
 CANNOT_SAMPLE = (
@@ -83,7 +83,7 @@ class Caller:
         if not callable(function) or isinstance(function, torch.nn.Module):
             return None
         device = device_of(self._owner) if isinstance(self._owner, torch.nn.Module) else None
-        value = function(map_leaves(_copied, observation) if device is None else to_torch(observation, device))
+        value = function(map_leaves(copy_for_policy, observation) if device is None else to_torch(observation, device))
         if value is not None:
             # A recurrent policy has taken a step.
             self.reset(self._seeds)
@@ -110,7 +110,7 @@ class Caller:
         return action
 
     def _call(self, observation: Tree) -> Any:
-        given = map_leaves(_copied, observation) if self.device is None else to_torch(observation, self.device)
+        given = map_leaves(copy_for_policy, observation) if self.device is None else to_torch(observation, self.device)
         if not self._needs_gradients:
             return self.policy(given, **self._keywords)
         with torch.enable_grad():
@@ -122,10 +122,6 @@ def _parameters(function: Any) -> dict[str, inspect.Parameter]:
         return dict(inspect.signature(function).parameters)
     except (TypeError, ValueError):
         return {}
-
-
-def _copied(leaf: Array) -> Any:
-    return leaf.tolist() if leaf.dtype == object else leaf.copy()
 
 
 def _most_likely(distribution: Any) -> Any:

@@ -146,6 +146,11 @@ class Driver:
     def clipped(self) -> Mask | None:
         return self._policy.clipped
 
+    @property
+    def trainer_clips(self) -> bool:
+        """Whether the policy's trainer clips its actions to the task's bounds."""
+        return self._policy.trainer_clips
+
     def usage(self) -> Usage:
         return self._policy.usage()
 

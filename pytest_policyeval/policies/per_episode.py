@@ -19,6 +19,8 @@ class RowPolicy(ABC):
     deterministic = True
     #: The rows whose last action it had to clip by itself.
     clipped: Mask | None = None
+    #: Whether its trainer clips actions to the task's bounds. If not, the evaluation must not clip them either.
+    trainer_clips = True
 
     @abstractmethod
     def reset(self, seeds: Sequence[int]) -> None: ...

@@ -9,12 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..tasks.trees import Tree, map_leaves
+from ..tasks.trees import Array, Tree, map_leaves
 
 
 def device_of(module: torch.nn.Module) -> str:
     tensor = next(module.parameters(), next(module.buffers(), None))
     return "cpu" if tensor is None else str(tensor.device)
+
+
+def copy_for_policy(leaf: Array) -> Any:
+    """Return a copy that a policy may change. Text becomes a list of strings."""
+    if leaf.dtype == object:
+        return leaf.tolist()
+    return leaf.copy()
 
 
 def to_torch(observation: Tree, device: str) -> Tree:

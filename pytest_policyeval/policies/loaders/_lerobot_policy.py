@@ -1,6 +1,6 @@
 """A LeRobot policy between its two processors, run in the order of LeRobot's own evaluation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
@@ -9,8 +9,10 @@ import safetensors
 import torch
 
 from ...records.errors import PolicyEvalError, choices, import_extra
-from ...tasks.trees import Tree
+from ...tasks.trees import Mask, Tree, map_leaves
 from ..checkpoint_file import CheckpointFile
+from ..per_episode import RowPolicy
+from ..torch_policy import copy_for_policy, to_numpy
 from ._lerobot_checks import check_statistics, check_weights
 from ._lerobot_folder import Saved
 from ._lerobot_inputs import Inputs
@@ -20,7 +22,10 @@ _DEVICE, _RENAME = "device_processor", "rename_observations_processor"
 _STATE = "observation.state"
 
 
-class LeRobotPolicy:
+class LeRobotPolicy(RowPolicy):
+    # LeRobot's own evaluation hands actions to the environment as the postprocessor gives them.
+    trainer_clips = False
+
     def __init__(self, saved: Saved, file: CheckpointFile) -> None:
         factory = import_extra("lerobot.policies.factory", "lerobot")
         if (reason := foreign_code(saved)) is not None:
@@ -57,14 +62,17 @@ class LeRobotPolicy:
         if bind := getattr(import_module("lerobot.processor"), "bind_relative_anchor", None):
             bind(self._policy, self._before)
 
-    def reset(self) -> None:
+    def reset(self, seeds: Sequence[int]) -> None:
         for part in (self._policy, self._before, self._after):
             part.reset()
 
-    def __call__(self, observation: Tree) -> Any:
+    def act_on(self, observation: Tree, live: Mask) -> Tree:
+        batch = self._inputs.batch(map_leaves(copy_for_policy, observation))
         with torch.no_grad(), torch.autocast(self._autocast) if self._autocast else nullcontext():
-            answer = self._policy.select_action(self._stand_ins | self._before(self._inputs.batch(observation)))
-            return self._after(answer["action"] if isinstance(answer, Mapping) else answer)
+            answer = self._policy.select_action(self._stand_ins | self._before(batch))
+            if isinstance(answer, Mapping):
+                answer = answer["action"]
+            return to_numpy(self._after(answer))
 
 
 def _config(saved: Saved, file: CheckpointFile) -> Any:
