@@ -3,7 +3,8 @@
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from ..tasks.generators import seeded_globals
 from ..tasks.simulation import Task
 from ..tasks.trees import Array, Mask, Tree, map_leaves, take
 from .caller import CANNOT_SAMPLE, Caller
-from .per_episode import PerEpisode, RowPolicy, gather
-from .torch_policy import evaluating, modules_in
+from .module_state import evaluating
+from .per_episode import DrivenPolicy, PerEpisode, RowPolicy, gather
+from .reach import modules_in
 from .usage import Usage
 
 
@@ -24,6 +26,7 @@ class _Batched(RowPolicy):
 
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
+        self.trainer_clips = caller.trainer_clips
 
     def reset(self, seeds: Sequence[int]) -> None:
         self._caller.reset(np.array(seeds))
@@ -53,10 +56,16 @@ class _OneForEach(RowPolicy):
 
     def reset(self, seeds: Sequence[int]) -> None:
         self._seeds = seeds
+        self._acted = False
         self._callers: dict[int, Caller] = {}
 
     def act_on(self, observation: Tree, live: Mask) -> Tree:
-        return gather(live, lambda row: self._caller(row)(map_leaves(_as_array, take(observation, row))))
+        first_step = not self._acted
+        self._acted = True
+        actions = gather(live, lambda row: self._caller(row)(map_leaves(_as_array, take(observation, row))))
+        if first_step:
+            self._refuse_shared_state()
+        return actions
 
     def value(self, observation: Tree, live: Mask) -> Any:
         values = np.zeros(len(live))
@@ -78,10 +87,23 @@ class _OneForEach(RowPolicy):
             caller = Caller(self._factory(self._task), not self.deterministic)
             if hasattr(caller.policy, "reset") and any(c.policy is caller.policy for c in self._callers.values()):
                 raise PolicyEvalError("PerEpisode's function returned the same policy twice. It must make a new one.")
-            self._enter(evaluating(modules_in(caller.policy)))
+            self._enter(caller.running())
             caller.reset(self._seeds[row])
             self._callers[row] = caller
+            self.trainer_clips = caller.trainer_clips
         return self._callers[row]
+
+    def _refuse_shared_state(self) -> None:
+        seen = set()
+        for caller in self._callers.values():
+            for part in caller.resets.stateful:
+                # A loaded policy is reset whether or not it keeps any state.
+                if id(part) in seen and not isinstance(part, DrivenPolicy):
+                    raise PolicyEvalError(
+                        f"the policies from PerEpisode's function share one {type(part).__name__}, which has a reset, "
+                        "so its episodes would share its state. Make a new one inside the function."
+                    )
+                seen.add(id(part))
 
 
 class Driver:
@@ -90,11 +112,16 @@ class Driver:
         self._chunk = chunk
         self._queue: deque[Tree] = deque()
         self._stack = ExitStack()
-        self._modules = [] if isinstance(policy, PerEpisode) else modules_in(policy)
+        self._wrap_batch: Callable[[], AbstractContextManager[None]]
         if isinstance(policy, PerEpisode):
             policy = _OneForEach(policy._factory, task, self._stack.enter_context)
-        elif not isinstance(policy, RowPolicy):
-            policy = _Batched(Caller(policy, sampled))
+            self._wrap_batch = nullcontext
+        elif isinstance(policy, RowPolicy):
+            self._wrap_batch = partial(evaluating, modules_in(policy))
+        else:
+            caller = Caller(policy, sampled)
+            policy = _Batched(caller)
+            self._wrap_batch = caller.running
         if sampled and not policy.samples:
             raise PolicyEvalError(CANNOT_SAMPLE)
         policy.deterministic = not sampled
@@ -102,7 +129,7 @@ class Driver:
 
     def running(self) -> AbstractContextManager[Any]:
         """Wraps one batch."""
-        self._stack.enter_context(evaluating(self._modules))
+        self._stack.enter_context(self._wrap_batch())
         return self._stack
 
     def reset(self, seeds: Sequence[int]) -> None:
@@ -148,7 +175,7 @@ class Driver:
 
     @property
     def trainer_clips(self) -> bool:
-        """Whether the policy's trainer clips its actions to the task's bounds."""
+        """Whether the policy's trainer clips its actions to the task's bounds. It is certain once the policy acts."""
         return self._policy.trainer_clips
 
     def usage(self) -> Usage:

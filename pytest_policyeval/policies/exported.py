@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ import torch
 from ..tasks.generators import seeded_globals
 from ..tasks.trees import Mask, Tree, leaves, map_leaves, take
 from .per_episode import RowPolicy, gather
-from .torch_policy import to_numpy, to_torch
+from .reach import script_attributes
+from .torch_policy import input_dtypes, to_numpy, to_torch
 
 
 class Exported(RowPolicy):
@@ -20,6 +22,8 @@ class Exported(RowPolicy):
         self._saved = module
         self._device = device
         self.samples = _takes_mode(module)
+        # The types of float that it may take. One is left after the first call.
+        self._dtypes = input_dtypes(module)
         self._row_by_row: bool | None = None
         self._seeds: Sequence[int] = ()
         self._copies: dict[int | None, Any] = {}
@@ -31,7 +35,7 @@ class Exported(RowPolicy):
         return self._on_rows(observation, live, lambda row, tensors: self._call(self._copy(row), tensors))
 
     def act_on_device(self, observation: Tree) -> Tree | None:
-        tensors = to_torch(observation, self._device)
+        tensors = self._tensors(observation)
         with _unoptimized():
             return None if self._takes_single_rows(tensors) else self._call(self._copy(None), tensors)
 
@@ -41,11 +45,26 @@ class Exported(RowPolicy):
         return self._on_rows(observation, live, lambda row, tensors: self._fresh().value(tensors))
 
     def _on_rows(self, observation: Tree, live: Mask, call: Callable[[int | None, Tree], Any]) -> Tree:
-        tensors = to_torch(observation, self._device)
+        tensors = self._tensors(observation)
         with _unoptimized():
             if not self._takes_single_rows(tensors):
                 return to_numpy(call(None, tensors))
             return gather(live, lambda row: take(to_numpy(call(row, take(tensors, slice(row, row + 1)))), 0))
+
+    def _tensors(self, observation: Tree) -> Tree:
+        if len(self._dtypes) > 1:
+            with seeded_globals(0), _unoptimized():
+                taken = (dtype for dtype in self._dtypes if self._takes(observation, dtype))
+                # If it takes none, the type of its weights gives the error that names the real misfit.
+                self._dtypes = [next(taken, self._dtypes[-1])]
+        return to_torch(observation, self._device, self._dtypes[0])
+
+    def _takes(self, observation: Tree, dtype: torch.dtype) -> bool:
+        for rows in (slice(0, 1), slice(None)):
+            with suppress(RuntimeError, AssertionError, torch.jit.Error):
+                self._call(self._fresh(), take(to_torch(observation, self._device, dtype), rows))
+                return True
+        return False
 
     def _takes_single_rows(self, tensors: Tree) -> bool:
         if self._row_by_row is None:
@@ -116,10 +135,7 @@ def _state(module: Any) -> list[Any]:
     values = list(module.buffers())
     scripted: list[Any] = list(module.modules()) if isinstance(module, torch.jit.ScriptModule) else []
     for part in scripted:
-        described: Any = torch._C.ConcreteModuleType.from_jit_type(part._c._type())
-        values += [
-            getattr(part, name) for name, (_, is_parameter) in described.get_attributes().items() if not is_parameter
-        ]
+        values += script_attributes(part).values()
     return list(map(frozen, values))
 
 

@@ -17,12 +17,13 @@ from .controls import Noop, Random
 from .driver import Driver
 from .load_checks import notice_what_load_left_out
 from .loaders import loader_for
+from .reach import modules_in
 from .sb3_policy import from_live_model
 from .server import ServerPolicy
 from .sources import BUILT_IN, Source, import_attribute, path_sha256
 from .stamps import stamp_notices
 from .tensor_files import is_safetensors, is_torch_save
-from .torch_policy import device_of, modules_in
+from .torch_policy import device_of
 
 Load = Callable[[CheckpointFile], Any]
 

@@ -45,6 +45,18 @@ class RowPolicy(ABC):
         """Let go of connections."""
 
 
+class DrivenPolicy(ABC):
+    """A policy that has a driver of its own, as what `load_policy` returns does."""
+
+    @property
+    @abstractmethod
+    def _trainer_clips(self) -> bool: ...
+
+    @abstractmethod
+    def reset(self, seeds: Sequence[int] | None = None) -> None:
+        """Start a batch. Without seeds, only end the last one."""
+
+
 def gather(live: Mask, act: Callable[[int], Tree]) -> Tree:
     """A batch of actions from `act(row)` for each live row, with zeros in the others."""
     actions = {row: map_leaves(np.array, act(row)) for row in np.flatnonzero(live).tolist()}

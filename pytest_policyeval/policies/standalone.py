@@ -15,6 +15,7 @@ from ..tasks.trees import Array, Mask, Tree, as_batch, leaves
 from .checkpoint_file import LoadSettings
 from .driver import Driver
 from .loading import Load, open_policy
+from .per_episode import DrivenPolicy
 from .sources import locate
 
 
@@ -40,12 +41,16 @@ def load_policy(
     return LoadedPolicy(driver, source.plan.label)
 
 
-class LoadedPolicy:
+class LoadedPolicy(DrivenPolicy):
     def __init__(self, driver: Driver, label: str) -> None:
         self._driver = driver
         self._batch = ExitStack()
         self._width: int | None = None
         self.__name__ = label
+
+    @property
+    def _trainer_clips(self) -> bool:
+        return self._driver.trainer_clips
 
     def reset(self, seeds: Sequence[int] | None = None) -> None:
         """Forget hidden state and queued actions."""
@@ -53,8 +58,10 @@ class LoadedPolicy:
         self._width = None
         if seeds is not None:
             self._batch.enter_context(self._driver.running())
-            self._driver.reset(list(map(int, seeds)))
-            self._width = len(seeds)
+            # Inside PerEpisode, it is given one seed.
+            rows = np.atleast_1d(np.array(seeds, object))
+            self._driver.reset(list(map(int, rows)))
+            self._width = len(rows)
 
     def close(self) -> None:
         """Disconnect from a server."""

@@ -1,15 +1,13 @@
-"""Torch at the policy's edge: devices, conversions, and leaving a module as it was found."""
+"""Torch at the policy's edge: devices and conversions."""
 
-import functools
-import inspect
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..tasks.trees import Array, Tree, map_leaves
+
+_OTHER_FLOATS = (torch.bfloat16, torch.float16, torch.float64)
 
 
 def device_of(module: torch.nn.Module) -> str:
@@ -24,18 +22,39 @@ def copy_for_policy(leaf: Array) -> Any:
     return leaf.copy()
 
 
-def to_torch(observation: Tree, device: str) -> Tree:
-    """New tensors, with floats as float32. Text becomes a list of strings."""
-    if device == "cpu" and type(observation) is np.ndarray and observation.dtype.kind == "f":
+def input_dtypes(module: torch.nn.Module) -> list[torch.dtype]:
+    """Return the types to try for a module's floats: float32, and then those of its weights.
+
+    Float32 comes first because a module that accepts it may scale its input before casting it.
+    """
+    tensors: list[Any] = [*module.parameters(), *module.buffers()]
+    for part in module.modules():
+        tensors += vars(part).values()
+    if isinstance(module, torch.jit.ScriptModule) and module._c._has_method("forward"):
+        # Freezing and tracing turn weights into constants of the graph.
+        constants = module.inlined_graph.findAllNodes("prim::Constant")
+        tensors += [node.t("value") for node in constants if node.hasAttribute("value") and node.kindOf("value") == "t"]
+    if isinstance(module, torch.fx.GraphModule):
+        tensors += [node.meta.get("val") for node in module.graph.nodes if node.op == "placeholder"]
+    found = [tensor.dtype for tensor in tensors if isinstance(tensor, torch.Tensor) and tensor.dtype in _OTHER_FLOATS]
+    return [torch.float32, *dict.fromkeys(found)]
+
+
+def to_torch(observation: Tree, device: str, dtype: torch.dtype = torch.float32) -> Tree:
+    """Return new tensors, with floats as `dtype`. Text becomes a list of strings."""
+    if device == "cpu" and dtype is torch.float32 and type(observation) is np.ndarray and observation.dtype.kind == "f":
         return torch.from_numpy(observation.astype(np.float32, order="C"))
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            return leaf.to(device, torch.float32 if leaf.is_floating_point() else leaf.dtype, copy=True)
+            return leaf.to(device, dtype if leaf.is_floating_point() else leaf.dtype, copy=True)
         if leaf.dtype == object:
             return leaf.tolist()
-        tensor = torch.from_numpy(np.array(leaf, np.float32 if leaf.dtype.kind == "f" else None, order="C"))
-        return tensor if device == "cpu" else tensor.to(device)
+        if leaf.dtype.kind != "f":
+            return torch.from_numpy(np.array(leaf, order="C")).to(device)
+        # numpy has no bfloat16, so half precision is reached through float32.
+        precision = np.float64 if dtype is torch.float64 else np.float32
+        return torch.from_numpy(np.array(leaf, precision, order="C")).to(device, dtype)
 
     return map_leaves(convert, observation)
 
@@ -50,44 +69,3 @@ def to_numpy(action: Any) -> Tree:
     if isinstance(action, dict):
         return {key: to_numpy(value) for key, value in action.items()}
     return action if action is None or isinstance(action, tuple) else np.asarray(action)
-
-
-def modules_in(policy: Any) -> list[torch.nn.Module]:
-    """The modules that a policy is or holds: on itself, in its closure, or as globals that its code names."""
-    held: list[Any] = [policy]
-    if isinstance(policy, functools.partial):
-        held += [policy.func, *policy.args, *policy.keywords.values()]
-    for holder in held[:2]:
-        held.append(owner := getattr(holder, "__self__", holder))
-        if not isinstance(owner, torch.nn.Module):
-            held += getattr(owner, "__dict__", {}).values()
-        if inspect.isfunction(holder):
-            with suppress(ValueError):
-                variables = inspect.getclosurevars(holder)
-                held += [*variables.nonlocals.values(), *variables.globals.values()]
-    return list({id(value): value for value in held if isinstance(value, torch.nn.Module)}.values())
-
-
-@contextmanager
-def evaluating(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
-    """Evaluation mode for a block. Modes and buffers come back as they were, so no batch sees another's."""
-    roots = list(modules)
-    parts = [part for root in roots for part in root.modules()]
-    modes = [(part, part.training) for part in parts if hasattr(part, "training")]
-    buffers = [
-        (part, name, value, value.clone()) for part in parts for name, value in part.named_buffers(recurse=False)
-    ]
-    try:
-        for root in roots:
-            # A module from torch.export has its mode built in, and raises.
-            with suppress(NotImplementedError):
-                root.eval()
-        yield
-    finally:
-        for part, mode in modes:
-            part.training = mode
-        for part, name, value, saved in buffers:
-            if value.shape != saved.shape or not torch.equal(value, saved):
-                value.data = saved
-            if getattr(part, name) is not value:
-                setattr(part, name, value)

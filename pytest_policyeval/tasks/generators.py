@@ -17,19 +17,29 @@ def seed_globals(seed: int) -> None:
         torch.cuda.manual_seed_all(seed)
 
 
+class SavedGlobals:
+    """The state of the generators at one moment."""
+
+    def __init__(self) -> None:
+        self._python, self._numpy, self._cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        self._cuda = torch.cuda.get_rng_state_all() if _on_cuda() else []
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._cpu)
+        torch.cuda.set_rng_state_all(self._cuda)
+
+
 @contextmanager
 def seeded_globals(seed: int) -> Iterator[None]:
     """Seed the generators for a block, and leave them as they were found."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    cuda = torch.cuda.get_rng_state_all() if _on_cuda() else []
+    saved = SavedGlobals()
     try:
         seed_globals(seed)
         yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-        torch.cuda.set_rng_state_all(cuda)
+        saved.restore()
 
 
 def _on_cuda() -> bool:

@@ -1,6 +1,7 @@
 """Sharing one evaluation among the ranks of `torch.distributed`."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -8,7 +9,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ..policies.torch_policy import evaluating
+from ..policies.module_state import evaluating
+from ..policies.reach import Reach, Reached
 from ..records.errors import PolicyEvalError
 
 _Value = TypeVar("_Value")
@@ -41,14 +43,32 @@ class Ranks:
         """The same policy on every rank, with no communication in its forward pass."""
         if isinstance(policy, torch.nn.parallel.DistributedDataParallel):
             policy = policy.module
-        if self.size == 1 or not isinstance(policy, torch.nn.Module):
+        if self.size == 1:
             yield policy
             return
+        modules = Reach(policy).modules()
+        buffers = _buffers_by_place(modules)
         # Each rank has batch-norm statistics of its own. Rank 0's are those that get saved.
-        shared = [[buffer.cpu() for buffer in policy.buffers()] if self.rank == 0 else []]
+        shared: list[dict[str, torch.Tensor]] = [{}]
+        if self.rank == 0:
+            shared = [{key: buffer.cpu() for key, buffer in buffers.items()}]
         dist.broadcast_object_list(shared, src=0)
-        with evaluating([policy]):
+        with evaluating(found.value for found in modules):
             with torch.no_grad():
-                for buffer, value in zip(policy.buffers(), shared[0], strict=True):
-                    buffer.copy_(value)
+                for key, value in shared[0].items():
+                    # Rank 0 may hold networks that the others lack, such as an average of the weights.
+                    if key in buffers and buffers[key].shape == value.shape:
+                        buffers[key].copy_(value)
             yield policy
+
+
+def _buffers_by_place(modules: list[Reached]) -> dict[str, torch.Tensor]:
+    """Name each buffer in a way that is the same on every rank."""
+    buffers = {}
+    # The arguments of a partial have no names, so several modules may have one path.
+    seen: Counter[str] = Counter()
+    for found in modules:
+        seen[found.path] += 1
+        for name, buffer in found.value.named_buffers():
+            buffers[f"{found.path} {seen[found.path]} {name}"] = buffer
+    return buffers
