@@ -18,7 +18,7 @@ import torch
 from ..records.errors import PolicyEvalError
 from .fingerprint import fingerprint
 from .per_episode import DrivenPolicy
-from .reach import Reach, Reached, is_a, is_environment, is_library_object, modules_in
+from .reach import Reach, Reached, is_a, is_environment, is_library_object, members, modules_in
 from .reset_call import ResetCall
 from .signatures import layers_of
 from .torch_policy import device_of
@@ -31,6 +31,8 @@ class _Part:
     """An object inside a policy that has a `reset`."""
 
     value: Any
+    # Its name in messages.
+    name: str
     reset: ResetCall
     # Whether it is known to hold the state of an episode.
     stateful: bool = False
@@ -45,9 +47,9 @@ class Resets:
         self._own: _Part | None = None
         self._parts: list[_Part] = []
         for layer in layers_of(policy):
-            method = getattr(layer, "reset", None)
+            method: Any = getattr(layer, "reset", None)
             if _is_method(method) and not is_environment(layer):
-                self._own = _Part(layer, _reset_call(layer, method, "reset"), stateful=True)
+                self._own = _Part(layer, "the policy", _reset_call(layer, method, "reset"), stateful=True)
                 break
 
     @property
@@ -93,7 +95,7 @@ class Resets:
     def finish(self) -> None:
         """Check, as a batch ends, that no object which changed after the first step had begun with stale state."""
         for part in self._changed():
-            part.stateful = True
+            _mark([part])
             part.reset(self._seeds)
             if fingerprint(part.value) != part.at_start:
                 raise PolicyEvalError(
@@ -113,8 +115,20 @@ class Resets:
 
 def _mark(parts: list[_Part]) -> bool:
     for part in parts:
+        if _is_running_average(part.value):
+            raise PolicyEvalError(
+                f"{part.name} updates its running statistics as the policy acts, so each episode would depend on those "
+                "before it, and its reset would erase what training learned. Freeze it for the evaluation. If it is "
+                "meant to start afresh in each episode, give the policy a reset() that calls its reset."
+            )
         part.stateful = True
     return bool(parts)
+
+
+def _is_running_average(value: Any) -> bool:
+    """Tell a normaliser, which holds a mean and a count of samples, from an agent."""
+    names = {name.strip("_").lower() for name, _ in members(value)}
+    return bool(names & {"mean", "running_mean", "obs_mean"} and names & {"count", "n", "num_batches_tracked"})
 
 
 def _parts_in(reach: Reach) -> list[_Part]:
@@ -124,15 +138,15 @@ def _parts_in(reach: Reach) -> list[_Part]:
         name = _reset_name(found.value)
         if name is None or any(holder in parts for holder in found.holders()):
             continue
-        label = f"{found.path or type(found.value).__name__}.{name}"
-        reset = _reset_call(found.value, getattr(found.value, name), label)
+        path = found.path or type(found.value).__name__
+        reset = _reset_call(found.value, getattr(found.value, name), f"{path}.{name}")
         if name in reach.names and (reset.takes_seeds or not reset.understood):
             # The policy calls this one itself, with arguments of its own.
             continue
         is_used = not found.name.isidentifier() or found.name in reach.names or _is_variable(found)
         # An object with step() and reset(seed) is more often a simulator than a controller.
         seeded = reset.takes_seeds and is_used and not hasattr(type(found.value), "step")
-        parts[found] = _Part(found.value, reset, stateful=seeded or is_a(found.value, DrivenPolicy))
+        parts[found] = _Part(found.value, path, reset, stateful=seeded or is_a(found.value, DrivenPolicy))
     return list(parts.values())
 
 

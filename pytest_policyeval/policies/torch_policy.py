@@ -32,7 +32,9 @@ def input_dtypes(module: torch.nn.Module) -> list[torch.dtype]:
         tensors += vars(part).values()
     if isinstance(module, torch.jit.ScriptModule) and module._c._has_method("forward"):
         # Freezing and tracing turn weights into constants of the graph.
-        constants = module.inlined_graph.findAllNodes("prim::Constant")
+        # The nodes are valid only while a variable holds their graph.
+        graph: Any = module.inlined_graph
+        constants = graph.findAllNodes("prim::Constant")
         tensors += [node.t("value") for node in constants if node.hasAttribute("value") and node.kindOf("value") == "t"]
     if isinstance(module, torch.fx.GraphModule):
         tensors += [node.meta.get("val") for node in module.graph.nodes if node.op == "placeholder"]
