@@ -15,10 +15,10 @@ from ..tasks.simulation import Simulation, Task
 from .checkpoint_file import CheckpointFile, DescribesItself, LoadSettings
 from .controls import Noop, Random
 from .driver import Driver
+from .live_model import is_live_model, open_live_model
 from .load_checks import notice_what_load_left_out
 from .loaders import loader_for
 from .reach import modules_in
-from .sb3_policy import from_live_model
 from .server import ServerPolicy
 from .sources import BUILT_IN, Source, import_attribute, path_sha256
 from .stamps import stamp_notices
@@ -77,8 +77,8 @@ def _without_file(
     if source.policy is None:
         return {"noop": Noop, "random": Random}[reference](simulation.actions), PolicySetup("built in")
     policy = source.policy() if isinstance(source.policy, type) else source.policy
-    if (agent := from_live_model(policy)) is not None:
-        return agent, PolicySetup("Stable-Baselines3", str(policy.device))
+    if is_live_model(policy):
+        return open_live_model(policy, simulation)
     if not isinstance(policy, torch.nn.Module):
         return policy, PolicySetup("Python object")
     if settings.device is not None or isinstance(checkpoint.reference, str):

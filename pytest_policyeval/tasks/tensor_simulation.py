@@ -23,7 +23,7 @@ from .simulation import Build, DeviceStep, Evidence, Parts, named_values
 from .tensor_task import TensorTask
 from .trace_budget import TraceBudget
 from .trees import Array, Mask, Tree, leaves, map_leaves, to_host
-from .vector_env import VectorEnv, VectorStep
+from .vector_env import VectorEnv, VectorStep, has_normalising_wrapper
 
 _SAFETY, _TARGET = MARGINS
 _INFO, _SIGNAL, _MARGIN = range(3)
@@ -51,6 +51,8 @@ class TensorSimulation:
             dt = task._dt or getattr(core, "step_dt", None) or getattr(core, "dt", None)
             code = [task._factory, type(core), task._margins, task._disturb]
             self.parts = Parts([*filter(None, code)], {"max_steps": task._max_steps}, None)
+            #: Whether the environment normalises observations, so that a policy's loader must not.
+            self.normalises = has_normalising_wrapper(env)
             self.setup = TaskSetup(
                 source=f"{type(core).__module__}.{type(core).__qualname__}",
                 engine="its own vector environment",

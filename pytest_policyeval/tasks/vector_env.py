@@ -165,6 +165,14 @@ def _chosen(rows: Any, first: Tree, second: Tree) -> Tree:
     return map_leaves(choose, second, first)
 
 
+def has_normalising_wrapper(env: Any) -> bool:
+    own = getattr(env, "__dict__", {})
+    inner = own.get("venv", own.get("env"))
+    if inner is None:
+        return False
+    return bool({"obs_mean", "obs_rms"} & set(own)) or has_normalising_wrapper(inner)
+
+
 def _refuse_learning_statistics(env: Any) -> None:
     while env is not None:
         own = getattr(env, "__dict__", {})

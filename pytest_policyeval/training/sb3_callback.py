@@ -103,6 +103,13 @@ class SB3Callback(BaseCallback):
         else:
             # An earlier run's statistics would be taken for this model's.
             beside.unlink(missing_ok=True)
+        # safety-stable-baselines keeps a tensor environment's statistics in its outermost wrapper.
+        beside = path.with_name(f"{path.stem}_tensornormalize.pt")
+        env: Any = self.model.get_env()
+        if "obs_mean" in vars(env):
+            savers[beside] = env.save
+        else:
+            beside.unlink(missing_ok=True)
         # A job that is killed while saving keeps the best checkpoint so far.
         with ExitStack() as drafts:
             for final, save in savers.items():

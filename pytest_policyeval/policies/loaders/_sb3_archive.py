@@ -19,6 +19,10 @@ from ..inert_pickle import Described, read_inert
 _KNOWN_HOMES = ("stable_baselines3.", "sb3_contrib.", "torch.nn.modules.")
 # Settings that only training uses, or that later versions dropped.
 _UNUSED = ("optimizer_class", "optimizer_kwargs", "device", "sde_net_arch")
+SHARED_LAYERS = (
+    "its actor and critic share layers, which Stable-Baselines3 1.8 and later cannot build. "
+    "Export it to ONNX or TorchScript with the version that trained it."
+)
 
 
 class _NeedsCode(Exception):
@@ -38,6 +42,16 @@ class Sb3Archive:
     def __contains__(self, name: str) -> bool:
         return name in self._data
 
+    @property
+    def from_safety_library(self) -> bool:
+        """Whether safety-stable-baselines saved it."""
+        return "_tensor_path" in self._data
+
+    @property
+    def trained_on_tensors(self) -> bool:
+        """Whether it was trained on one of safety-stable-baselines' tensor environments."""
+        return self._data.get("_tensor_path") is True
+
     def described(self, name: str) -> Any:
         pickled = self._pickled(name)
         return self._data.get(name) if pickled is None else read_inert(pickled)
@@ -51,11 +65,8 @@ class Sb3Archive:
         layers = keywords.get("net_arch")
         # Before version 1.8, separate actor and critic layers were a dict inside a list.
         if isinstance(layers, list) and any(isinstance(layer, dict) for layer in layers):
-            if len(layers) > 1:
-                raise PolicyEvalError(
-                    "its actor and critic share layers, which Stable-Baselines3 1.8 and later cannot build. "
-                    "Export it to ONNX or TorchScript with the version that trained it."
-                )
+            if not isinstance(layers[0], dict):
+                raise PolicyEvalError(SHARED_LAYERS)
             keywords["net_arch"] = layers[0]
         return keywords
 

@@ -10,9 +10,12 @@ import numpy as np
 
 from ...records.errors import PolicyEvalError, choices
 from ...tasks.trees import Array, Tree
+from ..archives import ZIP_MAGIC
 from ..checkpoint_file import CheckpointFile
 from ..inert_pickle import read_inert
+from ..training_wrappers import TASK_NORMALISES, task_normalises
 from ._sb3_archive import Sb3Archive
+from ._sb3_tensor_statistics import find_tensor_statistics, tensor_normaliser
 from ._sb3_zoo import ZooConfig
 
 _CURE = "Name the file with normalize=PATH, as in --policy=model.zip,normalize=vecnormalize.pkl"
@@ -23,11 +26,23 @@ def normaliser(file: CheckpointFile, archive: Sb3Archive, zoo: ZooConfig | None)
     asked = file._normalize
     if asked == "none":
         return None
-    path = asked if isinstance(asked, Path) else _find(file.path, archive, zoo)
+    path: Path | None
+    if isinstance(asked, Path):
+        path = asked
+    elif not archive.trained_on_tensors:
+        path = _find(file.path, archive, zoo)
+    elif task_normalises(file._simulation):
+        file._notice("task normalises", TASK_NORMALISES)
+        return None
+    else:
+        path = find_tensor_statistics(file.path)
     if path is None:
         return None
     if not path.is_file():
         raise PolicyEvalError(f"its observation statistics, {path}, do not exist. {_CURE}.")
+    with path.open("rb") as stream:
+        if stream.read(len(ZIP_MAGIC)) == ZIP_MAGIC:
+            return tensor_normaliser(file, path)
     try:
         state = read_inert(file.depends_on(path).read_bytes()).state
         if not state["norm_obs"]:
@@ -71,7 +86,8 @@ def _find(model: Path, archive: Sb3Archive, zoo: ZooConfig | None) -> Path | Non
                 "Remove that file, or say normalize=none."
             )
         return found
-    if zoo is not None:
+    # A config that is silent on normalisation does not overrule a zip that shows it.
+    if zoo is not None and not (used and zoo.normalises is None):
         if zoo.normalises and not (zoo.folder / "vecnormalize.pkl").is_file():
             raise PolicyEvalError(
                 f"its config.yml says that it was trained on normalised observations, but "
@@ -82,7 +98,8 @@ def _find(model: Path, archive: Sb3Archive, zoo: ZooConfig | None) -> Path | Non
         return None
     if len(pickles) == 1 and len(list(model.parent.glob("*.zip"))) <= 1 and not re.search(r"\d_steps", pickles[0].name):
         return pickles[0]
-    if used or pickles:
+    # safety-stable-baselines adds a VecNormalize by itself, so its users seldom know that there is one to save.
+    if used or pickles or archive.from_safety_library:
         beside = (
             f"it is not clear which of {choices(p.name for p in pickles)} is its own"
             if pickles

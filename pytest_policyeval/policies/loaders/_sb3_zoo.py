@@ -1,23 +1,33 @@
 """The config that RL Zoo saves beside its models."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...records.errors import PolicyEvalError, choices
+from ...records.errors import PolicyEvalError
 from ..checkpoint_file import CheckpointFile
 from ..plain_yaml import read_yaml
 
-# They record episodes, or change only rewards in training.
-_HARMLESS = ("Monitor", "VecMonitor", "RecordEpisodeStatistics", "VecCheckNan")
+
+@dataclass(frozen=True)
+class Wrapper:
+    name: str
+    keywords: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class ZooConfig:
     folder: Path
-    normalises: bool
-    wrappers: tuple[str, ...]
+    # None where the config does not say.
+    normalises: bool | None
+    # How many frames were stacked, and whether they were normalised before that.
+    frames: int
+    normalises_frames: bool
+    # Those that the task must have. The stacking of frames is not among them.
+    wrappers: tuple[Wrapper, ...]
+    env_id: str | None
     env_kwargs: Mapping[str, Any]
 
 
@@ -29,38 +39,56 @@ def zoo_config(file: CheckpointFile) -> ZooConfig | None:
     if path is None:
         return None
     config = _mapping(file.depends_on(path))
-    normalise = config.get("normalize", False)
+    normalise = config.get("normalize")
     if isinstance(normalise, str):
         # Python source, such as "dict(norm_obs=True, norm_reward=False)", which is not run.
         text = "".join(normalise.split())
         normalise = text != "False" and not any(f"norm_obs{joint}False" in text for joint in ("=", "':", '":'))
     elif isinstance(normalise, Mapping):
         normalise = normalise.get("norm_obs", True)
-    wrappers = [*_names(config.get("env_wrapper")), *_names(config.get("vec_env_wrapper"))]
-    wrappers += ["VecFrameStack"] if (config.get("frame_stack") or 1) != 1 else []
+    wrappers = _wrappers(config.get("env_wrapper"))
+    # RL Zoo wraps in this order: env_wrapper, vec_env_wrapper, normalize, frame_stack.
+    frames = _count(path, config.get("frame_stack") or 1)
+    normalises_frames = frames > 1
+    for wrapper in _wrappers(config.get("vec_env_wrapper")):
+        if wrapper.name == "VecFrameStack" and frames == 1:
+            frames = _count(path, wrapper.keywords.get("n_stack"))
+        else:
+            wrappers.append(wrapper)
     arguments = _mapping(path.with_name("args.yml")) if path.with_name("args.yml").is_file() else {}
-    env_kwargs = arguments.get("env_kwargs") or config.get("env_kwargs") or {}
+    env_id = arguments.get("env")
+    if not isinstance(env_id, str):
+        # The folder is named after the environment.
+        env_id = path.parent.name if re.search(r"-v\d+$", path.parent.name) else None
     return ZooConfig(
-        path.parent, bool(normalise), tuple(name for name in wrappers if name not in _HARMLESS), env_kwargs
+        folder=path.parent,
+        normalises=None if normalise is None else bool(normalise),
+        frames=frames,
+        normalises_frames=normalises_frames,
+        wrappers=tuple(wrappers),
+        env_id=env_id,
+        env_kwargs=arguments.get("env_kwargs") or config.get("env_kwargs") or {},
     )
-
-
-def missing_wrappers(config: ZooConfig, file: CheckpointFile) -> str:
-    """A sentence on the wrappers that training had and the task lacks; empty if there are none."""
-    present = {thing.__name__ for thing in file._simulation.parts.code}
-    present |= {"VecFrameStack"} if "FrameStackObservation" in present else set()
-    missing = [name for name in config.wrappers if name not in present]
-    return f"It was trained with the wrapper {choices(missing)}, which the task lacks." if missing else ""
 
 
 def _is_run(config: Path, model: Path) -> bool:
     return model.name == "best_model.zip" or model.name.startswith("rl_model_") or config.parent.name in model.stem
 
 
-def _names(entry: Any) -> list[str]:
-    if isinstance(entry, list | tuple | Mapping):
-        return [name for item in entry for name in _names(item)]
-    return [] if entry is None else [str(entry).rpartition(".")[2]]
+def _wrappers(entry: Any) -> list[Wrapper]:
+    """Read a class's name, a mapping of that name to keywords, or a list of these."""
+    if entry is None:
+        return []
+    if isinstance(entry, list | tuple):
+        return [wrapper for item in entry for wrapper in _wrappers(item)]
+    named = entry if isinstance(entry, Mapping) else {entry: None}
+    return [Wrapper(str(name).rpartition(".")[2], keywords or {}) for name, keywords in named.items()]
+
+
+def _count(path: Path, frames: Any) -> int:
+    if not isinstance(frames, int) or frames < 1:
+        raise PolicyEvalError(f"{path} stacks {frames!r} frames. Write the whole number that training used.")
+    return frames
 
 
 def _mapping(path: Path) -> dict[str, Any]:

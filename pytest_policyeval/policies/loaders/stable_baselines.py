@@ -2,6 +2,7 @@
 
 import inspect
 import io
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ import torch
 from ...records.errors import PolicyEvalError, import_extra
 from ...tasks.actions import Continuous, Discrete
 from ..checkpoint_file import CheckpointFile
-from ..sb3_policy import Sb3Policy
-from ._sb3_archive import Sb3Archive
+from ..sb3_policy import Preprocessing, Sb3Policy
+from ..training_wrappers import unscaled_actions
+from ._sb3_archive import SHARED_LAYERS, Sb3Archive
 from ._sb3_statistics import normaliser
-from ._sb3_zoo import missing_wrappers, zoo_config
+from ._sb3_zoo import zoo_config
+from ._sb3_zoo_notices import missing_wrappers, notice_differences
 
 FORMAT = "Stable-Baselines3"
 WHOLE = True
@@ -26,16 +29,21 @@ def recognises(file: CheckpointFile) -> bool:
 def load(file: CheckpointFile) -> Any:
     import_extra("stable_baselines3", "sb3")
     archive, zoo = Sb3Archive(file), zoo_config(file)
-    lacking = "" if zoo is None else missing_wrappers(zoo, file)
-    if lacking:
-        file._notice("missing wrapper", lacking)
-    given = getattr(file.task, "_env_kwargs", {})
-    if zoo is not None and (other := {k: v for k, v in zoo.env_kwargs.items() if given.get(k) != v}):
-        file._notice("other env_kwargs", f"It was trained with the env_kwargs {other}, which the task does not give.")
+    hint = (
+        "Give the task the wrappers that it was trained with. If one was VecFrameStack, write frame_stack: N in "
+        f"{file.path.stem}/config.yml beside the zip."
+    )
+    if zoo is not None:
+        notice_differences(zoo, file)
+        hint = missing_wrappers(zoo, file)
     network = _network(archive)
     _compare_actions(file, network.action_space)
-    normalise = normaliser(file, archive, zoo)
-    return Sb3Policy(network.to(file.device), normalise, archive.described("exploration_rate"), lacking)
+    if archive.trained_on_tensors and (text := unscaled_actions(network)):
+        file._notice("other action bounds", text)
+    inputs = Preprocessing(normaliser(file, archive, zoo))
+    if zoo is not None:
+        inputs = Preprocessing(inputs.normalise, zoo.frames, zoo.normalises_frames)
+    return Sb3Policy(network.to(file.device), inputs, archive.described("exploration_rate"), hint)
 
 
 def _network(archive: Sb3Archive) -> Any:
@@ -49,12 +57,23 @@ def _network(archive: Sb3Archive) -> Any:
         keywords["use_sde"] = True
     network = cls(archive.space("observation_space"), archive.space("action_space"), **keywords)
     weights = torch.load(io.BytesIO(archive.weights), map_location="cpu", weights_only=True)
-    for name in network.state_dict():
+    network.load_state_dict(_migrated(weights, network.state_dict()))
+    return network
+
+
+def _migrated(weights: dict[str, Any], wanted: Collection[str]) -> dict[str, Any]:
+    """Rename the weights of older versions, as the libraries' own `load` does."""
+    if any(name.startswith("mlp_extractor.shared_net.") and name not in wanted for name in weights):
+        raise PolicyEvalError(SHARED_LAYERS)
+    for name in wanted:
         # Before version 1.7, the shared feature extractor was saved under one name and not three.
         if name.startswith(("pi_features_extractor.", "vf_features_extractor.")) and name[3:] in weights:
             weights.setdefault(name, weights[name[3:]])
-    network.load_state_dict(weights)
-    return network
+        # Before sb3-contrib 1.7, ARS's linear policy was a single layer and not a sequence of one.
+        old_name = name.replace("action_net.0.", "action_net.")
+        if name not in weights and old_name in weights:
+            weights[name] = weights.pop(old_name)
+    return weights
 
 
 def _compare_actions(file: CheckpointFile, trained: Any) -> None:
