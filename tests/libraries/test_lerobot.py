@@ -15,6 +15,7 @@ from pytest_policyeval import Checkpoint, GymTask, PolicyEvalError, load_policy
 
 pytest.importorskip("lerobot")
 
+from lerobot.configs.policies import PreTrainedConfig
 from lerobot.configs.types import FeatureType, PolicyFeature
 from lerobot.policies.act.configuration_act import ACTConfig
 from lerobot.policies.diffusion.configuration_diffusion import DiffusionConfig
@@ -379,3 +380,41 @@ def test_other_ways_to_name_code_need_trust(small, name, change):
     edit(small.folder / name, change)
     with pytest.raises(PolicyEvalError, match="--policy-trust"):
         loaded(small.folder)
+
+
+def instructed(text):
+    return lambda seen: {**seen, "task": [text] * len(SEEDS)}
+
+
+def test_a_policy_that_responds_to_instructions_is_refused_without_one(small, tmp_path, monkeypatch):
+    (tmp_path / "prompting.py").write_text(
+        "from lerobot.processor import IdentityProcessorStep, TransitionKey\n"
+        "class Prompt(IdentityProcessorStep):\n"
+        "    def __call__(self, transition):\n"
+        "        text = (transition[TransitionKey.COMPLEMENTARY_DATA].get('task') or ['Perform the task.'])[0]\n"
+        "        transition[TransitionKey.OBSERVATION]['observation.state'] += len(text) - len('push the block')\n"
+        "        return transition\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    edit(small.folder / "policy_preprocessor.json", lambda p: p["steps"].append({"class": "prompting.Prompt"}))
+    assert_same(actions(loaded(small.folder, trust=True), instructed("push the block")), small.actions())
+    for change in (lambda seen: seen, instructed(" ")):
+        with pytest.raises(PolicyEvalError, match=r"follows an instruction, but the task gives none.*under 'task'"):
+            actions(loaded(small.folder, trust=True), change)
+
+
+def test_trying_instructions_does_not_change_a_policy_that_samples(tmp_path):
+    trained = Trained(tmp_path / "model", diffusion(STATE, WORLD))
+    step = {"class": "lerobot.processor.pipeline.IdentityProcessorStep"}
+    edit(trained.folder / "policy_preprocessor.json", lambda p: p["steps"].append(step))
+    assert_same(actions(loaded(trained.folder, trust=True)), trained.actions())
+
+
+def test_groot_is_refused_without_an_instruction(small, monkeypatch):
+    """Its weights take gigabytes, so a small network is saved under its type."""
+    monkeypatch.setitem(PreTrainedConfig._choice_registry, "groot", ACTConfig)
+    monkeypatch.setattr(ACTConfig, "type", "act")
+    edit(small.folder / "config.json", lambda config: config.update(type="groot"))
+    assert_same(actions(loaded(small.folder), instructed("push the block")), small.actions())
+    with pytest.raises(PolicyEvalError, match="follows an instruction, but the task gives none"):
+        actions(loaded(small.folder))

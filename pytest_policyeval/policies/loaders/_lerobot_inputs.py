@@ -10,7 +10,7 @@ import torch
 from ...records.errors import PolicyEvalError
 from ...tasks.trees import Array, Tree
 
-_TEXT = "task"
+TEXT = "task"
 _PREFIX = "observation."
 # What LeRobot's Gymnasium environments call its features. Any other name only gains the prefix.
 _ALIASES = {"agent_pos": "state", "pixels": "image"}
@@ -23,13 +23,10 @@ class Inputs:
     images: frozenset[str]
     # From the training dataset's names to the policy's.
     renames: Mapping[str, str]
-    needs_text: bool
 
     def batch(self, observation: Tree) -> dict[str, Any]:
         given = self._named(observation)
         missing = [f"{name} {shape}" for name, shape in self.shapes.items() if name not in given]
-        if self.needs_text and _TEXT not in given:
-            missing.append(f"{_TEXT} (the instruction, as text)")
         if missing:
             raise PolicyEvalError(
                 f"the policy needs {', '.join(missing)}, but the task observes {_described(given)}. "
@@ -52,7 +49,7 @@ class Inputs:
         return given
 
     def _converted(self, name: str, key: str, value: Any) -> Any:
-        if name == _TEXT:
+        if name == TEXT:
             if not _is_text(value):
                 raise PolicyEvalError(f"the task's {key} must be the instruction: one string for each episode.")
             return value
@@ -86,7 +83,7 @@ def _flattened(observation: Mapping[str, Any], prefix: str = "") -> Iterator[tup
 
 
 def _feature_name(key: str) -> str:
-    if key == _TEXT or key.startswith(_PREFIX):
+    if key == TEXT or key.startswith(_PREFIX):
         return key
     if key.startswith("pixels."):
         return f"{_PREFIX}images.{key.removeprefix('pixels.')}"

@@ -15,7 +15,8 @@ from ..per_episode import RowPolicy
 from ..torch_policy import copy_for_policy, to_numpy
 from ._lerobot_checks import check_statistics, check_weights
 from ._lerobot_folder import Saved
-from ._lerobot_inputs import Inputs
+from ._lerobot_inputs import TEXT, Inputs
+from ._lerobot_language import responds_to_instruction, takes_instruction
 from ._lerobot_trust import foreign_code
 
 _DEVICE, _RENAME = "device_processor", "rename_observations_processor"
@@ -34,6 +35,7 @@ class LeRobotPolicy(RowPolicy):
         # A policy with spare camera slots fills them itself.
         features = {name: feature for name, feature in config.input_features.items() if "empty_camera" not in name}
         self._inputs = _inputs(saved, features)
+        self._takes_instruction = takes_instruction(saved)
         try:
             self._before, self._after = factory.make_pre_post_processors(
                 config,
@@ -63,11 +65,38 @@ class LeRobotPolicy(RowPolicy):
             bind(self._policy, self._before)
 
     def reset(self, seeds: Sequence[int]) -> None:
+        self._first_step = True
         for part in (self._policy, self._before, self._after):
             part.reset()
 
     def act_on(self, observation: Tree, live: Mask) -> Tree:
-        batch = self._inputs.batch(map_leaves(copy_for_policy, observation))
+        batch = self._batch(observation)
+        instructions = batch.get(TEXT, [""] * len(live))
+        blank = any(is_live and not text.strip() for text, is_live in zip(instructions, live, strict=True))
+        # Trying instructions resets the policy, which is harmless only before its first action.
+        if blank and (self._first_step or self._takes_instruction is not None):
+            self._refuse_if_it_takes_an_instruction(observation, len(live))
+        self._first_step = False
+        return self._act(batch)
+
+    def _refuse_if_it_takes_an_instruction(self, observation: Tree, width: int) -> None:
+        def first_action(instruction: str) -> Tree:
+            self.reset(())
+            return self._act(self._batch(observation) | {TEXT: [instruction] * width})
+
+        if self._takes_instruction is None:
+            self._takes_instruction = responds_to_instruction(first_action)
+            self.reset(())
+        if self._takes_instruction:
+            raise PolicyEvalError(
+                "the policy follows an instruction, but the task gives none, or an empty one. "
+                f"Observe a dict with the instruction, as text, under {TEXT!r}."
+            )
+
+    def _batch(self, observation: Tree) -> dict[str, Any]:
+        return self._inputs.batch(map_leaves(copy_for_policy, observation))
+
+    def _act(self, batch: dict[str, Any]) -> Tree:
         with torch.no_grad(), torch.autocast(self._autocast) if self._autocast else nullcontext():
             answer = self._policy.select_action(self._stand_ins | self._before(batch))
             if isinstance(answer, Mapping):
@@ -101,7 +130,6 @@ def _inputs(saved: Saved, features: Mapping[str, Any]) -> Inputs:
         shapes={name: tuple(feature.shape) for name, feature in features.items()},
         images=frozenset(name for name, feature in features.items() if feature.type == "VISUAL"),
         renames=steps.get(_RENAME, {}).get("rename_map") or {},
-        needs_text="tokenizer_processor" in steps,
     )
 
 
