@@ -90,6 +90,8 @@ if size > 1:
 # As after a training step, each rank has its own batch-norm statistics.
 getattr(model, "module", model)[1].running_mean += rank
 rows = [repr(evaluate(model, Slider(), rules=[forward], episodes=n, batch=2).episodes) for n in (1, 3, 100)]
+behind_a_function = evaluate(lambda o: model(torch.as_tensor(o).float()), Slider(), episodes=6, batch=2)
+rows.append(repr(behind_a_function.episodes))
 try:
     evaluate(model, Slider(), rules=[breaks], episodes=4, batch=2)
 except PolicyEvalError as error:
