@@ -213,14 +213,30 @@ def test_a_loaded_policy_inside_a_function_starts_afresh():
     assert successes(lambda observation: loaded(observation)) == 0
 
 
-@pytest.mark.parametrize("wrapper", ["itself", "closure"])
-def test_a_parameter_of_unknown_meaning_is_refused(wrapper):
+@pytest.mark.parametrize(
+    ("wrapper", "words"),
+    [
+        ("itself", "keeps state from one batch to the next"),
+        ("closure", r"reset\(which\) expects as which.*name the parameter seeds, dones"),
+    ],
+)
+def test_a_parameter_of_unknown_meaning_is_refused(wrapper, words):
     class Unclear(Puller):
         def reset(self, which):
             self.steps[which == 1] = 0
 
-    with pytest.raises(PolicyEvalError, match=r"reset\(which\) expects as which.*name the parameter seeds, dones"):
+    with pytest.raises(PolicyEvalError, match=words):
         successes(WRAPPERS[wrapper](Unclear()))
+
+
+def test_the_only_parameter_of_a_policys_own_reset_gets_the_seeds_under_any_name():
+    class Terse(Puller):
+        def reset(self, s):
+            self.steps[:], self.given = 0, list(s)
+
+    policy = Terse()
+    assert successes(policy) == 0
+    assert policy.given == list(range(policy.given[0], policy.given[0] + len(policy.steps)))
 
 
 def test_a_parameter_that_is_never_read_may_have_any_name():

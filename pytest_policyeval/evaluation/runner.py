@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from ..policies.checkpoint_file import LoadSettings
@@ -15,8 +15,9 @@ from ..policies.sources import Source
 from ..records.errors import PolicyEvalError, blaming
 from ..records.limits import MAX_NAMES
 from ..records.plan import ADVERSARY, EvaluationPlan, Shard
-from ..records.rows import Row
+from ..records.rows import Row, are_same_rows
 from ..records.setup import Setup
+from ..records.spot_checks import CACHED_EPISODES, SpotCheck
 from ..records.survey import Survey
 from ..rollout.batch import Batch, Observer
 from ..rollout.disturbance_check import refuse_idle_disturbance
@@ -30,6 +31,8 @@ from ..tasks.simulation import Build, Simulation, Task
 from ..tasks.trees import shapes
 from .cache.keys import Caching
 from .cache.shards import ShardCache
+from .spot_check.budget import Budget
+from .spot_check.checker import ON_GPU, SpotChecker
 
 
 def available_cores() -> int:
@@ -93,7 +96,11 @@ class Runner:
     ) -> tuple[list[Row], Survey]:
         """`judged` is called while the episodes can still be read, so with it they never come from the cache."""
         simulate = partial(self._simulate, shard, heartbeat, judged)
-        rows, survey = simulate() if self._cache is None else self._cache.run(shard, simulate, reuse=judged is None)
+        if self._cache is None:
+            rows, survey = simulate()
+        else:
+            replay = partial(self._replay_cached, shard, heartbeat) if self.job.plan.spot_check else None
+            rows, survey = self._cache.run(shard, simulate, replay, reuse=judged is None)
         self._names.update(*(row.checks for row in rows), *(row.metrics for row in rows))
         if len(self._names) > MAX_NAMES:
             raise PolicyEvalError(
@@ -112,9 +119,10 @@ class Runner:
             refuse_idle_disturbance(plan, sides, self.job.task, self._simulation, heartbeat)
             self._disturbance_untried = False
         others, self._untried = {role: self._drivers[role] for role in self._untried if role != shard.role}, []
+        checker = SpotChecker(self, shard) if plan.spot_check and shard.number == 0 else None
         seed, started = batch_seed(plan, shard), time.perf_counter()
         with repeatable(seed):
-            observers = (surveyor, _Fitting(plan, shard, others))
+            observers = (surveyor, _Fitting(plan, shard, others), *(checker.observers if checker else ()))
             episodes = roll_out(
                 plan, shard, self._simulation, driver, heartbeat, observers, None, self._drivers.get(ADVERSARY)
             )
@@ -124,7 +132,34 @@ class Runner:
             rows = [judge(episode, self.job.rules) for episode in episodes]
             if judged is not None:
                 judged(episodes, rows)
-        return rows, survey._replace(episodes=len(rows))
+            if checker is not None:
+                checker.read(episodes)
+        metered = bool(survey.usage) or (ADVERSARY in self._drivers and bool(self._drivers[ADVERSARY].usage()))
+        survey = survey._replace(episodes=len(rows), metered=metered)
+        return rows, survey if checker is None else checker.check(rows, survey)
+
+    def _replay_cached(
+        self, shard: Shard, heartbeat: Heartbeat, rows: Sequence[Row], survey: Survey
+    ) -> SpotCheck | None:
+        """Run a few cached episodes again, and judge them. Returns None if they differ."""
+        plan = self.job.plan
+        if why := ON_GPU if self.setup.task.on_gpu else self.why_not_replayed(shard.role, survey):
+            return SpotCheck(CACHED_EPISODES, why)
+        chosen = [rows[row] for row in Budget(plan, pays_by_row=True).rows(len(rows))]
+        episodes = self.rerun(shard, heartbeat, only=[row.number for row in chosen])
+        with repeatable(batch_seed(plan, shard)), self._simulation.running():
+            again = [judge(episode, self.job.rules) for episode in episodes]
+        return SpotCheck(CACHED_EPISODES) if are_same_rows(again, chosen) else None
+
+    def why_not_replayed(self, role: str, survey: Survey) -> str | None:
+        """Return why a side's players must get no calls beyond those of the episodes that count, if so."""
+        if any(source.is_server for each, source in self.job.sources.items() if each in (role, ADVERSARY)):
+            return "nothing extra is sent to a server"
+        return "nothing extra is sent to a policy that reports usage" if survey.metered else None
+
+    def fresh(self, roles: Sequence[str]) -> "Runner":
+        """Build the task anew, and load these players anew."""
+        return Runner(replace(self.job, sources={role: self.job.sources[role] for role in roles}, cache=None))
 
     def rerun(
         self,

@@ -13,6 +13,7 @@ from ..records.plan import BASELINE, POLICY, VERIFY_GATE, EvaluationPlan, worse_
 from ..records.prices import Prices
 from ..records.recordings import Clip, Controlled, NotRecorded, Recording
 from ..records.setup import Notice, Setup
+from ..records.spot_checks import SpotCheck
 from ..records.survey import Survey
 from .certificate import Certificate, grade
 from .comparisons import compare_success
@@ -124,6 +125,14 @@ class EvaluationSummary(_Sides):
     @cached_property
     def costs(self) -> Mapping[str, Cost]:
         return {role: cost_of(surveys, self.prices) for role, surveys in self.surveys.items()}
+
+    @cached_property
+    def spot_checks(self) -> Mapping[str, Sequence[SpotCheck]]:
+        """By role, each once."""
+        return {
+            role: list(dict.fromkeys(check for survey in surveys for check in survey.spot_checks))
+            for role, surveys in self.surveys.items()
+        }
 
     def label(self, role: str) -> str:
         return self.plan.checkpoints[role].label

@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ..policies.controls import Noop, Random
-from ..policies.sources import BUILT_IN, Source, locate
+from ..policies.sources import locate
 from ..records.errors import PolicyEvalError
 from ..records.plan import ADVERSARY, POLICY, Shard
 from ..records.text import counted
@@ -38,7 +38,7 @@ class Outcome(NamedTuple):
 
 def verify(job: Job, heartbeat: Heartbeat, timed: Timed) -> list[Outcome]:
     """A server is never asked: that could change what it answers in the episodes that count."""
-    served = [role for role, source in job.sources.items() if _is_server(source)]
+    served = [role for role, source in job.sources.items() if source.is_server]
     stand_ins = {role: locate("random", job.sources[role].base, job.plan.task) for role in served}
     checks = _Checks(replace(job, sources={**job.sources, **stand_ins}, cache=None), served)
     try:
@@ -74,7 +74,7 @@ class _Checks:
         self._job, self._plan, self._served = job, job.plan, served
         local = [role for role in job.plan.checkpoints if role not in served]
         # noop and random need no checking, and are run only where nothing else would drive the task.
-        self._own = [role for role in local if not _is_built_in(job.sources[role])] or local[:1]
+        self._own = [role for role in local if not job.sources[role].is_built_in] or local[:1]
 
     def all(self, open_bench: Callable[[Job], Bench]) -> Iterator[Outcome]:
         # Each batch is run once with nothing before it, and once after the other.
@@ -235,14 +235,6 @@ def _are_copies(episodes: Sequence[Hashable], width: int) -> bool:
     later = episodes[width:]
     repeats_each_batch = len(later) >= _FEWEST_REPEATS and later == episodes[: len(later)]
     return repeats_each_batch or 2 * len(set(episodes)) <= len(episodes)
-
-
-def _is_built_in(source: Source) -> bool:
-    return source.policy is None and source.plan.reference in BUILT_IN
-
-
-def _is_server(source: Source) -> bool:
-    return source.path is None and source.policy is None and not _is_built_in(source)
 
 
 def _on_gpu(device: str | None) -> bool:

@@ -1,39 +1,11 @@
 """What `--policy-verify` says of a fault: what it saw, and the cure."""
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
 
 from ..records.text import counted
-from ..tasks.gym_task import GymTask
-from ..tasks.tensor_task import TensorTask
+from .cures import POLICY_FORGETS, POLICY_SEPARATES, cures_for
 from .runner import Job
 from .verify_trials import RULE, START, TASK, VALUE, Departure
-
-
-class _Cures(NamedTuple):
-    seed: str
-    forget: str
-    separate: str = ""
-
-
-_MUJOCO = _Cures(
-    "Draw every random number from sim.rng, which has a row for each episode.",
-    "Keep state on self and set it in reset(), never in a module or a class.",
-    "Look for a mean, a max or an any() over the batch's axis, or an index such as [0] on it.",
-)
-_GYMNASIUM = _Cures(
-    "Have reset() call super().reset(seed=seed) and draw from self.np_random, or give GymTask a reset function.",
-    "Keep state on the environment, never in a module or a class.",
-    "Give each environment its own state, simulator and generator, not those of a module or a class.",
-)
-_TENSOR = _Cures(
-    "Have the factory seed the environment with the seed that it is given.",
-    "Have the factory make a new environment, or clear all of the old one's state.",
-)
-
-
-def _cures(job: Job) -> _Cures:
-    return _GYMNASIUM if isinstance(job.task, GymTask) else _TENSOR if isinstance(job.task, TensorTask) else _MUJOCO
 
 
 def _answer(job: Job, departure: Departure) -> str:
@@ -43,7 +15,7 @@ def _answer(job: Job, departure: Departure) -> str:
 
 
 def unrepeated(job: Job, departure: Departure) -> str:
-    cures, episode = _cures(job), f"episode {departure.episode}"
+    cures, episode = cures_for(job.task), f"episode {departure.episode}"
     if departure.culprit == RULE:
         return (
             f"{episode} went the same way twice, and got other checks or metrics. "
@@ -58,8 +30,7 @@ def unrepeated(job: Job, departure: Departure) -> str:
         )
     return (
         f"{_answer(job, departure)} when it was run again with the same observations, so it keeps state across "
-        "episodes or has a generator that is not seeded. Give it a reset(seeds) that clears its state and seeds its "
-        "generators, or wrap it in PerEpisode."
+        f"episodes or has a generator that is not seeded. {POLICY_FORGETS}"
     )
 
 
@@ -69,22 +40,21 @@ def entangled(job: Job, departure: Departure) -> str:
     )
     return (
         f"episode {departure.episode} {how} when half of its batch was not running, so the task lets episodes affect "
-        f"each other. {_cures(job).separate}"
+        f"each other. {cures_for(job.task).separate}"
     )
 
 
 def mixed(job: Job, departure: Departure) -> str:
     return (
         f"{_answer(job, departure)} when only other episodes' observations were changed, so it mixes the rows of a "
-        "batch. Look for statistics over axis 0, an index such as [0] on it, or a recurrent layer that takes the batch "
-        "for time. Wrap a policy that is written for one episode in PerEpisode."
+        f"batch. {POLICY_SEPARATES}"
     )
 
 
 def copies(job: Job, starts: Sequence[Hashable]) -> str:
     return (
         f"the first {len(starts):,} episodes have {counted(len(set(starts)), 'distinct start')}, and copies make every "
-        f"range too narrow. {_cures(job).seed}"
+        f"range too narrow. {cures_for(job.task).seed}"
     )
 
 

@@ -19,6 +19,7 @@ from ..records.limits import (
     MAX_THREADS,
     action_mode,
     engine_name,
+    on_or_off,
     seconds,
     whole_number,
 )
@@ -98,6 +99,9 @@ OPTIONS = {
         "--policy-tolerance", "T", _tolerance, None, "gate every evaluation on being shown to lose at most this much"
     ),
     "cache": Option("--policy-cache", "DIR", _text, None, "keep finished batches here, and reuse them"),
+    "spot_check": Option(
+        "--policy-spot-check", "on|off", on_or_off, True, "replay a little of each evaluation, to find state that leaks"
+    ),
     "ray": Option("--policy-ray", "ADDRESS", _text, None, "simulate on this Ray cluster; local starts one"),
 }
 _GATING = ("require_success", "tolerance", "fail_if_worse", "verify")
@@ -114,7 +118,8 @@ _SWITCHES = {
 def add_options(parser: pytest.Parser) -> None:
     group = parser.getgroup("policyeval", "policy evaluation")
     for key, option in OPTIONS.items():
-        text = option.help if option.default is None else f"{option.help} (default: {option.default})"
+        default = "on" if option.default is True else option.default
+        text = option.help if default is None else f"{option.help} (default: {default})"
         # Values are checked later, and may be missing here: argparse's own refusals exit with 4.
         name, action = f"policyeval_{key}", "append" if key == _REPEATED else "store"
         group.addoption(option.flag, dest=name, action=action, metavar=option.metavar, nargs="?", const="", help=text)

@@ -166,6 +166,7 @@ def plan_evaluation(
         seeding=scope.keywords.get("seeds") or SHARED,
         clip=scope.keywords.get("clip"),
         allow_infinite=bool(scope.keywords.get("allow_infinite")),
+        spot_check=settings.get("spot_check"),
         tools=describe_tools(scope.keywords.get("tools"), scope.node.path),
         replay=_replay(target, settings, sources[POLICY]),
     )

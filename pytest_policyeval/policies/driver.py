@@ -108,6 +108,9 @@ class _OneForEach(RowPolicy):
 
 class Driver:
     def __init__(self, policy: Any, task: Task, space: ActionSpace, *, chunk: int | None, sampled: bool) -> None:
+        #: The policy as the user or a loader gave it.
+        self.given = policy
+        self.is_given_task = isinstance(policy, PerEpisode)
         self._space = space
         self._chunk = chunk
         self._queue: deque[Tree] = deque()

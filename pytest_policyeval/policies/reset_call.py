@@ -49,9 +49,10 @@ class ResetCall:
         method: the bound method.
         label: its name in messages.
         device: that of its object's torch modules, or None if there are none.
+        own: whether it is the policy's own, whose first parameter gets the seeds unless its name says otherwise.
     """
 
-    def __init__(self, method: Callable[..., object], label: str, device: str | None) -> None:
+    def __init__(self, method: Callable[..., object], label: str, device: str | None, *, own: bool = False) -> None:
         self._method = method
         self._device = device
         self._parameters = [
@@ -65,6 +66,8 @@ class ResetCall:
             for parameter in self._parameters
             if parameter.default is parameter.empty or parameter.name in _GIVEN_IF_OPTIONAL
         }
+        if own and list(self._given.values()) == [None]:
+            self._given = dict.fromkeys(self._given, _Meaning.SEEDS)
 
     @property
     def understood(self) -> bool:

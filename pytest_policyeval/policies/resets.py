@@ -49,7 +49,7 @@ class Resets:
         for layer in layers_of(policy):
             method: Any = getattr(layer, "reset", None)
             if _is_method(method) and not is_environment(layer):
-                self._own = _Part(layer, "the policy", _reset_call(layer, method, "reset"), stateful=True)
+                self._own = _Part(layer, "the policy", _reset_call(layer, method, "reset", own=True), stateful=True)
                 break
 
     @property
@@ -175,8 +175,8 @@ def _is_method(value: Any) -> bool:
     return callable(value) and not isinstance(value, torch.nn.Module)
 
 
-def _reset_call(owner: Any, method: Callable[..., object], label: str) -> ResetCall:
+def _reset_call(owner: Any, method: Callable[..., object], label: str, *, own: bool = False) -> ResetCall:
     modules = modules_in(owner)
     if not modules:
-        return ResetCall(method, label, None)
-    return ResetCall(method, label, device_of(modules[0]))
+        return ResetCall(method, label, None, own=own)
+    return ResetCall(method, label, device_of(modules[0]), own=own)

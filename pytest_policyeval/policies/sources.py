@@ -38,6 +38,14 @@ class Source:
     policy: Any = None
 
     @property
+    def is_built_in(self) -> bool:
+        return self.policy is None and self.plan.reference in BUILT_IN
+
+    @property
+    def is_server(self) -> bool:
+        return self.path is None and self.policy is None and not self.is_built_in
+
+    @property
     def typed(self) -> str:
         return self.plan.reference + typed_options(self.checkpoint)
 

@@ -63,3 +63,11 @@ def switch(value: object, name: str) -> bool:
     if not isinstance(value, bool):
         raise PolicyEvalError(f"{name} must be True or False, not {value!r}.")
     return value
+
+
+def on_or_off(value: object, name: str) -> bool:
+    if isinstance(value, bool):
+        return value
+    if value not in ("on", "off"):
+        raise PolicyEvalError(f"{name} must be on or off, not {value!r}.")
+    return value == "on"

@@ -108,6 +108,7 @@ class EvaluationPlan:
     clip: bool | None = None
     # Whether an infinite observation is a reading, and not a simulation problem.
     allow_infinite: bool = False
+    spot_check: bool = True
     # Holds paths as one worker sees them, so workers may differ on it.
     replay: Replay | None = field(default=None, compare=False)
     # The marker's EvalTools, as the controller can load them.

@@ -1,7 +1,8 @@
 """A judged episode, without its traces."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, field
 
 # The named ending of an environment that says only that it is over.
 TERMINATED = "terminated"
@@ -51,3 +52,12 @@ class Row:
     def safe(self) -> bool | None:
         """None where the task has no margins."""
         return bool(self.metrics["safe"]) if "safe" in self.metrics else None
+
+
+def are_same_rows(first: Sequence[Row], second: Sequence[Row]) -> bool:
+    """Compare rows as they are stored, so that a NaN equals itself and a numpy number the plain one."""
+
+    def stored(rows: Sequence[Row]) -> str:
+        return json.dumps([astuple(row) for row in rows], default=lambda number: number.item())
+
+    return stored(first) == stored(second)

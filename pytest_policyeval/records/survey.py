@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from .setup import Notice
+from .spot_checks import SpotCheck
 
 # The kind of the notice that says why a side was left out of the cache.
 NOT_CACHED = "not cached"
@@ -32,3 +33,6 @@ class Survey(NamedTuple):
     not_cached: str | None = None
     # What simulating it showed that a reader must know. Reports give each distinct one once.
     notices: tuple[Notice, ...] = ()
+    spot_checks: tuple[SpotCheck, ...] = ()
+    # Whether a player reported usage when the batch was simulated, so that a replay would cost money.
+    metered: bool = False

@@ -53,6 +53,7 @@ def _evaluation(evaluation: EvaluationSummary) -> dict[str, Any]:
             "actions": plan.actions,
             "clip": plan.clip,
             "allow_infinite": plan.allow_infinite,
+            "spot_check": plan.spot_check,
             "rules": plan.rules,
             "adversary": _checkpoint(evaluation, ADVERSARY) if plan.adversary else None,
         },
@@ -94,6 +95,7 @@ def _result(evaluation: EvaluationSummary, role: str) -> dict[str, Any]:
         **_counts(evaluation, role),
         "failure_groups": [{"missed": group.missed, "episodes": group.episodes} for group in result.failure_groups],
         "distinct_episodes": result.distinct_episodes,
+        "spot_checks": [check._asdict() for check in evaluation.spot_checks.get(role, ())],
         "cost": asdict(evaluation.costs[role]) if role in evaluation.costs else None,
     }
 

@@ -109,15 +109,29 @@ def tested_facts(evaluation: EvaluationSummary) -> dict[str, str]:
     facts["task"] = f"{task.source} on {task.engine}{limit}{period}"
     first, last = (episode_seed(plan.seed, number, plan.seed_offset) for number in (0, evaluation.episodes - 1))
     facts["episodes"] = f"{evaluation.episodes:,}, seeds {first} to {last}, in batches of {plan.batch:,}"
-    facts["actions"] = plan.actions
+    facts["actions"] = plan.actions + (", not clipped" if plan.clip is False else "")
     facts["rules"] = ", ".join(plan.rules) or ("the task's margins" if task.has_margins else "none")
     optional = {
         "level": evaluation.comparison and level_phrase(evaluation),
         "split": plan.split,
         "labels": ", ".join(f"{name}: {text}" for name, text in task.labels.items()),
+        "spot check": spot_check_phrase(evaluation),
         "cost": "; baseline ".join(map(cost_phrase, evaluation.costs.values())),
     }
     return facts | {name: fact for name, fact in optional.items() if fact}
+
+
+def spot_check_phrase(evaluation: EvaluationSummary) -> str:
+    if not evaluation.plan.spot_check:
+        return "off"
+    checks = [check for side in evaluation.spot_checks.values() for check in side]
+    not_made: dict[str, dict[str, None]] = {}
+    for check in checks:
+        if check.why_not is not None:
+            not_made.setdefault(check.why_not, {})[check.name] = None
+    parts = ["no leak found"] if any(check.why_not is None for check in checks) else []
+    parts += [f"not checked: {' and '.join(names)}, as {why}" for why, names in not_made.items()]
+    return "; ".join(parts)
 
 
 def missed_phrase(group: FailureGroup) -> str:

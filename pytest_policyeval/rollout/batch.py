@@ -3,8 +3,8 @@
 import base64
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from ..policies.driver import Driver
 from ..tasks.simulation import Evidence, Simulation
@@ -18,6 +18,9 @@ class Observer:
     def started(self, batch: "Batch") -> None:
         pass
 
+    def asked(self, action: Tree, disturbance: Tree | None) -> None:
+        """Called with the players' answers, before they are clipped."""
+
     def stepped(self, batch: "Batch", action: Tree, disturbance: Tree | None, reward: Array) -> None:
         pass
 
@@ -25,7 +28,8 @@ class Observer:
 class Handling(NamedTuple):
     """What the loop does with values that are out of range."""
 
-    clip_actions: bool
+    # Asked at each step, since a policy that is made for each episode is not known before the first.
+    clips_actions: Callable[[], bool]
     allow_infinite: bool
 
 
@@ -64,6 +68,14 @@ class Batch(ABC):
     @property
     @abstractmethod
     def live(self) -> Mask: ...
+
+    @property
+    @abstractmethod
+    def current(self) -> tuple[Tree, Any]:
+        """The observation and the live rows, as arrays or as tensors. Reading them waits for no device."""
+
+    def start_of(self, row: int) -> str:
+        return self._starts[row]
 
     @abstractmethod
     def ask(self, driver: Driver) -> Tree:

@@ -14,10 +14,10 @@ from ..tasks.trees import Tree, leaves, map_leaves
 class DeviceActions:
     """For one player in one batch. The space itself sees the first answer, and any of another shape or type."""
 
-    def __init__(self, space: ActionSpace, width: int, device: str, *, clips: bool = True) -> None:
+    def __init__(self, space: ActionSpace, width: int, device: str) -> None:
         self._space, self._width, self._device = space, width, device
         self._form: object = None
-        self._bounds = _bounds(space, device, clips)
+        self._bounds = _bounds(space, device)
         self._outside = torch.zeros((), dtype=torch.bool, device=device)
 
     def accept(self, answer: Any) -> Tree:
@@ -32,14 +32,19 @@ class DeviceActions:
     def from_host(self, action: Tree) -> Tree:
         return map_leaves(lambda leaf: torch.tensor(leaf, device=self._device), action)
 
-    def clip(self, action: Tree, live: torch.Tensor) -> tuple[Tree, torch.Tensor]:
-        """A finite copy within the bounds, and the rows that the bounds changed."""
+    def clip(self, action: Tree, live: torch.Tensor, *, continuous: bool = True) -> tuple[Tree, torch.Tensor]:
+        """A finite copy within the bounds, and the rows that the bounds changed.
+
+        Without `continuous`, only discrete actions are held to their bounds.
+        """
         changed = torch.zeros_like(live)
 
         def clip(leaf: torch.Tensor, bounds: list[torch.Tensor]) -> torch.Tensor:
             nonlocal changed
             finite = torch.nan_to_num(leaf, 0, 0, 0)
-            within = finite.clamp(*bounds).to(leaf.dtype) if bounds else finite
+            if not bounds or (leaf.is_floating_point() and not continuous):
+                return finite
+            within = finite.clamp(*bounds).to(leaf.dtype)
             rows = (within != finite).reshape(self._width, -1).any(dim=1)
             if leaf.is_floating_point():
                 changed = changed | rows
@@ -68,10 +73,8 @@ def non_finite(tree: Tree, like: torch.Tensor, *, only_nan: bool = False) -> tor
     return rows
 
 
-def _bounds(space: ActionSpace, device: str, clips: bool) -> Tree:
+def _bounds(space: ActionSpace, device: str) -> Tree:
     if isinstance(space, Named):
-        return {key: _bounds(part, device, clips) for key, part in space.parts.items()}
-    # A discrete action is never clipped: its bounds serve to refuse one that does not exist.
-    if isinstance(space, Discrete) or (clips and isinstance(space, Continuous)):
-        return [torch.tensor(end, device=device) for end in (space.low, space.high)]
-    return []
+        return {key: _bounds(part, device) for key, part in space.parts.items()}
+    ends = (space.low, space.high) if isinstance(space, Continuous | Discrete) else ()
+    return [torch.tensor(end, device=device) for end in ends]

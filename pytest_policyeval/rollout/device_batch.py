@@ -57,7 +57,7 @@ class DeviceBatch(Batch):
         # By name: the rows that it ended.
         self._held: dict[str, torch.Tensor] = {}
         self._problems: dict[str, torch.Tensor] = {}
-        self._actions = DeviceActions(simulation.actions, width, device, clips=handling.clip_actions)
+        self._actions = DeviceActions(simulation.actions, width, device)
         self._disturbances = DeviceActions(simulation.disturbances or simulation.actions, width, device)
         self._players: dict[Driver, DeviceActions] = {}
         self._on_host = False
@@ -77,6 +77,10 @@ class DeviceBatch(Batch):
     def live(self) -> Mask:
         return self._live.numpy(force=True)
 
+    @property
+    def current(self) -> tuple[Tree, torch.Tensor]:
+        return self.tensors, self._live
+
     def ask(self, driver: Driver) -> Tree:
         # The policy is asked first, and the adversary second.
         actions = self._players.setdefault(driver, self._disturbances if self._players else self._actions)
@@ -88,7 +92,7 @@ class DeviceBatch(Batch):
 
     def advance(self, action: Tree, clipped_already: Mask | None, disturbance: Tree | None) -> None:
         broken = {BROKEN_ACTION: non_finite(action, self._live)}
-        action, clipped = self._actions.clip(action, self._live)
+        action, clipped = self._actions.clip(action, self._live, continuous=self._handling.clips_actions())
         if disturbance is not None:
             broken[BROKEN_DISTURBANCE] = non_finite(disturbance, self._live)
             disturbance, _ = self._disturbances.clip(disturbance, self._live)

@@ -41,13 +41,17 @@ class HostBatch(Batch):
     def live(self) -> Mask:
         return self._live
 
+    @property
+    def current(self) -> tuple[Tree, Mask]:
+        return self._observation, self._live
+
     def ask(self, driver: Driver) -> Tree:
         return driver.act(self._observation, self._live)
 
     def advance(self, action: Tree, clipped_already: Mask | None, disturbance: Tree | None) -> None:
         simulation = self.simulation
         action, clipped = self._made_finite(action, BROKEN_ACTION), None
-        if self._handling.clip_actions:
+        if self._handling.clips_actions():
             action, clipped = simulation.actions.clip(action)
         else:
             action = map_leaves(np.ndarray.copy, action)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import torch
 
@@ -67,7 +68,7 @@ def roll_out(
     in_adversary = f"the adversary {plan.adversary and plan.adversary.label} broke"
     where = f"episodes {numbers[0]} to {numbers[-1]}"
     accounts: Callable[..., Batch] = HostBatch if simulation.device is None else DeviceBatch
-    handling = Handling(clips_actions(plan, simulation, driver), plan.allow_infinite)
+    handling = Handling(partial(clips_actions, plan, simulation, driver), plan.allow_infinite)
     with blaming(f"{in_task} at the start of {where}"), simulation.running():
         batch = accounts(simulation, seeds, [number % plan.batch for number in numbers], observers, handling)
     for observer in observers:
@@ -89,6 +90,8 @@ def roll_out(
                     culprit = in_adversary
                     disturbance = batch.ask(adversary)
                 culprit = in_task
+                for observer in observers:
+                    observer.asked(action, disturbance)
                 batch.advance(action, driver.clipped, disturbance)
             except KeyboardInterrupt:
                 raise

@@ -90,13 +90,18 @@ def reachable(root: object, expand: Callable[[Any], list[Any]] = children) -> It
 
 def named_globals(function: FunctionType) -> list[Any]:
     """Return the global values that the function's code names."""
+    return [function.__globals__[name] for name in global_names(function) if name in function.__globals__]
+
+
+def global_names(function: FunctionType) -> list[str]:
+    """Return the globals and attributes that the function's code names, nested functions included."""
     names: list[str] = []
     codes = [function.__code__]
     while codes:
         code = codes.pop()
         names += code.co_names
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return [function.__globals__[name] for name in names if name in function.__globals__]
+    return names
 
 
 def own_state(value: Any) -> object:

@@ -52,7 +52,7 @@ def to_host(tree: Tree) -> Tree:
     return map_leaves(lambda leaf: leaf.numpy(force=True) if hasattr(leaf, "is_cuda") else leaf, tree)
 
 
-def take(tree: Tree, row: int | slice) -> Tree:
+def take(tree: Tree, row: int | slice | Array) -> Tree:
     return map_leaves(lambda leaf: leaf[row], tree)
 
 

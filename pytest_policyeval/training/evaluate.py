@@ -25,6 +25,7 @@ from ..records.limits import (
     MAX_THREADS,
     action_mode,
     engine_name,
+    on_or_off,
     seeding,
     switch,
     whole_number,
@@ -69,6 +70,7 @@ def evaluate(
     seeds: str = SHARED,
     clip: bool | None = None,
     allow_infinite: bool = False,
+    spot_check: bool | str = True,
 ) -> Evaluation:
     """Run a policy through seeded episodes, and judge each with `rules`: functions of an episode.
 
@@ -104,6 +106,7 @@ def evaluate(
             seeding=seeding(seeds, "seeds"),
             clip=None if clip is None else switch(clip, "clip"),
             allow_infinite=switch(allow_infinite, "allow_infinite"),
+            spot_check=on_or_off(spot_check, "spot_check"),
         )
         count = max(1, available_cores() // ranks.on_this_machine) if threads is None else threads
         settings = LoadSettings(device=device, trust=trust, sampled=actions == "sampled")

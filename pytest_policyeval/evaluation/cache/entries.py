@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import uuid
 from array import array
 from contextlib import suppress
 from dataclasses import dataclass, fields
@@ -13,6 +14,7 @@ import numpy as np
 
 from ...records.rows import Row
 from ...records.setup import Notice
+from ...records.spot_checks import SpotCheck
 from ...records.survey import Quantity, Survey
 from ...records.whole_files import replacing
 
@@ -46,6 +48,8 @@ def read_entry(folder: Path, key: str) -> Entry | None:
         starts = {Quantity(name, unit): array("f", values) for name, unit, values in stored["starts"]}
         survey = Survey(starts, dict(stored["constants"]), 0.0, array("f"), {}, cached=True, episodes=len(rows))
         survey = survey._replace(notices=tuple(Notice(kind, text) for kind, text in stored.get("notices", ())))
+        checks = tuple(SpotCheck(*check) for check in stored.get("spot_checks", ()))
+        survey = survey._replace(spot_checks=checks, metered=bool(stored.get("metered")))
         return Entry(rows, survey, list(stored["files"]), list(stored["variables"]), stored["inputs"])
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
@@ -55,6 +59,23 @@ def mark_used(folder: Path, key: str) -> None:
     """So that old entries can be pruned by their age."""
     with suppress(OSError):
         os.utime(folder / f"{key}.entry")
+
+
+def read_generation(folder: Path, side: str) -> str:
+    """Return a part of the keys of one side's entries. It is empty until they are dropped."""
+    path = folder / f"{side}.dropped"
+    with suppress(OSError):
+        generation = path.read_bytes().hex()
+        # Pruning by age must not bring the dropped entries back.
+        os.utime(path)
+        return generation
+    return ""
+
+
+def drop_entries(folder: Path, side: str) -> None:
+    """Put all of a side's entries out of reach, also those that this run does not ask for."""
+    with suppress(OSError), replacing(folder / f"{side}.dropped") as draft:
+        draft.write_text(uuid.uuid4().hex)
 
 
 def write_entry(folder: Path, key: str, entry: Entry) -> None:
@@ -68,6 +89,8 @@ def write_entry(folder: Path, key: str, entry: Entry) -> None:
         "starts": [(*quantity, list(values)) for quantity, values in entry.survey.starts.items()],
         "constants": entry.survey.constants,
         "notices": [(notice.kind, notice.text) for notice in entry.survey.notices],
+        "spot_checks": entry.survey.spot_checks,
+        "metered": entry.survey.metered,
     }
     body = json.dumps(stored, separators=(",", ":"), default=_plain).encode()
     with suppress(FileExistsError):

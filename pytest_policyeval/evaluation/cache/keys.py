@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...policies.driver import Driver
-from ...policies.sources import BUILT_IN, Source, import_attribute
+from ...policies.sources import Source, import_attribute
 from ...records.setup import PolicySetup
 from ...tasks.gym_task import GymTask
 from ...tasks.simulation import Simulation
@@ -79,14 +79,14 @@ def task_part(job: "Job", caching: Caching, simulation: Simulation, files: Files
     for module in caching.modules:
         hasher.add_file(module)
     settings = (plan.task, plan.split, plan.batch, plan.seed, plan.actions, plan.engine, job.settings.sampled)
-    handling = (plan.seed_offset, plan.clip, plan.allow_infinite)
+    handling = (plan.seed_offset, plan.clip, plan.allow_infinite, plan.spot_check)
     # The setup has the hash of the model as it was compiled, with its includes and meshes.
     built = (asdict(simulation.setup), accelerator(simulation.device))
     return _part(hasher, settings, handling, built, files.name(os.getcwd()), machine(files))
 
 
 def refuse_unkeyable(source: Source) -> None:
-    if source.path is None and source.policy is None and source.plan.reference not in BUILT_IN:
+    if source.is_server:
         raise NotCached("it is a server, which may answer differently next time", lasting=True)
     given = source.checkpoint.reference
     # A module's own function or class is what module:attribute would name.

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 
 from ...policies.driver import Driver
 from ...records.plan import ADVERSARY, Shard
-from ...records.rows import Row
+from ...records.rows import Row, are_same_rows
 from ...records.setup import Notice, PolicySetup, Setup
+from ...records.spot_checks import CACHED_EPISODES, SpotCheck
 from ...records.survey import NOT_CACHED, Survey
 from ...tasks.generators import seeded_globals
 from ...tasks.simulation import Simulation
-from .entries import Entry, mark_used, read_entry, write_entry
+from .entries import Entry, drop_entries, mark_used, read_entry, read_generation, write_entry
 from .files import Files, NotCached, digest, signature
 from .keys import Caching, Part, fixtures_part, is_custom, policy_part, refuse_unkeyable, task_part
 from .modules import imported_modules
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from ..runner import Job
 
 Finished = tuple[list[Row], Survey]
+# Runs some of a cached shard's episodes again. It gives None if they went otherwise.
+Replay = Callable[[Sequence[Row], Survey], SpotCheck | None]
 
 
 class ShardCache:
@@ -37,6 +40,9 @@ class ShardCache:
         self._keys: dict[str, list[Part] | str] = {}
         self._custom: set[str] = set()
         self._late_modules: set[str] = set()
+        # The roles of which an entry has been replayed, and those of which it then differed.
+        self._replayed: set[str] = set()
+        self._stale: set[str] = set()
 
     def building(self) -> AbstractContextManager[None]:
         return self._watching()
@@ -78,23 +84,52 @@ class ShardCache:
         refuse_unkeyable(source)
         return policy_part(self._job, self._caching, source, driver, setup, self._loading[role], self._files)
 
-    def run(self, shard: Shard, simulate: Callable[[], Finished], *, reuse: bool) -> Finished:
+    def run(self, shard: Shard, simulate: Callable[[], Finished], replay: Replay | None, *, reuse: bool) -> Finished:
+        """Return a shard from the cache, or simulate and keep it. `replay` tries the first entry of each side."""
         parts, environment = self._keys[shard.role], dict(os.environ)
-        numbers = self._job.plan.numbers(shard)
         if isinstance(parts, str):
             with self._watching():
                 rows, survey = simulate()
             return rows, survey._replace(not_cached=self._sentence(shard.role, parts))
-        key = digest([part.sha256 for part in parts], numbers.start, numbers.stop)
-        if (
-            reuse
-            and (entry := self._find(key, parts, environment))
-            and [row.number for row in entry.rows] == [*numbers]
-        ):
-            mark_used(self._caching.folder, key)
+        key = self._key(shard, parts)
+        entry = self._find(key, parts, environment) if reuse and shard.role not in self._stale else None
+        if entry is None or [row.number for row in entry.rows] != [*self._job.plan.numbers(shard)]:
+            with self._watching():
+                rows, survey = simulate()
+            return self._keep(shard, rows, survey, parts, environment)
+        mark_used(self._caching.folder, key)
+        if replay is None or shard.role in self._replayed:
             return entry.rows, entry.survey
+        self._replayed.add(shard.role)
         with self._watching():
+            if check := replay(entry.rows, entry.survey):
+                return entry.rows, entry.survey._replace(spot_checks=(*entry.survey.spot_checks, check))
+            # Episodes that share a random generator go otherwise alone, so only the whole batch can tell.
             rows, survey = simulate()
+        survey = survey._replace(spot_checks=(*survey.spot_checks, SpotCheck(CACHED_EPISODES)))
+        if are_same_rows(rows, entry.rows):
+            return rows, survey
+        self._stale.add(shard.role)
+        drop_entries(self._caching.folder, _side(parts))
+        rows, survey = self._keep(shard, rows, survey, parts, environment)
+        return rows, survey._replace(notices=(*survey.notices, self._stale_notice(shard.role)))
+
+    def _key(self, shard: Shard, parts: Sequence[Part]) -> str:
+        numbers = self._job.plan.numbers(shard)
+        return digest(_side(parts), read_generation(self._caching.folder, _side(parts)), numbers.start, numbers.stop)
+
+    def _stale_notice(self, role: str) -> Notice:
+        return Notice(
+            "stale cache",
+            f"Cached episodes of {self._job.plan.checkpoints[role].label} went otherwise when they were run again, so "
+            "they were dropped. The task, a rule or the policy reads something that the cache does not watch, or is "
+            "not repeatable. A smaller change of that kind may go unseen: clear the cache whenever it changes.",
+        )
+
+    def _keep(
+        self, shard: Shard, rows: list[Row], survey: Survey, parts: Sequence[Part], environment: Mapping[str, str]
+    ) -> Finished:
+        key = self._key(shard, parts)
         try:
             write_entry(self._caching.folder, key, self._entry(shard.role, rows, survey, parts, environment))
         except NotCached as error:
@@ -152,6 +187,10 @@ class ShardCache:
 
     def _sentence(self, role: str, why: str) -> str:
         return f"{self._job.plan.checkpoints[role].label} is not cached, because {why}."
+
+
+def _side(parts: Sequence[Part]) -> str:
+    return digest([part.sha256 for part in parts])
 
 
 class _Cause:

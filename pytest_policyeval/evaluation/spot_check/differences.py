@@ -1,0 +1,33 @@
+"""Where two runs of the same episodes first differ."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...tasks.trees import Mask, Tree, leaves
+
+# Relative. Work that is done in another order, or on a GPU, differs by less.
+_ROUNDING = 1e-4
+
+
+class Difference(NamedTuple):
+    row: int
+    # 0 is the start.
+    step: int
+    # Whether it is no more than rounding makes.
+    slight: bool = False
+
+
+def differing_rows(first: Tree, second: Tree, live: Mask, *, beyond_rounding: bool) -> Mask:
+    """Return which of the live rows differ between two batches of values."""
+    differs = np.zeros_like(live)
+    for ours, theirs in zip(leaves(first), leaves(second), strict=True):
+        if ours.shape != theirs.shape:
+            return live.copy()
+        if ours.dtype.kind == "f":
+            slack = _ROUNDING if beyond_rounding else 0
+            equal = np.isclose(ours, theirs, slack, slack / 10, equal_nan=True)
+        else:
+            equal = ours == theirs
+        differs |= ~equal.reshape(len(live), -1).all(axis=1)
+    return differs & live

@@ -1,0 +1,94 @@
+"""Runs the task again under taped actions. No policy takes part, so any difference is the task's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...policies.driver import Driver
+from ...policies.per_episode import RowPolicy
+from ...records.errors import PolicyEvalError
+from ...records.plan import EvaluationPlan, Shard
+from ...rollout.batch import Observer
+from ...rollout.loop import batch_seed, repeatable, roll_out
+from ...tasks.actions import ActionSpace
+from ...tasks.simulation import Simulation, Task
+from ...tasks.trees import Mask, Tree, map_leaves
+from .snapshot import Snapshot, fingerprint, global_generators
+from .tape import Course, Tape
+
+
+class _OutOfStepsError(Exception):
+    pass
+
+
+class _Taped(RowPolicy):
+    def __init__(self, actions: Sequence[Tree], steps: int) -> None:
+        self._actions = actions[:steps]
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        self._left = iter(self._actions)
+
+    def act_on(self, observation: Tree, live: Mask) -> Tree:
+        if (action := next(self._left, None)) is None:
+            raise _OutOfStepsError
+        return map_leaves(np.array, action)
+
+
+class _Draws(Observer):
+    """Notes the global generators as the first step begins."""
+
+    at_first_step: list[str] | None = None
+
+    def asked(self, action: Tree, disturbance: Tree | None) -> None:
+        self.at_first_step = self.at_first_step or fingerprint(global_generators())
+
+
+class Played(NamedTuple):
+    course: Course
+    # Whether the task drew from a generator that its episodes share.
+    shares_generator: bool
+
+
+@dataclass(frozen=True)
+class Playback:
+    # Its `clip` says what the taped batch did.
+    plan: EvaluationPlan
+    shard: Shard
+    task: Task
+    simulation: Simulation
+    tape: Tape
+    # The task before the taped batch.
+    before: Snapshot
+    reads_signals: bool
+
+    def play(self, rows: Sequence[int], steps: int, *, alone: bool, clip: bool | None = None) -> Played:
+        """Follow `rows` for at most `steps` steps. With `alone`, the batch's other episodes do not run."""
+        plan = self.plan if clip is None else replace(self.plan, clip=clip)
+        simulation, course, draws = self.simulation, Course(rows, steps), _Draws()
+        only = [plan.numbers(self.shard)[row] for row in rows] if alone else None
+        policy = self._driver([each.action for each in self.tape.answers], simulation.actions, steps)
+        adversary = None
+        if plan.adversary is not None and simulation.disturbances is not None:
+            adversary = self._driver([each.disturbance for each in self.tape.answers], simulation.disturbances, steps)
+        self.before.restore_generators()
+        own = fingerprint(self.before.generators)
+        with repeatable(batch_seed(plan, self.shard)):
+            try:
+                episodes = roll_out(plan, self.shard, simulation, policy, _ignore, [course, draws], only, adversary)
+            except PolicyEvalError as error:
+                if not isinstance(error.__cause__, _OutOfStepsError):
+                    raise
+            else:
+                if self.reads_signals:
+                    course.read_signals(episodes, plan.batch)
+            drew_globally = draws.at_first_step not in (None, fingerprint(global_generators()))
+        return Played(course, drew_globally or fingerprint(self.before.generators) != own)
+
+    def _driver(self, actions: Sequence[Tree], space: ActionSpace, steps: int) -> Driver:
+        return Driver(_Taped(actions, steps), self.task, space, chunk=None, sampled=False)
+
+
+def _ignore(fraction: float) -> None:
+    pass
