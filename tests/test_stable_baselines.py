@@ -173,7 +173,7 @@ def test_a_wrapper_in_the_zoo_config_that_the_task_lacks_is_reported(project):
     project.write("run/Pendulum-v1/config.yml", "env_wrapper:\n- gymnasium.wrappers.ClipReward: {max_reward: 1}")
     wrapped = GymTask(lambda: gymnasium.wrappers.ClipReward(gymnasium.make("Pendulum-v1"), max_reward=1))
     assert evaluate(f"{project.path}/run:latest", wrapped, episodes=2, out=project.results, record=0).name == "env"
-    assert project.evaluation()["notices"] == []
+    assert [notice["kind"] for notice in project.evaluation()["notices"]] == ["training wrapper"]
     project.write("test_eval.py", RULE.replace("Slider()", "'Pendulum-v1'").replace('final["v"]', "steps"))
     assert project.run("--policy=run:latest", "--episodes=2").says("NOTICE", "'ClipReward', which the task lacks")
 
