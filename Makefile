@@ -43,4 +43,6 @@ bench-all: bench
 	$(BIN)/python benchmarks/workers.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/spot_check.py
 	$(BIN)/python benchmarks/verdicts.py
+	$(BIN)/python benchmarks/error_rates.py

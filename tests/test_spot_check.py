@@ -1,5 +1,6 @@
 """The spot check proves leaks, and takes no kind of randomness for one."""
 
+import itertools
 import random
 import time
 import warnings
@@ -80,10 +81,16 @@ def test_a_policy_that_remembers_its_last_batch_is_refused(make):
         run(make())
 
 
-def test_state_inside_torchscript_is_found_by_loading_it_anew(tmp_path):
-    torch.jit.script(Smooths()).save(tmp_path / "smooths.pt")
+def test_state_that_no_snapshot_keeps_is_found_by_making_the_policy_anew():
+    class Ticks:
+        def __init__(self):
+            self.ticks = itertools.count()
+
+        def __call__(self, observation):
+            return push(observation, np.cos(next(self.ticks)))
+
     with pytest.raises(PolicyEvalError, match=BETWEEN_BATCHES):
-        run(tmp_path / "smooths.pt")
+        run(Ticks)
 
 
 @pytest.mark.parametrize(

@@ -169,7 +169,7 @@ def _aligned(texts: Sequence[Sequence[str]], side: str) -> Iterator[Line]:
 
 def _tested(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
     for name, fact in tested_facts(evaluation).items():
-        yield from _wrapped(f"{name:<10}{fact}", width, 2, 12)
+        yield from _wrapped(f"{name:<12}{fact}", width, 2, 14)
 
 
 def _went_wrong(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:

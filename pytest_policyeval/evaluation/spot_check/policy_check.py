@@ -83,7 +83,8 @@ class PolicyCheck:
             if self.is_privileged():
                 self.findings.not_made("it reads the task itself", POLICY_BATCHES, POLICY_ROWS)
                 return None
-            self._prove_leak(self.tape.answers, self._reloaded)
+        # State may also live where no snapshot reaches.
+        self._prove_leak(self.tape.answers, self._reloaded)
         self.findings.unproven(
             f"When it was shown the same observations again, {self._gave(other)}. It may have a random "
             f"generator that is not seeded. {POLICY_FORGETS}",
