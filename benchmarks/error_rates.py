@@ -72,6 +72,7 @@ def one_evaluation() -> Iterator[Case]:
         lambda rng: np.tile(paired(rng, 0.8, 0.9, 0.5, 50), 2),
         0.9,
         starts=tuple(range(50)) * 2,
+        unchanged=False,
     )
 
     def ninety(rng):

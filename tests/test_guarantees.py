@@ -153,6 +153,15 @@ def test_copies_of_four_improvements_show_no_more_than_the_four(gate):
     assert not judge(drawn(starts >= 0, starts >= 4, starts=starts), gate).passed
 
 
+@pytest.mark.parametrize("early_stop", [False, True])
+def test_a_loss_that_rests_on_copies_fails_and_is_called_approximate(early_stop):
+    starts = np.arange(200) % 50
+    distinct = judge(drawn(starts >= 4, starts >= 0, early_stop=early_stop), not_worse())
+    copied = judge(drawn(starts >= 4, starts >= 0, starts=starts, early_stop=early_stop), not_worse())
+    assert (distinct.passed, distinct.approximate) == (False, False)
+    assert (copied.passed, copied.approximate) == (False, True)
+
+
 def test_failures_that_are_all_alike_are_not_counted_once():
     starts = np.minimum(np.arange(200), 184)
     assert not judge(drawn(starts < 184, starts=starts), proves(0.9)).passed

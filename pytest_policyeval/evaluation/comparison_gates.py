@@ -23,7 +23,7 @@ from .comparison_verdicts import (
     stated,
     within,
 )
-from .comparisons import WORSE_ON_SHARED_SEEDS, compare_success, success_gains
+from .comparisons import WORSE_ON_COPIES, compare_success, success_gains, why_approximate
 from .pool import FAILED, PASSED, Pool, Seen, Verdict
 from .results import Comparison
 from .undecided import about_copies, about_seeds, advice
@@ -55,7 +55,7 @@ def gate_success(pool: Pool, asked: str, tolerance: float | None) -> Verdict:
     refuse_repeats(pool, seen, tolerance, level)
     message = stated(pool, asked, comparison, _sides(seen))
     if comparison.approximate:
-        message += f" {WORSE_ON_SHARED_SEEDS}"
+        message += f" {why_approximate(pool.result)}"
     if tolerance is not None:
         if comparison.low > -tolerance:
             return within(message, in_points(tolerance))
@@ -99,6 +99,9 @@ def _follow(pool: Pool, asked: str, tolerance: float | None, level: float) -> Ve
         f"{_sides(seen)} ({len(improved):,} improved, {len(regressed):,} regressed)."
     )
     message += regressions(pool, verdict, regressed)
+    distinct = {(each.row.digest, each.twin and each.twin.digest) for each in seen if _change(each) < 0}
+    if verdict == WORSE and len(distinct) < len(regressed):
+        message += f" {WORSE_ON_COPIES}"
     if tolerance is not None:
         if verdict == WITHIN_TOLERANCE:
             return within(message, f"{in_points(tolerance)}, {when}")

@@ -12,16 +12,24 @@ from ..records.metric_kinds import HIGHER
 from ..records.plan import EvaluationPlan, horizon_share, worse_level
 from ..stats.differences import compare_gains
 from ..stats.means import exact_mean
+from ..stats.paired import WORSE
 from ..stats.rounds import follow_suite_pairs
 from ..stats.samples import Sample
 from ..stats.sequential import follow_pairs
 from .results import NO_INTERVAL, Comparison, Result
 
-WORSE_ON_SHARED_SEEDS = (
+WORSE_ON_COPIES = "That it is worse is approximate: it rests on episodes that are copies of each other."
+_WORSE_ON_SHARED_SEEDS = (
     "That it is worse is approximate: the evaluations share their seeds, so a policy that is as good, but fails in "
     "other episodes, is called worse more often than the level says. For an exact test, give the marker "
     'seeds="independent".'
 )
+
+
+def why_approximate(policy: Result) -> str:
+    """Return why a `worse` on success has no guarantee."""
+    on_shared_seeds = policy.evaluations > 1 and policy.shared_seeds and not policy.stopped
+    return _WORSE_ON_SHARED_SEEDS if on_shared_seeds else WORSE_ON_COPIES
 
 
 def success_gains(policy: Result, baseline: Result) -> Sample:
@@ -38,7 +46,10 @@ def compare_success(policy: Result, baseline: Result, plans: Sequence[Evaluation
     difference = (len(improved) - len(regressed)) / pairs
     if policy.stopped:
         verdict, level = _sequential_verdict(gains, plans), worse_level(plans)
-        return Comparison(verdict, improved, regressed, difference, *NO_INTERVAL, math.nan, pairs, level=level)
+        on_copies = verdict == WORSE and int((gains.without_copies().present < 0).sum()) < len(regressed)
+        return Comparison(
+            verdict, improved, regressed, difference, *NO_INTERVAL, math.nan, pairs, level=level, approximate=on_copies
+        )
     share = horizon_share(plans)
     level = share * worse_level(plans)
     test = compare_gains(gains, 1.0, yes_or_no=True, worse_level=level, level=share * LEVEL)

@@ -14,7 +14,7 @@ from ..records.setup import Notice
 from ..records.survey import NOT_CACHED
 from ..records.text import counted, episode_list, one_sided
 from ..stats.paired import NO_CLEAR_DIFFERENCE
-from .comparisons import WORSE_ON_SHARED_SEEDS
+from .comparisons import why_approximate
 from .cost import dollars_for, usage_by_model
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def _about_repeats(suite: SuiteSummary) -> Iterator[Notice]:
 
 def _about_approximation(suite: SuiteSummary) -> Iterator[Notice]:
     if suite.comparison and suite.comparison.approximate:
-        yield Notice("approximate", WORSE_ON_SHARED_SEEDS)
+        yield Notice("approximate", why_approximate(suite.policy))
 
 
 def _about_level(gated: Gated) -> Iterator[Notice]:

@@ -25,6 +25,15 @@ def compare_gains(
         span: The largest gain or loss that one episode can have, or None if that is not known.
         yes_or_no: Whether each side has only two values, `span` apart.
     """
+    test = _compare(gains, span, yes_or_no, worse_level, level)
+    if test.verdict == WORSE and not test.approximate and gains.distinct < len(gains.present):
+        # Copies are no evidence of a loss either. But a task that mostly repeats itself must still be able to fail.
+        distinct = _compare(gains.without_copies(), span, yes_or_no, worse_level, level)
+        return replace(test, approximate=distinct.verdict != WORSE or distinct.approximate)
+    return test
+
+
+def _compare(gains: Sample, span: float | None, yes_or_no: bool, worse_level: float, level: float) -> PairedTest:
     if span is not None and yes_or_no and not gains.is_correlated:
         for_loss = _mcnemar(gains, span, worse_level, level)
         for_gain = _weakest([_mcnemar(reading, span, worse_level, level) for reading in gains.readings()])
