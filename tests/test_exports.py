@@ -179,5 +179,5 @@ def test_every_format_is_clipped_by_the_same_rule_and_warns_of_nothing(reference
     }[reference]()
     # Counter pays the action that it is given, for five steps, and clips nothing itself.
     with warnings.catch_warnings(action="error"):
-        (episode,) = evaluate(reference, GymTask(Counter), episodes=1, batch=1, trust=True).episodes
+        (episode,) = evaluate(reference, GymTask(Counter), episodes=1, batch=1, trust=True, clip=True).episodes
     assert (episode.total_reward, episode.clipped_steps) == (5, 5)

@@ -109,15 +109,15 @@ def test_a_regression_reads_in_order():
 @pytest.mark.parametrize(
     ("passed", "statuses", "verdict"),
     [
-        (True, ["passed", "skipped"], "passed 1 of 2 gates passed, 1 skipped."),
-        (True, ["skipped"], "passed Every gate was skipped"),
-        (True, [], "passed There is no gate"),
-        (False, ["passed"], "failed No gate failed, but another test did."),
+        (True, ["passed", "skipped"], "policyeval passed 1 of 2 gates passed, 1 skipped."),
+        (True, ["skipped"], "policyeval: no gate Every gate was skipped"),
+        (True, [], "policyeval: no gate There is no gate"),
+        (False, ["passed"], "policyeval failed No gate failed, but another test did."),
     ],
 )
 def test_the_verdict_says_what_decided_it(passed, statuses, verdict):
     evaluation = evaluation_of(solving(87), gates=[Gate("test_gate", status, "") for status in statuses])
-    assert f"policyeval {verdict}" in words_of(tokens_of(evaluation, passed=passed))
+    assert verdict in words_of(tokens_of(evaluation, passed=passed))
 
 
 def test_no_rule_no_clear_difference_and_simulation_problems_are_said():

@@ -136,7 +136,7 @@ def test_the_csv_junit_markdown_and_terminal_agree_with_the_rows(drawn):
     table = list(csv.DictReader(io.StringIO(episodes_csv(run), newline="")))
     junit = ElementTree.fromstring(junit_xml(run, Path("out"), Path()))
     page = MARKDOWN.render(summary_markdown(run))
-    assert (junit.get("failures") == "0") == run.passed == ("policyeval passed" in page)
+    assert (junit.get("failures") == "0") == run.passed == ("policyeval failed" not in page)
     assert len(table) == sum(len(own) for rows in sides for own in rows.values())
     for evaluation, rows in zip(run.evaluations, sides, strict=True):
         suite = junit.find(f"testsuite[@name='{evaluation.name}']")

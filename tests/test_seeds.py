@@ -189,5 +189,5 @@ def test_a_row_that_has_ended_shows_its_last_observation_at_a_fixed_width():
         observation[:] = np.nan
         return np.zeros((4, 1))
 
-    evaluate(policy, GymTask(EndsAtThree), episodes=4, batch=4)
+    evaluate(policy, GymTask(EndsAtThree), episodes=4, batch=4, spot_check=False)
     assert seen[-1].tolist() == [[0, 3], [1, 3], [2, 3], [3, 9]]

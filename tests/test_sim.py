@@ -271,7 +271,8 @@ def test_a_batch_is_freed_as_the_next_begins_without_a_garbage_collection():
         evaluate("noop", Watched(), rules=[misses], episodes=8, batch=2)
     finally:
         gc.enable()
-    assert (len(engines), max(alive)) == (4, 1)
+    # Four batches, and the spot check's replay.
+    assert (len(engines), max(alive)) == (5, 1)
 
 
 def test_a_batch_is_freed_before_the_next_is_built(monkeypatch):
@@ -284,7 +285,7 @@ def test_a_batch_is_freed_before_the_next_is_built(monkeypatch):
 
     monkeypatch.setattr(CpuEngine, "__init__", watched)
     evaluate("noop", broken(tracked="block"), episodes=6, batch=2)
-    assert alive == [0, 0, 0]
+    assert alive == [0, 0, 0, 0]
 
 
 @pytest.mark.parametrize(

@@ -174,4 +174,4 @@ def test_a_closure_over_something_outside_the_task_still_reaches_it():
             self.note()
 
     evaluate("noop", Logs(), episodes=4, batch=2)
-    assert log == [(0, 1), (2, 3)]
+    assert log == [(0, 1), (0, 1), (2, 3)], "the spot check replays the first batch"

@@ -1,5 +1,6 @@
 """Vector environments that reset themselves."""
 
+import dataclasses
 from functools import partial
 
 import gymnasium
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from toys import Counter, survives
 
 from pytest_policyeval import GymTask, PolicyEvalError, TensorTask, evaluate
+from pytest_policyeval.tasks import opening
 
 # Gymnasium 1.0 has no modes to choose from.
 AutoresetMode = getattr(gymnasium.vector, "AutoresetMode", ())
@@ -66,7 +68,11 @@ def test_only_first_episodes_count_and_exactly_as_many_as_asked(batch, policy, d
     ]
 
 
-def test_an_ordinary_step_never_reads_a_tensor_on_the_host():
+@pytest.mark.filterwarnings("ignore:The task was simulated on a GPU")
+def test_an_ordinary_step_never_reads_a_tensor_on_the_host(monkeypatch):
+    # The spot check tapes a task on a GPU without waiting for it, and reads one on the CPU as it goes.
+    monkeypatch.setattr(opening, "replace", lambda setup, **new: dataclasses.replace(setup, **new | {"on_gpu": True}))
+
     class Reads(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             if function.__name__ in ("item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__array__"):
@@ -229,8 +235,11 @@ def test_a_module_is_checked_at_every_step():
             super().__init__()
             self.first, self.later = first, later
 
+        def reset(self):
+            self.next = self.first
+
         def forward(self, observation):
-            self.first, action = self.later, self.first
+            self.next, action = self.later, self.next
             return action
 
     with pytest.warns(UserWarning, match="the action was not finite"):

@@ -126,7 +126,9 @@ def test_an_environment_that_ignores_its_seed_is_not_blamed_on_its_wrapper():
         def observe(self):
             return np.random.default_rng().random(2)
 
-    assert noticed(GymTask(lambda: Filtered(Unseeded())))[0] == []
+    (notice,) = noticed(GymTask(lambda: Filtered(Unseeded())))[0]
+    assert "not seeded" in notice
+    assert "Filtered" not in notice
 
 
 def cleanrl():

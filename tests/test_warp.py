@@ -479,7 +479,7 @@ def test_a_batch_is_freed_before_the_next_is_built_without_a_garbage_collection(
         evaluate("noop", Measured(), episodes=12, batch=4, **warp)
     finally:
         gc.enable()
-    assert alive == [0, 0, 0]
+    assert alive == [0, 0, 0, 0]
 
 
 class HostReads:

@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING, Any
 from ..records.errors import PolicyEvalError
 from ..records.plan import POLICY
 from ..records.whole_files import replacing
-from .verdict import heading
 
 if TYPE_CHECKING:
     from ..evaluation.summary import EvaluationSummary, RunSummary
@@ -46,6 +45,9 @@ class Score:
 
 
 def entry_of(score: Score, run: RunSummary, results: Path) -> Entry:
+    # Not at the top, where it would import numpy before any evaluation needs it.
+    from .verdict import heading
+
     evaluations = sorted(score.evaluations, key=lambda each: each.plan.name)
     hashes = {each.plan.checkpoints[POLICY].sha256 for each in evaluations}
     meta = {

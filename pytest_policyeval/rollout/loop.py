@@ -57,10 +57,12 @@ def roll_out(
     observers: Sequence[Observer] = (),
     only: Sequence[int] | None = None,
     adversary: Driver | None = None,
+    most_steps: int | None = None,
 ) -> list[Episode]:
     """Run one batch to its end, inside `repeatable`. The episodes can be read until the simulation's next batch.
 
-    With `only`, the other episodes keep their rows, and do not count.
+    With `only`, the other episodes keep their rows, and do not count. A batch that is still running after
+    `most_steps` is given up, and has no episodes.
     """
     numbers, seeds = plan.numbers(shard) if only is None else sorted(only), plan.seeds(shard)
     in_task = f"the task {plan.task} broke"
@@ -83,6 +85,8 @@ def roll_out(
                 adversary.reset(seeds)
         disturbance = None
         while batch.running:
+            if batch.step == most_steps:
+                return []
             culprit = in_policy
             try:
                 action = batch.ask(driver)

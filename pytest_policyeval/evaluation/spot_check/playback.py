@@ -8,7 +8,6 @@ import numpy as np
 
 from ...policies.driver import Driver
 from ...policies.per_episode import RowPolicy
-from ...records.errors import PolicyEvalError
 from ...records.plan import EvaluationPlan, Shard
 from ...rollout.batch import Observer
 from ...rollout.loop import batch_seed, repeatable, roll_out
@@ -19,21 +18,15 @@ from .snapshot import Snapshot, fingerprint, global_generators
 from .tape import Course, Tape
 
 
-class _OutOfStepsError(Exception):
-    pass
-
-
 class _Taped(RowPolicy):
-    def __init__(self, actions: Sequence[Tree], steps: int) -> None:
-        self._actions = actions[:steps]
+    def __init__(self, actions: Sequence[Tree]) -> None:
+        self._actions = actions
 
     def reset(self, seeds: Sequence[int]) -> None:
         self._left = iter(self._actions)
 
     def act_on(self, observation: Tree, live: Mask) -> Tree:
-        if (action := next(self._left, None)) is None:
-            raise _OutOfStepsError
-        return map_leaves(np.array, action)
+        return map_leaves(np.array, next(self._left))
 
 
 class _Draws(Observer):
@@ -66,28 +59,24 @@ class Playback:
     def play(self, rows: Sequence[int], steps: int, *, alone: bool, clip: bool | None = None) -> Played:
         """Follow `rows` for at most `steps` steps. With `alone`, the batch's other episodes do not run."""
         plan = self.plan if clip is None else replace(self.plan, clip=clip)
+        steps = min(steps, len(self.tape.answers))
         simulation, course, draws = self.simulation, Course(rows, steps), _Draws()
         only = [plan.numbers(self.shard)[row] for row in rows] if alone else None
-        policy = self._driver([each.action for each in self.tape.answers], simulation.actions, steps)
+        policy = self._driver([each.action for each in self.tape.answers], simulation.actions)
         adversary = None
         if plan.adversary is not None and simulation.disturbances is not None:
-            adversary = self._driver([each.disturbance for each in self.tape.answers], simulation.disturbances, steps)
+            adversary = self._driver([each.disturbance for each in self.tape.answers], simulation.disturbances)
         self.before.restore_generators()
         own = fingerprint(self.before.generators)
         with repeatable(batch_seed(plan, self.shard)):
-            try:
-                episodes = roll_out(plan, self.shard, simulation, policy, _ignore, [course, draws], only, adversary)
-            except PolicyEvalError as error:
-                if not isinstance(error.__cause__, _OutOfStepsError):
-                    raise
-            else:
-                if self.reads_signals:
-                    course.read_signals(episodes, plan.batch)
+            episodes = roll_out(plan, self.shard, simulation, policy, _ignore, [course, draws], only, adversary, steps)
+            if self.reads_signals:
+                course.read_signals(episodes, plan.batch)
             drew_globally = draws.at_first_step not in (None, fingerprint(global_generators()))
         return Played(course, drew_globally or fingerprint(self.before.generators) != own)
 
-    def _driver(self, actions: Sequence[Tree], space: ActionSpace, steps: int) -> Driver:
-        return Driver(_Taped(actions, steps), self.task, space, chunk=None, sampled=False)
+    def _driver(self, actions: Sequence[Tree], space: ActionSpace) -> Driver:
+        return Driver(_Taped(actions), self.task, space, chunk=None, sampled=False)
 
 
 def _ignore(fraction: float) -> None:

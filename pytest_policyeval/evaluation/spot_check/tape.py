@@ -2,10 +2,12 @@
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...records.errors import PolicyEvalError
 from ...rollout.batch import Batch, Observer
 from ...rollout.episode import Episode
 from ...tasks.trees import Array, Mask, Tree, leaves, map_leaves, take, to_host
@@ -95,10 +97,13 @@ class Course(Observer):
     def read_signals(self, episodes: Sequence[Episode], width: int) -> None:
         """Call while the episodes can still be read."""
         for episode in episodes:
-            evidence = episode._outcome.evidence
-            if (row := episode.number % width) in self.rows:
-                for name in evidence.at_end():
-                    trace = np.asarray(evidence.trace(name))
+            outcome, row = episode._outcome, episode.number % width
+            if row not in self.rows or outcome.problem:
+                continue
+            for name in outcome.evidence.at_end():
+                # A signal whose shape changes from step to step has no trace.
+                with suppress(PolicyEvalError, ValueError):
+                    trace = np.asarray(outcome.evidence.trace(name))
                     if trace.dtype != object:
                         self.signals[row, name] = hashlib.sha256(trace.tobytes()).digest()
 
