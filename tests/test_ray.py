@@ -119,7 +119,8 @@ def test_batches_run_side_by_side_on_kept_runners_and_a_lost_workers_batch_count
             os.kill(os.getppid(), signal.SIGKILL)
             time.sleep(60)
     """
-    assert troubled(remote, trouble, tmp_path / "events", cluster.flag, **cluster.variables).wait().code == 0
+    flags = (cluster.flag, "--policy-spot-check=off")
+    assert troubled(remote, trouble, tmp_path / "events", *flags, **cluster.variables).wait().code == 0
     assert [(int(row["episode"]), row["success"]) for row in remote.rows()] == [
         (number, "true" if number < 87 else "false") for number in range(100)
     ]

@@ -134,6 +134,8 @@ class Runner:
                 judged(episodes, rows)
             if checker is not None:
                 checker.read(episodes)
+        # They hold the whole batch, which must be freed before a replay builds another.
+        del episodes
         metered = bool(survey.usage) or (ADVERSARY in self._drivers and bool(self._drivers[ADVERSARY].usage()))
         survey = survey._replace(episodes=len(rows), metered=metered)
         return rows, survey if checker is None else checker.check(rows, survey)

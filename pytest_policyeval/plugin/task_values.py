@@ -5,7 +5,6 @@ import functools
 import hashlib
 import inspect
 import os
-import sys
 import types
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -14,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from ..evaluation.cache.files import is_project_file
-from ..evaluation.cache.modules import file_of
+from ..evaluation.project_code import is_project_class, is_project_function, is_project_module
+from ..tasks.object_graph import global_names
 from ..tasks.simulation import Task
 
 # These keep one reading within a few milliseconds.
@@ -76,12 +75,14 @@ def _parts(name: str, value: Any) -> _Named:
         yield from _named_by(value)
     elif issubclass(kind, type):
         yield from _attributes(value.__qualname__, value, {})
-    elif _is_own(kind) or issubclass(kind, Task | types.SimpleNamespace):
+    elif is_project_class(kind) or issubclass(kind, Task | types.SimpleNamespace):
         yield from _attributes(name, kind, getattr(value, "__dict__", {}))
 
 
 def _attributes(name: str, cls: type, own: Mapping[str, Any]) -> _Named:
-    found = {key: value for base in reversed(cls.__mro__) if _is_own(base) for key, value in vars(base).items()}
+    found = {
+        key: value for base in reversed(cls.__mro__) if is_project_class(base) for key, value in vars(base).items()
+    }
     for key, value in {**found, **own}.items():
         if not key.startswith("__") or inspect.isfunction(value):
             yield f"{name}.{key}", value
@@ -89,31 +90,26 @@ def _attributes(name: str, cls: type, own: Mapping[str, Any]) -> _Named:
 
 def _named_by(function: types.FunctionType) -> _Named:
     """Yield the closure's values, the globals and the environment variables that a function's code names."""
-    if not is_project_file(function.__code__.co_filename):
+    if not is_project_function(function):
         return
     for key, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):
             yield f"{key} in {function.__qualname__}", cell.cell_contents
-    codes = list(_nested(function.__code__))
-    names = dict.fromkeys(name for code in codes for name in code.co_names)
+    names = dict.fromkeys(global_names(function))
     for name in names:
         if name in function.__globals__:
             value = function.__globals__[name]
             yield f"{function.__module__}.{name}", value
-            if file_of(value):
+            if is_project_module(value):
                 yield from ((f"{value.__name__}.{key}", vars(value)[key]) for key in names if key in vars(value))
     if names.keys() & {"environ", "getenv"}:
-        texts = (constant for code in codes for constant in code.co_consts if isinstance(constant, str))
+        texts = _texts(function.__code__)
         yield from ((f"the variable {text}", os.environ.get(text)) for text in texts if text.isidentifier())
 
 
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
+def _texts(code: types.CodeType) -> Iterator[str]:
     for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
-
-
-def _is_own(cls: type) -> bool:
-    """Say whether a class is the project's, and not a library's."""
-    return file_of(sys.modules.get(cls.__module__)) is not None
+        if isinstance(constant, str):
+            yield constant
+        elif isinstance(constant, types.CodeType):
+            yield from _texts(constant)

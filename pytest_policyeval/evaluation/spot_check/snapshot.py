@@ -14,8 +14,7 @@ import torch
 
 from ...policies.reach import is_a
 from ...tasks.object_graph import SCALARS, children, global_names, is_random_generator
-from ..cache.files import is_project_file
-from ..cache.modules import file_of
+from ..project_code import is_project_class, is_project_function
 
 # A live policy may hold its trainer, and through it a replay buffer.
 _MOST_OBJECTS = 10_000
@@ -64,9 +63,9 @@ class Snapshot:
         elif is_a(value, FunctionType):
             self._keep_variables(value)
         elif is_a(value, type):
-            if _is_own(value):
+            if is_project_class(value):
                 self._undo.append(partial(_restore_class, value, _class_values(value)))
-        elif _is_own(type(value)) or is_a(value, (torch.nn.Module, SimpleNamespace)):
+        elif is_project_class(type(value)) or is_a(value, (torch.nn.Module, SimpleNamespace)):
             self._keep_contents(getattr(value, "__dict__", {}))
 
     def _keep_contents(self, container: Any) -> None:
@@ -84,7 +83,7 @@ class Snapshot:
             self._undo.append(partial(array.copy_, array.detach().clone()))
 
     def _keep_variables(self, function: FunctionType) -> None:
-        if not is_project_file(function.__code__.co_filename):
+        if not is_project_function(function):
             return
         for cell in function.__closure__ or ():
             with suppress(ValueError):
@@ -142,21 +141,17 @@ def _in_reach(roots: Sequence[object]) -> Iterator[Any]:
 
 def _held_by(value: Any) -> list[Any]:
     if is_a(value, type):
-        return [*_class_values(value).values(), *value.__bases__] if _is_own(value) else []
+        return [*_class_values(value).values(), *value.__bases__] if is_project_class(value) else []
     if is_a(value, (staticmethod, classmethod)):
         return [value.__func__]
     if is_a(value, _CONTAINERS) and len(value) > _MOST_ENTRIES:
         return []
     if is_a(value, FunctionType):
         held = [*children(value), *vars(value).values()]
-        if is_project_file(value.__code__.co_filename):
+        if is_project_function(value):
             held += [value.__globals__.get(name) for name in global_names(value)]
         return held
     return [*children(value), type(value)]
-
-
-def _is_own(cls: type) -> bool:
-    return file_of(sys.modules.get(cls.__module__)) is not None
 
 
 def _class_values(cls: type) -> dict[str, Any]:
