@@ -61,6 +61,8 @@ def test_a_suite_that_wins_most_seeds_and_loses_overall_is_worse_with_early_stop
     run = project.run("--policy=test_a:new", "--compare=test_a:old", "-k", "overall", "--policy-early-stop")
     assert run.code == 1
     assert project.report()["suites"][0]["comparison"]["verdict"] == "worse"
+    # The two sides differ only in what the rule reads.
+    assert not run.says("the same checkpoint")
 
 
 def test_independent_seeds_follow_from_each_name_alone(project):

@@ -146,7 +146,7 @@ def _about_pairs(evaluation: EvaluationSummary) -> Iterator[Notice]:
     new, old = (evaluation.plan.checkpoints[role] for role in (POLICY, BASELINE))
     files = [evaluation.setup.policies[role].files.values() for role in (POLICY, BASELINE)]
     same_files = new.sha256 and (replace(new, reference=old.reference), [*files[0]]) == (old, [*files[1]])
-    same_episodes = all(new.digest == old.digest for new, old in pairs)
+    same_episodes = all((new.digest, new.checks) == (old.digest, old.checks) for new, old in pairs)
     if same_files or same_episodes:
         how = "are the same checkpoint" if same_files else "acted alike in every episode, like the same checkpoint"
         yield Notice("same checkpoint", f"{new.label} and {old.label} {how}, so comparing them shows nothing.")
