@@ -170,12 +170,14 @@ def test_a_model_for_another_task_names_both_shapes(task, message):
 
 def test_a_wrapper_in_the_zoo_config_that_the_task_lacks_is_reported(project):
     trained(sb3.PPO, "Pendulum-v1", **ON).save(project.path / "run/Pendulum-v1")
-    project.write("run/Pendulum-v1/config.yml", "env_wrapper:\n- gymnasium.wrappers.ClipReward: {max_reward: 1}")
-    wrapped = GymTask(lambda: gymnasium.wrappers.ClipReward(gymnasium.make("Pendulum-v1"), max_reward=1))
+    wrappers = "- gymnasium.wrappers.ClipAction\n- gymnasium.wrappers.ClipReward: {max_reward: 1}"
+    project.write("run/Pendulum-v1/config.yml", f"env_wrapper:\n{wrappers}")
+    # One that changes only the rewards is not missed.
+    wrapped = GymTask(lambda: gymnasium.wrappers.ClipAction(gymnasium.make("Pendulum-v1")))
     assert evaluate(f"{project.path}/run:latest", wrapped, episodes=2, out=project.results, record=0).name == "env"
-    assert [notice["kind"] for notice in project.evaluation()["notices"]] == ["training wrapper"]
+    assert [notice["kind"] for notice in project.evaluation()["notices"]] == []
     project.write("test_eval.py", RULE.replace("Slider()", "'Pendulum-v1'").replace('final["v"]', "steps"))
-    assert project.run("--policy=run:latest", "--episodes=2").says("NOTICE", "'ClipReward', which the task lacks")
+    assert project.run("--policy=run:latest", "--episodes=2").says("NOTICE", "'ClipAction', which the task lacks")
 
 
 # Mean returns of plain Stable-Baselines3 on seeds 0 to 19, for agents from DLR-RM/rl-trained-agents.

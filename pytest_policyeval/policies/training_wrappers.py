@@ -6,12 +6,16 @@ from ..tasks.simulation import Simulation
 
 # These change neither what a policy sees nor what its actions do. predict() transposes images by itself.
 PASSIVE_WRAPPERS = (
+    "ClipReward",
+    "ClipRewardEnv",
     "Monitor",
+    "NormalizeReward",
     "OrderEnforcing",
     "PassiveEnvChecker",
     "RecordEpisodeStatistics",
     "RecordVideo",
     "TimeLimit",
+    "TransformReward",
     "VecCheckNan",
     "VecMonitor",
     "VecTransposeImage",

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from gymnasium.spaces import Box, Dict
 
-from pytest_policyeval import Checkpoint, GymTask, PolicyEvalError, load_policy
+from pytest_policyeval import Checkpoint, GymTask, PolicyEvalError, evaluate, load_policy
 
 pytest.importorskip("lerobot")
 
@@ -177,6 +177,20 @@ def test_every_batch_gets_lerobots_own_actions(tmp_path, config):
     policy, expected = loaded(trained.folder), trained.actions()
     assert_same(actions(policy), expected)
     assert_same(actions(policy), expected)
+
+
+def test_actions_beyond_the_declared_bounds_are_not_clipped(small):
+    class Narrow(Table):
+        action_space = Box(-0.01, 0.01, (2,), np.float32)
+
+    def returns(**keywords):
+        evaluation = evaluate(small.folder, GymTask(Narrow), episodes=2, batch=2, device="cpu", **keywords)
+        return [row.total_reward for row in evaluation.episodes]
+
+    expected = small.actions([0, 1])[:, :, 0].sum(axis=1)
+    assert (abs(expected) > STEPS * 0.01).all()
+    assert returns() == pytest.approx(expected, abs=1e-4)
+    assert (np.abs(returns(clip=True)) <= STEPS * 0.0101).all()
 
 
 def test_a_chunk_of_relative_actions_keeps_the_state_that_it_began_from(small):

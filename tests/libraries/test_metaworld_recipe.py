@@ -46,6 +46,10 @@ def test_episodes_are_distinct_and_equal_a_plain_loop(project):
     assert found == {(name, seed): plain_loop(name, seed) for name in NAMES for seed in range(20)}
     # Within each task: reach and pick-place draw the same layout from the same seed.
     assert len({(row["evaluation"], row["start"]) for row in rows}) == len(rows) == 60
+    # The experts' actions are clipped, and Meta-World would have clipped them itself.
+    for evaluation in project.report()["evaluations"]:
+        assert evaluation["notices"] == []
+        assert [check["why_not"] for check in evaluation["result"]["spot_checks"]] == [None] * 4
 
 
 def test_noop_is_worse_from_the_same_starts_with_any_workers(project):
