@@ -7,6 +7,7 @@ from mcap.reader import make_reader
 from toys import Counter
 
 from pytest_policyeval import GymTask, PolicyEvalError, TensorTask, evaluate
+from pytest_policyeval.tasks.partial_trace import partial_trace
 
 EVEN = [seed % 2 == 0 for seed in range(10)]
 CURE = r"'is_success' is absent on some steps.*episode\.final\['is_success'\].*nan_to_num"
@@ -158,3 +159,22 @@ def test_such_a_signal_is_still_recorded(tmp_path):
     (recording,) = tmp_path.glob("out/recordings/*.mcap")
     with recording.open("rb") as file:
         assert any(b"is_success" in message.data for _, _, message in make_reader(file).iter_messages())
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda trace: any(step != 0 for step in trace),
+        lambda trace: np.logical_or.accumulate(trace)[-1],
+        lambda trace: np.stack([trace != 0]).any(),
+        lambda trace: np.concatenate([trace != 0, [False]]).any(),
+        lambda trace: trace[-1] - trace[0] > 10,
+        lambda trace: abs(trace[0]) > 10,
+        lambda trace: trace @ trace > 10,
+        lambda trace: trace.dot(trace) > 10,
+    ],
+)
+def test_an_absent_step_stays_absent_through_arithmetic_and_joins(read):
+    trace = partial_trace("flag", np.zeros(3), np.array([False, False, True]))
+    with pytest.raises(PolicyEvalError, match="'flag' is absent on some steps"):
+        read(trace)

@@ -131,3 +131,14 @@ def test_a_callback_that_reads_the_original_is_refused_only_if_the_copy_changed(
     with pytest.raises(PolicyEvalError, match="argument 'config', but the task's signals function holds the original"):
         evaluate("noop", GymTask(Windy, env_kwargs={"config": CONFIG}, signals=signals), rules=upright, episodes=2)
     assert rewards(CONFIG, len, signals=signals) == [1] * 3
+
+
+def test_a_callback_may_read_the_original_where_the_environment_only_added_defaults():
+    class Fills(Counter):
+        def __init__(self, config):
+            config.setdefault("dt", 0.1)
+
+    config = {"goal": 3}
+    task = GymTask(Fills, env_kwargs={"config": config}, signals=lambda env, info: {"left": config["goal"] - env.t})
+    evaluation = evaluate("noop", task, rules=lambda episode: episode.check("past", episode.final["left"] == -2))
+    assert evaluation.success.count == 100

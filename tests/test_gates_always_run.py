@@ -235,3 +235,55 @@ def test_a_run_with_no_gate_gets_no_tick(project):
         assert not set("✓✅") & set(heading)
     (entry,) = json.loads((project.path / "board.json").read_text())
     assert entry["meta"]["verdict"] == "no gate"
+
+
+def test_a_miss_under_xfail_gets_no_tick(project):
+    gates = """
+    @pytest.mark.xfail
+    def test_good_enough(evaluation):
+        evaluation.require_success(0.9)
+
+    def test_lenient(evaluation):
+        evaluation.require_success(0.5)
+    """
+    project.write("test_a.py", RULE, gates)
+    assert project.run("--policy=toys:solves_70").code == 0
+    assert all("gate missed" in heading.lower() for heading in headings(project))
+
+
+@pytest.mark.parametrize("entry_point", ["Windy", '"test_a:Windy"'])
+def test_a_gate_cannot_vary_a_registered_environment(project, entry_point):
+    source = f"""
+    import gymnasium, pytest
+    from toys import Counter
+
+    class Windy(Counter):
+        wind = 0
+
+        def outcome(self, action):
+            return -self.wind, False, self.t == 2, {{}}
+
+    gymnasium.register("Windy-v0", entry_point={entry_point})
+    pytestmark = pytest.mark.policyeval(task="Windy-v0", episodes=4, policy="noop")
+
+    @pytest.mark.parametrize("wind", [0, 5])
+    def test_robust(evaluation, monkeypatch, wind):
+        monkeypatch.setattr(Windy, "wind", wind)
+        evaluation.require_metric("total_reward", at_least=0)
+    """
+    project.write("test_a.py", source)
+    run = project.run()
+    assert (run.code, run.says("Windy.wind was 0, and is now 5")) == (2, True)
+
+
+@pytest.mark.parametrize(("key", "code"), [("out", 0), ("new", 0), ("wind", 2)])
+def test_only_the_keys_that_the_task_reads_count(project, key, code):
+    gates = f"""
+    @pytest.mark.parametrize("value", [0, -5])
+    def test_notes(evaluation, value):
+        CONFIG["{key}"] = value
+        evaluation.require_success(0.9)
+    """
+    task = WINDY.replace("GUST, LEAST = 0, 0", 'CONFIG, LEAST = {"wind": 0, "out": None}, 0')
+    project.write("test_a.py", task.replace("GUST", 'CONFIG["wind"]'), gates)
+    assert project.run("--policy=toys:solves_100").code == code

@@ -303,3 +303,25 @@ def test_episodes_that_would_share_one_agent_are_refused():
     agent = Plain()
     with pytest.raises(PolicyEvalError, match=r"share one Plain.*Make a new one"):
         successes(PerEpisode(lambda task: lambda observation: agent.act(observation)[0]))
+
+
+def test_a_meter_that_a_policy_feeds_is_left_alone():
+    class Meter:
+        def __init__(self):
+            self.reset()
+
+        def reset(self):
+            self.mean, self.count = 0.0, 0
+
+        def update(self, value):
+            self.count += 1
+            self.mean += (value - self.mean) / self.count
+
+    meter = Meter()
+
+    def policy(observation):
+        meter.update(0.01)
+        return np.ones((len(observation), 1))
+
+    evaluate(policy, Slider(), episodes=4, batch=2, spot_check=False)
+    assert (meter.count, meter.mean) == (20, 0.01)

@@ -138,6 +138,41 @@ def test_a_task_that_averages_over_its_batch_is_refused():
         run(lambda observation: push(observation, 1.0), Flock())
 
 
+class SumsItsEffort(Slider):
+    def reward(self, sim):
+        return sim.qpos[:, 0] - 0.1 * np.square(sim.ctrl).sum()
+
+
+class NormsItsSignal(Slider):
+    def signals(self, sim):
+        return {"x": sim.qpos[:, 0] / np.linalg.norm(sim.qpos)}
+
+
+@pytest.mark.parametrize("task", [SumsItsEffort, NormsItsSignal])
+def test_a_forgotten_axis_is_refused(task):
+    with pytest.raises(PolicyEvalError, match="Its episodes affect each other"):
+        run(lambda observation: push(observation, 1.0), task())
+
+
+def test_verify_finds_a_sum_over_the_actions(project):
+    task = (
+        "class Sums(Slider):\n    def reward(self, sim):\n        return sim.qpos[:, 0] - np.square(sim.ctrl).sum()\n"
+    )
+    project.write("test_a.py", RULE.replace("pytestmark", f"{task}pytestmark").replace("Slider()", "Sums()"))
+    run = project.run("--policy=toys:solves_100", "--policy-verify", "--policy-spot-check=off")
+    assert (run.code, run.says("lets episodes affect each other")) == (1, True)
+
+
+def test_a_task_that_draws_only_when_some_row_needs_it_raises_no_alarm():
+    class Gusts(Slider):
+        def substep(self, sim):
+            if (sim.ctrl[::2] != 0).any():
+                sim.rng.normal()
+            sim.qfrc_applied[:] = sim.rng.normal(size=1)
+
+    assert run(lambda observation: push(observation, 1.0), Gusts())[1] == []
+
+
 def test_environments_that_share_a_value_which_only_info_shows_are_refused():
     weather = {}
 
@@ -183,6 +218,19 @@ class Reseeds(OwnGenerator):
         self.generator = np.random.default_rng(seeds)
 
 
+class Spawns(OwnGenerator):
+    def reset(self, seeds):
+        self.children = self.generator.spawn(len(seeds))
+
+    def __call__(self, observation):
+        return np.array([[child.random()] for child in self.children])
+
+
+def draws_from_sobol():
+    engine = torch.quasirandom.SobolEngine(1, scramble=True, seed=0)
+    return lambda observation: engine.draw(len(observation)).numpy()
+
+
 class Gaussian(torch.nn.Module):
     def forward(self, observation):
         return torch.distributions.Normal(observation[:, :1], 1.0)
@@ -205,6 +253,8 @@ SAMPLERS = {
     "own python": lambda: OwnGenerator(random.Random(0)),
     "own torch": lambda: OwnGenerator(torch.Generator().manual_seed(0)),
     "reseeds": lambda: Reseeds(None),
+    "spawns": lambda: Spawns(np.random.default_rng(0)),
+    "sobol": draws_from_sobol,
     "space": samples_its_space,
     "each episode": lambda: PerEpisode(lambda task: lambda observation: np.random.uniform(-1, 1, 1)),
     "random": lambda: "random",
@@ -233,10 +283,17 @@ def test_what_cannot_be_told_from_randomness_is_a_notice():
             self.generator = self.generator or np.random.default_rng(0)
             return super().__call__(observation)
 
+    class CountsItsSeeds(OwnGenerator):
+        batches = 0
+
+        def reset(self):
+            self.batches += 1
+            self.generator = np.random.default_rng(self.batches)
+
     def unseeded(observation):
         return np.random.default_rng().uniform(size=(len(observation), 1))
 
-    for policy, task in ((unseeded, Slider()), (Late(None), Slider()), ("noop", Unseeded())):
+    for policy, task in ((unseeded, None), (Late(None), None), (CountsItsSeeds(None), None), ("noop", Unseeded())):
         (notice,) = run(policy, task)[1]
         assert "cannot tell that from a leak" in notice
 

@@ -19,7 +19,7 @@ from .pool import FAILED, PASSED, Pool, Verdict
 from .results import Comparison
 from .undecided import about_copies, about_seeds, advice
 
-_GIVE_BOUNDS = "For a guarantee, give the values that the metric can take, as bounds=(low, high)."
+_GIVE_BOUNDS = "For a guarantee, give the values that the metric can take, as bounds=(low,high)."
 
 
 def compare_on_metric(pool: Pool, metric: str) -> Comparison:
@@ -89,7 +89,7 @@ def _without_tolerance(
     if loss > 0:
         note = f"Its {metric} could be worse by up to {number(loss)}."
         if bounds.span is None:
-            note += " That is approximate without bounds=(low, high)."
+            note += " That is approximate without bounds=(low,high)."
     return Verdict(PASSED, f"{message} {note}".strip(), note=note)
 
 

@@ -81,7 +81,7 @@ def _prove(pool: Pool, mean: Mean, limits: Bounds, bounds: Bounds, facts: str) -
         message = f"{facts}, with confidence."
         found += (
             f" That is approximate: {', and '.join(assumptions)}. A rare extreme value would not show. "
-            "For a guarantee, give the values that the metric can take, as bounds=(low, high)."
+            "For a guarantee, give the values that the metric can take, as bounds=(low,high)."
         )
     else:
         message = f"{facts}, proven."

@@ -36,6 +36,8 @@ class Gate:
     rates: tuple[float, ...] = ()
     # If it passed: what it showed that the report's own numbers do not.
     note: str = ""
+    # Whether it was missed in a test that caught the error, or that is expected to fail.
+    excused: bool = False
 
     @property
     def is_on_the_policy(self) -> bool:

@@ -19,7 +19,7 @@ from ..rollout.judge import judge
 from ..rollout.loop import Heartbeat, batch_seed, repeatable, roll_out
 from ..tasks.actions import ActionSpace
 from ..tasks.generators import seed_globals
-from ..tasks.trees import Array, Mask, Tree, leaves, map_leaves, take
+from ..tasks.trees import Array, Mask, Tree, leaves, map_leaves, take, zeroed
 from .runner import Job, Runner
 
 # Wraps each piece of the user's code, which may hang.
@@ -149,7 +149,11 @@ class _Alone(_Replay):
     def call(self, step: int, role: str, ask: Callable[[Tree], Tree], observation: Tree, live: Mask) -> Tree:
         if step != VALUE:
             self.ended()
-        return super().call(step, role, ask, observation, live)
+        answer = super().call(step, role, ask, observation, live)
+        if step == VALUE:
+            return answer
+        # The other rows' actions change too, so that a sum over the batch shows.
+        return zeroed(answer, ~np.isin(np.arange(self.width), self._rows))
 
     def ended(self) -> None:
         self._untouched = self._untouched or _generators()

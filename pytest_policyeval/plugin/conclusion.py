@@ -212,9 +212,9 @@ def _gates(reports: Sequence[pytest.TestReport]) -> "dict[tuple[str, str], tuple
     gates: dict[tuple[str, str], tuple[str, Gate]] = {}
     for report in reports:
         if hasattr(report, GATE) and report.outcome in ("passed", "failed", "skipped"):
-            owner, name, status, message, rates, note = getattr(report, GATE)
+            owner, name, status, message, rates, note, excused = getattr(report, GATE)
             if (owner, name) not in gates or gates[owner, name][1].status != "failed":
-                gates[owner, name] = (report.nodeid, Gate(name, status, message, tuple(rates), note))
+                gates[owner, name] = (report.nodeid, Gate(name, status, message, tuple(rates), note, excused))
     return gates
 
 

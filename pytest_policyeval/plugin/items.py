@@ -278,7 +278,8 @@ class Items:
             status, message = str(report.outcome), _gate_message(item, report, error)
             if report.passed and (caught := [each.message for each in verdicts if each.status == "failed"]):
                 status, message = "caught", f"The test caught this, and so passed: {' '.join(caught)}"
-            setattr(report, GATE, [owner[1], name, status, message, rates, note])
+            excused = status == "caught" or (hasattr(report, "wasxfail") and isinstance(error, AssertionError))
+            setattr(report, GATE, [owner[1], name, status, message, rates, note, excused])
         if call.when == "teardown" and _VERDICTS in item.stash:
             # A plugin may run the item again.
             del item.stash[_VERDICTS]

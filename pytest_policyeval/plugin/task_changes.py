@@ -65,6 +65,7 @@ class TaskChanges:
         last = self._last.setdefault(name, now)
         if changed := self._differing(last, now):
             raise _changed(name, changed[0], last[changed[0]], now[changed[0]])
+        last.update(now)
         at_start = self._at_start.get(planned, now)
         edits = {key: now[key] for key in self._differing(at_start, now)}
         if name not in self._agreed:
@@ -81,7 +82,10 @@ class TaskChanges:
         before = self._read(planned)
         yield
         after = self._read(planned)
-        self._volatile.update(self._differing(before, after), before.keys() ^ after.keys())
+        self._volatile.update(self._differing(before, after))
+        # Such as those of a module that the episodes imported.
+        new = {key: text for key, text in after.items() if key not in before}
+        self._last.get(planned.plan.name, {}).update(new)
 
     def _note_fixtures(self, planned: Planned, fixtures: Mapping[str, Any]) -> None:
         known = self._fixtures.setdefault(planned.plan.name, {})

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import inspect
 import os
+import sys
 import types
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -14,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from ..evaluation.project_code import is_project_class, is_project_function, is_project_module
-from ..tasks.object_graph import global_names
+from ..tasks.gym_task import GymTask
+from ..tasks.object_graph import global_names, texts_in
 from ..tasks.simulation import Task
 
 # These keep one reading within a few milliseconds.
@@ -34,6 +36,7 @@ def read_values(roots: Mapping[str, object]) -> dict[str, str]:
     values: dict[str, str] = {}
     # It holds the objects too, so that no id is used again meanwhile.
     seen: dict[int, object] = {}
+    names: dict[int, str] = {}
     queue = deque(roots.items())
     while queue and len(values) < _MOST_VALUES:
         name, value = queue.popleft()
@@ -41,7 +44,16 @@ def read_values(roots: Mapping[str, object]) -> dict[str, str]:
         if not issubclass(type(value), _PLAIN) and id(value) not in seen:
             seen[id(value)] = value
             queue.extend(_parts(name, value))
-    return values
+            names[id(value)] = name
+    functions = (value for value in seen.values() if type(value) is types.FunctionType and is_project_function(value))
+    texts = {text for function in functions for text in texts_in(function.__code__)}
+    unread: tuple[str, ...] = ()
+    for key, value in seen.items():
+        # Code that looks some keys up by name is taken to read only those.
+        if type(value) is dict and not texts.isdisjoint(value) and len(value) <= _MOST_ENTRIES:
+            values.pop(names[key], None)
+            unread += tuple(f"{names[key]}[{each!r}]" for each in value if each not in texts)
+    return {name: text for name, text in values.items() if not name.startswith(unread)}
 
 
 def _text(value: Any) -> str:
@@ -75,8 +87,24 @@ def _parts(name: str, value: Any) -> _Named:
         yield from _named_by(value)
     elif issubclass(kind, type):
         yield from _attributes(value.__qualname__, value, {})
+    elif issubclass(kind, GymTask):
+        yield from _attributes(name, kind, vars(value))
+        yield from _registered(value)
     elif is_project_class(kind) or issubclass(kind, Task | types.SimpleNamespace):
         yield from _attributes(name, kind, getattr(value, "__dict__", {}))
+
+
+def _registered(task: GymTask) -> _Named:
+    """Yield what makes the environment of a Gymnasium id."""
+    registry = getattr(sys.modules.get("gymnasium"), "registry", {})
+    if isinstance(task._env, str) and (spec := registry.get(task._env.rpartition(":")[2])):
+        entry_point = spec.entry_point
+        if isinstance(entry_point, str):
+            module, _, attribute = entry_point.partition(":")
+            entry_point = getattr(sys.modules.get(module), attribute, None)
+        # A module that is not imported yet has not been changed either.
+        if entry_point is not None:
+            yield spec.id, (entry_point, spec.kwargs)
 
 
 def _attributes(name: str, cls: type, own: Mapping[str, Any]) -> _Named:
@@ -103,13 +131,5 @@ def _named_by(function: types.FunctionType) -> _Named:
             if is_project_module(value):
                 yield from ((f"{value.__name__}.{key}", vars(value)[key]) for key in names if key in vars(value))
     if names.keys() & {"environ", "getenv"}:
-        texts = _texts(function.__code__)
+        texts = texts_in(function.__code__)
         yield from ((f"the variable {text}", os.environ.get(text)) for text in texts if text.isidentifier())
-
-
-def _texts(code: types.CodeType) -> Iterator[str]:
-    for constant in code.co_consts:
-        if isinstance(constant, str):
-            yield constant
-        elif isinstance(constant, types.CodeType):
-            yield from _texts(constant)

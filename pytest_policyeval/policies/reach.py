@@ -79,7 +79,8 @@ class Reach:
         self.objects: list[Reached] = []
         #: The attributes and globals that the user's own reached code names.
         self.names: set[str] = set()
-        self._wanted = {"__call__", "__getattr__", "forward"}
+        #: The same for any reached code, and the methods that a call goes through.
+        self.wanted = {"__call__", "__getattr__", "forward"}
         self._waiting: defaultdict[str, list[Reached]] = defaultdict(list)
         self._queue = deque([Reached(policy)])
         seen = set()
@@ -132,7 +133,7 @@ class Reach:
             # Following calls within an installed package would read all of it.
             if not (installed and is_a(value, (type, types.FunctionType, types.ModuleType))):
                 self._add(value, name, found)
-            self._wanted.add(name)
+            self.wanted.add(name)
             self._queue.extend(self._waiting.pop(name, ()))
 
     def _add(self, value: Any, name: str, holder: Reached) -> None:
@@ -141,7 +142,7 @@ class Reach:
 
     def _add_when_named(self, namespace: Any, holder: Reached) -> None:
         for name, value in list(namespace.items()):
-            if name in self._wanted:
+            if name in self.wanted:
                 self._add(value, name, holder)
             elif not is_a(value, _PLAIN_VALUES):
                 self._waiting[name].append(Reached(value, name, holder))

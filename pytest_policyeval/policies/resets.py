@@ -5,12 +5,14 @@ proves nothing there: a normaliser's `reset` forgets its statistics, and a repla
 is reset only if its `reset` takes seeds, or once acting is seen to change it.
 """
 
+import dis
 import inspect
 import re
 import traceback
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -131,6 +133,25 @@ def _is_running_average(value: Any) -> bool:
     return bool(names & {"mean", "running_mean", "obs_mean"} and names & {"count", "n", "num_batches_tracked"})
 
 
+def _gives_values(value: Any, reach: Reach) -> bool:
+    """Tell whether the policy's code may call a method of this object that returns something."""
+    methods = {name: member for cls in reversed(type(value).__mro__[:-1]) for name, member in vars(cls).items()}
+    called = [member for name, member in methods.items() if name in reach.wanted or name == "__getitem__"]
+    return any(_may_return_a_value(member) for member in called if callable(member) or is_a(member, property))
+
+
+def _may_return_a_value(method: Any) -> bool:
+    if not is_a(method, types.FunctionType):
+        return True
+    for before, instruction in pairwise(dis.get_instructions(method)):
+        # Python 3.12 and 3.13 return a constant with one instruction.
+        if instruction.opname == "RETURN_CONST" and instruction.argval is not None:
+            return True
+        if instruction.opname == "RETURN_VALUE" and (before.opname, before.argval) != ("LOAD_CONST", None):
+            return True
+    return False
+
+
 def _parts_in(reach: Reach) -> list[_Part]:
     """Return the outermost objects that have a `reset`, which answers for all that they hold."""
     parts: dict[Reached, _Part] = {}
@@ -146,6 +167,9 @@ def _parts_in(reach: Reach) -> list[_Part]:
         is_used = not found.name.isidentifier() or found.name in reach.names or _is_variable(found)
         # An object with step() and reset(seed) is more often a simulator than a controller.
         seeded = reset.takes_seeds and is_used and not hasattr(type(found.value), "step")
+        if not (seeded or is_a(found.value, DrivenPolicy) or _gives_values(found.value, reach)):
+            # A meter or a log takes values and gives none, and its reset would only erase what the user measures.
+            continue
         parts[found] = _Part(found.value, path, reset, stateful=seeded or is_a(found.value, DrivenPolicy))
     return list(parts.values())
 

@@ -27,7 +27,7 @@ def heading(run: RunSummary) -> Heading:
     """Return what heads a report. Only a run that has a gate, and missed none, gets a tick."""
     if not run.passed:
         return Heading("failed", "✕", "❌")
-    if any(gate.status == CAUGHT for each in run.gated for gate in each.gates):
+    if any(gate.excused for each in run.gated for gate in each.gates):
         return Heading("gate missed", "!", "⚠️")
     if not is_gated(run):
         return Heading("no gate", "?", "⚪")
@@ -50,8 +50,8 @@ def verdict_reason(run: RunSummary) -> str:
         return f"{counts[FAILED]:,} of {gates} failed{skipped}."
     if not run.passed:
         return "No gate failed, but another test did. See pytest's output."
-    if counts[CAUGHT]:
-        return f"{counts[CAUGHT]:,} of {gates} missed, but caught in a test, so the run did not fail."
+    if excused := sum(gate.excused for each in run.gated for gate in each.gates):
+        return f"{excused:,} of {gates} missed, but caught in a test or expected to fail, so the run did not fail."
     if is_gated(run):
         return f"{counts[PASSED]:,} of {gates} passed{skipped}."
     if counts[PASSED]:

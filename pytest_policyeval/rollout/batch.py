@@ -85,6 +85,10 @@ class Batch(ABC):
     def advance(self, action: Tree, clipped_already: Mask | None, disturbance: Tree | None) -> None: ...
 
     @abstractmethod
+    def cut_short(self) -> None:
+        """End every row that is still running."""
+
+    @abstractmethod
     def steps_of(self, row: int) -> int: ...
 
     @abstractmethod

@@ -14,6 +14,7 @@ from ..records.rows import (
     BROKEN_OBSERVATION,
     BROKEN_REWARD,
     BUILT_IN_ENDINGS,
+    CUT_SHORT,
     SIMULATION_PROBLEM,
 )
 from ..tasks.simulation import DeviceSimulation, DeviceStep
@@ -108,6 +109,12 @@ class DeviceBatch(Batch):
             self._look()
         for observer in self._observers:
             observer.stepped(self, action, disturbance, step.reward)  # type: ignore[arg-type]
+
+    def cut_short(self) -> None:
+        self._held[CUT_SHORT] = self._live | self._held.get(CUT_SHORT, False)
+        self.simulation.end(self._live)
+        self._live = torch.zeros_like(self._live)
+        self.running = 0
 
     def steps_of(self, row: int) -> int:
         return int(self._steps[row])

@@ -5,7 +5,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..policies.driver import Driver
-from ..records.rows import BROKEN_ACTION, BROKEN_DISTURBANCE, BROKEN_OBSERVATION, BROKEN_REWARD, SIMULATION_PROBLEM
+from ..records.rows import (
+    BROKEN_ACTION,
+    BROKEN_DISTURBANCE,
+    BROKEN_OBSERVATION,
+    BROKEN_REWARD,
+    CUT_SHORT,
+    SIMULATION_PROBLEM,
+)
 from ..tasks.simulation import HostSimulation, Step
 from ..tasks.trees import Array, Mask, Tree, map_leaves, nan_rows, non_finite_rows, row_bytes
 from .batch import Batch, Ended, Handling, Observer, hashed
@@ -69,6 +76,10 @@ class HostBatch(Batch):
         self._settle(step)
         for observer in self._observers:
             observer.stepped(self, action, disturbance, step.reward)
+
+    def cut_short(self) -> None:
+        for row in np.flatnonzero(self._live).tolist():
+            self._end(row, (CUT_SHORT,), None)
 
     def steps_of(self, row: int) -> int:
         return self._endings[row][0] if row in self._endings else self.step

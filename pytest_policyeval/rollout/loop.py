@@ -61,8 +61,8 @@ def roll_out(
 ) -> list[Episode]:
     """Run one batch to its end, inside `repeatable`. The episodes can be read until the simulation's next batch.
 
-    With `only`, the other episodes keep their rows, and do not count. A batch that is still running after
-    `most_steps` is given up, and has no episodes.
+    With `only`, the other episodes keep their rows, and do not count. Episodes that are still running after
+    `most_steps` are cut short.
     """
     numbers, seeds = plan.numbers(shard) if only is None else sorted(only), plan.seeds(shard)
     in_task = f"the task {plan.task} broke"
@@ -85,8 +85,6 @@ def roll_out(
                 adversary.reset(seeds)
         disturbance = None
         while batch.running:
-            if batch.step == most_steps:
-                return []
             culprit = in_policy
             try:
                 action = batch.ask(driver)
@@ -97,6 +95,8 @@ def roll_out(
                 for observer in observers:
                     observer.asked(action, disturbance)
                 batch.advance(action, driver.clipped, disturbance)
+                if batch.step == most_steps:
+                    batch.cut_short()
             except KeyboardInterrupt:
                 raise
             except BaseException as error:

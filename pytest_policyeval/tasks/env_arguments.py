@@ -12,12 +12,14 @@ from .copies import Copier
 from .object_graph import (
     CALLABLES,
     CONTAINERS,
+    SCALARS,
     children,
     is_random_generator,
     is_tensor,
     named_globals,
     own_state,
     reachable,
+    texts_in,
 )
 
 # Bytes. A larger array is taken for a data set or weights, and copying it for each episode would be slow.
@@ -50,6 +52,7 @@ class EnvArguments:
         self._originals: list[tuple[Any, object]] | None = None
         # By callback, the originals that it can read.
         self._held: dict[str, list[Any]] = {}
+        self._texts: dict[str, set[str]] = {}
         # (callback, original, one environment's copy of it, the copy's first state)
         self._watched: list[tuple[str, Any, Any, object]] = []
 
@@ -80,11 +83,20 @@ class EnvArguments:
                 "given, or make the environment in a function that passes it the object itself."
             )
         for name, original, copied, state in self._watched:
-            if own_state(copied) != state:
+            if own_state(copied) != state and self._may_read_change(name, original, copied):
                 raise PolicyEvalError(
                     f"the environment changed its own copy of the argument {self._name_of(original)}, but the task's "
                     f"{name} function holds the original. Have it read the value from the environment instead."
                 )
+
+    def _may_read_change(self, callback: str, original: Any, copied: Any) -> bool:
+        """Say no where the environment only added keys to a dict, and the callback's code names none of them."""
+        if type(original) is not dict or not original.keys() <= copied.keys():
+            return True
+        if any(isinstance(value, SCALARS) and copied[key] is not value for key, value in original.items()):
+            return True
+        added = copied.keys() - original.keys()
+        return not added or not added.isdisjoint(self._texts[callback])
 
     def _note_originals(self, copies: Mapping[int, Any]) -> None:
         copied = {
@@ -103,7 +115,10 @@ class EnvArguments:
             return []
 
         for name, callback in self._callbacks.items() if copied else ():
-            self._held[name] = [value for value in reachable(callback, leads_to) if id(value) in copied]
+            reached = list(reachable(callback, leads_to))
+            self._held[name] = [value for value in reached if id(value) in copied]
+            functions = (value for value in reached if isinstance(value, FunctionType))
+            self._texts[name] = {text for function in functions for text in texts_in(function.__code__)}
 
     def _name_of(self, original: object) -> str:
         for name, argument in self._arguments.items():

@@ -21,6 +21,7 @@ class EpisodeRng:
 
     def __init__(self, seeds: Sequence[int], arrays: Arrays = NUMPY) -> None:
         self._seeds, self._arrays = seeds, arrays
+        self._calls = 0
 
     @cached_property
     def _streams(self) -> list[np.random.Generator]:
@@ -40,6 +41,7 @@ class EpisodeRng:
         """From `low` up to, and not including, `high`; from 0 up to `low` if that is all that is given."""
         low, high = map(self._arrays.on_host, (0, low) if high is None else (low, high))
         shape = _shape(size, low, high)
+        self._calls += 1
         lows, highs = (np.broadcast_to(end, (len(self._seeds), *shape)) for end in (low, high))
         draws = [stream.integers(*ends) for stream, *ends in zip(self._streams, lows, highs, strict=True)]
         return self._arrays.constant(draws)
@@ -48,6 +50,7 @@ class EpisodeRng:
         return np.asarray(self._arrays.on_host(values), float)
 
     def _standard(self, draw: Callable[..., Any], shape: tuple[int, ...]) -> Array:
+        self._calls += 1
         return np.array([draw(stream, shape) for stream in self._streams])
 
 

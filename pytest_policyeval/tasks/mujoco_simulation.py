@@ -100,6 +100,11 @@ class MujocoSimulation(ABC, Generic[E]):
         for name in ("_task", "_engine", "_sim", "_instruments", "_traces", "_stacked"):
             vars(self).pop(name, None)
 
+    @property
+    def draws(self) -> int:
+        """How often the task has drawn from `sim.rng` in this batch. Each draw moves every row's stream."""
+        return self._sim.rng._calls
+
     def _new_batch(self, seeds: Sequence[int]) -> None:
         # First, so that there need be memory for only one.
         self._forget_batch()

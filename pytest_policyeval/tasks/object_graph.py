@@ -104,6 +104,16 @@ def global_names(function: FunctionType) -> list[str]:
     return names
 
 
+def texts_in(code: CodeType) -> Iterator[str]:
+    """Yield the strings that stand in some code, nested functions included."""
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from texts_in(constant)
+        else:
+            parts = constant if isinstance(constant, tuple | frozenset) else [constant]
+            yield from (part for part in parts if isinstance(part, str))
+
+
 def own_state(value: Any) -> object:
     """Return a summary of what `value` itself holds. It differs after a write to `value`, but not to its children."""
     if is_tensor(value):

@@ -12,6 +12,7 @@ from .trees import Array, Mask
 _GAP_TESTS = (np.isnan, np.isfinite, np.isinf)
 _AND = (np.logical_and, np.bitwise_and)
 _OR = (np.logical_or, np.bitwise_or)
+_JOINS = (np.stack, np.concatenate, np.hstack, np.vstack, np.column_stack)
 # These take a NaN in their first argument for true, or for the largest or smallest value.
 _MISREAD_NAN = (np.where, np.nonzero, np.flatnonzero, np.argwhere, np.count_nonzero, np.argmax, np.argmin)
 
@@ -46,6 +47,16 @@ class AbsentValue(np.float64):
 
     __lt__ = __le__ = __gt__ = __ge__ = _compare
 
+    def __ne__(self, other: object) -> Any:
+        # x != x is a test for NaN.
+        return other is self or _refuse(self.signal)
+
+    def _stay_absent(self, *others: object) -> Any:
+        return self
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _stay_absent
+    __truediv__ = __rtruediv__ = __pow__ = __abs__ = __neg__ = _stay_absent
+
 
 class PartialTrace(np.ndarray[Any, Any]):
     """An array that knows which of its entries stand for absent steps, also after a comparison.
@@ -75,6 +86,9 @@ class PartialTrace(np.ndarray[Any, Any]):
             return _marked(values, self.signal, gaps)
         if self.dtype.kind != "f":
             _refuse(self.signal)
+        return self._absent()
+
+    def _absent(self) -> AbsentValue:
         absent = AbsentValue(np.nan)
         absent.signal = self.signal
         return absent
@@ -98,6 +112,9 @@ class PartialTrace(np.ndarray[Any, Any]):
             return np.asarray(self).tolist()
         return [step.tolist() if not isinstance(step, AbsentValue) else step for step in self]
 
+    def dot(self, other: Any) -> Any:  # type: ignore[override]
+        return np.dot(self, other)
+
     def nonzero(self) -> Any:
         return np.nonzero(self)
 
@@ -113,7 +130,11 @@ class PartialTrace(np.ndarray[Any, Any]):
             return self._reduce(ufunc, inputs[0], plain_keywords)
         # Before the call, which may write into an input.
         gaps = _result_gaps(ufunc, inputs) if method == "__call__" else np.False_
+        if method == "accumulate":
+            gaps = np.logical_or.accumulate(_gaps_in(inputs[0]), axis=keywords.get("axis", 0))
         result = getattr(ufunc, method)(*arguments, **plain_keywords)
+        if isinstance(result, np.floating) and np.isnan(result):
+            return self._absent()
         if not isinstance(result, np.ndarray):
             return result
         return _marked(result, self.signal, gaps)
@@ -131,6 +152,9 @@ class PartialTrace(np.ndarray[Any, Any]):
             self._refuse_gaps()
         if isinstance(result, np.ndarray) and result.dtype.kind == "f":
             return _marked(result, self.signal)
+        if function in _JOINS:
+            gaps = [np.broadcast_to(_gaps_in(part), np.shape(part)) for part in args[0]]
+            return _marked(result, self.signal, function(gaps, *args[1:2], **_only_axis(kwargs)))
         return result
 
     def _reduce(self, ufunc: np.ufunc, trace: Any, keywords: dict[str, Any]) -> Any:
@@ -165,6 +189,10 @@ class PartialTrace(np.ndarray[Any, Any]):
     def _refuse_gaps(self) -> None:
         if _gaps_in(self).any():
             _refuse(self.signal)
+
+
+def _only_axis(keywords: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if name == "axis"}
 
 
 def _gaps_in(values: Any) -> Any:

@@ -56,6 +56,17 @@ def take(tree: Tree, row: int | slice | Array) -> Tree:
     return map_leaves(lambda leaf: leaf[row], tree)
 
 
+def zeroed(tree: Tree, rows: Mask) -> Tree:
+    """Return a copy with zeros in these rows."""
+
+    def without_rows(leaf: Array) -> Array:
+        copy = leaf.copy()
+        copy[rows] = 0
+        return copy
+
+    return map_leaves(without_rows, tree)
+
+
 def columns(tree: Tree, name: str | None) -> tuple[list[str], Array]:
     """A batch's numbers as one table, and with `name`, the name of each column. Images and text are left out."""
     if type(tree) is np.ndarray and tree.ndim == 2 and name is None and tree[0].size <= _MOST_COLUMNS:

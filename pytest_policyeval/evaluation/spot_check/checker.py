@@ -53,7 +53,7 @@ class SpotChecker:
 
     def read(self, episodes: Sequence[Episode]) -> None:
         """Call while the episodes can still be read."""
-        if self._budget.pays_by_row and self._course.is_whole:
+        if not self._runner.simulation.setup.on_gpu:
             self._course.read_signals(episodes, self._runner.job.plan.batch)
 
     def check(self, rows: Sequence[Row], survey: Survey) -> Survey:
@@ -80,8 +80,8 @@ class SpotChecker:
             return findings.not_made(ON_GPU, TASK_BATCHES, TASK_ROWS)
         steps = self._budget.task_steps(fmean(lengths)) or max(lengths)
         clips = clips_actions(job.plan, simulation, self._drivers[self._shard.role])
-        plan, signals = replace(job.plan, clip=clips), bool(self._course.signals)
-        playback = Playback(plan, self._shard, job.task, simulation, self._tape, self._task_before, signals)
+        plan = replace(job.plan, clip=clips)
+        playback = Playback(plan, self._shard, job.task, simulation, self._tape, self._task_before)
         TaskCheck(playback, self._course, steps, after, self._rebuilt, findings).run()
         is_our_guess = clips and job.plan.clip is None and simulation.setup.bounds_from_env
         if is_our_guess and (notice := notice_of_clipping(playback, lengths, steps)):

@@ -13,20 +13,21 @@ from ...rollout.batch import Observer
 from ...rollout.loop import batch_seed, repeatable, roll_out
 from ...tasks.actions import ActionSpace
 from ...tasks.simulation import Simulation, Task
-from ...tasks.trees import Mask, Tree, map_leaves
-from .snapshot import Snapshot, fingerprint, global_generators
+from ...tasks.trees import Mask, Tree, zeroed
+from .generator_states import fingerprint, global_generators
+from .snapshot import Snapshot
 from .tape import Course, Tape
 
 
 class _Taped(RowPolicy):
-    def __init__(self, actions: Sequence[Tree]) -> None:
-        self._actions = actions
+    def __init__(self, actions: Sequence[Tree], idle: Mask) -> None:
+        self._actions, self._idle = actions, idle
 
     def reset(self, seeds: Sequence[int]) -> None:
         self._left = iter(self._actions)
 
     def act_on(self, observation: Tree, live: Mask) -> Tree:
-        return map_leaves(np.array, next(self._left))
+        return zeroed(next(self._left), self._idle)
 
 
 class _Draws(Observer):
@@ -54,7 +55,6 @@ class Playback:
     tape: Tape
     # The task before the taped batch.
     before: Snapshot
-    reads_signals: bool
 
     def play(self, rows: Sequence[int], steps: int, *, alone: bool, clip: bool | None = None) -> Played:
         """Follow `rows` for at most `steps` steps. With `alone`, the batch's other episodes do not run."""
@@ -62,21 +62,22 @@ class Playback:
         steps = min(steps, len(self.tape.answers))
         simulation, course, draws = self.simulation, Course(rows, steps), _Draws()
         only = [plan.numbers(self.shard)[row] for row in rows] if alone else None
-        policy = self._driver([each.action for each in self.tape.answers], simulation.actions)
+        # Their actions change too, so that a sum over the batch shows.
+        idle = ~np.isin(np.arange(plan.batch), rows) & alone
+        policy = self._driver([each.action for each in self.tape.answers], simulation.actions, idle)
         adversary = None
         if plan.adversary is not None and simulation.disturbances is not None:
-            adversary = self._driver([each.disturbance for each in self.tape.answers], simulation.disturbances)
+            adversary = self._driver([each.disturbance for each in self.tape.answers], simulation.disturbances, idle)
         self.before.restore_generators()
         own = fingerprint(self.before.generators)
         with repeatable(batch_seed(plan, self.shard)):
             episodes = roll_out(plan, self.shard, simulation, policy, _ignore, [course, draws], only, adversary, steps)
-            if self.reads_signals:
-                course.read_signals(episodes, plan.batch)
+            course.read_signals(episodes, plan.batch)
             drew_globally = draws.at_first_step not in (None, fingerprint(global_generators()))
         return Played(course, drew_globally or fingerprint(self.before.generators) != own)
 
-    def _driver(self, actions: Sequence[Tree], space: ActionSpace) -> Driver:
-        return Driver(_Taped(actions), self.task, space, chunk=None, sampled=False)
+    def _driver(self, actions: Sequence[Tree], space: ActionSpace, idle: Mask) -> Driver:
+        return Driver(_Taped(actions, idle), self.task, space, chunk=None, sampled=False)
 
 
 def _ignore(fraction: float) -> None:

@@ -18,7 +18,8 @@ from ..cures import POLICY_FORGETS, POLICY_SEPARATES
 from .budget import REPEATS
 from .differences import differing_rows
 from .findings import Findings, Leak
-from .snapshot import Snapshot, fingerprint, global_generators
+from .generator_states import fingerprint, global_generators
+from .snapshot import Snapshot
 from .tape import Answers, Tape
 
 # By role.
@@ -110,16 +111,15 @@ class PolicyCheck:
         )
 
     def _has_hidden_randomness(self) -> bool:
-        """Say whether a generator may carry on from batch to batch that no snapshot of the start could keep."""
+        """Say whether fresh and used players draw other random numbers, which would explain other answers."""
         # A JAX key is a plain array.
         if "jax" in sys.modules:
             return True
-        known = set(map(id, self.before.generators))
-        late = [generator for generator in self.after.generators if id(generator) not in known]
-        self._from(self.after)
-        once = fingerprint(late)
-        self._replay()
-        return fingerprint(late) != once
+        drawn = []
+        for snapshot in (self.before, self.after):
+            replay = self._from(snapshot)
+            drawn.append({*replay.generators, *fingerprint(Snapshot(snapshot.roots).generators)})
+        return drawn[0] != drawn[1]
 
     def _check_rows(self, plain: _Replay) -> None:
         width = self.plan.batch

@@ -1,7 +1,5 @@
 """The state that a policy or a task holds at one moment, so that a replay can start from it."""
 
-import random
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import suppress
@@ -13,14 +11,16 @@ import numpy as np
 import torch
 
 from ...policies.reach import is_a
-from ...tasks.object_graph import SCALARS, children, global_names, is_random_generator
+from ...tasks.object_graph import SCALARS, children, global_names
 from ..project_code import is_project_class, is_project_function
+from .generator_states import get_state, is_generator, set_state
 
 # A live policy may hold its trainer, and through it a replay buffer.
 _MOST_OBJECTS = 10_000
 _MOST_ENTRIES = 4_096
 _MOST_BYTES = 2**24
 _CONTAINERS = (dict, list, set, deque)
+_DATA = (*_CONTAINERS, tuple, np.ndarray, torch.Tensor)
 _ABSENT = object()
 
 
@@ -34,13 +34,17 @@ class Snapshot:
         self.generators: list[Any] = []
         self._undo: list[Callable[[], object]] = []
         self._bytes = 0
-        for value in _in_reach(roots):
-            self._keep(value)
-        self._states = generator_states(self.generators)
+        self.roots = roots
+        for value, in_library in _in_reach(roots):
+            if is_generator(value):
+                self.generators.append(value)
+            elif not (in_library and is_a(value, _DATA)):
+                self._keep(value)
+        self._states = [get_state(generator) for generator in self.generators]
 
     def restore_generators(self) -> None:
         for generator, state in zip(self.generators, self._states, strict=True):
-            _set_state(generator, state)
+            set_state(generator, state)
 
     def restore(self) -> None:
         self.restore_generators()
@@ -51,11 +55,7 @@ class Snapshot:
                     undo()
 
     def _keep(self, value: Any) -> None:
-        if is_a(value, random.SystemRandom):
-            return
-        if is_random_generator(value):
-            self.generators.append(value)
-        elif is_a(value, _CONTAINERS):
+        if is_a(value, _CONTAINERS):
             if len(value) <= _MOST_ENTRIES:
                 self._keep_contents(value)
         elif is_a(value, (np.ndarray, torch.Tensor)):
@@ -65,7 +65,7 @@ class Snapshot:
         elif is_a(value, type):
             if is_project_class(value):
                 self._undo.append(partial(_restore_class, value, _class_values(value)))
-        elif is_project_class(type(value)) or is_a(value, (torch.nn.Module, SimpleNamespace)):
+        elif _has_own_attributes(value):
             self._keep_contents(getattr(value, "__dict__", {}))
 
     def _keep_contents(self, container: Any) -> None:
@@ -80,7 +80,7 @@ class Snapshot:
         if is_a(array, np.ndarray):
             self._undo.append(partial(np.copyto, array, array.copy()))
         else:
-            self._undo.append(partial(array.copy_, array.detach().clone()))
+            self._undo.append(partial(_restore_tensor, array, array.detach().clone()))
 
     def _keep_variables(self, function: FunctionType) -> None:
         if not is_project_function(function):
@@ -93,55 +93,36 @@ class Snapshot:
             self._undo.append(partial(_set_global, function.__globals__, name, function.__globals__.get(name, _ABSENT)))
 
 
-def generator_states(generators: Sequence[Any]) -> list[Any]:
-    return [_state(generator) for generator in generators]
+def _in_reach(roots: Sequence[object]) -> Iterator[tuple[Any, bool]]:
+    """Yield each object, and whether a library's object holds it. Winding back a part of that would break it.
 
-
-def fingerprint(generators: Sequence[Any]) -> list[str]:
-    """Return something that differs once any of the generators has drawn."""
-    with np.printoptions(threshold=sys.maxsize):
-        return [repr(state.tolist() if torch.is_tensor(state) else state) for state in generator_states(generators)]
-
-
-def global_generators() -> list[Any]:
-    cuda = torch.cuda.default_generators if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
-    return [random, np.random.mtrand._rand, torch.default_generator, *cuda]
-
-
-def _state(generator: Any) -> Any:
-    if is_a(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if is_a(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    if is_a(generator, torch.Generator):
-        return generator.get_state()
-    return generator.getstate()
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if is_a(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif is_a(generator, (np.random.RandomState, torch.Generator)):
-        generator.set_state(state)
-    else:
-        generator.setstate(state)
-
-
-def _in_reach(roots: Sequence[object]) -> Iterator[Any]:
-    """Yield the nearest objects first, so that the limit drops only those that are far away."""
+    The nearest come first, so that the limit drops only those that are far away.
+    """
     seen: dict[int, object] = {}
-    queue = deque(roots)
+    queue = deque((root, False) for root in roots)
     while queue and len(seen) < _MOST_OBJECTS:
-        value = queue.popleft()
-        if not is_a(value, SCALARS) and id(value) not in seen:
-            seen[id(value)] = value
-            yield value
-            queue.extend(_held_by(value)[:_MOST_ENTRIES])
+        value, in_library = queue.popleft()
+        if is_a(value, SCALARS) or id(value) in seen:
+            continue
+        seen[id(value)] = value
+        yield value, in_library
+        if not is_a(value, _DATA):
+            in_library = not (is_a(value, (type, FunctionType, partial)) or _has_own_attributes(value))
+        queue.extend((held, in_library) for held in _held_by(value)[:_MOST_ENTRIES])
+
+
+def _has_own_attributes(value: object) -> bool:
+    return is_project_class(type(value)) or is_a(value, (torch.nn.Module, SimpleNamespace))
 
 
 def _held_by(value: Any) -> list[Any]:
     if is_a(value, type):
         return [*_class_values(value).values(), *value.__bases__] if is_project_class(value) else []
+    if is_a(value, np.random.Generator):
+        # It counts the generators that were spawned.
+        return [getattr(value.bit_generator, "seed_seq", None)]
+    if is_generator(value):
+        return []
     if is_a(value, (staticmethod, classmethod)):
         return [value.__func__]
     if is_a(value, _CONTAINERS) and len(value) > _MOST_ENTRIES:
@@ -164,6 +145,12 @@ def _restore_class(cls: type, saved: dict[str, Any]) -> None:
             delattr(cls, name)
         elif value is not saved[name]:
             setattr(cls, name, saved[name])
+
+
+def _restore_tensor(tensor: torch.Tensor, saved: torch.Tensor) -> None:
+    # Autograd counts every write, also of equal values.
+    if not torch.equal(tensor, saved):
+        tensor.copy_(saved)
 
 
 def _refill(container: Any, saved: Any) -> None:

@@ -1,6 +1,5 @@
 """Observers that note a batch as it runs: what the players saw and did, and how some of its episodes went."""
 
-import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -15,6 +14,10 @@ from .differences import Difference, differing_rows
 
 # For each of a tape's lists.
 _MOST_BYTES = 2**26
+_MOST_SIGNAL_BYTES = 2**20
+
+# A row and a name.
+Signal = tuple[int, str]
 
 
 class View(NamedTuple):
@@ -66,6 +69,7 @@ class _Moment(NamedTuple):
     # The observations, and the rewards of the step that led here.
     values: Tree
     live: Mask
+    draws: int
 
 
 class Course(Observer):
@@ -74,8 +78,8 @@ class Course(Observer):
     def __init__(self, rows: Sequence[int], steps: int) -> None:
         self.rows, self._steps = list(rows), steps
         self._moments: list[_Moment] = []
-        # (row, name) -> a hash of the signal's whole trace.
-        self.signals: dict[tuple[int, str], bytes] = {}
+        # (row, name) -> the signal's trace.
+        self.signals: dict[Signal, Array] = {}
 
     @property
     def steps(self) -> int:
@@ -103,9 +107,21 @@ class Course(Observer):
             for name in outcome.evidence.at_end():
                 # A signal whose shape changes from step to step has no trace.
                 with suppress(PolicyEvalError, ValueError):
-                    trace = np.asarray(outcome.evidence.trace(name))
-                    if trace.dtype != object:
-                        self.signals[row, name] = hashlib.sha256(trace.tobytes()).digest()
+                    trace = np.asarray(outcome.evidence.trace(name))[: self.steps]
+                    if trace.dtype != object and 0 < trace.nbytes <= _MOST_SIGNAL_BYTES:
+                        self.signals[row, name] = trace.copy()
+
+    def signal_differs(self, other: "Course", signal: Signal) -> bool:
+        """Say whether both have a signal, and it differs in the steps that both have."""
+        if signal not in self.signals or signal not in other.signals:
+            return False
+        steps = min(len(self.signals[signal]), len(other.signals[signal]))
+        ours, theirs = self.signals[signal][:steps], other.signals[signal][:steps]
+        return bool(differing_rows(ours, theirs, np.ones(steps, bool), beyond_rounding=True).any())
+
+    def drew_alike(self, other: "Course") -> bool:
+        """Say whether the task drew as often. It may draw only when some row needs it, which moves all streams."""
+        return all(ours.draws == theirs.draws for ours, theirs in zip(self._moments, other._moments, strict=False))
 
     def difference(self, other: "Course") -> Difference | None:
         """Return where the starts, observations, rewards or endings first differ, in the steps that both have."""
@@ -123,7 +139,7 @@ class Course(Observer):
 
     def _note(self, batch: Batch, reward: Array) -> None:
         values = take((batch.observation, reward), np.array(self.rows))
-        self._moments.append(_Moment(values, batch.live[self.rows]))
+        self._moments.append(_Moment(values, batch.live[self.rows], getattr(batch.simulation, "draws", 0)))
 
 
 def _copied(tree: Tree) -> Tree:

@@ -13,9 +13,7 @@ from .differences import Difference
 from .findings import Findings, Leak
 from .playback import Playback, Played
 from .snapshot import Snapshot
-from .tape import Course
-
-_Signal = tuple[int, str]
+from .tape import Course, Signal
 
 
 @dataclass
@@ -29,10 +27,14 @@ class TaskCheck:
     rebuild: Callable[[], AbstractContextManager[Simulation]]
     findings: Findings
     # The signals that are compared.
-    _signals: Collection[_Signal] = ()
+    _signals: Collection[Signal] = ()
+
+    @property
+    def _can_run_alone(self) -> bool:
+        return not isinstance(self.playback.task, TensorTask)
 
     def run(self) -> None:
-        alone = not isinstance(self.playback.task, TensorTask)
+        alone = self._can_run_alone
         if not alone:
             self.findings.not_made("a TensorTask steps all its rows, from one seed", TASK_ROWS)
         with self.findings.trying(TASK_BATCHES, TASK_ROWS):
@@ -49,19 +51,19 @@ class TaskCheck:
             finally:
                 self.after.restore()
 
-    def _steady_signals(self, course: Course) -> list[_Signal]:
+    def _steady_signals(self, course: Course) -> list[Signal]:
         """Return the signals that differ from the batch's, leaving out those that never repeat, such as a clock."""
-        other = [key for key, trace in course.signals.items() if self.course.signals.get(key, trace) != trace]
+        other = [signal for signal in course.signals if course.signal_differs(self.course, signal)]
         if not other:
             return []
-        again = self._play(alone=True).course.signals
-        return [key for key in other if again.get(key) == course.signals[key]]
+        again = self._play(alone=self._can_run_alone).course
+        return [signal for signal in other if not again.signal_differs(course, signal)]
 
     def _explain(self, seen: str, alone: Played) -> None:
         cures = cures_for(self.playback.task)
         if self._describe(self._used().course) is None:
             self.findings.held(TASK_BATCHES)
-            if alone.shares_generator:
+            if alone.shares_generator or not alone.course.drew_alike(self.course):
                 return self.findings.not_made("its episodes share a random generator", TASK_ROWS)
             if self._is_proven(self._used, lambda: self._used(alone=True)):
                 raise Leak(
@@ -110,7 +112,7 @@ class TaskCheck:
         if difference := course.difference(self.course):
             return f"{self._episode(difference.row)} {_how(difference)}"
         for row, name in self._signals:
-            if course.signals.get((row, name), self.course.signals[row, name]) != self.course.signals[row, name]:
+            if course.signal_differs(self.course, (row, name)):
                 return f"{self._episode(row)} had other values of {name!r}"
         return None
 
