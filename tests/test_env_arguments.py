@@ -140,5 +140,8 @@ def test_a_callback_may_read_the_original_where_the_environment_only_added_defau
 
     config = {"goal": 3}
     task = GymTask(Fills, env_kwargs={"config": config}, signals=lambda env, info: {"left": config["goal"] - env.t})
-    evaluation = evaluate("noop", task, rules=lambda episode: episode.check("past", episode.final["left"] == -2))
-    assert evaluation.success.count == 100
+
+    def overshoots(episode):
+        assert episode.final["left"] == -2
+
+    assert evaluate("noop", task, rules=overshoots).success.count == 100
