@@ -98,6 +98,9 @@ def test_state_that_no_snapshot_keeps_is_found_by_making_the_policy_anew():
     [
         lambda observation: observation[:, :1] - observation[:, :1].mean(axis=0),
         lambda observation: push(observation, observation[-1, 0]),
+        lambda observation: push(observation, observation[0, 0]),
+        lambda observation: observation[:, :1] / observation[:, 0].max(),
+        lambda observation: observation[:, :1] - observation[:, 0].min(),
         lambda observation: np.cumsum(observation[:, :1], axis=0) / 16,
     ],
 )

@@ -13,9 +13,10 @@ from ...records.errors import blaming
 from ...records.plan import ADVERSARY, EvaluationPlan, Shard
 from ...records.spot_checks import POLICY_BATCHES, POLICY_ROWS
 from ...rollout.loop import batch_seed, repeatable
-from ...tasks.trees import Array, Mask, Tree, map_leaves
+from ...tasks.trees import Mask, Tree, map_leaves
 from ..cures import POLICY_FORGETS, POLICY_SEPARATES
 from .budget import REPEATS
+from .decoys import Decoys
 from .differences import differing_rows
 from .findings import Findings, Leak
 from .generator_states import fingerprint, global_generators
@@ -122,15 +123,14 @@ class PolicyCheck:
         return drawn[0] != drawn[1]
 
     def _check_rows(self, plain: _Replay) -> None:
-        width = self.plan.batch
-        if width == 1:
+        if self.plan.batch == 1:
             return self.findings.held(POLICY_ROWS)
-        watched = np.arange(width) % 2 == 0
-        if not any(self._misleads(view.observation, watched) for view in self.tape.views):
+        decoys = Decoys.of(*self.tape.views[0])
+        if not any(_misleads(decoys, view.observation) for view in self.tape.views):
             return self.findings.not_made("every row has the same observation", POLICY_ROWS)
         for _ in range(REPEATS):
-            misled = self._replay(watched=watched)
-            if (other := self._first_other(misled.answers, plain.answers, watched)) is None:
+            misled = self._replay(decoys=decoys)
+            if (other := self._first_other(misled.answers, plain.answers, decoys.watched)) is None:
                 return self.findings.held(POLICY_ROWS)
             again = self._replay()
             if misled.generators != again.generators or self._first_other(again.answers, plain.answers):
@@ -141,18 +141,6 @@ class PolicyCheck:
             POLICY_SEPARATES,
         )
 
-    def _misleads(self, observation: Tree, watched: Mask) -> bool:
-        decoyed = self._with_decoys(observation, watched)
-        return bool(differing_rows(observation, decoyed, ~watched, beyond_rounding=False).any())
-
-    def _with_decoys(self, observation: Tree, watched: Mask) -> Tree:
-        """Show the first row's start, which is a valid observation, in every row that is not watched."""
-
-        def replaced(leaf: Array, first: Array) -> Array:
-            return np.where(watched.reshape(-1, *[1] * (leaf.ndim - 1)), leaf, first[:1])
-
-        return map_leaves(replaced, observation, self.tape.views[0].observation)
-
     def _from(self, snapshot: Snapshot) -> _Replay:
         snapshot.restore()
         return self._replay()
@@ -161,14 +149,14 @@ class PolicyCheck:
         with self.reload() as drivers:
             return self._replay(drivers)
 
-    def _replay(self, drivers: Drivers | None = None, watched: Mask | None = None) -> _Replay:
+    def _replay(self, drivers: Drivers | None = None, decoys: Decoys | None = None) -> _Replay:
         """Call the players as the rollout loop does."""
         drivers = drivers or self.drivers
         policy, adversary = drivers[self.shard.role], drivers.get(ADVERSARY)
         seeds, answers = self.plan.seeds(self.shard), []
         shown = [view.observation for view in self.tape.views]
-        if watched is not None:
-            shown = [self._with_decoys(observation, watched) for observation in shown]
+        if decoys is not None:
+            shown = [decoys.placed_in(observation) for observation in shown]
         self.before.restore_generators()
         with (
             blaming("a replay of the policy broke"),
@@ -200,6 +188,11 @@ class PolicyCheck:
         episode = self.plan.numbers(self.shard)[other.row]
         player = f"the {other.role} {self.plan.players[other.role].label}"
         return f"{player} gave another action at step {other.step} of episode {episode}"
+
+
+def _misleads(decoys: Decoys, observation: Tree) -> bool:
+    changed = differing_rows(observation, decoys.placed_in(observation), ~decoys.watched, beyond_rounding=False)
+    return bool(changed.any())
 
 
 def _answer(driver: Driver, observation: Tree, live: Mask) -> Tree:
