@@ -48,25 +48,25 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Checkpoint": "policies.checkpoint",
-    "CheckpointFile": "policies.checkpoint_file",
-    "Episode": "rollout.episode",
-    "EvalTool": "reports.eval_tool",
-    "Evaluation": "evaluation.gates",
-    "GateFailed": "records.errors",
-    "GymTask": "tasks.gym_task",
-    "Monitor": "training.monitor",
-    "MujocoTask": "tasks.mujoco_task",
-    "PerEpisode": "policies.per_episode",
-    "PolicyEvalError": "records.errors",
-    "SB3Callback": "training.sb3_callback",
-    "Suite": "evaluation.gates",
-    "TensorTask": "tasks.tensor_task",
-    "evaluate": "training.evaluate",
-    "from_fixture": "plugin.marker",
-    "load_policy": "policies.standalone",
-    "placements": "tasks.placements",
-    "stamp": "policies.stamps",
+    "Checkpoint": "pytest_policyeval.policies.checkpoint",
+    "CheckpointFile": "pytest_policyeval.policies.checkpoint_file",
+    "Episode": "pytest_policyeval.rollout.episode",
+    "EvalTool": "pytest_policyeval.reports.eval_tool",
+    "Evaluation": "pytest_policyeval.evaluation.gates",
+    "GateFailed": "pytest_policyeval.records.errors",
+    "GymTask": "pytest_policyeval.tasks.gym_task",
+    "Monitor": "pytest_policyeval.training.monitor",
+    "MujocoTask": "pytest_policyeval.tasks.mujoco_task",
+    "PerEpisode": "pytest_policyeval.policies.per_episode",
+    "PolicyEvalError": "pytest_policyeval.records.errors",
+    "SB3Callback": "pytest_policyeval.training.sb3_callback",
+    "Suite": "pytest_policyeval.evaluation.gates",
+    "TensorTask": "pytest_policyeval.tasks.tensor_task",
+    "evaluate": "pytest_policyeval.training.evaluate",
+    "from_fixture": "pytest_policyeval.plugin.marker",
+    "load_policy": "pytest_policyeval.policies.standalone",
+    "placements": "pytest_policyeval.tasks.placements",
+    "stamp": "pytest_policyeval.policies.stamps",
 }
 
 
@@ -79,4 +79,4 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(import_module(_HOMES[name]), name)

@@ -95,7 +95,7 @@ class RayPool:
         self._folder = tempfile.mkdtemp(prefix="ray-", dir=os.environ.get("RAY_TMPDIR", "/tmp"))
         self._log = os.path.join(self._folder, "driver.log")
         self._line, theirs = Pipe()
-        command = f"from {__package__}.ray_driver import main; main()"
+        command = "from pytest_policyeval.evaluation.ray_driver import main; main()"
         with open(self._log, "wb") as log, theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", command, str(theirs.fileno()), self._folder],

@@ -17,6 +17,7 @@ import pytest
 from ..evaluation.ray_driver import Order
 from ..evaluation.ray_host import Guest
 from ..evaluation.shipment import Packer
+from ..records.package import PACKAGE_FOLDER
 from .options import Settings
 from .planning import Planned
 
@@ -71,14 +72,14 @@ def order_for(config: pytest.Config, settings: Settings, planned: Iterable[Plann
         [*map(str, roots)],
         import_path,
     )
-    guest = Guest(f"{__package__}.ray_guest", pickle.dumps(briefing), _variables(sent))
+    guest = Guest("pytest_policyeval.plugin.ray_guest", pickle.dumps(briefing), _variables(sent))
     return Order(settings.get("ray"), packer.shipment, guest, cores, settings.get("device"), available_cores())
 
 
 def project_modules() -> dict[str, Path]:
     """The files of the imported modules that no installer put in place."""
     libraries = [*map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")), site.getusersitepackages()]
-    installed = tuple(os.path.join(folder, "") for folder in (*libraries, os.path.dirname(os.path.dirname(__file__))))
+    installed = tuple(os.path.join(folder, "") for folder in (*libraries, str(PACKAGE_FOLDER)))
     files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in [*sys.modules.items()]}
     return {
         name: Path(file)

@@ -172,7 +172,7 @@ class Worker:
                 yield
             else:
                 # Importing torch takes seconds that are no fault of the user's task.
-                import_module("..evaluation.runner", __package__)
+                import_module("pytest_policyeval.evaluation.runner")
                 with self._watchdog.watching(timed):
                     yield
         except (KeyboardInterrupt, RunStopped):

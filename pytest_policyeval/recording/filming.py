@@ -67,7 +67,14 @@ def _run_studio(folder: Path, count: int) -> str:
     # The user's modules must be importable there too, and pygame must not look for a screen.
     variables = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", **os.environ}
     variables["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    command = [sys.executable, "-P", "-c", f"from {__package__}.studio import main; main()", str(folder), str(count)]
+    command = [
+        sys.executable,
+        "-P",
+        "-c",
+        "from pytest_policyeval.recording.studio import main; main()",
+        str(folder),
+        str(count),
+    ]
     try:
         done = subprocess.run(
             command, env=variables, capture_output=True, timeout=count * _SECONDS_FOR_EACH, check=False

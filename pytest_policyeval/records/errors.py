@@ -4,10 +4,11 @@ import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
-from pathlib import Path
 from types import ModuleType
 
-_PACKAGE = str(Path(__file__).parents[1])
+from .package import PACKAGE_FOLDER
+
+_PACKAGE = str(PACKAGE_FOLDER)
 _PLUMBING = ("/contextlib.py", "/torch/nn/modules/module.py", "/importlib/__init__.py")
 _FRAMES_SHOWN = 8
 

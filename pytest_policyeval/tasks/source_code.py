@@ -12,12 +12,13 @@ import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-_INSTALLED = (str(Path(__file__).parents[1]), *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
+from ..records.package import PACKAGE_FOLDER
+
+_INSTALLED = (str(PACKAGE_FOLDER), *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
 _DEPTH = 4
 _LONGEST_SHOWN = 40
 

@@ -10,11 +10,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-PACKAGE = Path(__file__).parents[2]
+from ...records.package import PACKAGE_FOLDER
+
 LIBRARY_FOLDERS = ("site-packages", "dist-packages")
 _INSTALLED = tuple(
     os.path.join(spelling, "")
-    for folder in (str(PACKAGE), sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"))
+    for folder in (str(PACKAGE_FOLDER), sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"))
     for spelling in (folder, os.path.realpath(folder))
 )
 _NOT_FILES = ("/proc/", "/sys/", "/dev/")

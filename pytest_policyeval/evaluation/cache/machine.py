@@ -13,7 +13,8 @@ from pathlib import Path
 
 import torch
 
-from .files import LIBRARY_FOLDERS, PACKAGE, Files, Signature, digest
+from ...records.package import PACKAGE_FOLDER
+from .files import LIBRARY_FOLDERS, Files, Signature, digest
 
 # They choose kernels or renderers, and compiled code reads them where Python cannot see it.
 _VARIABLES = (
@@ -24,7 +25,9 @@ _CPU_FACTS = ("vendor_id", "cpu family", "model", "model name", "flags", "CPU im
 
 
 def machine(files: Files) -> str:
-    own = {path.relative_to(PACKAGE).as_posix(): _source(str(path), files) for path in PACKAGE.rglob("*.py")}
+    own = {
+        path.relative_to(PACKAGE_FOLDER).as_posix(): _source(str(path), files) for path in PACKAGE_FOLDER.rglob("*.py")
+    }
     variables = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)}
     python = (sys.version, platform.system(), platform.machine(), platform.libc_ver())
     return digest(own, python, list(_libraries(files)), _processor(), variables, _torch_settings())

@@ -11,7 +11,8 @@ from functools import cache
 from types import FrameType
 from typing import Any
 
-from .files import PACKAGE, Signature, is_project_file, signature
+from ...records.package import source_path
+from .files import Signature, is_project_file, signature
 
 # Results do not depend on the worker or on the test that asks for them.
 PER_WORKER = re.compile("PYTEST_(XDIST_|CURRENT_TEST)")
@@ -23,14 +24,15 @@ _LEAVES = {
     "sqlite3.connect": "opens a database",
 }
 _STDLIB = sysconfig.get_path("stdlib")
-_OURS = os.path.join(PACKAGE, "")
-_POLICIES = os.path.join(PACKAGE, "policies", "")
-_TASK_OR_RULE = (os.path.join(PACKAGE, "tasks", ""), os.path.join(PACKAGE, "rollout", "judge.py"))
+_OURS = source_path("pytest_policyeval")
+_POLICIES = source_path("pytest_policyeval.policies")
+_POLICY_SERVER = source_path("pytest_policyeval.policies.server")
+_TASK_OR_RULE = (source_path("pytest_policyeval.tasks"), source_path("pytest_policyeval.rollout.judge"))
 # These look up source lines, libraries, scratch folders, stamps or the system's name.
 _HARMLESS = (
     *(os.path.join(_STDLIB, name) for name in ("linecache.py", "platform.py", "tempfile.py", "ctypes/util.py")),
     *(os.path.join(_STDLIB, "importlib", "metadata"), "<frozen importlib._bootstrap", "<frozen zipimport"),
-    _POLICIES + "stamps.py",
+    source_path("pytest_policyeval.policies.stamps"),
 )
 
 # An audit hook cannot be removed, so there is one for the process.
@@ -83,7 +85,7 @@ class Watch:
         in_policy = any(file.startswith(_POLICIES) for file in callers) and not any(
             file.startswith(_TASK_OR_RULE) for file in callers
         )
-        if in_policy and _POLICIES + "server.py" in callers and not any(map(is_project_file, callers)):
+        if in_policy and _POLICY_SERVER in callers and not any(map(is_project_file, callers)):
             # That side is not cached, and the other one need not suffer.
             return
         if event in _LEAVES:

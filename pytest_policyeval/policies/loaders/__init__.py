@@ -1,11 +1,9 @@
 """One module for each checkpoint format. Formats are told by content, never by a file's name.
 
-Every public module here is a `Loader`. It imports its library inside `load`, so that recognising a file needs no extra.
+Each module in `_formats` is a `Loader`. It imports its library inside `load`, so recognising a file needs no extra.
 """
 
-import pkgutil
-from importlib import import_module
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 from ..checkpoint_file import CheckpointFile
 
@@ -30,7 +28,12 @@ def loader_for(file: CheckpointFile) -> Loader | None:
     return _find(file, whole=True) or _find(file, whole=False)
 
 
+def _formats() -> list[Loader]:
+    """Return the formats, in the order in which they are tried."""
+    from . import lerobot, onnx_model, rsl_rl, stable_baselines, torch_export, torchscript
+
+    return [lerobot, onnx_model, rsl_rl, stable_baselines, torch_export, torchscript]
+
+
 def _find(file: CheckpointFile, whole: bool) -> Loader | None:
-    names = (module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_"))
-    loaders = (cast(Loader, import_module(f"{__name__}.{name}")) for name in names)
-    return next((loader for loader in loaders if loader.WHOLE is whole and loader.recognises(file)), None)
+    return next((loader for loader in _formats() if loader.WHOLE is whole and loader.recognises(file)), None)

@@ -1,0 +1,21 @@
+"""Where this package is installed."""
+
+import os
+from pathlib import Path
+
+import pytest_policyeval
+
+PACKAGE_FOLDER = Path(pytest_policyeval.__file__).parent
+
+
+def source_path(name: str) -> str:
+    """Return the file of one of this package's modules, or the folder of a subpackage, without importing it.
+
+    A folder ends with a separator. An unknown name is an error, so that a module cannot be moved unnoticed.
+    """
+    path = PACKAGE_FOLDER.joinpath(*name.split(".")[1:])
+    if path.is_dir():
+        return os.path.join(path, "")
+    if not path.with_suffix(".py").is_file():
+        raise ModuleNotFoundError(f"there is no module {name}")
+    return str(path.with_suffix(".py"))
