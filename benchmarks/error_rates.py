@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from pytest_policyeval import PolicyEvalError
-from pytest_policyeval.records.levels import LEVEL
+from pytest_policyeval.schema.significance import LEVEL
 from pytest_policyeval.stats import planning
 from pytest_policyeval.stats.rates import clopper_pearson
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from pytest_policyeval import evaluate
-from pytest_policyeval.records.levels import LEVEL
+from pytest_policyeval.schema.significance import LEVEL
 from pytest_policyeval.stats.paired import WORSE, p_at_most
 from pytest_policyeval.stats.planning import episodes_for_tolerance
 from pytest_policyeval.stats.sequential import follow_pairs

@@ -7,23 +7,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .evaluation.gates import Evaluation, Suite
-    from .plugin.marker import from_fixture
-    from .policies.checkpoint import Checkpoint
-    from .policies.checkpoint_file import CheckpointFile
-    from .policies.per_episode import PerEpisode
-    from .policies.stamps import stamp
-    from .policies.standalone import load_policy
-    from .records.errors import GateFailed, PolicyEvalError
-    from .reports.eval_tool import EvalTool
-    from .rollout.episode import Episode
-    from .tasks.gym_task import GymTask
-    from .tasks.mujoco_task import MujocoTask
-    from .tasks.placements import placements
-    from .tasks.tensor_task import TensorTask
-    from .training.evaluate import evaluate
-    from .training.monitor import Monitor
-    from .training.sb3_callback import SB3Callback
+    from pytest_policyeval.base.errors import GateFailed, PolicyEvalError
+    from pytest_policyeval.evaluation.gates import Evaluation, Suite
+    from pytest_policyeval.plugin.marker import from_fixture
+    from pytest_policyeval.policies.checkpoint import Checkpoint
+    from pytest_policyeval.policies.checkpoint_file import CheckpointFile
+    from pytest_policyeval.policies.per_episode import PerEpisode
+    from pytest_policyeval.policies.stamps import stamp
+    from pytest_policyeval.policies.standalone import load_policy
+    from pytest_policyeval.reports.eval_tool import EvalTool
+    from pytest_policyeval.rollout.episode import Episode
+    from pytest_policyeval.tasks.gym_task import GymTask
+    from pytest_policyeval.tasks.mujoco_task import MujocoTask
+    from pytest_policyeval.tasks.placements import placements
+    from pytest_policyeval.tasks.tensor_task import TensorTask
+    from pytest_policyeval.training.evaluate import evaluate
+    from pytest_policyeval.training.monitor import Monitor
+    from pytest_policyeval.training.sb3_callback import SB3Callback
 
 __all__ = [
     "Checkpoint",
@@ -53,12 +53,12 @@ _HOMES = {
     "Episode": "pytest_policyeval.rollout.episode",
     "EvalTool": "pytest_policyeval.reports.eval_tool",
     "Evaluation": "pytest_policyeval.evaluation.gates",
-    "GateFailed": "pytest_policyeval.records.errors",
+    "GateFailed": "pytest_policyeval.base.errors",
     "GymTask": "pytest_policyeval.tasks.gym_task",
     "Monitor": "pytest_policyeval.training.monitor",
     "MujocoTask": "pytest_policyeval.tasks.mujoco_task",
     "PerEpisode": "pytest_policyeval.policies.per_episode",
-    "PolicyEvalError": "pytest_policyeval.records.errors",
+    "PolicyEvalError": "pytest_policyeval.base.errors",
     "SB3Callback": "pytest_policyeval.training.sb3_callback",
     "Suite": "pytest_policyeval.evaluation.gates",
     "TensorTask": "pytest_policyeval.tasks.tensor_task",

@@ -8,9 +8,9 @@ from pytest_policyeval import GateFailed
 from pytest_policyeval.evaluation.gates import Evaluation, Suite
 from pytest_policyeval.evaluation.pool import Pool
 from pytest_policyeval.evaluation.results import Result
-from pytest_policyeval.records.levels import shared_levels
-from pytest_policyeval.records.plan import CheckpointPlan, EvaluationPlan
-from pytest_policyeval.records.rows import Row
+from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.plan import CheckpointPlan, EvaluationPlan
+from pytest_policyeval.schema.significance import shared_levels
 
 BATCH = 64
 

@@ -19,7 +19,7 @@ from harness import environment
 from toys import RULE, SLIDER, Slider, solves_70, survives
 
 from pytest_policyeval import PolicyEvalError, evaluate, load_policy
-from pytest_policyeval.records.whole_files import replacing
+from pytest_policyeval.base.atomic_write import replacing
 from pytest_policyeval.reports.folder import ResultsFolder
 
 REPORTS = ["episodes.csv", "junit.xml", "report.html", "report.json", "summary.md"]

@@ -31,8 +31,8 @@ from pytest_policyeval.evaluation.cost import cost_of
 from pytest_policyeval.evaluation.runner import Job, Runner
 from pytest_policyeval.policies.checkpoint_file import LoadSettings
 from pytest_policyeval.policies.sources import locate
-from pytest_policyeval.records.plan import EvaluationPlan
 from pytest_policyeval.rollout.judge import Rule
+from pytest_policyeval.schema.plan import EvaluationPlan
 from pytest_policyeval.tasks.opening import as_task
 
 MODEL = """

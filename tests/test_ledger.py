@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from pytest_policyeval.evaluation.ledger import Ledger
-from pytest_policyeval.records.messages import Agree, Declare, Deliver, Fail, Need, Rows, Run
-from pytest_policyeval.records.plan import CheckpointPlan, EvaluationPlan, RunPlan, episode_seed
+from pytest_policyeval.schema.messages import Agree, Declare, Deliver, Fail, Need, Rows, Run
+from pytest_policyeval.schema.plan import CheckpointPlan, EvaluationPlan, RunPlan, episode_seed
 
 SIDES = {"policy": CheckpointPlan("new.pt", sha256="a"), "baseline": CheckpointPlan("old.pt", sha256="b")}
 PLAN = EvaluationPlan("task", "task", episodes=50, batch=8, seed=0, rules=("rule",), checkpoints=SIDES)

@@ -8,7 +8,7 @@ from test_ledger import PLAN, SIDES
 from test_markdown_summary import row
 
 from pytest_policyeval.evaluation.ledger import Ledger, pack_rows, unpack_rows
-from pytest_policyeval.records.messages import (
+from pytest_policyeval.schema.messages import (
     Complete,
     Declare,
     Deliver,
@@ -21,7 +21,7 @@ from pytest_policyeval.records.messages import (
     Run,
     Unclaimed,
 )
-from pytest_policyeval.records.plan import RunPlan
+from pytest_policyeval.schema.plan import RunPlan
 
 ANSWERED = (Need, Kept, Unclaimed, Complete)
 

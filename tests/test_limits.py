@@ -12,8 +12,8 @@ from harness import ROOT
 from toys import Counter, Slider, solves_70
 
 from pytest_policyeval import GymTask, PolicyEvalError, TensorTask, evaluate, load_policy
+from pytest_policyeval.base import validation as limits
 from pytest_policyeval.plugin.options import read_settings
-from pytest_policyeval.records import limits
 
 
 def never_called(observation):

@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 from markdown_it import MarkdownIt
 
+from pytest_policyeval.base.formatting import printable
 from pytest_policyeval.evaluation.results import Result
 from pytest_policyeval.evaluation.summary import EvaluationSummary, Gate, RunSummary
-from pytest_policyeval.records.plan import CheckpointPlan, EvaluationPlan, Replay
-from pytest_policyeval.records.rows import SIMULATION_PROBLEM, Row
-from pytest_policyeval.records.setup import Notice, PolicySetup, Setup, TaskSetup
-from pytest_policyeval.records.text import printable
 from pytest_policyeval.reports.advice import next_steps
 from pytest_policyeval.reports.markdown import summary_markdown
+from pytest_policyeval.schema.episode_result import SIMULATION_PROBLEM, Row
+from pytest_policyeval.schema.plan import CheckpointPlan, EvaluationPlan, Replay
+from pytest_policyeval.schema.setup import Notice, PolicySetup, Setup, TaskSetup
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 

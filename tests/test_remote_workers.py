@@ -13,9 +13,9 @@ from machines import can_hide, free_port, python_without, results_of, serving, w
 from pytest_policyeval import PolicyEvalError
 from pytest_policyeval.plugin.remotes import Installed, Reference
 from pytest_policyeval.policies.sources import locate
-from pytest_policyeval.records.messages import Agree, Describe
-from pytest_policyeval.records.plan import EvaluationPlan, RunPlan
-from pytest_policyeval.records.setup import PolicySetup, Setup
+from pytest_policyeval.schema.messages import Agree, Describe
+from pytest_policyeval.schema.plan import EvaluationPlan, RunPlan
+from pytest_policyeval.schema.setup import PolicySetup, Setup
 
 FLAGS = "--policy=run:latest", "--line=0.6", "--policy-traces", "--policy-record=1"
 # Filming is tested elsewhere, and takes seconds.

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pytest_policyeval.records.levels import fewest_pairs, shared_levels
-from pytest_policyeval.records.text import bound
+from pytest_policyeval.base.formatting import bound
+from pytest_policyeval.schema.significance import fewest_pairs, shared_levels
 from pytest_policyeval.stats.paired import within_tolerance
 from pytest_policyeval.stats.planning import episodes_for_tolerance, episodes_to_prove, tolerance_power
 from pytest_policyeval.stats.rates import clopper_pearson

@@ -6,7 +6,7 @@ import scipy.stats
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_policyeval.records.text import likely, percent, points
+from pytest_policyeval.base.formatting import likely, percent, points
 from pytest_policyeval.stats.means import bootstrap
 from pytest_policyeval.stats.paired import p_at_most, paired_test
 from pytest_policyeval.stats.rates import wilson

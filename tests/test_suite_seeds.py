@@ -9,7 +9,7 @@ import pytest
 from scipy.stats import binomtest
 
 from pytest_policyeval import GymTask, PolicyEvalError, evaluate
-from pytest_policyeval.records.plan import EvaluationPlan, refuse_overlapping_seeds
+from pytest_policyeval.schema.plan import EvaluationPlan, refuse_overlapping_seeds
 
 VARIANTS = """
 import numpy as np

@@ -19,8 +19,8 @@ from pytest_policyeval.evaluation import verify as checks
 from pytest_policyeval.evaluation.runner import Job
 from pytest_policyeval.policies.checkpoint_file import LoadSettings
 from pytest_policyeval.policies.sources import locate
-from pytest_policyeval.records.plan import EvaluationPlan
 from pytest_policyeval.rollout.judge import Rule
+from pytest_policyeval.schema.plan import EvaluationPlan
 
 ALL = {"replay", "alone", "rows", "starts", "noop"}
 

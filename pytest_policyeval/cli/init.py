@@ -11,8 +11,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
-from ..records.errors import PolicyEvalError, blaming, import_extra
-from ..records.text import command_line, printable
+from pytest_policyeval.base.errors import PolicyEvalError, blaming, import_extra
+from pytest_policyeval.base.formatting import command_line, printable
 
 _CARTPOLE_TEST = "test_cartpole.py"
 # For an environment with no time limit of its own.
@@ -90,8 +90,8 @@ def _cartpole() -> _Starter:
 
 def _gymnasium(env_id: str) -> _Starter:
     gymnasium = import_extra("gymnasium", "gymnasium")
-    from ..tasks.gym_env import own_time_limit
-    from ..tasks.gym_spaces import action_space
+    from pytest_policyeval.tasks.gym_env import own_time_limit
+    from pytest_policyeval.tasks.gym_spaces import action_space
 
     cure = "For one that a package registers, write module:ID."
     try:

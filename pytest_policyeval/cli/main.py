@@ -5,8 +5,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from ..records.errors import PolicyEvalError
-from ..records.text import printable
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.formatting import printable
+
 from .run import run_pytest
 
 _BAD_INPUT = 2

@@ -5,14 +5,14 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..records.errors import PolicyEvalError
-from ..reports.table_episodes import read_episodes
-from ..reports.table_folders import results_folders
-from ..reports.table_groups import KEYS
-from ..reports.table_json import table_json
-from ..reports.table_numbers import ALL_METRICS, make_table
-from ..reports.table_svg import table_svg
-from ..reports.table_text import table_text
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.reports.table_episodes import read_episodes
+from pytest_policyeval.reports.table_folders import results_folders
+from pytest_policyeval.reports.table_groups import KEYS
+from pytest_policyeval.reports.table_json import table_json
+from pytest_policyeval.reports.table_numbers import ALL_METRICS, make_table
+from pytest_policyeval.reports.table_svg import table_svg
+from pytest_policyeval.reports.table_text import table_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

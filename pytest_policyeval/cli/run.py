@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..records.errors import PolicyEvalError
-from ..records.verdict import VERDICT_FILE
-from ..reports.folder import ResultsFolder
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.exit_status_file import VERDICT_FILE
+from pytest_policyeval.reports.folder import ResultsFolder
 
 _UNTRUSTWORTHY = 2
 # Ctrl-C reaches the child by itself. It is told to stop only if it has not done so by then.

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from ..records.errors import PolicyEvalError
-from ..records.levels import LEVEL, fewest_pairs
-from ..records.text import counted, one_sided
-from ..stats.paired import BETTER, WORSE
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.formatting import counted, one_sided
+from pytest_policyeval.schema.significance import LEVEL, fewest_pairs
+from pytest_policyeval.stats.paired import BETTER, WORSE
+
 from .pool import FAILED, PASSED, Pool, Seen, Verdict
 from .results import Comparison
 

@@ -5,17 +5,18 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ..records.bounds import Bounds
-from ..records.errors import PolicyEvalError
-from ..records.levels import LEVEL
-from ..records.metric_kinds import HIGHER
-from ..records.plan import EvaluationPlan, horizon_share, worse_level
-from ..stats.differences import compare_gains
-from ..stats.means import exact_mean
-from ..stats.paired import WORSE
-from ..stats.rounds import follow_suite_pairs
-from ..stats.samples import Sample
-from ..stats.sequential import follow_pairs
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.schema.bounds import Bounds
+from pytest_policyeval.schema.metric_kinds import HIGHER
+from pytest_policyeval.schema.plan import EvaluationPlan, horizon_share, worse_level
+from pytest_policyeval.schema.significance import LEVEL
+from pytest_policyeval.stats.differences import compare_gains
+from pytest_policyeval.stats.means import exact_mean
+from pytest_policyeval.stats.paired import WORSE
+from pytest_policyeval.stats.rounds import follow_suite_pairs
+from pytest_policyeval.stats.samples import Sample
+from pytest_policyeval.stats.sequential import follow_pairs
+
 from .results import NO_INTERVAL, Comparison, Result
 
 WORSE_ON_COPIES = "That it is worse is approximate: it rests on episodes that are copies of each other."

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Hashable, Sequence
 
-from ..records.errors import PolicyEvalError
-from ..records.plan import SHARED, EvaluationPlan
-from ..records.rows import Row
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.plan import SHARED, EvaluationPlan
 
 
 class CopyFinder:

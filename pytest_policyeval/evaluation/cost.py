@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..records.prices import Prices
-from ..records.survey import Survey
+from pytest_policyeval.schema.diagnostics import Survey
+from pytest_policyeval.schema.prices import Prices
 
 _TOKENS = ("prompt_tokens", "completion_tokens", "cached_tokens")
 

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from ..tasks.gym_task import GymTask
-from ..tasks.simulation import Task
-from ..tasks.tensor_task import TensorTask
+from pytest_policyeval.tasks.gym_task import GymTask
+from pytest_policyeval.tasks.simulation import Task
+from pytest_policyeval.tasks.tensor_task import TensorTask
 
 POLICY_FORGETS = "Give it a reset(seeds) that clears its state and seeds its generators, or wrap it in PerEpisode."
 POLICY_SEPARATES = (

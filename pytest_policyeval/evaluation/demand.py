@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ..records.plan import EvaluationPlan, Shard
+from pytest_policyeval.schema.plan import EvaluationPlan, Shard
 
 
 class Demand:

@@ -6,16 +6,17 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
-from ..records.bounds import Bounds, read_bounds
-from ..records.errors import GateFailed, PolicyEvalError
-from ..records.limits import fraction
-from ..records.rows import Row
-from ..stats.paired import BETTER, WORSE
+from pytest_policyeval.base.errors import GateFailed, PolicyEvalError
+from pytest_policyeval.base.lookup import Named
+from pytest_policyeval.base.validation import fraction
+from pytest_policyeval.schema.bounds import Bounds, read_bounds
+from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.stats.paired import BETTER, WORSE
+
 from .certificate import Certificate
 from .comparison_gates import check_tolerance, compare_on_success, gate_success
 from .metric_comparison_gates import compare_on_metric, gate_metric_comparison
 from .metric_gates import gate_metric, metrics_of
-from .named import Named
 from .pool import FAILED, SKIPPED, Pool, Verdict
 from .rate_gates import SAFETY, SUCCESS, certificate_of, gate_precision, gate_rate
 from .results import Comparison, Mean, Rate

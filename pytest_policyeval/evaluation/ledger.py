@@ -5,7 +5,9 @@ import threading
 from collections.abc import Callable, Iterable
 from dataclasses import fields
 
-from ..records.messages import (
+from pytest_policyeval.schema.diagnostics import Survey
+from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.messages import (
     Agree,
     Answer,
     Complete,
@@ -23,10 +25,9 @@ from ..records.messages import (
     Run,
     Unclaimed,
 )
-from ..records.plan import EvaluationPlan, RunPlan, Shard
-from ..records.rows import Row
-from ..records.setup import Setup
-from ..records.survey import Survey
+from pytest_policyeval.schema.plan import EvaluationPlan, RunPlan, Shard
+from pytest_policyeval.schema.setup import Setup
+
 from .demand import Demand
 
 Reply = Callable[[Answer], None]

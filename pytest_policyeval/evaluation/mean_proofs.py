@@ -8,15 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..records.bounds import Bounds
-from ..records.metric_kinds import SHARE
-from ..records.text import number
-from ..stats import betting
-from ..stats.differences import are_all_equal
-from ..stats.means import mean_interval
-from ..stats.planning import episodes_for_bet, episodes_for_mean
-from ..stats.rates import rate_lower_bound
-from ..stats.samples import Sample
+from pytest_policyeval.base.formatting import number
+from pytest_policyeval.schema.bounds import Bounds
+from pytest_policyeval.schema.metric_kinds import SHARE
+from pytest_policyeval.stats import betting
+from pytest_policyeval.stats.differences import are_all_equal
+from pytest_policyeval.stats.means import mean_interval
+from pytest_policyeval.stats.planning import episodes_for_bet, episodes_for_mean
+from pytest_policyeval.stats.rates import rate_lower_bound
+from pytest_policyeval.stats.samples import Sample
+
 from .metric_bounds import looks_like_a_rate
 from .rate_gates import episodes_for_rate
 

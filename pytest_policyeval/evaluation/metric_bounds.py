@@ -4,10 +4,11 @@ from functools import reduce
 
 import numpy as np
 
-from ..records.bounds import Bounds
-from ..records.errors import PolicyEvalError
-from ..records.metric_kinds import BUILT_IN_METRICS
-from ..stats.samples import Floats
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.schema.bounds import Bounds
+from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS
+from pytest_policyeval.stats.samples import Floats
+
 from .pool import Pool
 
 

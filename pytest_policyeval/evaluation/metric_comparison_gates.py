@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from ..records.bounds import Bounds
-from ..records.metric_kinds import HIGHER, SHARE
-from ..records.text import counted, number
-from ..stats.differences import are_all_equal
-from ..stats.paired import BETTER, WORSE
-from ..stats.planning import episodes_for_bet
-from ..stats.samples import Sample
+from pytest_policyeval.base.formatting import counted, number
+from pytest_policyeval.schema.bounds import Bounds
+from pytest_policyeval.schema.metric_kinds import HIGHER, SHARE
+from pytest_policyeval.stats.differences import are_all_equal
+from pytest_policyeval.stats.paired import BETTER, WORSE
+from pytest_policyeval.stats.planning import episodes_for_bet
+from pytest_policyeval.stats.samples import Sample
+
 from .comparison_gates import episodes_for_changes
 from .comparison_verdicts import baseline_of, beyond, gate_level, refuse_repeats, refuse_too_few, stated, within
 from .comparisons import compare_metric, metric_gains

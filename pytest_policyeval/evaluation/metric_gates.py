@@ -6,13 +6,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..records.bounds import Bounds
-from ..records.errors import PolicyEvalError
-from ..records.metric_kinds import BUILT_IN_METRICS, SOLVED, SOUND, Kind
-from ..records.text import counted, number
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.formatting import counted, number
+from pytest_policyeval.base.lookup import Named
+from pytest_policyeval.schema.bounds import Bounds
+from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS, SOLVED, SOUND, Kind
+
 from .mean_proofs import MeanProof, prove_at_least, prove_at_most
 from .metric_bounds import known_bounds
-from .named import Named
 from .pool import FAILED, PASSED, Pool, Verdict
 from .results import Mean
 from .undecided import about_copies, advice

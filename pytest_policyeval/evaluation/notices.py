@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..records.levels import LEVEL
-from ..records.plan import BASELINE, POLICY
-from ..records.rows import BROKEN_OBSERVATION
-from ..records.setup import Notice
-from ..records.survey import NOT_CACHED
-from ..records.text import counted, episode_list, one_sided
-from ..stats.paired import NO_CLEAR_DIFFERENCE
+from pytest_policyeval.base.formatting import counted, episode_list, one_sided
+from pytest_policyeval.schema.diagnostics import NOT_CACHED
+from pytest_policyeval.schema.episode_result import BROKEN_OBSERVATION
+from pytest_policyeval.schema.plan import BASELINE, POLICY
+from pytest_policyeval.schema.setup import Notice
+from pytest_policyeval.schema.significance import LEVEL
+from pytest_policyeval.stats.paired import NO_CLEAR_DIFFERENCE
+
 from .comparisons import why_approximate
 from .cost import dollars_for, usage_by_model
 

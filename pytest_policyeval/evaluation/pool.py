@@ -9,11 +9,12 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ..records.errors import PolicyEvalError
-from ..records.plan import BASELINE, POLICY, SHARED, EvaluationPlan, worse_level
-from ..records.rows import Row
-from ..records.text import counted, episode_list
-from ..stats.samples import Sample
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.formatting import counted, episode_list
+from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.plan import BASELINE, POLICY, SHARED, EvaluationPlan, worse_level
+from pytest_policyeval.stats.samples import Sample
+
 from .copies import CopyFinder, refuse_shared_starts
 from .results import Rate, Result, pooled
 

@@ -3,8 +3,8 @@
 import sys
 from types import FunctionType
 
-from .cache.files import is_project_file
-from .cache.modules import file_of
+from pytest_policyeval.evaluation.cache.files import is_project_file
+from pytest_policyeval.evaluation.cache.modules import file_of
 
 # Rewritten asserts lead into these, and they may be installed in a folder of any name.
 _TEST_RUNNER = ("_pytest", "pytest", "pluggy")

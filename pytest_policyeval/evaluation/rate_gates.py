@@ -6,16 +6,17 @@ from dataclasses import replace
 from itertools import tee
 from typing import NamedTuple
 
-from ..records.errors import NO_VALUE, PolicyEvalError
-from ..records.levels import LEVEL
-from ..records.plan import horizon_share
-from ..records.rows import Row
-from ..records.text import bound, counted, percent
-from ..stats.planning import episodes_for_bet, episodes_to_prove
-from ..stats.rates import rate_lower_bound
-from ..stats.rounds import follow_suite_rate
-from ..stats.samples import Sample
-from ..stats.sequential import follow_observed_rate, follow_proven_rate
+from pytest_policyeval.base.errors import NO_VALUE, PolicyEvalError
+from pytest_policyeval.base.formatting import bound, counted, percent
+from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.plan import horizon_share
+from pytest_policyeval.schema.significance import LEVEL
+from pytest_policyeval.stats.planning import episodes_for_bet, episodes_to_prove
+from pytest_policyeval.stats.rates import rate_lower_bound
+from pytest_policyeval.stats.rounds import follow_suite_rate
+from pytest_policyeval.stats.samples import Sample
+from pytest_policyeval.stats.sequential import follow_observed_rate, follow_proven_rate
+
 from .certificate import Certificate, grade
 from .pool import FAILED, PASSED, Pool, Seen, Verdict
 from .results import Result

@@ -18,8 +18,9 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from ..records.errors import PolicyEvalError
-from ..records.messages import Fail
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.schema.messages import Fail
+
 from .ray_host import Ended, Fetch, Guest, Host
 from .shipment import Shipment, parcels_of
 

@@ -18,8 +18,9 @@ from dataclasses import dataclass, field
 from multiprocessing import Pipe
 from typing import Any, NamedTuple, TypeVar
 
-from ..records.errors import PolicyEvalError, import_extra
-from ..records.messages import Fail
+from pytest_policyeval.base.errors import PolicyEvalError, import_extra
+from pytest_policyeval.schema.messages import Fail
+
 from .ray_driver import LOCAL, Connected, Order, Placed, end_session
 from .ray_host import Ended, tail
 

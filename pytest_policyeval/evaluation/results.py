@@ -9,15 +9,16 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..records.errors import PolicyEvalError
-from ..records.levels import LEVEL
-from ..records.metric_kinds import ALL, BUILT_IN_METRICS, FAILURES, ROW_METRICS, SOLVED, SOUND, Kind
-from ..records.plan import SHARED, EvaluationPlan
-from ..records.rows import SIMULATION_PROBLEM, Row
-from ..records.text import counted, likely, number, percent, points
-from ..stats.means import exact_mean, mean_interval
-from ..stats.rates import rate_interval, wilson
-from ..stats.samples import Sample
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.formatting import counted, likely, number, percent, points
+from pytest_policyeval.schema.episode_result import SIMULATION_PROBLEM, Row
+from pytest_policyeval.schema.metric_kinds import ALL, BUILT_IN_METRICS, FAILURES, ROW_METRICS, SOLVED, SOUND, Kind
+from pytest_policyeval.schema.plan import SHARED, EvaluationPlan
+from pytest_policyeval.schema.significance import LEVEL
+from pytest_policyeval.stats.means import exact_mean, mean_interval
+from pytest_policyeval.stats.rates import rate_interval, wilson
+from pytest_policyeval.stats.samples import Sample
+
 from .copies import CopyFinder
 
 NO_INTERVAL = (math.nan, math.nan)

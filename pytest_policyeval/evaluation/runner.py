@@ -7,32 +7,32 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ..policies.checkpoint_file import LoadSettings
-from ..policies.controls import Noop
-from ..policies.driver import Driver
-from ..policies.loading import Load, open_adversary, open_policy
-from ..policies.sources import Source
-from ..records.errors import PolicyEvalError, blaming
-from ..records.limits import MAX_NAMES
-from ..records.plan import ADVERSARY, EvaluationPlan, Shard
-from ..records.rows import Row, are_same_rows
-from ..records.setup import Setup
-from ..records.spot_checks import CACHED_EPISODES, SpotCheck
-from ..records.survey import Survey
-from ..rollout.batch import Batch, Observer
-from ..rollout.disturbance_check import refuse_idle_disturbance
-from ..rollout.episode import Episode
-from ..rollout.judge import Rule, judge, refuse_optimized_python
-from ..rollout.loop import Heartbeat, batch_seed, repeatable, roll_out
-from ..rollout.survey import Surveyor
-from ..tasks.generators import seed_globals
-from ..tasks.opening import open_simulation
-from ..tasks.simulation import Build, Simulation, Task
-from ..tasks.trees import shapes
-from .cache.keys import Caching
-from .cache.shards import ShardCache
-from .spot_check.budget import Budget
-from .spot_check.checker import ON_GPU, SpotChecker
+from pytest_policyeval.base.errors import PolicyEvalError, blaming
+from pytest_policyeval.base.validation import MAX_NAMES
+from pytest_policyeval.evaluation.cache.keys import Caching
+from pytest_policyeval.evaluation.cache.shards import ShardCache
+from pytest_policyeval.evaluation.spot_check.budget import Budget
+from pytest_policyeval.evaluation.spot_check.checker import ON_GPU, SpotChecker
+from pytest_policyeval.policies.checkpoint_file import LoadSettings
+from pytest_policyeval.policies.controls import Noop
+from pytest_policyeval.policies.driver import Driver
+from pytest_policyeval.policies.loading import Load, open_adversary, open_policy
+from pytest_policyeval.policies.sources import Source
+from pytest_policyeval.rollout.batch import Batch, Observer
+from pytest_policyeval.rollout.disturbance_check import refuse_idle_disturbance
+from pytest_policyeval.rollout.episode import Episode
+from pytest_policyeval.rollout.judge import Rule, judge, refuse_optimized_python
+from pytest_policyeval.rollout.loop import Heartbeat, batch_seed, repeatable, roll_out
+from pytest_policyeval.rollout.survey import Surveyor
+from pytest_policyeval.schema.diagnostics import Survey
+from pytest_policyeval.schema.episode_result import Row, are_same_rows
+from pytest_policyeval.schema.plan import ADVERSARY, EvaluationPlan, Shard
+from pytest_policyeval.schema.setup import Setup
+from pytest_policyeval.schema.spot_checks import CACHED_EPISODES, SpotCheck
+from pytest_policyeval.tasks.generators import seed_globals
+from pytest_policyeval.tasks.opening import open_simulation
+from pytest_policyeval.tasks.simulation import Build, Simulation, Task
+from pytest_policyeval.tasks.trees import shapes
 
 
 def available_cores() -> int:

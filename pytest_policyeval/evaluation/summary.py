@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import metadata
 
-from ..records.metric_kinds import BUILT_IN_METRICS
-from ..records.plan import BASELINE, POLICY, VERIFY_GATE, EvaluationPlan, worse_level
-from ..records.prices import Prices
-from ..records.recordings import Clip, Controlled, NotRecorded, Recording
-from ..records.setup import Notice, Setup
-from ..records.spot_checks import SpotCheck
-from ..records.survey import Survey
+from pytest_policyeval.schema.diagnostics import Survey
+from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS
+from pytest_policyeval.schema.plan import BASELINE, POLICY, VERIFY_GATE, EvaluationPlan, worse_level
+from pytest_policyeval.schema.prices import Prices
+from pytest_policyeval.schema.recordings import Clip, Controlled, NotRecorded, Recording
+from pytest_policyeval.schema.setup import Notice, Setup
+from pytest_policyeval.schema.spot_checks import SpotCheck
+
 from .certificate import Certificate, grade
 from .comparisons import compare_success
 from .copies import refuse_shared_starts

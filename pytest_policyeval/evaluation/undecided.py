@@ -2,8 +2,9 @@
 
 import hashlib
 
-from ..records.text import counted
-from ..stats.samples import Sample
+from pytest_policyeval.base.formatting import counted
+from pytest_policyeval.stats.samples import Sample
+
 from .pool import Pool
 
 # Training, checkpoint selection and weekly schedules use small seeds. Above 428, episodes' seeds would wrap around.

@@ -6,14 +6,15 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from ..policies.controls import Noop, Random
-from ..policies.sources import locate
-from ..records.errors import PolicyEvalError
-from ..records.plan import ADVERSARY, POLICY, Shard
-from ..records.text import counted
-from ..rollout.loop import Heartbeat
-from ..tasks.actions import ActionSpace
-from ..tasks.tensor_task import TensorTask
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.formatting import counted
+from pytest_policyeval.policies.controls import Noop, Random
+from pytest_policyeval.policies.sources import locate
+from pytest_policyeval.rollout.loop import Heartbeat
+from pytest_policyeval.schema.plan import ADVERSARY, POLICY, Shard
+from pytest_policyeval.tasks.actions import ActionSpace
+from pytest_policyeval.tasks.tensor_task import TensorTask
+
 from . import verify_findings as findings
 from .pool import FAILED, PASSED, Verdict
 from .runner import Job

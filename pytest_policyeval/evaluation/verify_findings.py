@@ -2,7 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 
-from ..records.text import counted
+from pytest_policyeval.base.formatting import counted
+
 from .cures import POLICY_FORGETS, POLICY_SEPARATES, cures_for
 from .runner import Job
 from .verify_trials import RULE, START, TASK, VALUE, Departure

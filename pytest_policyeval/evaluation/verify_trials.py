@@ -9,17 +9,18 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..policies.driver import Driver
-from ..policies.per_episode import RowPolicy
-from ..records.errors import PolicyEvalError
-from ..records.plan import ADVERSARY, Shard
-from ..records.rows import Row
-from ..rollout.batch import Batch, Observer
-from ..rollout.judge import judge
-from ..rollout.loop import Heartbeat, batch_seed, repeatable, roll_out
-from ..tasks.actions import ActionSpace
-from ..tasks.generators import seed_globals
-from ..tasks.trees import Array, Mask, Tree, leaves, map_leaves, take, zeroed
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.policies.driver import Driver
+from pytest_policyeval.policies.per_episode import RowPolicy
+from pytest_policyeval.rollout.batch import Batch, Observer
+from pytest_policyeval.rollout.judge import judge
+from pytest_policyeval.rollout.loop import Heartbeat, batch_seed, repeatable, roll_out
+from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.plan import ADVERSARY, Shard
+from pytest_policyeval.tasks.actions import ActionSpace
+from pytest_policyeval.tasks.generators import seed_globals
+from pytest_policyeval.tasks.trees import Array, Mask, Tree, leaves, map_leaves, take, zeroed
+
 from .runner import Job, Runner
 
 # Wraps each piece of the user's code, which may hang.

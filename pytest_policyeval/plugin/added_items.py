@@ -8,10 +8,11 @@ from typing import Any
 
 import pytest
 
-from ..records.errors import PolicyEvalError
-from ..records.levels import fewest_pairs
-from ..records.plan import BASELINE, VERIFY_GATE
-from ..tasks.simulation import Task
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.schema.plan import BASELINE, VERIFY_GATE
+from pytest_policyeval.schema.significance import fewest_pairs
+from pytest_policyeval.tasks.simulation import Task
+
 from .marker import id_text
 from .planning import Group, Planned, Target
 

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..policies.checkpoint import Checkpoint
-from ..records.errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.policies.checkpoint import Checkpoint
+
 from .options import Settings
 
 

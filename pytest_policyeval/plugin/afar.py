@@ -6,9 +6,10 @@ from typing import Any
 
 import pytest
 
-from ..records.messages import Agree, Declare, Describe, Fail, Message
-from ..records.moving import moved
+from pytest_policyeval.schema.messages import Agree, Declare, Describe, Fail, Message
+
 from .controller import GATE
+from .path_mapping import moved
 from .remotes import installed
 from .tool_transport import with_tools_moved
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import pytest
 
-from ..records.errors import PolicyEvalError
-from ..records.messages import Agree, Fail
-from ..records.plan import BASELINE, POLICY, RunPlan, refuse_overlapping_seeds
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.schema.messages import Agree, Fail
+from pytest_policyeval.schema.plan import BASELINE, POLICY, RunPlan, refuse_overlapping_seeds
+
 from .added_items import AddedItem, AskedGates, evaluation_gates, suite_gate, verify_gate
 from .controller import NO_POLICY
 from .fixtures import refuse_overrides

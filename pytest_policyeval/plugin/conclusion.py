@@ -8,19 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..evaluation.ledger import Ledger
-from ..recording.desk import Desk
-from ..records.errors import PolicyEvalError, blaming
-from ..records.plan import RunPlan
-from ..records.prices import Prices, read_prices
-from ..records.text import printable
-from ..reports.folder import PAGE, ResultsFolder
+from pytest_policyeval.base.errors import PolicyEvalError, blaming
+from pytest_policyeval.base.formatting import printable
+from pytest_policyeval.evaluation.ledger import Ledger
+from pytest_policyeval.recording.desk import Desk
+from pytest_policyeval.reports.folder import PAGE, ResultsFolder
+from pytest_policyeval.schema.plan import RunPlan
+from pytest_policyeval.schema.prices import Prices, read_prices
+
 from .controller import GATE, MISSED, REPLAY, UNTRUSTWORTHY
 from .options import Settings, is_dry_run, read_settings
 from .tools import score_run
 
 if TYPE_CHECKING:
-    from ..evaluation.summary import Gate, RunSummary
+    from pytest_policyeval.evaluation.summary import Gate, RunSummary
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Conclusion:
                 terminal.write_line(printable(line), red=not line.startswith(" "))
             return
         if self.run is not None:
-            from ..reports.terminal import contest_report, suite_report, terminal_report
+            from pytest_policyeval.reports.terminal import contest_report, suite_report, terminal_report
 
             width = terminal.config.get_terminal_writer().fullwidth
             sections = [(each.name, terminal_report(each, width)) for each in self.run.evaluations]
@@ -71,7 +72,7 @@ def check_files(settings: Settings) -> None:
             "Leave out --policy-early-stop or --policy-leaderboard."
         )
     if (leaderboard := settings.path("leaderboard")) is not None:
-        from ..reports.leaderboard import check_leaderboard
+        from pytest_policyeval.reports.leaderboard import check_leaderboard
 
         check_leaderboard(leaderboard)
 
@@ -104,7 +105,7 @@ def conclude(
     except KeyboardInterrupt:
         conclusion.code, conclusion.error, conclusion.run = UNTRUSTWORTHY, "the run was cancelled at its end.", None
     if pytest_junit is not None and pytest_junit.is_file():
-        from ..reports.junit import amend_pytest_junit
+        from pytest_policyeval.reports.junit import amend_pytest_junit
 
         output = {report.nodeid: getattr(report, MISSED) for report in reports if hasattr(report, MISSED)}
         output |= _gate_output(conclusion.run, reports, folder, session.config.invocation_params.dir)
@@ -124,9 +125,9 @@ def _report(
     asked: bool,
     folder: ResultsFolder,
 ) -> None:
-    from ..evaluation.results import Result
-    from ..evaluation.summary import EvaluationSummary, RunSummary, SuiteSummary
-    from ..reports.files import append_step_summary, write_reports
+    from pytest_policyeval.evaluation.results import Result
+    from pytest_policyeval.evaluation.summary import EvaluationSummary, RunSummary, SuiteSummary
+    from pytest_policyeval.reports.files import append_step_summary, write_reports
 
     plan = ledger.plan or RunPlan()
     conclusion.code, stopped_at_failure = _code_of_tests(session)
@@ -207,7 +208,7 @@ def _code_of_tests(session: pytest.Session) -> tuple[int, bool]:
 
 def _gates(reports: Sequence[pytest.TestReport]) -> "dict[tuple[str, str], tuple[str, Gate]]":
     """(evaluation, gate's name) -> (node id, gate). If one ran twice, as under --dist each, a failure stands."""
-    from ..evaluation.summary import Gate
+    from pytest_policyeval.evaluation.summary import Gate
 
     gates: dict[tuple[str, str], tuple[str, Gate]] = {}
     for report in reports:
@@ -221,7 +222,7 @@ def _gates(reports: Sequence[pytest.TestReport]) -> "dict[tuple[str, str], tuple
 def _gate_output(
     run: "RunSummary | None", reports: Sequence[pytest.TestReport], folder: ResultsFolder, started_in: Path
 ) -> dict[str, str]:
-    from ..reports.junit import gate_output
+    from pytest_policyeval.reports.junit import gate_output
 
     evaluations = {each.name: each for each in run.gated} if run else {}
     return {

@@ -14,16 +14,18 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..records.errors import PolicyEvalError, explain
-from ..records.verdict import VERDICT_FILE
+from pytest_policyeval.base.errors import PolicyEvalError, explain
+from pytest_policyeval.base.exit_status_file import VERDICT_FILE
+
 from .options import asks_for_evaluation, is_dry_run, read_settings, refuse_unknown_settings, replayed_ids
 from .signals import Terminated, interrupt_on_sigterm
 
 if TYPE_CHECKING:
-    from ..evaluation.ledger import Ledger, Reply
-    from ..recording.desk import Desk
-    from ..records.messages import Answer, Message
-    from ..reports.folder import ResultsFolder
+    from pytest_policyeval.evaluation.ledger import Ledger, Reply
+    from pytest_policyeval.recording.desk import Desk
+    from pytest_policyeval.reports.folder import ResultsFolder
+    from pytest_policyeval.schema.messages import Answer, Message
+
     from .conclusion import Conclusion
     from .progress import ProgressBar
     from .remotes import Reference
@@ -57,13 +59,13 @@ class Controller:
 
     @cached_property
     def _ledger(self) -> Ledger:
-        from ..evaluation.ledger import Ledger
+        from pytest_policyeval.evaluation.ledger import Ledger
 
         return Ledger()
 
     @cached_property
     def _desk(self) -> Desk:
-        from ..recording.desk import Desk
+        from pytest_policyeval.recording.desk import Desk
 
         desk = Desk(read_settings(self._config, ("record",)).get("record"))
         self._config.add_cleanup(desk.close)
@@ -71,7 +73,7 @@ class Controller:
 
     @cached_property
     def _folder(self) -> ResultsFolder:
-        from ..reports.folder import ResultsFolder
+        from pytest_policyeval.reports.folder import ResultsFolder
 
         return ResultsFolder(read_settings(self._config, ("out",)).out)
 
@@ -98,8 +100,8 @@ class Controller:
     # The ledger
 
     def handle(self, worker: str, message: Message, reply: Reply) -> None:
-        from ..records.messages import NeedChore
-        from ..records.recordings import Finding
+        from pytest_policyeval.schema.messages import NeedChore
+        from pytest_policyeval.schema.recordings import Finding
 
         if isinstance(message, NeedChore):
             plans = {plan.name: plan for plan in self._ledger.plan.evaluations} if self._ledger.plan else {}
@@ -132,7 +134,7 @@ class Controller:
         self._tell_workers()
 
     def _tell_workers(self) -> None:
-        from ..records.messages import Fail
+        from pytest_policyeval.schema.messages import Fail
 
         if not self._told_workers:
             self._told_workers = True
@@ -177,7 +179,7 @@ class Controller:
             self._receive_remote(worker, packed, partial(_send, channel))
 
     def _receive_remote(self, worker: str, packed: bytes, reply: Reply) -> None:
-        from ..records.messages import Fail
+        from pytest_policyeval.schema.messages import Fail
 
         name = self._remote[worker]
         try:
@@ -356,7 +358,7 @@ def _print_last(text: str) -> None:
 
 
 def _check_ray(config: pytest.Config, address: str) -> None:
-    from ..evaluation.ray_pool import check_address
+    from pytest_policyeval.evaluation.ray_pool import check_address
 
     if config.getoption("numprocesses", None) or config.getoption("tx", None):
         raise PolicyEvalError(

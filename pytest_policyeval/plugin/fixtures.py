@@ -5,7 +5,8 @@ from typing import Any
 
 import pytest
 
-from ..records.errors import PolicyEvalError, blaming
+from pytest_policyeval.base.errors import PolicyEvalError, blaming
+
 from .marker import Scope
 
 _CURE = 'Tasks and rules take only unparametrized fixtures with scope="module" or scope="session".'

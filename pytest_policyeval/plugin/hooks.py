@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..records.errors import explain
-from ..records.verdict import VERDICT_FILE
+from pytest_policyeval.base.errors import explain
+from pytest_policyeval.base.exit_status_file import VERDICT_FILE
+
 from . import arguments, hookspecs
 from .controller import Controller
 from .options import add_options, asks_for_evaluation, may_add_gates
 
 if TYPE_CHECKING:
-    from ..evaluation.gates import Evaluation, Suite
+    from pytest_policyeval.evaluation.gates import Evaluation, Suite
+
     from .items import Items
 
 _CONTROLLER = pytest.StashKey[Controller]()

@@ -7,16 +7,17 @@ from typing import Any
 
 import pytest
 
-from ..evaluation.cache.keys import Caching
-from ..evaluation.cache.modules import file_of
-from ..evaluation.runner import Job, available_cores
-from ..policies.checkpoint_file import LoadSettings
-from ..records.errors import blaming
-from ..rollout.episode import Episode
-from ..rollout.judge import Rule
-from ..tasks.devices import take_own_gpu
-from ..tasks.opening import as_task
-from ..tasks.simulation import Task
+from pytest_policyeval.base.errors import blaming
+from pytest_policyeval.evaluation.cache.keys import Caching
+from pytest_policyeval.evaluation.cache.modules import file_of
+from pytest_policyeval.evaluation.runner import Job, available_cores
+from pytest_policyeval.policies.checkpoint_file import LoadSettings
+from pytest_policyeval.rollout.episode import Episode
+from pytest_policyeval.rollout.judge import Rule
+from pytest_policyeval.tasks.devices import take_own_gpu
+from pytest_policyeval.tasks.opening import as_task
+from pytest_policyeval.tasks.simulation import Task
+
 from .marker import RuleDefinition, Scope
 from .options import Settings
 from .planning import Planned

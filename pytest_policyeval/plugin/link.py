@@ -7,7 +7,8 @@ from typing import Any, cast
 
 import pytest
 
-from ..records.messages import Answer, Fail, Message
+from pytest_policyeval.schema.messages import Answer, Fail, Message
+
 from .controller import CHANNEL, GUEST, ROOT, Controller
 
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import pytest
 
-from ..records.errors import PolicyEvalError, choices
-from ..records.limits import MAX_BATCH, MAX_EPISODES, seeding, switch, whole_number
-from ..records.plan import evaluation_name
-from ..tasks.opening import as_task
-from ..tasks.simulation import Task
+from pytest_policyeval.base.errors import PolicyEvalError, choices
+from pytest_policyeval.base.validation import MAX_BATCH, MAX_EPISODES, seeding, switch, whole_number
+from pytest_policyeval.schema.plan import evaluation_name
+from pytest_policyeval.tasks.opening import as_task
+from pytest_policyeval.tasks.simulation import Task
+
 from .adversaries import Opponent, read_opponents
 from .options import Settings
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from ..records.errors import PolicyEvalError
-from ..records.limits import (
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.validation import (
     MAX_BATCH,
     MAX_EPISODES,
     MAX_RECORDED,

@@ -10,11 +10,12 @@ from typing import Any
 
 import pytest
 
-from ..policies.checkpoint import typed_options
-from ..policies.sources import Source, locate
-from ..records.errors import PolicyEvalError
-from ..records.levels import shared_levels
-from ..records.plan import ADVERSARY, BASELINE, POLICY, SHARED, EvaluationPlan, Replay, evaluation_name
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.policies.checkpoint import typed_options
+from pytest_policyeval.policies.sources import Source, locate
+from pytest_policyeval.schema.plan import ADVERSARY, BASELINE, POLICY, SHARED, EvaluationPlan, Replay, evaluation_name
+from pytest_policyeval.schema.significance import shared_levels
+
 from .marker import Scope
 from .options import OPTIONS, Settings
 from .tools import describe_tools

@@ -19,14 +19,15 @@ from typing import Any
 
 import pytest
 
-from ..evaluation.ray_host import Fetch
-from ..evaluation.ray_pool import Idle
-from ..policies.sources import SHIPPED
-from ..records.messages import Agree, Declare, Describe, Fail, Run
-from ..records.moving import moved
-from ..records.recordings import Control
+from pytest_policyeval.evaluation.ray_host import Fetch
+from pytest_policyeval.evaluation.ray_pool import Idle
+from pytest_policyeval.policies.sources import SHIPPED
+from pytest_policyeval.schema.messages import Agree, Declare, Describe, Fail, Run
+from pytest_policyeval.schema.recordings import Control
+
 from .controller import GUEST
 from .link import Link
+from .path_mapping import moved
 from .planning import Planned
 from .ray_order import Briefing
 from .remotes import installed

@@ -14,10 +14,11 @@ from typing import NamedTuple
 
 import pytest
 
-from ..evaluation.ray_driver import Order
-from ..evaluation.ray_host import Guest
-from ..evaluation.shipment import Packer
-from ..records.package import PACKAGE_FOLDER
+from pytest_policyeval.base.package import PACKAGE_FOLDER
+from pytest_policyeval.evaluation.ray_driver import Order
+from pytest_policyeval.evaluation.ray_host import Guest
+from pytest_policyeval.evaluation.shipment import Packer
+
 from .options import Settings
 from .planning import Planned
 
@@ -40,7 +41,7 @@ class Briefing(NamedTuple):
 
 
 def order_for(config: pytest.Config, settings: Settings, planned: Iterable[Planned]) -> Order:
-    from ..evaluation.runner import available_cores
+    from pytest_policyeval.evaluation.runner import available_cores
 
     cache = settings.path("cache")
     packer = Packer([settings.out, *filter(None, [cache])])

@@ -8,11 +8,12 @@ from typing import Any
 
 import pytest
 
-from ..evaluation.ray_pool import PoolStopped, RayPool
-from ..records.errors import PolicyEvalError, explain
-from ..records.messages import Answer, Declare, Fail, Need, NeedChore, Rows, Run
-from ..records.plan import EvaluationPlan
-from ..records.recordings import Control, Retake
+from pytest_policyeval.base.errors import PolicyEvalError, explain
+from pytest_policyeval.evaluation.ray_pool import PoolStopped, RayPool
+from pytest_policyeval.schema.messages import Answer, Declare, Fail, Need, NeedChore, Rows, Run
+from pytest_policyeval.schema.plan import EvaluationPlan
+from pytest_policyeval.schema.recordings import Control, Retake
+
 from .collection import Collection
 from .controller import Controller
 from .link import Link, local_link

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from ..policies.sources import HASH, own_answer, path_sha256
-from ..records.errors import PolicyEvalError
-from ..records.messages import Agree, Describe
-from ..records.plan import RunPlan
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.policies.sources import HASH, own_answer, path_sha256
+from pytest_policyeval.schema.messages import Agree, Describe
+from pytest_policyeval.schema.plan import RunPlan
 
 # What an episode passes through.
 _LIBRARIES = (

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import pytest
 
-from ..evaluation.results import Result
-from ..records.messages import Keep
-from ..records.plan import EvaluationPlan
-from ..records.rows import Row
+from pytest_policyeval.evaluation.results import Result
+from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.messages import Keep
+from pytest_policyeval.schema.plan import EvaluationPlan
+
 from .link import Link
 from .planning import Planned
 from .worker import Worker

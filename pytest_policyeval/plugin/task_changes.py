@@ -8,8 +8,9 @@ from typing import Any
 
 import pytest
 
-from ..records.errors import PolicyEvalError
-from ..tasks.simulation import Task
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.tasks.simulation import Task
+
 from .planning import Planned
 from .task_values import read_values
 

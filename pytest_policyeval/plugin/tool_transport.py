@@ -14,9 +14,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from ..records.errors import PolicyEvalError
-from ..records.moving import moved
-from ..records.plan import RunPlan
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.schema.plan import RunPlan
+
+from .path_mapping import moved
 
 
 class Described(NamedTuple):

@@ -14,14 +14,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..records.errors import PolicyEvalError, blaming, choices
-from ..records.text import printable
-from ..reports.eval_tool import ToolResult, parse_result
-from ..reports.leaderboard import DIRECTIONS, SUCCESS_RATE, Score, append_entries, entry_of
+from pytest_policyeval.base.errors import PolicyEvalError, blaming, choices
+from pytest_policyeval.base.formatting import printable
+from pytest_policyeval.reports.eval_tool import ToolResult, parse_result
+from pytest_policyeval.reports.leaderboard import DIRECTIONS, SUCCESS_RATE, Score, append_entries, entry_of
+
 from .tool_transport import Described, as_collected, class_name, module_in, pickled, unpickled
 
 if TYPE_CHECKING:
-    from ..evaluation.summary import RunSummary
+    from pytest_policyeval.evaluation.summary import RunSummary
 
 _BESIDE = Path("eval", "eval_tool.py")
 _DETAIL_LINES_SHOWN = 20
@@ -169,8 +170,8 @@ def _run_tool(described: Described, results: Path) -> tuple[str, str | None, str
 
 
 def _success_rate(run: RunSummary) -> tuple[list[Score], list[Line]]:
-    from ..evaluation.results import sample_rate
-    from ..stats.samples import Sample
+    from pytest_policyeval.evaluation.results import sample_rate
+    from pytest_policyeval.stats.samples import Sample
 
     evaluations = [each for each in run.evaluations if each.policy.success is not None]
     if not evaluations:

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..evaluation.ledger import pack_rows, unpack_rows
-from ..records.errors import PolicyEvalError, explain
-from ..records.messages import Answer, Deliver, Describe, Fail, Need, NeedChore, Progress, Rows, Run
-from ..records.plan import POLICY, Shard
-from ..records.recordings import Chore, Control, Retake
-from ..records.rows import Row
+from pytest_policyeval.base.errors import PolicyEvalError, explain
+from pytest_policyeval.evaluation.ledger import pack_rows, unpack_rows
+from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.messages import Answer, Deliver, Describe, Fail, Need, NeedChore, Progress, Rows, Run
+from pytest_policyeval.schema.plan import POLICY, Shard
+from pytest_policyeval.schema.recordings import Chore, Control, Retake
+
 from .controller import GUEST
 from .fixtures import SteadyFixtures
 from .link import Link
@@ -24,9 +25,10 @@ from .task_changes import TaskChanges
 from .watchdog import Watchdog
 
 if TYPE_CHECKING:
-    from ..evaluation.pool import Verdict
-    from ..evaluation.runner import Runner
-    from ..rollout.episode import Episode
+    from pytest_policyeval.evaluation.pool import Verdict
+    from pytest_policyeval.evaluation.runner import Runner
+    from pytest_policyeval.rollout.episode import Episode
+
     from .ray_slots import RaySlots
 
 # The plugin that owns the worker.
@@ -84,7 +86,8 @@ class Worker:
 
     def verify(self, request: pytest.FixtureRequest, planned: Planned) -> "Verdict":
         """In this process, also with Ray."""
-        from ..evaluation.verify import verdict_of, verify
+        from pytest_policyeval.evaluation.verify import verdict_of, verify
+
         from .jobs import job_for
 
         name, fixtures = planned.plan.name, self._fixtures.values(request, planned.target.scope)
@@ -101,7 +104,7 @@ class Worker:
             self.do_chore(request, planned, chore)
 
     def do_chore(self, request: pytest.FixtureRequest, planned: Planned, chore: Chore) -> None:
-        from ..recording.chores import do_chore
+        from pytest_policyeval.recording.chores import do_chore
 
         name, runner = planned.plan.name, self.runner(request, planned)
         timed = partial(self._watchdog.watching, f"a replay of {name} for its recordings")
@@ -160,7 +163,7 @@ class Worker:
             return self._ray.ask(request)
 
     def _send_traces(self, shard: Shard, runner: "Runner", episodes: "list[Episode]", rows: list[Row]) -> None:
-        from ..recording.traces import traces_of
+        from pytest_policyeval.recording.traces import traces_of
 
         self._link.send(traces_of(shard, episodes, rows, runner.setup.task.dt))
 
@@ -196,7 +199,8 @@ class Worker:
         return beat
 
     def _runner(self, planned: Planned, fixtures: dict[str, Any]) -> "Runner":
-        from ..evaluation.runner import Runner
+        from pytest_policyeval.evaluation.runner import Runner
+
         from .jobs import job_for
 
         if self._open is not None:

@@ -4,8 +4,8 @@ import zipfile
 from pathlib import Path
 from typing import IO
 
-from ..records.errors import PolicyEvalError
-from ..records.limits import MAX_ARCHIVE_BYTES
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.validation import MAX_ARCHIVE_BYTES
 
 ZIP_MAGIC = b"PK\x03\x04"
 

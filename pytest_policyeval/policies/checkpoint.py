@@ -6,8 +6,8 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
-from ..records.errors import PolicyEvalError, choices
-from ..records.limits import MAX_STEPS, whole_number
+from pytest_policyeval.base.errors import PolicyEvalError, choices
+from pytest_policyeval.base.validation import MAX_STEPS, whole_number
 
 _OPTIONS = ("weights", "load", "normalize", "chunk")
 

@@ -6,9 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..records.errors import PolicyEvalError
-from ..records.setup import Notice
-from ..tasks.simulation import Simulation, Task
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.schema.setup import Notice
+from pytest_policyeval.tasks.simulation import Simulation, Task
+
 from .archives import ZIP_MAGIC, open_archive
 from .sources import Source, path_sha256
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from ..tasks.actions import ActionSpace
-from ..tasks.random_streams import Stream
-from ..tasks.trees import Mask, Tree, stack
+from pytest_policyeval.tasks.actions import ActionSpace
+from pytest_policyeval.tasks.random_streams import Stream
+from pytest_policyeval.tasks.trees import Mask, Tree, stack
+
 from .per_episode import RowPolicy, gather
 
 

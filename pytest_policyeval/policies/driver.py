@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ..records.errors import PolicyEvalError
-from ..tasks.actions import ActionSpace
-from ..tasks.generators import seeded_globals
-from ..tasks.simulation import Task
-from ..tasks.trees import Array, Mask, Tree, map_leaves, take
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.tasks.actions import ActionSpace
+from pytest_policyeval.tasks.generators import seeded_globals
+from pytest_policyeval.tasks.simulation import Task
+from pytest_policyeval.tasks.trees import Array, Mask, Tree, map_leaves, take
+
 from .caller import CANNOT_SAMPLE, Caller
 from .module_state import evaluating
 from .per_episode import DrivenPolicy, PerEpisode, RowPolicy, gather

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from ..tasks.generators import seeded_globals
-from ..tasks.trees import Mask, Tree, leaves, map_leaves, take
+from pytest_policyeval.tasks.generators import seeded_globals
+from pytest_policyeval.tasks.trees import Mask, Tree, leaves, map_leaves, take
+
 from .per_episode import RowPolicy, gather
 from .reach import script_attributes
 from .torch_policy import input_dtypes, to_numpy, to_torch

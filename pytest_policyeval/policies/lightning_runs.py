@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..records.errors import PolicyEvalError, choices
+from pytest_policyeval.base.errors import PolicyEvalError, choices
+
 from .archives import open_archive
 from .inert_pickle import read_inert
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from ..records.errors import PolicyEvalError, choices
-from ..records.setup import Notice, PolicySetup
-from ..tasks.simulation import Simulation
-from ..tasks.trees import Array, Tree
+from pytest_policyeval.base.errors import PolicyEvalError, choices
+from pytest_policyeval.schema.setup import Notice, PolicySetup
+from pytest_policyeval.tasks.simulation import Simulation
+from pytest_policyeval.tasks.trees import Array, Tree
+
 from .sb3_policy import Preprocessing, Sb3Policy
 from .training_wrappers import PASSIVE_WRAPPERS, TASK_NORMALISES, task_normalises, unscaled_actions, wrapper_names
 

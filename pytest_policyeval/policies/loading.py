@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from ..records.errors import PolicyEvalError, blaming
-from ..records.setup import Notice, PolicySetup
-from ..tasks.devices import choose_device
-from ..tasks.generators import seeded_globals
-from ..tasks.simulation import Simulation, Task
+from pytest_policyeval.base.errors import PolicyEvalError, blaming
+from pytest_policyeval.schema.setup import Notice, PolicySetup
+from pytest_policyeval.tasks.devices import choose_device
+from pytest_policyeval.tasks.generators import seeded_globals
+from pytest_policyeval.tasks.simulation import Simulation, Task
+
 from .checkpoint_file import CheckpointFile, DescribesItself, LoadSettings
 from .controls import Noop, Random
 from .driver import Driver

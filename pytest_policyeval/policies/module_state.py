@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from ..records.errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError
+
 from .reach import Reach, script_attributes
 
 _MODE_DEPENDENT = (torch.nn.modules.batchnorm._BatchNorm, torch.nn.modules.dropout._DropoutNd)

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..records.errors import PolicyEvalError
-from ..tasks.trees import Mask, Tree, leaves, map_leaves, stack
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.tasks.trees import Mask, Tree, leaves, map_leaves, stack
+
 from .usage import Usage
 
 

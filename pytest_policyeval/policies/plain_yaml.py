@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ..records.errors import PolicyEvalError, import_extra
+from pytest_policyeval.base.errors import PolicyEvalError, import_extra
 
 
 def read_yaml(path: Path, extra: str) -> Any:

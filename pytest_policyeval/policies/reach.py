@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..tasks.simulation import Task
+from pytest_policyeval.tasks.simulation import Task
+
 from .checkpoint import Checkpoint
 from .per_episode import RowPolicy
 

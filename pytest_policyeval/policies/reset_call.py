@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..records.errors import PolicyEvalError
-from ..tasks.generators import seeded_globals
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.tasks.generators import seeded_globals
+
 from .signatures import parameters_of
 
 _CURE = "Give the policy a reset() or reset(seeds) that starts every row afresh"

@@ -17,7 +17,8 @@ from typing import Any
 
 import torch
 
-from ..records.errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError
+
 from .fingerprint import fingerprint
 from .per_episode import DrivenPolicy
 from .reach import Reach, Reached, is_a, is_environment, is_library_object, members, modules_in

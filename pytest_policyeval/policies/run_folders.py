@@ -3,7 +3,8 @@
 import re
 from pathlib import Path
 
-from ..records.errors import PolicyEvalError, choices
+from pytest_policyeval.base.errors import PolicyEvalError, choices
+
 from .lightning_runs import lightning_progress, newest_rankings, recorded_best, refuse_several
 
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".zip", ".safetensors", ".onnx", ".pt2")

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..records.errors import PolicyEvalError, choices, import_extra
-from ..tasks.trees import Mask, Tree, take
+from pytest_policyeval.base.errors import PolicyEvalError, choices, import_extra
+from pytest_policyeval.tasks.trees import Mask, Tree, take
+
 from .per_episode import RowPolicy, gather
 from .usage import Usage, read_usage
 

@@ -12,8 +12,9 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from ..records.errors import PolicyEvalError, blaming
-from ..records.plan import CheckpointPlan
+from pytest_policyeval.base.errors import PolicyEvalError, blaming
+from pytest_policyeval.schema.plan import CheckpointPlan
+
 from .checkpoint import Checkpoint, parse_checkpoint, typed_options
 from .run_folders import pick_from_run
 

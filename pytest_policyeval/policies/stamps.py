@@ -5,12 +5,13 @@ import os
 from contextlib import closing
 from pathlib import Path
 
-from ..records.errors import PolicyEvalError
-from ..records.setup import Notice
-from ..records.whole_files import replacing
-from ..tasks.fingerprint import Fingerprint, differences, fingerprint
-from ..tasks.opening import as_task, open_simulation
-from ..tasks.simulation import Build, Simulation
+from pytest_policyeval.base.atomic_write import replacing
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.schema.setup import Notice
+from pytest_policyeval.tasks.fingerprint import Fingerprint, differences, fingerprint
+from pytest_policyeval.tasks.opening import as_task, open_simulation
+from pytest_policyeval.tasks.simulation import Build, Simulation
+
 from .sources import Source, path_sha256
 
 STAMP_VERSION = 1

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..records.limits import action_mode
-from ..tasks.opening import as_task, open_simulation
-from ..tasks.simulation import Build
-from ..tasks.trees import Array, Mask, Tree, as_batch, leaves
+from pytest_policyeval.base.validation import action_mode
+from pytest_policyeval.tasks.opening import as_task, open_simulation
+from pytest_policyeval.tasks.simulation import Build
+from pytest_policyeval.tasks.trees import Array, Mask, Tree, as_batch, leaves
+
 from .checkpoint_file import LoadSettings
 from .driver import Driver
 from .loading import Load, open_policy

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..records.errors import PolicyEvalError, choices
+from pytest_policyeval.base.errors import PolicyEvalError, choices
 
 # What torch.compile, DistributedDataParallel and AveragedModel put before a model's own names.
 _COMPILED = re.compile(r"(?<![^.])_orig_mod\.")

@@ -8,7 +8,8 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from ..records.errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError
+
 from .archives import open_archive
 from .checkpoint_file import CheckpointFile
 from .inert_pickle import numpy_globals

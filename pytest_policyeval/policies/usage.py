@@ -5,7 +5,7 @@ import numbers
 from collections import Counter
 from collections.abc import Mapping
 
-from ..records.errors import PolicyEvalError, choices
+from pytest_policyeval.base.errors import PolicyEvalError, choices
 
 _AMOUNTS = ("prompt_tokens", "completion_tokens", "cached_tokens", "dollars")
 

@@ -3,10 +3,18 @@
 from collections.abc import Mapping, Sequence
 from itertools import chain, islice, zip_longest
 
-from ..evaluation.results import Result
-from ..records.plan import BASELINE, POLICY
-from ..records.recordings import ASKED_FOR, BASELINE_RUN, FAILURE, FALSE_SAFE, LOWEST_REWARD, REGRESSION, UNSAFE
-from ..records.rows import Row
+from pytest_policyeval.evaluation.results import Result
+from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.plan import BASELINE, POLICY
+from pytest_policyeval.schema.recordings import (
+    ASKED_FOR,
+    BASELINE_RUN,
+    FAILURE,
+    FALSE_SAFE,
+    LOWEST_REWARD,
+    REGRESSION,
+    UNSAFE,
+)
 
 _SUCCESSES = 3
 

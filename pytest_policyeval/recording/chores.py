@@ -8,9 +8,12 @@ from contextlib import AbstractContextManager, suppress
 
 import numpy as np
 
-from ..evaluation.runner import Runner
-from ..records.plan import POLICY, Shard
-from ..records.recordings import (
+from pytest_policyeval.evaluation.runner import Runner
+from pytest_policyeval.rollout.episode import Episode
+from pytest_policyeval.rollout.loop import Heartbeat
+from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.plan import POLICY, Shard
+from pytest_policyeval.schema.recordings import (
     RECORDINGS,
     Chore,
     Control,
@@ -22,9 +25,7 @@ from ..records.recordings import (
     Retake,
     file_name,
 )
-from ..records.rows import Row
-from ..rollout.episode import Episode
-from ..rollout.loop import Heartbeat
+
 from .clips import clip_of
 from .filming import Film, film
 from .layouts import layouts

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from ..records.recordings import Clip
-from ..records.rows import Row
+from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.recordings import Clip
+
 from .take import Take, spread
 
 _MOST_FRAMES = 100

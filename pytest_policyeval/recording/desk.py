@@ -12,8 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..records.plan import POLICY, EvaluationPlan, Shard
-from ..records.recordings import (
+from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.plan import POLICY, EvaluationPlan, Shard
+from pytest_policyeval.schema.recordings import (
     Chore,
     Clip,
     Control,
@@ -25,10 +26,9 @@ from ..records.recordings import (
     Traces,
     traces_folder,
 )
-from ..records.rows import Row
 
 if TYPE_CHECKING:
-    from ..evaluation.summary import EvaluationSummary, RunSummary
+    from pytest_policyeval.evaluation.summary import EvaluationSummary, RunSummary
 
 # A worker holds one chore's episodes in memory, and the page holds this many episodes' clips.
 _EPISODES_IN_A_CHORE = 10
@@ -64,7 +64,8 @@ class Desk:
             return chores.pop(0) if chores and take else bool(chores)
 
     def _plan(self, plan: EvaluationPlan, rows: Callable[[str], Sequence[Row] | None]) -> list[Chore]:
-        from ..evaluation.results import Result
+        from pytest_policyeval.evaluation.results import Result
+
         from .choice import choose
 
         results = {role: Result(rows(role) or (), plan.rules) for role in plan.checkpoints}

@@ -11,11 +11,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..evaluation.runner import Job
-from ..records.errors import PolicyEvalError, import_extra
-from ..records.rows import Row
-from ..tasks.gym_task import GymTask
-from ..tasks.opengl import working_backend
+from pytest_policyeval.base.errors import PolicyEvalError, import_extra
+from pytest_policyeval.evaluation.runner import Job
+from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.tasks.gym_task import GymTask
+from pytest_policyeval.tasks.opengl import working_backend
+
 from .studio import ActedScene, PosedScene
 from .take import Take, spread
 

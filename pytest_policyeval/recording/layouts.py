@@ -6,8 +6,9 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from ..records.rows import Row
-from ..tasks.poses import apply_pose
+from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.tasks.poses import apply_pose
+
 from .mcap_file import CAMERA, EPISODE, SCENE, STEP, field_names, step_messages
 from .scene import frame_names
 from .take import Take

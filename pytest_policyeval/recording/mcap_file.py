@@ -12,7 +12,8 @@ from foxglove_schemas_protobuf.CompressedImage_pb2 import CompressedImage
 from mcap.writer import Writer
 from mcap_protobuf.schema import register_schema
 
-from ..records.rows import Row
+from pytest_policyeval.schema.episode_result import Row
+
 from .scene import scene_update, transforms
 from .take import Take
 

@@ -8,8 +8,9 @@ import numpy as np
 from foxglove_schemas_protobuf.FrameTransforms_pb2 import FrameTransforms
 from foxglove_schemas_protobuf.SceneUpdate_pb2 import SceneUpdate
 
-from ..tasks.poses import apply_pose
-from ..tasks.trees import Array
+from pytest_policyeval.tasks.poses import apply_pose
+from pytest_policyeval.tasks.trees import Array
+
 from .glb import glb
 
 _GEOM = mujoco.mjtGeom

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..rollout.batch import Batch, Observer
-from ..tasks.poses import read_pose
-from ..tasks.trees import Array, Tree, columns, map_leaves, take, to_host
+from pytest_policyeval.rollout.batch import Batch, Observer
+from pytest_policyeval.tasks.poses import read_pose
+from pytest_policyeval.tasks.trees import Array, Tree, columns, map_leaves, take, to_host
 
 # A longer episode keeps every so many steps, and its last.
 MOST_SAMPLES = 2_000

@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from ..records.plan import Shard
-from ..records.recordings import Traces, traces_folder
-from ..records.rows import Row
-from ..rollout.episode import Episode
+from pytest_policyeval.rollout.episode import Episode
+from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.plan import Shard
+from pytest_policyeval.schema.recordings import Traces, traces_folder
 
 
 def traces_of(shard: Shard, episodes: Sequence[Episode], rows: Sequence[Row], dt: float | None) -> Traces:

@@ -8,13 +8,13 @@ from statistics import fmean
 
 import numpy as np
 
-from ..evaluation.pool import FAILED
-from ..evaluation.summary import EvaluationSummary
-from ..records.limits import MAX_EPISODES
-from ..records.plan import POLICY
-from ..records.rows import Row
-from ..records.text import command_line, counted, likely, number, percent
-from ..stats.regions import BEYOND, failure_region
+from pytest_policyeval.base.formatting import command_line, counted, likely, number, percent
+from pytest_policyeval.base.validation import MAX_EPISODES
+from pytest_policyeval.evaluation.pool import FAILED
+from pytest_policyeval.evaluation.summary import EvaluationSummary
+from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.plan import POLICY
+from pytest_policyeval.stats.regions import BEYOND, failure_region
 
 _MOST_STEPS = 3
 # A policy that fails this share of episodes, or a gate, is in enough trouble for a diagnosis to be wanted.

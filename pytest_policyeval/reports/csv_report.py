@@ -3,8 +3,9 @@
 import csv
 import io
 
-from ..evaluation.summary import RunSummary
-from ..records.metric_kinds import ROW_METRICS
+from pytest_policyeval.evaluation.summary import RunSummary
+from pytest_policyeval.schema.metric_kinds import ROW_METRICS
+
 from .phrases import NOT_RECORDED
 
 COLUMNS = (

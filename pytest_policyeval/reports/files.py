@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ..evaluation.summary import RunSummary
+from pytest_policyeval.evaluation.summary import RunSummary
+
 from .csv_report import episodes_csv
 from .folder import EPISODES, JUNIT, PAGE, REPORT, SUMMARY, ResultsFolder
 from .html import report_html

@@ -11,9 +11,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..records.errors import PolicyEvalError
-from ..records.recordings import RECORDINGS, traces_folder
-from ..records.whole_files import replacing
+from pytest_policyeval.base.atomic_write import replacing
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.schema.recordings import RECORDINGS, traces_folder
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock

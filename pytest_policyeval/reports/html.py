@@ -8,8 +8,9 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from ..evaluation.summary import RunSummary
-from ..records import text
+from pytest_policyeval.base import formatting as text
+from pytest_policyeval.evaluation.summary import RunSummary
+
 from . import advice, html_charts, html_episodes, html_recordings, phrases, verdict
 
 # One script is made of these, so that each can use what the earlier ones define.

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import isfinite
 
-from ..evaluation.certificate import Certificate
-from ..evaluation.results import Comparison
-from ..evaluation.summary import EvaluationSummary
-from ..records.text import number, percent
+from pytest_policyeval.base.formatting import number, percent
+from pytest_policyeval.evaluation.certificate import Certificate
+from pytest_policyeval.evaluation.results import Comparison
+from pytest_policyeval.evaluation.summary import EvaluationSummary
 
 _BINS = 48
 # Half-widths of the difference axis, in points. Even, so that the ticks halfway out are whole.

@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..evaluation.summary import EvaluationSummary
-from ..records.rows import Row
-from ..records.text import number, printable
+from pytest_policyeval.base.formatting import number, printable
+from pytest_policyeval.evaluation.summary import EvaluationSummary
+from pytest_policyeval.schema.episode_result import Row
+
 from .advice import replay_command
 
 # An assert's message can differ in every episode, and would then outweigh the rest of a large page.

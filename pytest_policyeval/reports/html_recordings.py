@@ -7,9 +7,9 @@ from math import isfinite
 from typing import Any
 from urllib.parse import quote
 
-from ..evaluation.summary import EvaluationSummary
-from ..records.recordings import Clip, Recording
-from ..records.text import printable
+from pytest_policyeval.base.formatting import printable
+from pytest_policyeval.evaluation.summary import EvaluationSummary
+from pytest_policyeval.schema.recordings import Clip, Recording
 
 # JPEG bytes for the whole page, which would otherwise grow by megabytes with every evaluation.
 _FRAME_BYTES = 24_000_000

@@ -5,11 +5,12 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from ..evaluation.certificate import Certificate
-from ..evaluation.results import Rate
-from ..evaluation.summary import EvaluationSummary, Gated, RunSummary, SuiteSummary
-from ..records.plan import ADVERSARY, BASELINE, POLICY
-from ..records.recordings import traces_folder
+from pytest_policyeval.evaluation.certificate import Certificate
+from pytest_policyeval.evaluation.results import Rate
+from pytest_policyeval.evaluation.summary import EvaluationSummary, Gated, RunSummary, SuiteSummary
+from pytest_policyeval.schema.plan import ADVERSARY, BASELINE, POLICY
+from pytest_policyeval.schema.recordings import traces_folder
+
 from .advice import next_steps
 from .phrases import violation_bound
 

@@ -8,10 +8,11 @@ from xml.etree import ElementTree
 
 from junit_xml import TestCase, TestSuite
 
-from ..evaluation.pool import FAILED, PASSED, SKIPPED
-from ..evaluation.summary import EvaluationSummary, Gate, Gated, RunSummary, SuiteSummary
-from ..records.plan import POLICY
-from ..records.whole_files import replacing
+from pytest_policyeval.base.atomic_write import replacing
+from pytest_policyeval.evaluation.pool import FAILED, PASSED, SKIPPED
+from pytest_policyeval.evaluation.summary import EvaluationSummary, Gate, Gated, RunSummary, SuiteSummary
+from pytest_policyeval.schema.plan import POLICY
+
 from .folder import PAGE
 from .json_report import known
 from .phrases import violation_bound

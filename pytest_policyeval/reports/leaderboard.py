@@ -15,12 +15,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..records.errors import PolicyEvalError
-from ..records.plan import POLICY
-from ..records.whole_files import replacing
+from pytest_policyeval.base.atomic_write import replacing
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.schema.plan import POLICY
 
 if TYPE_CHECKING:
-    from ..evaluation.summary import EvaluationSummary, RunSummary
+    from pytest_policyeval.evaluation.summary import EvaluationSummary, RunSummary
 
 DIRECTIONS = ("higher", "lower")
 SUCCESS_RATE = "success_rate"

@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from ..evaluation.pool import CAUGHT, FAILED, PASSED
-from ..evaluation.results import Result
-from ..evaluation.summary import Contest, EvaluationSummary, Gate, Gated, RunSummary
-from ..records.levels import LEVEL
-from ..records.plan import BASELINE, POLICY
-from ..records.text import counted, episode_list, printable
+from pytest_policyeval.base.formatting import counted, episode_list, printable
+from pytest_policyeval.evaluation.pool import CAUGHT, FAILED, PASSED
+from pytest_policyeval.evaluation.results import Result
+from pytest_policyeval.evaluation.summary import Contest, EvaluationSummary, Gate, Gated, RunSummary
+from pytest_policyeval.schema.plan import BASELINE, POLICY
+from pytest_policyeval.schema.significance import LEVEL
+
 from .advice import NextStep, next_steps
 from .phrases import (
     adversary_of,

@@ -2,16 +2,16 @@
 
 import math
 
-from ..evaluation.certificate import Bin
-from ..evaluation.cost import Cost
-from ..evaluation.results import Comparison, FailureGroup, Result
-from ..evaluation.summary import Contest, EvaluationSummary, Gated, SuiteSummary
-from ..records.levels import LEVEL
-from ..records.plan import POLICY, episode_seed
-from ..records.rows import Row
-from ..records.text import bound, counted, number, one_sided, possible_drop
-from ..stats.paired import NO_CLEAR_DIFFERENCE
-from ..stats.rates import rate_lower_bound
+from pytest_policyeval.base.formatting import bound, counted, number, one_sided, possible_drop
+from pytest_policyeval.evaluation.certificate import Bin
+from pytest_policyeval.evaluation.cost import Cost
+from pytest_policyeval.evaluation.results import Comparison, FailureGroup, Result
+from pytest_policyeval.evaluation.summary import Contest, EvaluationSummary, Gated, SuiteSummary
+from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.plan import POLICY, episode_seed
+from pytest_policyeval.schema.significance import LEVEL
+from pytest_policyeval.stats.paired import NO_CLEAR_DIFFERENCE
+from pytest_policyeval.stats.rates import rate_lower_bound
 
 NOT_RECORDED = "not recorded"
 

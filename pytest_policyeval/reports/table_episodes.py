@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..records.errors import PolicyEvalError, choices
-from ..records.plan import BASELINE, POLICY, episode_seed
-from ..records.text import counted, episode_list
+from pytest_policyeval.base.errors import PolicyEvalError, choices
+from pytest_policyeval.base.formatting import counted, episode_list
+from pytest_policyeval.schema.plan import BASELINE, POLICY, episode_seed
+
 from .folder import EPISODES, REPORT
 from .table_sheet import RESTORE, Line, Names, Sheet
 from .table_sides import Side, read_sides

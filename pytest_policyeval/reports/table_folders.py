@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from ..records.errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError
+
 from .folder import EPISODES, REPORT
 
 # Other programs use these file names too. Ours hold these words near their start.

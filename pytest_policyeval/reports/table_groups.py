@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..records.errors import PolicyEvalError, choices
-from ..records.text import counted
+from pytest_policyeval.base.errors import PolicyEvalError, choices
+from pytest_policyeval.base.formatting import counted
+
 from .table_episodes import SavedEpisode
 from .table_sides import Identity, Side
 

@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from ..records.setup import Notice
-from ..records.text import counted
+from pytest_policyeval.base.formatting import counted
+from pytest_policyeval.schema.setup import Notice
+
 from .table_episodes import SavedEpisode
 from .table_groups import Group, disagree
 from .table_sides import Side

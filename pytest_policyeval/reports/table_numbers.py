@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from ..evaluation.results import Rate, sample_rate
-from ..records.errors import PolicyEvalError, choices
-from ..records.metric_kinds import BUILT_IN_METRICS
-from ..records.setup import Notice
-from ..stats.means import mean_interval
-from ..stats.pass_at_k import mean_pass_at_k
-from ..stats.samples import Sample
+from pytest_policyeval.base.errors import PolicyEvalError, choices
+from pytest_policyeval.evaluation.results import Rate, sample_rate
+from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS
+from pytest_policyeval.schema.setup import Notice
+from pytest_policyeval.stats.means import mean_interval
+from pytest_policyeval.stats.pass_at_k import mean_pass_at_k
+from pytest_policyeval.stats.samples import Sample
+
 from .table_episodes import SavedEpisode
 from .table_groups import Group, Shown, group_episodes
 from .table_notices import row_name, some, table_notices

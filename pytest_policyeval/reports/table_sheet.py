@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from ..records.errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError
 
 RESTORE = "Restore the file as policyeval wrote it, or run the evaluation again."
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..records.errors import PolicyEvalError
-from ..records.plan import BASELINE, POLICY, CheckpointPlan, evaluation_name
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.schema.plan import BASELINE, POLICY, CheckpointPlan, evaluation_name
+
 from .folder import REPORT
 
 _READABLE_VERSION = 1

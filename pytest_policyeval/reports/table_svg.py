@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from ..evaluation.results import Rate
-from ..records.errors import PolicyEvalError
-from ..records.text import number, printable
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.formatting import number, printable
+from pytest_policyeval.evaluation.results import Rate
+
 from .table_numbers import Table
 from .table_text import success_text, width
 

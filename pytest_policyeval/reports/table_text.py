@@ -4,8 +4,9 @@ import math
 import unicodedata
 from collections.abc import Callable
 
-from ..evaluation.results import Rate
-from ..records.text import number, percent, printable
+from pytest_policyeval.base.formatting import number, percent, printable
+from pytest_policyeval.evaluation.results import Rate
+
 from .table_numbers import Table, TableRow
 
 _ABSENT = "-"

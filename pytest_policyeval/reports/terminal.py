@@ -4,13 +4,14 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..evaluation.pool import FAILED, PASSED
-from ..evaluation.results import Result
-from ..evaluation.summary import Contest, EvaluationSummary, Gated, SuiteSummary
-from ..records.plan import POLICY
-from ..records.rows import Row
-from ..records.text import counted, episode_list, percent, printable
-from ..stats.paired import BETTER, WORSE
+from pytest_policyeval.base.formatting import counted, episode_list, percent, printable
+from pytest_policyeval.evaluation.pool import FAILED, PASSED
+from pytest_policyeval.evaluation.results import Result
+from pytest_policyeval.evaluation.summary import Contest, EvaluationSummary, Gated, SuiteSummary
+from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.plan import POLICY
+from pytest_policyeval.stats.paired import BETTER, WORSE
+
 from .advice import next_steps, replay_command
 from .phrases import (
     NOT_RECORDED,

@@ -3,9 +3,9 @@
 from collections import Counter
 from typing import NamedTuple
 
-from ..evaluation.pool import CAUGHT, FAILED, PASSED, SKIPPED
-from ..evaluation.summary import Gate, Gated, RunSummary
-from ..records.text import counted
+from pytest_policyeval.base.formatting import counted
+from pytest_policyeval.evaluation.pool import CAUGHT, FAILED, PASSED, SKIPPED
+from pytest_policyeval.evaluation.summary import Gate, Gated, RunSummary
 
 
 def failed_gates(run: RunSummary) -> list[tuple[Gated, Gate]]:

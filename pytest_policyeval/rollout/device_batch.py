@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..policies.driver import Driver
-from ..records.rows import (
+from pytest_policyeval.policies.driver import Driver
+from pytest_policyeval.schema.episode_result import (
     BROKEN_ACTION,
     BROKEN_DISTURBANCE,
     BROKEN_OBSERVATION,
@@ -17,8 +17,9 @@ from ..records.rows import (
     CUT_SHORT,
     SIMULATION_PROBLEM,
 )
-from ..tasks.simulation import DeviceSimulation, DeviceStep
-from ..tasks.trees import Array, Mask, Tree, map_leaves, row_bytes, to_host
+from pytest_policyeval.tasks.simulation import DeviceSimulation, DeviceStep
+from pytest_policyeval.tasks.trees import Array, Mask, Tree, map_leaves, row_bytes, to_host
+
 from .batch import Batch, Ended, Handling, Observer, hashed
 from .device_actions import DeviceActions, non_finite
 

@@ -4,12 +4,13 @@ import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ..policies.controls import Noop, Random
-from ..policies.driver import Driver
-from ..records.errors import PolicyEvalError
-from ..records.plan import EvaluationPlan, Shard
-from ..tasks.simulation import Simulation, Task
-from ..tasks.trees import Array, Tree, row_bytes, to_host
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.policies.controls import Noop, Random
+from pytest_policyeval.policies.driver import Driver
+from pytest_policyeval.schema.plan import EvaluationPlan, Shard
+from pytest_policyeval.tasks.simulation import Simulation, Task
+from pytest_policyeval.tasks.trees import Array, Tree, row_bytes, to_host
+
 from .batch import Batch, Observer
 from .episode import Outcome
 from .loop import Heartbeat, batch_seed, repeatable, roll_out

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from ..metrics.episode_metrics import before_verdict
-from ..records.bounds import Bounds, read_bounds
-from ..records.errors import NO_VALUE, PolicyEvalError, choices
-from ..records.limits import MAX_CHECKS
-from ..records.metric_kinds import BUILT_IN_METRICS, HIGHER, LOWER
-from ..records.rows import BUILT_IN_ENDINGS, TIME_LIMIT
-from ..tasks.copies import deep_copy
-from ..tasks.margins import MARGINS
-from ..tasks.partial_trace import PartialTrace
-from ..tasks.simulation import Evidence
-from ..tasks.trees import Array
+from pytest_policyeval.base.errors import NO_VALUE, PolicyEvalError, choices
+from pytest_policyeval.base.validation import MAX_CHECKS
+from pytest_policyeval.metrics.episode_metrics import before_verdict
+from pytest_policyeval.schema.bounds import Bounds, read_bounds
+from pytest_policyeval.schema.episode_result import BUILT_IN_ENDINGS, TIME_LIMIT
+from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS, HIGHER, LOWER
+from pytest_policyeval.tasks.copies import deep_copy
+from pytest_policyeval.tasks.margins import MARGINS
+from pytest_policyeval.tasks.partial_trace import PartialTrace
+from pytest_policyeval.tasks.simulation import Evidence
+from pytest_policyeval.tasks.trees import Array
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..policies.driver import Driver
-from ..records.rows import (
+from pytest_policyeval.policies.driver import Driver
+from pytest_policyeval.schema.episode_result import (
     BROKEN_ACTION,
     BROKEN_DISTURBANCE,
     BROKEN_OBSERVATION,
@@ -13,8 +13,9 @@ from ..records.rows import (
     CUT_SHORT,
     SIMULATION_PROBLEM,
 )
-from ..tasks.simulation import HostSimulation, Step
-from ..tasks.trees import Array, Mask, Tree, map_leaves, nan_rows, non_finite_rows, row_bytes
+from pytest_policyeval.tasks.simulation import HostSimulation, Step
+from pytest_policyeval.tasks.trees import Array, Mask, Tree, map_leaves, nan_rows, non_finite_rows, row_bytes
+
 from .batch import Batch, Ended, Handling, Observer, hashed
 
 

@@ -6,9 +6,10 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..metrics.episode_metrics import after_problem, after_verdict
-from ..records.errors import PolicyEvalError, explain
-from ..records.rows import Row
+from pytest_policyeval.base.errors import PolicyEvalError, explain
+from pytest_policyeval.metrics.episode_metrics import after_problem, after_verdict
+from pytest_policyeval.schema.episode_result import Row
+
 from .episode import Check, Episode
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import logsumexp
 
-from ..records.levels import LEVEL
+from pytest_policyeval.schema.significance import LEVEL
+
 from .samples import Floats, Sample, Units
 
 STAKES = np.arange(1, 101) / 100

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..records.levels import LEVEL, fewest_pairs
+from pytest_policyeval.schema.significance import LEVEL, fewest_pairs
+
 from . import betting
 from .paired import BETTER, WORSE, PairedTest, paired_test, verdict_of
 from .samples import Sample

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import betainc, betaln, xlog1py, xlogy
 
-from ..records.levels import LEVEL
+from pytest_policyeval.schema.significance import LEVEL
 
 BETTER = "better"
 WORSE = "worse"

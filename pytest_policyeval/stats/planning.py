@@ -12,8 +12,9 @@ from statistics import NormalDist
 import numpy as np
 from scipy.special import betainc, gammaln, xlog1py, xlogy
 
-from ..records.levels import LEVEL
-from ..records.limits import MAX_EPISODES
+from pytest_policyeval.base.validation import MAX_EPISODES
+from pytest_policyeval.schema.significance import LEVEL
+
 from .betting import log_evidence, log_factors
 from .paired import within_tolerance
 from .samples import Sample, Units

@@ -5,7 +5,8 @@ from statistics import NormalDist
 
 from scipy.special import betaincinv
 
-from ..records.levels import LEVEL
+from pytest_policyeval.schema.significance import LEVEL
+
 from . import betting
 from .samples import Sample
 

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..records.levels import EARLY_SHARE, LEVEL
+from pytest_policyeval.schema.significance import EARLY_SHARE, LEVEL
+
 from .betting import STAKES, log_factors
 from .paired import BETTER, NO_CLEAR_DIFFERENCE, WORSE
 from .samples import Sample

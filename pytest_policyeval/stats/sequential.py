@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..records.levels import LEVEL
+from pytest_policyeval.schema.significance import LEVEL
+
 from .paired import BETTER, NO_CLEAR_DIFFERENCE, WORSE
 
 WITHIN_TOLERANCE = "within tolerance"

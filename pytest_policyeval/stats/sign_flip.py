@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from ..records.levels import LEVEL
+from pytest_policyeval.schema.significance import LEVEL
+
 from .paired import PairedTest, verdict_of
 from .samples import Floats
 

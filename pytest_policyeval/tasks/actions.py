@@ -6,8 +6,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..records.errors import PolicyEvalError, choices
-from ..records.limits import MAX_STEPS, whole_number
+from pytest_policyeval.base.errors import PolicyEvalError, choices
+from pytest_policyeval.base.validation import MAX_STEPS, whole_number
+
 from .trees import Array, Mask, Tree
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from ..records.errors import PolicyEvalError, choices
+from pytest_policyeval.base.errors import PolicyEvalError, choices
+
 from .opengl import make_context
 from .trees import Array
 

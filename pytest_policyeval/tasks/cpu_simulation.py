@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..records.rows import TIME_LIMIT
+from pytest_policyeval.schema.episode_result import TIME_LIMIT
+
 from .cpu_engine import CpuEngine
 from .margins import NOT_FINITE
 from .mujoco_simulation import MujocoSimulation

@@ -11,7 +11,8 @@ import array_api_compat.torch
 import numpy as np
 import torch
 
-from ..records.errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError
+
 from .engine import Arrays
 from .trees import Array, Tree, map_leaves
 

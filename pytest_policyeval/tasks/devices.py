@@ -2,7 +2,7 @@
 
 import torch
 
-from ..records.errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError
 
 
 def choose_device(asked: str | None) -> str:

@@ -6,7 +6,8 @@ from typing import Any, Protocol
 import array_api_compat.numpy
 import numpy as np
 
-from ..records.errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError
+
 from .trees import Array, Tree, as_batch
 
 

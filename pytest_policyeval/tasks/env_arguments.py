@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..records.errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError
+
 from .copies import Copier
 from .object_graph import (
     CALLABLES,

@@ -5,8 +5,8 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from ..records.errors import PolicyEvalError
-from ..records.text import counted
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.formatting import counted
 
 _RESET_MUST = "the environment's reset() must return (observation, info), as Gymnasium's do"
 _RESET_CURE = "If it has no info, return observation, {}."

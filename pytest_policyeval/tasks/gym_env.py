@@ -9,9 +9,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from ..metrics.trajectory import Trajectory
-from ..records.errors import PolicyEvalError
-from ..records.rows import CUT_SHORT, TERMINATED, TIME_LIMIT
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.metrics.trajectory import Trajectory
+from pytest_policyeval.schema.episode_result import CUT_SHORT, TERMINATED, TIME_LIMIT
+
 from .copies import copy_data
 from .env_arguments import EnvArguments
 from .generators import seed_globals

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..metrics.trajectory import Trajectory
-from ..records.errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.metrics.trajectory import Trajectory
+
 from .gym_task import GymTask
 from .margins import read_margins
 from .simulation import named_values

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ..records.errors import PolicyEvalError
-from ..records.limits import MAX_STEPS, MAX_STEPS_WITHOUT_LIMIT
-from ..records.setup import Notice, TaskSetup
-from ..records.survey import Quantity
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.validation import MAX_STEPS, MAX_STEPS_WITHOUT_LIMIT
+from pytest_policyeval.schema.diagnostics import Quantity
+from pytest_policyeval.schema.setup import Notice, TaskSetup
+
 from .actions import disturbance_space
 from .generators import seed_globals
 from .gym_env import GymEpisode, env_arguments, make_env, mujoco_data, own_time_limit, wrappers

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..metrics.trajectory import Route, Trajectory
-from ..records.errors import PolicyEvalError, choices
+from pytest_policyeval.base.errors import PolicyEvalError, choices
+from pytest_policyeval.metrics.trajectory import Route, Trajectory
+
 from .engine import Engine
 from .margins import read_margins
 from .mujoco_task import MujocoTask, overrides

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..records.errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError
 
 NOT_FINITE = "a margin was not finite"
 # By field of Trajectory, in the order in which a task returns them: the name of its signal.

@@ -10,9 +10,10 @@ import mujoco
 import numpy as np
 from mujoco.batch import DATA_FIELDS, MODEL_FIELDS
 
-from ..records.errors import PolicyEvalError, choices
-from ..records.limits import seconds
-from ..records.text import utf8_path
+from pytest_policyeval.base.errors import PolicyEvalError, choices
+from pytest_policyeval.base.formatting import utf8_path
+from pytest_policyeval.base.validation import seconds
+
 from .mujoco_task import MujocoTask
 
 # The sensor ranks contacts by their whole force, so it takes several to be sure of the largest normal one.

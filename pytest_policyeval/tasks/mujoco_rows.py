@@ -7,7 +7,8 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from ..records.errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError
+
 from .trees import Array
 
 # Fields that follow from positions and velocities alone.

@@ -9,16 +9,17 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from ..records.errors import PolicyEvalError, choices
-from ..records.limits import MAX_STEPS, seconds, whole_number
-from ..records.setup import Notice, TaskSetup
-from ..records.survey import Quantity
+from pytest_policyeval.base.errors import PolicyEvalError, choices
+from pytest_policyeval.base.validation import MAX_STEPS, seconds, whole_number
+from pytest_policyeval.schema.diagnostics import Quantity
+from pytest_policyeval.schema.setup import Notice, TaskSetup
+from pytest_policyeval.tasks.model_writes.contacts import ignored_contact_writes
+from pytest_policyeval.tasks.model_writes.unused import derived_field_writes, unused_field_writes
+from pytest_policyeval.tasks.model_writes.written import WrittenModel
+
 from .actions import ActionSpace, Continuous, Undeclared, bounded, disturbance_space
 from .engine import Arrays, Engine
 from .instruments import Instruments
-from .model_writes.contacts import ignored_contact_writes
-from .model_writes.unused import derived_field_writes, unused_field_writes
-from .model_writes.written import WrittenModel
 from .mujoco_health import model_sha256
 from .mujoco_model import Places, compile_model, keyframe_index, with_contact_sensor
 from .mujoco_rows import control_range

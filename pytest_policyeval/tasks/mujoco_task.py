@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..records.errors import PolicyEvalError, import_extra
+from pytest_policyeval.base.errors import PolicyEvalError, import_extra
+
 from .simulation import Build, Simulation, Task
 
 if TYPE_CHECKING:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..records.setup import Notice
+from pytest_policyeval.schema.setup import Notice
+
 from .trees import Array, Tree
 
 

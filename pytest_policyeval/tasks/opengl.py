@@ -7,7 +7,7 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from ..records.errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError
 
 _PROBE_SECONDS = 30
 _BY_PLATFORM = {"linux": ("egl", "osmesa", "glfw"), "darwin": ("cgl", "glfw")}

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ..records.errors import PolicyEvalError, blaming, choices
+from pytest_policyeval.base.errors import PolicyEvalError, blaming, choices
+
 from .gym_task import GymTask
 from .mujoco_health import no_log_file
 from .mujoco_task import MujocoTask

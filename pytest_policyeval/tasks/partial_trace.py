@@ -5,7 +5,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..records.errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError
+
 from .trees import Array, Mask
 
 # These say where the gaps are, so their results have none.

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..records.errors import PolicyEvalError, choices
-from ..records.limits import whole_number
+from pytest_policyeval.base.errors import PolicyEvalError, choices
+from pytest_policyeval.base.validation import whole_number
+
 from .random_streams import Stream
 from .trees import Array
 

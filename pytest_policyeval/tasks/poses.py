@@ -6,8 +6,9 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from ..records.errors import PolicyEvalError, choices
-from ..records.survey import Quantity
+from pytest_policyeval.base.errors import PolicyEvalError, choices
+from pytest_policyeval.schema.diagnostics import Quantity
+
 from .trees import Array
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from mujoco.batch import DATA_FIELDS, MODEL_FIELDS
 
-from ..records.limits import MAX_PIXELS_ACROSS, whole_number
+from pytest_policyeval.base.validation import MAX_PIXELS_ACROSS, whole_number
+
 from .camera import Renderer, named_camera
 from .engine import Engine, not_writable
 from .episode_rng import EpisodeRng

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from ..metrics.trajectory import Trajectory
-from ..records.errors import PolicyEvalError
-from ..records.rows import BUILT_IN_ENDINGS
-from ..records.setup import Notice, TaskSetup
-from ..records.survey import Quantity
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.metrics.trajectory import Trajectory
+from pytest_policyeval.schema.diagnostics import Quantity
+from pytest_policyeval.schema.episode_result import BUILT_IN_ENDINGS
+from pytest_policyeval.schema.setup import Notice, TaskSetup
+
 from .actions import ActionSpace
 from .trees import Array, Mask, Tree
 

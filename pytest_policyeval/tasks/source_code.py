@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ..records.package import PACKAGE_FOLDER
+from pytest_policyeval.base.package import PACKAGE_FOLDER
 
 _INSTALLED = (str(PACKAGE_FOLDER), *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
 _DEPTH = 4

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..metrics.trajectory import Trajectory
-from ..records.errors import PolicyEvalError, import_extra
-from ..records.limits import MAX_STEPS_WITHOUT_LIMIT
-from ..records.rows import CUT_SHORT, TERMINATED, TIME_LIMIT
-from ..records.setup import Notice, TaskSetup
-from ..records.survey import Quantity
+from pytest_policyeval.base.errors import PolicyEvalError, import_extra
+from pytest_policyeval.base.validation import MAX_STEPS_WITHOUT_LIMIT
+from pytest_policyeval.metrics.trajectory import Trajectory
+from pytest_policyeval.schema.diagnostics import Quantity
+from pytest_policyeval.schema.episode_result import CUT_SHORT, TERMINATED, TIME_LIMIT
+from pytest_policyeval.schema.setup import Notice, TaskSetup
+
 from .actions import ActionSpace, Continuous, Discrete, disturbance_space
 from .devices import choose_device
 from .env_arguments import EnvArguments

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..records.errors import PolicyEvalError
-from ..records.limits import MAX_STEPS, seconds, whole_number
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.validation import MAX_STEPS, seconds, whole_number
+
 from .simulation import Build, Simulation, Task, check_callbacks, factory_name, refuse_engine
 
 Callback = Callable[[Any, Mapping[str, Any]], Any]

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from ..records.errors import PolicyEvalError
-from ..records.limits import MAX_TRACE_BYTES
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.validation import MAX_TRACE_BYTES
 
 
 class TraceBudget:

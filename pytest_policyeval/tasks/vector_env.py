@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..records.errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError
+
 from .gym_contract import checked_reset, checked_step, checked_step_tensor, is_reset_result
 from .trees import Tree, leaves, map_leaves
 

@@ -12,7 +12,8 @@ import warp as wp
 from mujoco.batch import DATA_FIELDS
 from torch import Tensor
 
-from ..records.errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError
+
 from . import warp_fields as fields
 from .device_arrays import DeviceArrays
 from .engine import Arrays, not_writable

@@ -7,7 +7,8 @@ import mujoco
 import mujoco_warp as mjw
 import numpy as np
 
-from ..records.errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError
+
 from .mujoco_rows import refuse_placing_by_model, shared_value
 from .trees import Array
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 import warp as wp
 
-from ..records.errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError
+
 from .devices import choose_device, cuda_index
 
 

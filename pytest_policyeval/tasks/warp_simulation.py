@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ..records.rows import TIME_LIMIT
+from pytest_policyeval.schema.episode_result import TIME_LIMIT
+
 from .device_arrays import DeviceArrays
 from .margins import NOT_FINITE
 from .mujoco_simulation import MujocoSimulation

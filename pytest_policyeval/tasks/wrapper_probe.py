@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..records.setup import Notice
+from pytest_policyeval.schema.setup import Notice
+
 from .copies import copy_data
 from .generators import seed_globals
 from .object_graph import children, is_random_generator, reachable

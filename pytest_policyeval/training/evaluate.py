@@ -7,17 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 
-from ..evaluation.cache.keys import Caching
-from ..evaluation.gates import Evaluation
-from ..evaluation.pool import Pool, Supply
-from ..evaluation.results import Result
-from ..evaluation.runner import Job, Runner, available_cores
-from ..evaluation.summary import EvaluationSummary, RunSummary
-from ..policies.checkpoint_file import LoadSettings
-from ..policies.loading import Load
-from ..policies.sources import locate
-from ..records.errors import PolicyEvalError
-from ..records.limits import (
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.validation import (
     MAX_BATCH,
     MAX_EPISODES,
     MAX_RECORDED,
@@ -30,15 +21,25 @@ from ..records.limits import (
     switch,
     whole_number,
 )
-from ..records.plan import ADVERSARY, BASELINE, POLICY, SHARED, EvaluationPlan, Shard, evaluation_name
-from ..records.rows import Row
-from ..records.setup import Setup
-from ..records.survey import Survey
-from ..reports.folder import ResultsFolder
-from ..rollout.episode import Episode
-from ..rollout.judge import Rule
-from ..tasks.generators import seeded_globals
-from ..tasks.opening import as_task
+from pytest_policyeval.evaluation.cache.keys import Caching
+from pytest_policyeval.evaluation.gates import Evaluation
+from pytest_policyeval.evaluation.pool import Pool, Supply
+from pytest_policyeval.evaluation.results import Result
+from pytest_policyeval.evaluation.runner import Job, Runner, available_cores
+from pytest_policyeval.evaluation.summary import EvaluationSummary, RunSummary
+from pytest_policyeval.policies.checkpoint_file import LoadSettings
+from pytest_policyeval.policies.loading import Load
+from pytest_policyeval.policies.sources import locate
+from pytest_policyeval.reports.folder import ResultsFolder
+from pytest_policyeval.rollout.episode import Episode
+from pytest_policyeval.rollout.judge import Rule
+from pytest_policyeval.schema.diagnostics import Survey
+from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.plan import ADVERSARY, BASELINE, POLICY, SHARED, EvaluationPlan, Shard, evaluation_name
+from pytest_policyeval.schema.setup import Setup
+from pytest_policyeval.tasks.generators import seeded_globals
+from pytest_policyeval.tasks.opening import as_task
+
 from .ranks import Ranks
 
 RuleFunction = Callable[[Episode], object]
@@ -169,9 +170,9 @@ def _merged(parts: list[_Part]) -> EvaluationSummary:
 def _write(
     summary: EvaluationSummary, runner: Runner, folder: ResultsFolder, record: int | Sequence[int]
 ) -> EvaluationSummary:
-    from ..recording.chores import do_chore
-    from ..recording.desk import Desk
-    from ..reports.files import write_reports
+    from pytest_policyeval.recording.chores import do_chore
+    from pytest_policyeval.recording.desk import Desk
+    from pytest_policyeval.reports.files import write_reports
 
     with closing(Desk(record)) as desk:
         while not isinstance(chore := desk.chore(summary.plan, lambda role: summary.results[role].rows, True), bool):

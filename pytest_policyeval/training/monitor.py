@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ..evaluation.gates import Evaluation
-from ..records.errors import PolicyEvalError, choices
-from ..records.limits import whole_number
+from pytest_policyeval.base.errors import PolicyEvalError, choices
+from pytest_policyeval.base.validation import whole_number
+from pytest_policyeval.evaluation.gates import Evaluation
 
 _SUCCESS, _SAFE = "success_rate", "safe_rate"
 

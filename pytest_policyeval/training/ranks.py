@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ..policies.module_state import evaluating
-from ..policies.reach import Reach, Reached
-from ..records.errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.policies.module_state import evaluating
+from pytest_policyeval.policies.reach import Reach, Reached
 
 _Value = TypeVar("_Value")
 

@@ -5,12 +5,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..evaluation.gates import Evaluation
-from ..policies.stamps import stamp
-from ..records.errors import PolicyEvalError, import_extra
-from ..records.limits import MAX_RECORDED, whole_number
-from ..records.whole_files import replacing
-from ..tasks.opening import as_task
+from pytest_policyeval.base.atomic_write import replacing
+from pytest_policyeval.base.errors import PolicyEvalError, import_extra
+from pytest_policyeval.base.validation import MAX_RECORDED, whole_number
+from pytest_policyeval.evaluation.gates import Evaluation
+from pytest_policyeval.policies.stamps import stamp
+from pytest_policyeval.tasks.opening import as_task
+
 from .evaluate import evaluate
 from .monitor import Monitor
 

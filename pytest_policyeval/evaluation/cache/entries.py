@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from ...records.rows import Row
-from ...records.setup import Notice
-from ...records.spot_checks import SpotCheck
-from ...records.survey import Quantity, Survey
-from ...records.whole_files import replacing
+from pytest_policyeval.base.atomic_write import replacing
+from pytest_policyeval.schema.diagnostics import Quantity, Survey
+from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.setup import Notice
+from pytest_policyeval.schema.spot_checks import SpotCheck
 
 _FORMAT = b"policyeval-cache 1"
 

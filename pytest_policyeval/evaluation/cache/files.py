@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from ...records.package import PACKAGE_FOLDER
+from pytest_policyeval.base.package import PACKAGE_FOLDER
 
 LIBRARY_FOLDERS = ("site-packages", "dist-packages")
 _INSTALLED = tuple(

@@ -8,11 +8,12 @@ from pathlib import Path
 from types import FunctionType
 from typing import TYPE_CHECKING, NamedTuple
 
-from ...policies.driver import Driver
-from ...policies.sources import Source, import_attribute
-from ...records.setup import PolicySetup
-from ...tasks.gym_task import GymTask
-from ...tasks.simulation import Simulation
+from pytest_policyeval.policies.driver import Driver
+from pytest_policyeval.policies.sources import Source, import_attribute
+from pytest_policyeval.schema.setup import PolicySetup
+from pytest_policyeval.tasks.gym_task import GymTask
+from pytest_policyeval.tasks.simulation import Simulation
+
 from .files import Files, NotCached, Signature, Unhashable, digest, process_start
 from .machine import accelerator, machine
 from .modules import files_of_name
@@ -20,7 +21,7 @@ from .values import Hasher, has_name
 from .watch import Watch
 
 if TYPE_CHECKING:
-    from ..runner import Job
+    from pytest_policyeval.evaluation.runner import Job
 
 
 @dataclass(frozen=True)

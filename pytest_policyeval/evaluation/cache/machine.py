@@ -13,7 +13,8 @@ from pathlib import Path
 
 import torch
 
-from ...records.package import PACKAGE_FOLDER
+from pytest_policyeval.base.package import PACKAGE_FOLDER
+
 from .files import LIBRARY_FOLDERS, Files, Signature, digest
 
 # They choose kernels or renderers, and compiled code reads them where Python cannot see it.

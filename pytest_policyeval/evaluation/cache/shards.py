@@ -7,14 +7,15 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ...policies.driver import Driver
-from ...records.plan import ADVERSARY, Shard
-from ...records.rows import Row, are_same_rows
-from ...records.setup import Notice, PolicySetup, Setup
-from ...records.spot_checks import CACHED_EPISODES, SpotCheck
-from ...records.survey import NOT_CACHED, Survey
-from ...tasks.generators import seeded_globals
-from ...tasks.simulation import Simulation
+from pytest_policyeval.policies.driver import Driver
+from pytest_policyeval.schema.diagnostics import NOT_CACHED, Survey
+from pytest_policyeval.schema.episode_result import Row, are_same_rows
+from pytest_policyeval.schema.plan import ADVERSARY, Shard
+from pytest_policyeval.schema.setup import Notice, PolicySetup, Setup
+from pytest_policyeval.schema.spot_checks import CACHED_EPISODES, SpotCheck
+from pytest_policyeval.tasks.generators import seeded_globals
+from pytest_policyeval.tasks.simulation import Simulation
+
 from .entries import Entry, drop_entries, mark_used, read_entry, read_generation, write_entry
 from .files import Files, NotCached, digest, signature
 from .keys import Caching, Part, fixtures_part, is_custom, policy_part, refuse_unkeyable, task_part
@@ -22,7 +23,7 @@ from .modules import imported_modules
 from .watch import Watch
 
 if TYPE_CHECKING:
-    from ..runner import Job
+    from pytest_policyeval.evaluation.runner import Job
 
 Finished = tuple[list[Row], Survey]
 # Runs some of a cached shard's episodes again. It gives None if they went otherwise.

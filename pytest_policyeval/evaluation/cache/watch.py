@@ -11,7 +11,8 @@ from functools import cache
 from types import FrameType
 from typing import Any
 
-from ...records.package import source_path
+from pytest_policyeval.base.package import source_path
+
 from .files import Signature, is_project_file, signature
 
 # Results do not depend on the worker or on the test that asks for them.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...records.plan import EvaluationPlan
+from pytest_policyeval.schema.plan import EvaluationPlan
 
 # Shares of one side's steps. The policy is replayed twice, and the task once.
 _POLICY_SHARE = 0.0125

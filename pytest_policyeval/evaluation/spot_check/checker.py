@@ -6,18 +6,19 @@ from dataclasses import replace
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from ...policies.driver import Driver
-from ...policies.reach import Reach, is_environment
-from ...records.limits import MAX_STEPS_WITHOUT_LIMIT
-from ...records.plan import ADVERSARY, Shard
-from ...records.rows import Row
-from ...records.spot_checks import POLICY_BATCHES, POLICY_ROWS, TASK_BATCHES, TASK_ROWS
-from ...records.survey import Survey
-from ...rollout.batch import Observer
-from ...rollout.episode import Episode
-from ...rollout.loop import clips_actions
-from ...tasks.gym_task import GymTask
-from ...tasks.simulation import Simulation
+from pytest_policyeval.base.validation import MAX_STEPS_WITHOUT_LIMIT
+from pytest_policyeval.policies.driver import Driver
+from pytest_policyeval.policies.reach import Reach, is_environment
+from pytest_policyeval.rollout.batch import Observer
+from pytest_policyeval.rollout.episode import Episode
+from pytest_policyeval.rollout.loop import clips_actions
+from pytest_policyeval.schema.diagnostics import Survey
+from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.plan import ADVERSARY, Shard
+from pytest_policyeval.schema.spot_checks import POLICY_BATCHES, POLICY_ROWS, TASK_BATCHES, TASK_ROWS
+from pytest_policyeval.tasks.gym_task import GymTask
+from pytest_policyeval.tasks.simulation import Simulation
+
 from .budget import Budget
 from .clip_check import notice_of_clipping
 from .findings import Findings
@@ -28,7 +29,7 @@ from .tape import Course, Tape
 from .task_check import TaskCheck
 
 if TYPE_CHECKING:
-    from ..runner import Runner
+    from pytest_policyeval.evaluation.runner import Runner
 
 ON_GPU = "the task runs on a GPU, which need not repeat itself"
 

@@ -4,9 +4,10 @@ from contextlib import suppress
 
 import numpy as np
 
-from ...records.errors import PolicyEvalError
-from ...records.setup import Notice
-from ...tasks.trees import leaves
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.schema.setup import Notice
+from pytest_policyeval.tasks.trees import leaves
+
 from .playback import Playback
 
 

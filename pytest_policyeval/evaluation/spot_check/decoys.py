@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...tasks.trees import Array, Mask, Tree, columns, map_leaves
+from pytest_policyeval.tasks.trees import Array, Mask, Tree, columns, map_leaves
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from ...records.errors import PolicyEvalError
-from ...records.setup import Notice
-from ...records.spot_checks import SpotCheck
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.schema.setup import Notice
+from pytest_policyeval.schema.spot_checks import SpotCheck
 
 
 class Leak(PolicyEvalError):

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...policies.driver import Driver
-from ...records.errors import blaming
-from ...records.plan import ADVERSARY, EvaluationPlan, Shard
-from ...records.spot_checks import POLICY_BATCHES, POLICY_ROWS
-from ...rollout.loop import batch_seed, repeatable
-from ...tasks.trees import Mask, Tree, map_leaves
-from ..cures import POLICY_FORGETS, POLICY_SEPARATES
+from pytest_policyeval.base.errors import blaming
+from pytest_policyeval.evaluation.cures import POLICY_FORGETS, POLICY_SEPARATES
+from pytest_policyeval.policies.driver import Driver
+from pytest_policyeval.rollout.loop import batch_seed, repeatable
+from pytest_policyeval.schema.plan import ADVERSARY, EvaluationPlan, Shard
+from pytest_policyeval.schema.spot_checks import POLICY_BATCHES, POLICY_ROWS
+from pytest_policyeval.tasks.trees import Mask, Tree, map_leaves
+
 from .budget import REPEATS
 from .decoys import Decoys
 from .differences import differing_rows

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...policies.reach import is_a
-from ...tasks.object_graph import SCALARS, children, global_names
-from ..project_code import is_project_class, is_project_function
+from pytest_policyeval.evaluation.project_code import is_project_class, is_project_function
+from pytest_policyeval.policies.reach import is_a
+from pytest_policyeval.tasks.object_graph import SCALARS, children, global_names
+
 from .generator_states import get_state, is_generator, set_state
 
 # A live policy may hold its trainer, and through it a replay buffer.

@@ -5,7 +5,7 @@ Each module in `_formats` is a `Loader`. It imports its library inside `load`, s
 
 from typing import Any, Protocol
 
-from ..checkpoint_file import CheckpointFile
+from pytest_policyeval.policies.checkpoint_file import CheckpointFile
 
 
 class Loader(Protocol):

@@ -7,7 +7,7 @@ from typing import Any
 import safetensors
 import torch
 
-from ...records.errors import PolicyEvalError, choices, some_choices
+from pytest_policyeval.base.errors import PolicyEvalError, choices, some_choices
 
 
 def check_weights(policy: torch.nn.Module, files: Sequence[Path]) -> None:

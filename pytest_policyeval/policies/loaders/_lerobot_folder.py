@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...records.errors import PolicyEvalError
-from ..checkpoint_file import CheckpointFile
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.policies.checkpoint_file import CheckpointFile
 
 _RAW, _EMA = "pretrained_model", "pretrained_model_ema"
 _CONFIG, _BEFORE, _AFTER = "config.json", "policy_preprocessor.json", "policy_postprocessor.json"

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...tasks.generators import seeded_globals
-from ...tasks.trees import Array
+from pytest_policyeval.tasks.generators import seeded_globals
+from pytest_policyeval.tasks.trees import Array
+
 from ._lerobot_folder import Saved
 
 # These tokenise in a step of their own, or inside the model.

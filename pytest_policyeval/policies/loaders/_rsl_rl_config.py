@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from ...records.errors import PolicyEvalError, choices
-from ..checkpoint_file import CheckpointFile
-from ..plain_yaml import read_yaml
+from pytest_policyeval.base.errors import PolicyEvalError, choices
+from pytest_policyeval.policies.checkpoint_file import CheckpointFile
+from pytest_policyeval.policies.plain_yaml import read_yaml
+
 from ._rsl_rl_tensors import OTHER_WAYS, ActorTensors
 
 _ACTIVATIONS: dict[str, type[nn.Module]] = {

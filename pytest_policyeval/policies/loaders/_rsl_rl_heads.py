@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ...records.errors import PolicyEvalError, choices
+from pytest_policyeval.base.errors import PolicyEvalError, choices
+
 from ._rsl_rl_config import Config, Section, as_number
 from ._rsl_rl_tensors import OTHER_WAYS, ActorTensors
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ...records.errors import PolicyEvalError, choices, some_choices
-from ..state_dicts import _stripped
+from pytest_policyeval.base.errors import PolicyEvalError, choices, some_choices
+from pytest_policyeval.policies.state_dicts import _stripped
 
 Tensors = dict[str, torch.Tensor]
 

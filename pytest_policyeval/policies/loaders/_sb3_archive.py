@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...records.errors import PolicyEvalError
-from ..archives import ZIP_MAGIC, open_archive
-from ..checkpoint_file import CheckpointFile
-from ..inert_pickle import Described, read_inert
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.policies.archives import ZIP_MAGIC, open_archive
+from pytest_policyeval.policies.checkpoint_file import CheckpointFile
+from pytest_policyeval.policies.inert_pickle import Described, read_inert
 
 _KNOWN_HOMES = ("stable_baselines3.", "sb3_contrib.", "torch.nn.modules.")
 # Settings that only training uses, or that later versions dropped.

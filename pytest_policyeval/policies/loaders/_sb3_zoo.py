@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...records.errors import PolicyEvalError
-from ..checkpoint_file import CheckpointFile
-from ..plain_yaml import read_yaml
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.policies.checkpoint_file import CheckpointFile
+from pytest_policyeval.policies.plain_yaml import read_yaml
 
 
 @dataclass(frozen=True)

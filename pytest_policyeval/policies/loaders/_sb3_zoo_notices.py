@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ...records.errors import choices
-from ..checkpoint_file import CheckpointFile
-from ..training_wrappers import PASSIVE_WRAPPERS, wrapper_names
+from pytest_policyeval.base.errors import choices
+from pytest_policyeval.policies.checkpoint_file import CheckpointFile
+from pytest_policyeval.policies.training_wrappers import PASSIVE_WRAPPERS, wrapper_names
+
 from ._sb3_zoo import ZooConfig
 
 

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from ...records.errors import import_extra
-from ..checkpoint_file import CheckpointFile
+from pytest_policyeval.base.errors import import_extra
+from pytest_policyeval.policies.checkpoint_file import CheckpointFile
+
 from ._lerobot_folder import choose_folder, model_folder, read_saved
 
 FORMAT = "LeRobot"

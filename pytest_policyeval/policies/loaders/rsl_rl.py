@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from ..checkpoint_file import CheckpointFile
-from ..tensor_files import is_torch_save
+from pytest_policyeval.policies.checkpoint_file import CheckpointFile
+from pytest_policyeval.policies.tensor_files import is_torch_save
+
 from ._rsl_rl_actor import Actor
 from ._rsl_rl_config import read_config
 from ._rsl_rl_heads import choose_head

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ..checkpoint_file import CheckpointFile
-from ..exported import Exported
-from ..tensor_files import check_archive
+from pytest_policyeval.policies.checkpoint_file import CheckpointFile
+from pytest_policyeval.policies.exported import Exported
+from pytest_policyeval.policies.tensor_files import check_archive
 
 FORMAT = "TorchScript"
 WHOLE = True

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ...records.setup import Notice
-from ..trees import Array, Mask
+from pytest_policyeval.schema.setup import Notice
+from pytest_policyeval.tasks.trees import Array, Mask
+
 from .written import WrittenModel, ignored_write
 
 # A geom's field -> the field of an explicit pair that replaces it.

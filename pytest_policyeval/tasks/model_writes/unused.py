@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import mujoco
 import numpy as np
 
-from ...records.setup import Notice
+from pytest_policyeval.schema.setup import Notice
+
 from .written import WrittenModel, ignored_write
 
 #: What `mj_setConst` computes, and so overwrites, after every write to the model.

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ...records.setup import Notice
-from ..mujoco_rows import shared_value
-from ..trees import Array, Mask
+from pytest_policyeval.schema.setup import Notice
+from pytest_policyeval.tasks.mujoco_rows import shared_value
+from pytest_policyeval.tasks.trees import Array, Mask
 
 # Episodes of a batch that are checked. A task writes the same fields in all of them.
 _MOST_ROWS = 16

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .episode_result import Row
 from .plan import Shard
-from .rows import Row
 
 RECORDINGS = "recordings"
 # Why an episode was chosen.

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
-from .errors import PolicyEvalError
-from .levels import EARLY_SHARE, LEVEL
-from .limits import MAX_EPISODES
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.validation import MAX_EPISODES
+
+from .significance import EARLY_SHARE, LEVEL
 
 POLICY = "policy"
 BASELINE = "baseline"

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 
-from .errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError
 
 # Model -> "prompt", "completion" and perhaps "cached" -> dollars for a million tokens.
 Prices = Mapping[str, Mapping[str, float]]

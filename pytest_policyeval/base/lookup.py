@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
-from ..records.errors import PolicyEvalError, choices
+from .errors import PolicyEvalError, choices
 
 _Value = TypeVar("_Value")
 

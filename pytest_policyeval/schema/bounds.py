@@ -4,7 +4,7 @@ import math
 import numbers
 from typing import NamedTuple
 
-from .errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError
 
 
 class Bounds(NamedTuple):

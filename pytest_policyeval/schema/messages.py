@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from .diagnostics import Survey
 from .plan import RunPlan, Shard
 from .recordings import Chore, Finding
 from .setup import Setup
-from .survey import Survey
 
 
 class Agree(NamedTuple):

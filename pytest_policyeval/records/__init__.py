@@ -1,1 +1,0 @@
-"""Plain data that passes between the layers and between workers. Standard library only."""
