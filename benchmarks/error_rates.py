@@ -16,8 +16,8 @@ import numpy as np
 
 from pytest_policyeval import PolicyEvalError
 from pytest_policyeval.schema.significance import LEVEL
-from pytest_policyeval.stats import planning
-from pytest_policyeval.stats.rates import clopper_pearson
+from pytest_policyeval.stats import sample_size as planning
+from pytest_policyeval.stats.intervals import clopper_pearson
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from drawn import alike, disasters, drawn, fail_if_worse, judge, paired

@@ -14,9 +14,9 @@ import numpy as np
 
 from pytest_policyeval import evaluate
 from pytest_policyeval.schema.significance import LEVEL
-from pytest_policyeval.stats.paired import WORSE, p_at_most
-from pytest_policyeval.stats.planning import episodes_for_tolerance
-from pytest_policyeval.stats.sequential import follow_pairs
+from pytest_policyeval.stats.paired.mcnemar import WORSE, p_at_most
+from pytest_policyeval.stats.sample_size import episodes_for_tolerance
+from pytest_policyeval.stats.sequential.evaluation import follow_pairs
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "tests"))

@@ -9,7 +9,7 @@ import scipy.stats
 from harness import ROOT
 from toys import RULE
 
-from pytest_policyeval.stats.regions import failure_region, log_fisher
+from pytest_policyeval.stats.failure_regions import failure_region, log_fisher
 
 DIAGNOSES = {"reward", "one check", "constant observation", "weak actions", "clipped actions"}
 ACT = "    def act(self, sim, action):\n        sim.ctrl[:] = {} * action\n\n    def observe"

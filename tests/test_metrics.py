@@ -9,9 +9,9 @@ import pytest
 from toys import Counter, Slider
 
 from pytest_policyeval import GateFailed, GymTask, MujocoTask, PolicyEvalError, evaluate, placements
-from pytest_policyeval.metrics.episode_metrics import before_verdict
+from pytest_policyeval.metrics.builtin import before_verdict
 from pytest_policyeval.metrics.trajectory import Trajectory
-from pytest_policyeval.stats.sign_flip import sign_flip_test
+from pytest_policyeval.stats.paired.sign_flip import sign_flip_test
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -10,11 +10,17 @@ from scipy import stats
 
 from pytest_policyeval.base.formatting import bound
 from pytest_policyeval.schema.significance import fewest_pairs, shared_levels
-from pytest_policyeval.stats.paired import within_tolerance
-from pytest_policyeval.stats.planning import episodes_for_tolerance, episodes_to_prove, tolerance_power
-from pytest_policyeval.stats.rates import clopper_pearson
-from pytest_policyeval.stats.sequential import Bet, Spending, follow_observed_rate, follow_pairs, follow_proven_rate
-from pytest_policyeval.stats.sign_flip import sign_flip_test
+from pytest_policyeval.stats.intervals import clopper_pearson
+from pytest_policyeval.stats.paired.mcnemar import within_tolerance
+from pytest_policyeval.stats.paired.sign_flip import sign_flip_test
+from pytest_policyeval.stats.sample_size import episodes_for_tolerance, episodes_to_prove, tolerance_power
+from pytest_policyeval.stats.sequential.evaluation import (
+    Bet,
+    Spending,
+    follow_observed_rate,
+    follow_pairs,
+    follow_proven_rate,
+)
 
 CHANGES = {"W": 1, "T": 0, "L": -1}
 

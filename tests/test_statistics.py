@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_policyeval.base.formatting import likely, percent, points
-from pytest_policyeval.stats.means import bootstrap
-from pytest_policyeval.stats.paired import p_at_most, paired_test
-from pytest_policyeval.stats.rates import wilson
+from pytest_policyeval.stats.bootstrap import bootstrap
+from pytest_policyeval.stats.intervals import wilson
+from pytest_policyeval.stats.paired.mcnemar import p_at_most, paired_test
 
 
 @pytest.fixture(scope="module")

@@ -7,11 +7,11 @@ from itertools import tee
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.formatting import counted, in_points, possible_drop
-from pytest_policyeval.stats.paired import BETTER, NO_CLEAR_DIFFERENCE, WORSE
-from pytest_policyeval.stats.planning import episodes_for_bet, episodes_for_tolerance
-from pytest_policyeval.stats.rounds import follow_suite_pairs
+from pytest_policyeval.stats.paired.mcnemar import BETTER, NO_CLEAR_DIFFERENCE, WORSE
+from pytest_policyeval.stats.sample_size import episodes_for_bet, episodes_for_tolerance
 from pytest_policyeval.stats.samples import Sample
-from pytest_policyeval.stats.sequential import WITHIN_TOLERANCE, follow_pairs
+from pytest_policyeval.stats.sequential.evaluation import WITHIN_TOLERANCE, follow_pairs
+from pytest_policyeval.stats.sequential.suite import follow_suite_pairs
 
 from .comparison_verdicts import (
     baseline_of,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.formatting import counted, one_sided
 from pytest_policyeval.schema.significance import LEVEL, fewest_pairs
-from pytest_policyeval.stats.paired import BETTER, WORSE
+from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
 
 from .pool import FAILED, PASSED, Pool, Seen, Verdict
 from .results import Comparison

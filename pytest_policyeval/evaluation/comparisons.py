@@ -10,12 +10,12 @@ from pytest_policyeval.schema.bounds import Bounds
 from pytest_policyeval.schema.metric_kinds import HIGHER
 from pytest_policyeval.schema.plan import EvaluationPlan, horizon_share, worse_level
 from pytest_policyeval.schema.significance import LEVEL
-from pytest_policyeval.stats.differences import compare_gains
-from pytest_policyeval.stats.means import exact_mean
-from pytest_policyeval.stats.paired import WORSE
-from pytest_policyeval.stats.rounds import follow_suite_pairs
+from pytest_policyeval.stats.bootstrap import exact_mean
+from pytest_policyeval.stats.paired.choice import compare_gains
+from pytest_policyeval.stats.paired.mcnemar import WORSE
 from pytest_policyeval.stats.samples import Sample
-from pytest_policyeval.stats.sequential import follow_pairs
+from pytest_policyeval.stats.sequential.evaluation import follow_pairs
+from pytest_policyeval.stats.sequential.suite import follow_suite_pairs
 
 from .results import NO_INTERVAL, Comparison, Result
 

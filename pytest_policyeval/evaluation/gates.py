@@ -11,7 +11,7 @@ from pytest_policyeval.base.lookup import Named
 from pytest_policyeval.base.validation import fraction
 from pytest_policyeval.schema.bounds import Bounds, read_bounds
 from pytest_policyeval.schema.episode_result import Row
-from pytest_policyeval.stats.paired import BETTER, WORSE
+from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
 
 from .certificate import Certificate
 from .comparison_gates import check_tolerance, compare_on_success, gate_success

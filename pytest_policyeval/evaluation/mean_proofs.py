@@ -12,10 +12,10 @@ from pytest_policyeval.base.formatting import number
 from pytest_policyeval.schema.bounds import Bounds
 from pytest_policyeval.schema.metric_kinds import SHARE
 from pytest_policyeval.stats import betting
-from pytest_policyeval.stats.differences import are_all_equal
-from pytest_policyeval.stats.means import mean_interval
-from pytest_policyeval.stats.planning import episodes_for_bet, episodes_for_mean
-from pytest_policyeval.stats.rates import rate_lower_bound
+from pytest_policyeval.stats.bootstrap import mean_interval
+from pytest_policyeval.stats.intervals import rate_lower_bound
+from pytest_policyeval.stats.paired.choice import are_all_equal
+from pytest_policyeval.stats.sample_size import episodes_for_bet, episodes_for_mean
 from pytest_policyeval.stats.samples import Sample
 
 from .metric_bounds import looks_like_a_rate

@@ -5,9 +5,9 @@ import numpy as np
 from pytest_policyeval.base.formatting import counted, number
 from pytest_policyeval.schema.bounds import Bounds
 from pytest_policyeval.schema.metric_kinds import HIGHER, SHARE
-from pytest_policyeval.stats.differences import are_all_equal
-from pytest_policyeval.stats.paired import BETTER, WORSE
-from pytest_policyeval.stats.planning import episodes_for_bet
+from pytest_policyeval.stats.paired.choice import are_all_equal
+from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
+from pytest_policyeval.stats.sample_size import episodes_for_bet
 from pytest_policyeval.stats.samples import Sample
 
 from .comparison_gates import episodes_for_changes

@@ -13,7 +13,7 @@ from pytest_policyeval.schema.episode_result import BROKEN_OBSERVATION
 from pytest_policyeval.schema.plan import BASELINE, POLICY
 from pytest_policyeval.schema.setup import Notice
 from pytest_policyeval.schema.significance import LEVEL
-from pytest_policyeval.stats.paired import NO_CLEAR_DIFFERENCE
+from pytest_policyeval.stats.paired.mcnemar import NO_CLEAR_DIFFERENCE
 
 from .comparisons import why_approximate
 from .cost import dollars_for, usage_by_model

@@ -11,11 +11,11 @@ from pytest_policyeval.base.formatting import bound, counted, percent
 from pytest_policyeval.schema.episode_result import Row
 from pytest_policyeval.schema.plan import horizon_share
 from pytest_policyeval.schema.significance import LEVEL
-from pytest_policyeval.stats.planning import episodes_for_bet, episodes_to_prove
-from pytest_policyeval.stats.rates import rate_lower_bound
-from pytest_policyeval.stats.rounds import follow_suite_rate
+from pytest_policyeval.stats.intervals import rate_lower_bound
+from pytest_policyeval.stats.sample_size import episodes_for_bet, episodes_to_prove
 from pytest_policyeval.stats.samples import Sample
-from pytest_policyeval.stats.sequential import follow_observed_rate, follow_proven_rate
+from pytest_policyeval.stats.sequential.evaluation import follow_observed_rate, follow_proven_rate
+from pytest_policyeval.stats.sequential.suite import follow_suite_rate
 
 from .certificate import Certificate, grade
 from .pool import FAILED, PASSED, Pool, Seen, Verdict

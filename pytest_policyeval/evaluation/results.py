@@ -15,8 +15,8 @@ from pytest_policyeval.schema.episode_result import SIMULATION_PROBLEM, Row
 from pytest_policyeval.schema.metric_kinds import ALL, BUILT_IN_METRICS, FAILURES, ROW_METRICS, SOLVED, SOUND, Kind
 from pytest_policyeval.schema.plan import SHARED, EvaluationPlan
 from pytest_policyeval.schema.significance import LEVEL
-from pytest_policyeval.stats.means import exact_mean, mean_interval
-from pytest_policyeval.stats.rates import rate_interval, wilson
+from pytest_policyeval.stats.bootstrap import exact_mean, mean_interval
+from pytest_policyeval.stats.intervals import rate_interval, wilson
 from pytest_policyeval.stats.samples import Sample
 
 from .copies import CopyFinder

@@ -14,7 +14,7 @@ from pytest_policyeval.evaluation.pool import FAILED
 from pytest_policyeval.evaluation.summary import EvaluationSummary
 from pytest_policyeval.schema.episode_result import Row
 from pytest_policyeval.schema.plan import POLICY
-from pytest_policyeval.stats.regions import BEYOND, failure_region
+from pytest_policyeval.stats.failure_regions import BEYOND, failure_region
 
 _MOST_STEPS = 3
 # A policy that fails this share of episodes, or a gate, is in enough trouble for a diagnosis to be wanted.

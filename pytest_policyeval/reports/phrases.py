@@ -10,8 +10,8 @@ from pytest_policyeval.evaluation.summary import Contest, EvaluationSummary, Gat
 from pytest_policyeval.schema.episode_result import Row
 from pytest_policyeval.schema.plan import POLICY, episode_seed
 from pytest_policyeval.schema.significance import LEVEL
-from pytest_policyeval.stats.paired import NO_CLEAR_DIFFERENCE
-from pytest_policyeval.stats.rates import rate_lower_bound
+from pytest_policyeval.stats.intervals import rate_lower_bound
+from pytest_policyeval.stats.paired.mcnemar import NO_CLEAR_DIFFERENCE
 
 NOT_RECORDED = "not recorded"
 

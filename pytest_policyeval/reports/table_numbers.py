@@ -9,7 +9,7 @@ from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.evaluation.results import Rate, sample_rate
 from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS
 from pytest_policyeval.schema.setup import Notice
-from pytest_policyeval.stats.means import mean_interval
+from pytest_policyeval.stats.bootstrap import mean_interval
 from pytest_policyeval.stats.pass_at_k import mean_pass_at_k
 from pytest_policyeval.stats.samples import Sample
 

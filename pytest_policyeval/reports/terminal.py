@@ -10,7 +10,7 @@ from pytest_policyeval.evaluation.results import Result
 from pytest_policyeval.evaluation.summary import Contest, EvaluationSummary, Gated, SuiteSummary
 from pytest_policyeval.schema.episode_result import Row
 from pytest_policyeval.schema.plan import POLICY
-from pytest_policyeval.stats.paired import BETTER, WORSE
+from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
 
 from .advice import next_steps, replay_command
 from .phrases import (

@@ -12,7 +12,7 @@ import numpy as np
 
 from pytest_policyeval.base.errors import NO_VALUE, PolicyEvalError, choices
 from pytest_policyeval.base.validation import MAX_CHECKS
-from pytest_policyeval.metrics.episode_metrics import before_verdict
+from pytest_policyeval.metrics.builtin import before_verdict
 from pytest_policyeval.schema.bounds import Bounds, read_bounds
 from pytest_policyeval.schema.episode_result import BUILT_IN_ENDINGS, TIME_LIMIT
 from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS, HIGHER, LOWER

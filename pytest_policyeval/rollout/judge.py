@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError, explain
-from pytest_policyeval.metrics.episode_metrics import after_problem, after_verdict
+from pytest_policyeval.metrics.builtin import after_problem, after_verdict
 from pytest_policyeval.schema.episode_result import Row
 
 from .episode import Check, Episode

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from pytest_policyeval.schema.significance import LEVEL
+from pytest_policyeval.stats.samples import Floats
 
-from .paired import PairedTest, verdict_of
-from .samples import Floats
+from .mcnemar import PairedTest, verdict_of
 
 _ALL_SUBSETS_UP_TO = 13
 _RANDOM_SUBSETS = 9_999

@@ -14,9 +14,9 @@ from scipy.special import betainc, gammaln, xlog1py, xlogy
 
 from pytest_policyeval.base.validation import MAX_EPISODES
 from pytest_policyeval.schema.significance import LEVEL
+from pytest_policyeval.stats.paired.mcnemar import within_tolerance
 
 from .betting import log_evidence, log_factors
-from .paired import within_tolerance
 from .samples import Sample, Units
 
 POWER = 0.8

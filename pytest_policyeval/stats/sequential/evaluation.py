@@ -12,8 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_policyeval.schema.significance import LEVEL
-
-from .paired import BETTER, NO_CLEAR_DIFFERENCE, WORSE
+from pytest_policyeval.stats.paired.mcnemar import BETTER, NO_CLEAR_DIFFERENCE, WORSE
 
 WITHIN_TOLERANCE = "within tolerance"
 # Paths that are less likely than this are forgotten, which keeps a long horizon quick.

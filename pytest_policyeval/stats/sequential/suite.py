@@ -9,11 +9,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from pytest_policyeval.schema.significance import EARLY_SHARE, LEVEL
+from pytest_policyeval.stats.betting import STAKES, log_factors
+from pytest_policyeval.stats.paired.mcnemar import BETTER, NO_CLEAR_DIFFERENCE, WORSE
+from pytest_policyeval.stats.samples import Sample
 
-from .betting import STAKES, log_factors
-from .paired import BETTER, NO_CLEAR_DIFFERENCE, WORSE
-from .samples import Sample
-from .sequential import WITHIN_TOLERANCE
+from .evaluation import WITHIN_TOLERANCE
 
 
 class RunningBet:

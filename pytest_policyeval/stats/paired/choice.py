@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from pytest_policyeval.schema.significance import LEVEL, fewest_pairs
+from pytest_policyeval.stats import betting
+from pytest_policyeval.stats.samples import Sample
 
-from . import betting
-from .paired import BETTER, WORSE, PairedTest, paired_test, verdict_of
-from .samples import Sample
+from .mcnemar import BETTER, WORSE, PairedTest, paired_test, verdict_of
 from .sign_flip import sign_flip_test
 
 # With fewer shared seeds, a test of the seeds can hardly say `worse`.

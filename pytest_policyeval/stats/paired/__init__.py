@@ -1,0 +1,1 @@
+"""Tests that compare two checkpoints on the same episodes."""
