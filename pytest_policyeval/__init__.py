@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from pytest_policyeval.policies.standalone import load_policy
     from pytest_policyeval.reports.eval_tool import EvalTool
     from pytest_policyeval.rollout.episode import Episode
-    from pytest_policyeval.tasks.gym_task import GymTask
-    from pytest_policyeval.tasks.mujoco_task import MujocoTask
+    from pytest_policyeval.tasks.gymnasium.task import GymTask
+    from pytest_policyeval.tasks.mujoco.task import MujocoTask
     from pytest_policyeval.tasks.placements import placements
-    from pytest_policyeval.tasks.tensor_task import TensorTask
+    from pytest_policyeval.tasks.vector.task import TensorTask
     from pytest_policyeval.training.evaluate import evaluate
     from pytest_policyeval.training.monitor import Monitor
     from pytest_policyeval.training.sb3_callback import SB3Callback
@@ -54,14 +54,14 @@ _HOMES = {
     "EvalTool": "pytest_policyeval.reports.eval_tool",
     "Evaluation": "pytest_policyeval.evaluation.gates",
     "GateFailed": "pytest_policyeval.base.errors",
-    "GymTask": "pytest_policyeval.tasks.gym_task",
+    "GymTask": "pytest_policyeval.tasks.gymnasium.task",
     "Monitor": "pytest_policyeval.training.monitor",
-    "MujocoTask": "pytest_policyeval.tasks.mujoco_task",
+    "MujocoTask": "pytest_policyeval.tasks.mujoco.task",
     "PerEpisode": "pytest_policyeval.policies.per_episode",
     "PolicyEvalError": "pytest_policyeval.base.errors",
     "SB3Callback": "pytest_policyeval.training.sb3_callback",
     "Suite": "pytest_policyeval.evaluation.gates",
-    "TensorTask": "pytest_policyeval.tasks.tensor_task",
+    "TensorTask": "pytest_policyeval.tasks.vector.task",
     "evaluate": "pytest_policyeval.training.evaluate",
     "from_fixture": "pytest_policyeval.plugin.marker",
     "load_policy": "pytest_policyeval.policies.standalone",

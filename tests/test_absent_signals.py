@@ -7,7 +7,7 @@ from mcap.reader import make_reader
 from toys import Counter
 
 from pytest_policyeval import GymTask, PolicyEvalError, TensorTask, evaluate
-from pytest_policyeval.tasks.partial_trace import partial_trace
+from pytest_policyeval.arrays.partial_trace import partial_trace
 
 EVEN = [seed % 2 == 0 for seed in range(10)]
 CURE = r"'is_success' is absent on some steps.*episode\.final\['is_success'\].*nan_to_num"

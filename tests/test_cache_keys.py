@@ -33,7 +33,7 @@ from pytest_policyeval.policies.checkpoint_file import LoadSettings
 from pytest_policyeval.policies.sources import locate
 from pytest_policyeval.rollout.judge import Rule
 from pytest_policyeval.schema.plan import EvaluationPlan
-from pytest_policyeval.tasks.opening import as_task
+from pytest_policyeval.tasks.open import as_task
 
 MODEL = """
 <mujoco>

@@ -8,8 +8,8 @@ import torch
 from toys import Slider
 
 from pytest_policyeval import evaluate
+from pytest_policyeval.arrays.devices import cuda_index, take_own_gpu
 from pytest_policyeval.evaluation import runner
-from pytest_policyeval.tasks.devices import cuda_index, take_own_gpu
 
 
 @pytest.fixture

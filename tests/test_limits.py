@@ -70,7 +70,7 @@ def test_an_environment_that_never_ends(monkeypatch):
         def outcome(self, action):
             return 0.0, False, False, {}
 
-    monkeypatch.setattr("pytest_policyeval.tasks.gym_simulation.MAX_STEPS_WITHOUT_LIMIT", 50)
+    monkeypatch.setattr("pytest_policyeval.tasks.gymnasium.simulation.MAX_STEPS_WITHOUT_LIMIT", 50)
     with pytest.raises(PolicyEvalError, match=r"has not ended after 50 steps\. Give GymTask a max_steps"):
         evaluate("noop", GymTask(Endless), episodes=1, batch=1)
 

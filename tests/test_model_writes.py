@@ -9,7 +9,7 @@ import pytest
 from mujoco.batch import MODEL_FIELDS, Batch
 
 from pytest_policyeval import MujocoTask, evaluate
-from pytest_policyeval.tasks.model_writes.unused import DERIVED
+from pytest_policyeval.tasks.mujoco.model_writes.unused import DERIVED
 
 # Gravity makes a slope of 20 degrees, on which the box holds at a friction of 1 and slides below 0.36.
 SLOPE = """

@@ -9,7 +9,7 @@ from harness import ROOT
 from toys import Slider
 
 from pytest_policyeval import evaluate, placements
-from pytest_policyeval.tasks.random_streams import Stream
+from pytest_policyeval.arrays.random_streams import Stream
 
 
 class Placed(Slider):

@@ -11,7 +11,7 @@ import torch
 from toys import Counter, Slider
 
 from pytest_policyeval import Checkpoint, GymTask, MujocoTask, PerEpisode, evaluate
-from pytest_policyeval.tasks.episode_rng import EpisodeRng
+from pytest_policyeval.tasks.mujoco.rng import EpisodeRng
 
 
 def digests(result):

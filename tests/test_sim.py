@@ -10,7 +10,7 @@ import pytest
 from toys import SLIDER, Slider
 
 from pytest_policyeval import MujocoTask, PolicyEvalError, evaluate
-from pytest_policyeval.tasks.cpu_engine import CpuEngine
+from pytest_policyeval.tasks.mujoco.cpu.engine import CpuEngine
 
 ARM = """
 <mujoco>

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from toys import Counter, survives
 
 from pytest_policyeval import GymTask, PolicyEvalError, TensorTask, evaluate
-from pytest_policyeval.tasks import opening
+from pytest_policyeval.tasks import open as opening
 
 # Gymnasium 1.0 has no modes to choose from.
 AutoresetMode = getattr(gymnasium.vector, "AutoresetMode", ())

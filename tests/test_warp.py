@@ -22,7 +22,7 @@ from warp_toys import DEVICES, LINKAGE, Yard, linear, push, read, traces, varian
 
 from pytest_policyeval import PolicyEvalError, evaluate, placements
 from pytest_policyeval.rollout.device_batch import LOOK_EVERY
-from pytest_policyeval.tasks.device_arrays import DeviceArrays
+from pytest_policyeval.tasks.mujoco.warp.arrays import DeviceArrays
 
 wp = pytest.importorskip("warp")
 
@@ -464,7 +464,7 @@ def test_pictures_are_those_of_the_cpu_engine(warp):
 
 
 def test_a_batch_is_freed_before_the_next_is_built_without_a_garbage_collection(warp, monkeypatch):
-    from pytest_policyeval.tasks.warp_engine import WarpEngine
+    from pytest_policyeval.tasks.mujoco.warp.engine import WarpEngine
 
     made, alive, build = [], [], WarpEngine.__init__
 

@@ -90,8 +90,8 @@ def _cartpole() -> _Starter:
 
 def _gymnasium(env_id: str) -> _Starter:
     gymnasium = import_extra("gymnasium", "gymnasium")
-    from pytest_policyeval.tasks.gym_env import own_time_limit
-    from pytest_policyeval.tasks.gym_spaces import action_space
+    from pytest_policyeval.tasks.env_common.spaces import action_space
+    from pytest_policyeval.tasks.gymnasium.episode import own_time_limit
 
     cure = "For one that a package registers, write module:ID."
     try:

@@ -7,6 +7,8 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
+from pytest_policyeval.arrays.seeding import seed_globals
+from pytest_policyeval.arrays.trees import shapes
 from pytest_policyeval.base.errors import PolicyEvalError, blaming
 from pytest_policyeval.base.validation import MAX_NAMES
 from pytest_policyeval.evaluation.cache.keys import Caching
@@ -29,10 +31,8 @@ from pytest_policyeval.schema.episode_result import Row, are_same_rows
 from pytest_policyeval.schema.plan import ADVERSARY, EvaluationPlan, Shard
 from pytest_policyeval.schema.setup import Setup
 from pytest_policyeval.schema.spot_checks import CACHED_EPISODES, SpotCheck
-from pytest_policyeval.tasks.generators import seed_globals
-from pytest_policyeval.tasks.opening import open_simulation
-from pytest_policyeval.tasks.simulation import Build, Simulation, Task
-from pytest_policyeval.tasks.trees import shapes
+from pytest_policyeval.tasks.open import open_simulation
+from pytest_policyeval.tasks.protocol import Build, Simulation, Task
 
 
 def available_cores() -> int:

@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Sequence
 
 from pytest_policyeval.base.formatting import counted
+from pytest_policyeval.tasks.leak_cures import POLICY_FORGETS, POLICY_SEPARATES, cures_for
 
-from .cures import POLICY_FORGETS, POLICY_SEPARATES, cures_for
 from .runner import Job
 from .verify_trials import RULE, START, TASK, VALUE, Departure
 

@@ -9,6 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from pytest_policyeval.arrays.action_spaces import ActionSpace
+from pytest_policyeval.arrays.seeding import seed_globals
+from pytest_policyeval.arrays.trees import Array, Mask, Tree, leaves, map_leaves, take, zeroed
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.policies.driver import Driver
 from pytest_policyeval.policies.per_episode import RowPolicy
@@ -17,9 +20,6 @@ from pytest_policyeval.rollout.judge import judge
 from pytest_policyeval.rollout.loop import Heartbeat, batch_seed, repeatable, roll_out
 from pytest_policyeval.schema.episode_result import Row
 from pytest_policyeval.schema.plan import ADVERSARY, Shard
-from pytest_policyeval.tasks.actions import ActionSpace
-from pytest_policyeval.tasks.generators import seed_globals
-from pytest_policyeval.tasks.trees import Array, Mask, Tree, leaves, map_leaves, take, zeroed
 
 from .runner import Job, Runner
 

@@ -11,7 +11,7 @@ import pytest
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.schema.plan import BASELINE, VERIFY_GATE
 from pytest_policyeval.schema.significance import fewest_pairs
-from pytest_policyeval.tasks.simulation import Task
+from pytest_policyeval.tasks.protocol import Task
 
 from .marker import id_text
 from .planning import Group, Planned, Target

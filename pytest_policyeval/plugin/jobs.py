@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 
+from pytest_policyeval.arrays.devices import take_own_gpu
 from pytest_policyeval.base.errors import blaming
 from pytest_policyeval.evaluation.cache.keys import Caching
 from pytest_policyeval.evaluation.cache.modules import file_of
@@ -14,9 +15,8 @@ from pytest_policyeval.evaluation.runner import Job, available_cores
 from pytest_policyeval.policies.checkpoint_file import LoadSettings
 from pytest_policyeval.rollout.episode import Episode
 from pytest_policyeval.rollout.judge import Rule
-from pytest_policyeval.tasks.devices import take_own_gpu
-from pytest_policyeval.tasks.opening import as_task
-from pytest_policyeval.tasks.simulation import Task
+from pytest_policyeval.tasks.open import as_task
+from pytest_policyeval.tasks.protocol import Task
 
 from .marker import RuleDefinition, Scope
 from .options import Settings

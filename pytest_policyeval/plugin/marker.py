@@ -12,8 +12,8 @@ import pytest
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.validation import MAX_BATCH, MAX_EPISODES, seeding, switch, whole_number
 from pytest_policyeval.schema.plan import evaluation_name
-from pytest_policyeval.tasks.opening import as_task
-from pytest_policyeval.tasks.simulation import Task
+from pytest_policyeval.tasks.open import as_task
+from pytest_policyeval.tasks.protocol import Task
 
 from .adversaries import Opponent, read_opponents
 from .options import Settings

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.tasks.simulation import Task
+from pytest_policyeval.tasks.protocol import Task
 
 from .planning import Planned
 from .task_values import read_values

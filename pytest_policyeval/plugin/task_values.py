@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from pytest_policyeval.evaluation.project_code import is_project_class, is_project_function, is_project_module
-from pytest_policyeval.tasks.gym_task import GymTask
-from pytest_policyeval.tasks.object_graph import global_names, texts_in
-from pytest_policyeval.tasks.simulation import Task
+from pytest_policyeval.tasks.gymnasium.task import GymTask
+from pytest_policyeval.tasks.objects.graph import global_names, texts_in
+from pytest_policyeval.tasks.protocol import Task
 
 # These keep one reading within a few milliseconds.
 _MOST_VALUES = 5_000

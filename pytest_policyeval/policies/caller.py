@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from pytest_policyeval.arrays.seeding import SavedGlobals
+from pytest_policyeval.arrays.trees import Tree, map_leaves
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.tasks.generators import SavedGlobals
-from pytest_policyeval.tasks.trees import Tree, map_leaves
 
 from .module_state import SavedBuffers, evaluating, refuse_late_modules
 from .per_episode import DrivenPolicy

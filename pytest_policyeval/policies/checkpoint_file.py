@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.schema.setup import Notice
-from pytest_policyeval.tasks.simulation import Simulation, Task
+from pytest_policyeval.tasks.protocol import Simulation, Task
 
 from .archives import ZIP_MAGIC, open_archive
 from .sources import Source, path_sha256

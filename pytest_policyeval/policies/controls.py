@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from pytest_policyeval.tasks.actions import ActionSpace
-from pytest_policyeval.tasks.random_streams import Stream
-from pytest_policyeval.tasks.trees import Mask, Tree, stack
+from pytest_policyeval.arrays.action_spaces import ActionSpace
+from pytest_policyeval.arrays.random_streams import Stream
+from pytest_policyeval.arrays.trees import Mask, Tree, stack
 
 from .per_episode import RowPolicy, gather
 

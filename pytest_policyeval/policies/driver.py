@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from pytest_policyeval.arrays.action_spaces import ActionSpace
+from pytest_policyeval.arrays.seeding import seeded_globals
+from pytest_policyeval.arrays.trees import Array, Mask, Tree, map_leaves, take
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.tasks.actions import ActionSpace
-from pytest_policyeval.tasks.generators import seeded_globals
-from pytest_policyeval.tasks.simulation import Task
-from pytest_policyeval.tasks.trees import Array, Mask, Tree, map_leaves, take
+from pytest_policyeval.tasks.protocol import Task
 
 from .caller import CANNOT_SAMPLE, Caller
 from .module_state import evaluating

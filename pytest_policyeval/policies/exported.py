@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from pytest_policyeval.tasks.generators import seeded_globals
-from pytest_policyeval.tasks.trees import Mask, Tree, leaves, map_leaves, take
+from pytest_policyeval.arrays.seeding import seeded_globals
+from pytest_policyeval.arrays.trees import Mask, Tree, leaves, map_leaves, take
 
 from .per_episode import RowPolicy, gather
 from .reach import script_attributes

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from pytest_policyeval.arrays.trees import Array, Mask, Tree, leaves, map_leaves, row_bytes
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.tasks.trees import Array, Mask, Tree, leaves, map_leaves, row_bytes
 
 Shape = tuple[int, ...]
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from pytest_policyeval.arrays.trees import Array, Tree
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.schema.setup import Notice, PolicySetup
-from pytest_policyeval.tasks.simulation import Simulation
-from pytest_policyeval.tasks.trees import Array, Tree
+from pytest_policyeval.tasks.protocol import Simulation
 
 from .sb3_policy import Preprocessing, Sb3Policy
 from .training_wrappers import PASSIVE_WRAPPERS, TASK_NORMALISES, task_normalises, unscaled_actions, wrapper_names

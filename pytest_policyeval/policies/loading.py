@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from pytest_policyeval.arrays.devices import choose_device
+from pytest_policyeval.arrays.seeding import seeded_globals
 from pytest_policyeval.base.errors import PolicyEvalError, blaming
 from pytest_policyeval.schema.setup import Notice, PolicySetup
-from pytest_policyeval.tasks.devices import choose_device
-from pytest_policyeval.tasks.generators import seeded_globals
-from pytest_policyeval.tasks.simulation import Simulation, Task
+from pytest_policyeval.tasks.protocol import Simulation, Task
 
 from .checkpoint_file import CheckpointFile, DescribesItself, LoadSettings
 from .controls import Noop, Random

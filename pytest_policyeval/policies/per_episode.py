@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from pytest_policyeval.arrays.trees import Mask, Tree, leaves, map_leaves, stack
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.tasks.trees import Mask, Tree, leaves, map_leaves, stack
 
 from .usage import Usage
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_policyeval.tasks.simulation import Task
+from pytest_policyeval.tasks.protocol import Task
 
 from .checkpoint import Checkpoint
 from .per_episode import RowPolicy

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from pytest_policyeval.arrays.seeding import seeded_globals
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.tasks.generators import seeded_globals
 
 from .signatures import parameters_of
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from pytest_policyeval.arrays.trees import Mask, Tree, map_leaves
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.tasks.trees import Mask, Tree, map_leaves
 
 from .frame_stack import FrameStack, fits
 from .per_episode import RowPolicy

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from pytest_policyeval.arrays.trees import Mask, Tree, take
 from pytest_policyeval.base.errors import PolicyEvalError, choices, import_extra
-from pytest_policyeval.tasks.trees import Mask, Tree, take
 
 from .per_episode import RowPolicy, gather
 from .usage import Usage, read_usage

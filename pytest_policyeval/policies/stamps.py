@@ -8,9 +8,9 @@ from pathlib import Path
 from pytest_policyeval.base.atomic_write import replacing
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.schema.setup import Notice
-from pytest_policyeval.tasks.fingerprint import Fingerprint, differences, fingerprint
-from pytest_policyeval.tasks.opening import as_task, open_simulation
-from pytest_policyeval.tasks.simulation import Build, Simulation
+from pytest_policyeval.tasks.fingerprint.parts import Fingerprint, differences, fingerprint
+from pytest_policyeval.tasks.open import as_task, open_simulation
+from pytest_policyeval.tasks.protocol import Build, Simulation
 
 from .sources import Source, path_sha256
 

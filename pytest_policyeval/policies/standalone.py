@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from pytest_policyeval.arrays.trees import Array, Mask, Tree, as_batch, leaves
 from pytest_policyeval.base.validation import action_mode
-from pytest_policyeval.tasks.opening import as_task, open_simulation
-from pytest_policyeval.tasks.simulation import Build
-from pytest_policyeval.tasks.trees import Array, Mask, Tree, as_batch, leaves
+from pytest_policyeval.tasks.open import as_task, open_simulation
+from pytest_policyeval.tasks.protocol import Build
 
 from .checkpoint_file import LoadSettings
 from .driver import Driver

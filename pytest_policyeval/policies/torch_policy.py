@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_policyeval.tasks.trees import Array, Tree, map_leaves
+from pytest_policyeval.arrays.trees import Array, Tree, map_leaves
 
 _OTHER_FLOATS = (torch.bfloat16, torch.float16, torch.float64)
 

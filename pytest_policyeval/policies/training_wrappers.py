@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pytest_policyeval.tasks.simulation import Simulation
+from pytest_policyeval.tasks.protocol import Simulation
 
 # These change neither what a policy sees nor what its actions do. predict() transposes images by itself.
 PASSIVE_WRAPPERS = (

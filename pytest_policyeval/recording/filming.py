@@ -14,8 +14,8 @@ from typing import NamedTuple
 from pytest_policyeval.base.errors import PolicyEvalError, import_extra
 from pytest_policyeval.evaluation.runner import Job
 from pytest_policyeval.schema.episode_result import Row
-from pytest_policyeval.tasks.gym_task import GymTask
-from pytest_policyeval.tasks.opengl import working_backend
+from pytest_policyeval.tasks.gymnasium.task import GymTask
+from pytest_policyeval.tasks.mujoco_common.opengl import working_backend
 
 from .studio import ActedScene, PosedScene
 from .take import Take, spread

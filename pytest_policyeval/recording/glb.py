@@ -5,7 +5,7 @@ import struct
 
 import numpy as np
 
-from pytest_policyeval.tasks.trees import Array
+from pytest_policyeval.arrays.trees import Array
 
 _FLOAT, _UNSIGNED_INT = 5126, 5125
 

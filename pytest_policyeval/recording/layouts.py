@@ -7,7 +7,7 @@ import mujoco
 import numpy as np
 
 from pytest_policyeval.schema.episode_result import Row
-from pytest_policyeval.tasks.poses import apply_pose
+from pytest_policyeval.tasks.mujoco_common.poses import apply_pose
 
 from .mcap_file import CAMERA, EPISODE, SCENE, STEP, field_names, step_messages
 from .scene import frame_names

@@ -8,8 +8,8 @@ import numpy as np
 from foxglove_schemas_protobuf.FrameTransforms_pb2 import FrameTransforms
 from foxglove_schemas_protobuf.SceneUpdate_pb2 import SceneUpdate
 
-from pytest_policyeval.tasks.poses import apply_pose
-from pytest_policyeval.tasks.trees import Array
+from pytest_policyeval.arrays.trees import Array
+from pytest_policyeval.tasks.mujoco_common.poses import apply_pose
 
 from .glb import glb
 

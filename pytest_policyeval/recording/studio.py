@@ -14,12 +14,12 @@ import mujoco
 import numpy as np
 from PIL import Image
 
+from pytest_policyeval.arrays.trees import Array, Tree, columns, stack
 from pytest_policyeval.base.atomic_write import replacing
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.tasks.camera import Renderer, named_camera
-from pytest_policyeval.tasks.mujoco_health import no_log_file
-from pytest_policyeval.tasks.poses import apply_pose
-from pytest_policyeval.tasks.trees import Array, Tree, columns, stack
+from pytest_policyeval.tasks.mujoco_common.health import no_log_file
+from pytest_policyeval.tasks.mujoco_common.poses import apply_pose
+from pytest_policyeval.tasks.mujoco_common.renderer import Renderer, named_camera
 
 _SIZE = (480, 320)
 _JPEG_QUALITY = 72
@@ -60,8 +60,8 @@ class ActedScene(NamedTuple):
     problem: str | None
 
     def pictures(self) -> Iterator[Array]:
-        from pytest_policyeval.tasks.generators import seed_globals
-        from pytest_policyeval.tasks.gym_env import GymEpisode, env_arguments, make_env
+        from pytest_policyeval.arrays.seeding import seed_globals
+        from pytest_policyeval.tasks.gymnasium.episode import GymEpisode, env_arguments, make_env
 
         seed_globals(self.seed)
         with closing(make_env(env_arguments(self.task, self.split))) as env:

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from pytest_policyeval.arrays.trees import Array, Mask, Tree
 from pytest_policyeval.policies.driver import Driver
-from pytest_policyeval.tasks.simulation import Evidence, Simulation
-from pytest_policyeval.tasks.trees import Array, Mask, Tree
+from pytest_policyeval.tasks.protocol import Evidence, Simulation
 
 from .episode import Outcome
 

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from pytest_policyeval.arrays.action_spaces import ActionSpace, Continuous, Discrete, Named
+from pytest_policyeval.arrays.trees import Tree, leaves, map_leaves
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.policies.torch_policy import to_numpy
-from pytest_policyeval.tasks.actions import ActionSpace, Continuous, Discrete, Named
-from pytest_policyeval.tasks.trees import Tree, leaves, map_leaves
 
 
 class DeviceActions:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from pytest_policyeval.arrays.trees import Array, Mask, Tree, map_leaves, row_bytes, to_host
 from pytest_policyeval.policies.driver import Driver
 from pytest_policyeval.schema.episode_result import (
     BROKEN_ACTION,
@@ -17,8 +18,7 @@ from pytest_policyeval.schema.episode_result import (
     CUT_SHORT,
     SIMULATION_PROBLEM,
 )
-from pytest_policyeval.tasks.simulation import DeviceSimulation, DeviceStep
-from pytest_policyeval.tasks.trees import Array, Mask, Tree, map_leaves, row_bytes, to_host
+from pytest_policyeval.tasks.protocol import DeviceSimulation, DeviceStep
 
 from .batch import Batch, Ended, Handling, Observer, hashed
 from .device_actions import DeviceActions, non_finite

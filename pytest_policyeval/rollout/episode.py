@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from pytest_policyeval.arrays.partial_trace import PartialTrace
+from pytest_policyeval.arrays.trees import Array
 from pytest_policyeval.base.errors import NO_VALUE, PolicyEvalError, choices
 from pytest_policyeval.base.validation import MAX_CHECKS
 from pytest_policyeval.metrics.builtin import before_verdict
 from pytest_policyeval.schema.bounds import Bounds, read_bounds
 from pytest_policyeval.schema.episode_result import BUILT_IN_ENDINGS, TIME_LIMIT
 from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS, HIGHER, LOWER
-from pytest_policyeval.tasks.copies import deep_copy
 from pytest_policyeval.tasks.margins import MARGINS
-from pytest_policyeval.tasks.partial_trace import PartialTrace
-from pytest_policyeval.tasks.simulation import Evidence
-from pytest_policyeval.tasks.trees import Array
+from pytest_policyeval.tasks.objects.copies import deep_copy
+from pytest_policyeval.tasks.protocol import Evidence
 
 
 @dataclass(frozen=True)

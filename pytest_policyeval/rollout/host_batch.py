@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from pytest_policyeval.arrays.trees import Array, Mask, Tree, map_leaves, nan_rows, non_finite_rows, row_bytes
 from pytest_policyeval.policies.driver import Driver
 from pytest_policyeval.schema.episode_result import (
     BROKEN_ACTION,
@@ -13,8 +14,7 @@ from pytest_policyeval.schema.episode_result import (
     CUT_SHORT,
     SIMULATION_PROBLEM,
 )
-from pytest_policyeval.tasks.simulation import HostSimulation, Step
-from pytest_policyeval.tasks.trees import Array, Mask, Tree, map_leaves, nan_rows, non_finite_rows, row_bytes
+from pytest_policyeval.tasks.protocol import HostSimulation, Step
 
 from .batch import Batch, Ended, Handling, Observer, hashed
 

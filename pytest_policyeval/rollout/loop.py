@@ -6,14 +6,14 @@ from functools import partial
 
 import torch
 
+from pytest_policyeval.arrays.random_streams import Stream
+from pytest_policyeval.arrays.seeding import seed_globals, seeded_globals
+from pytest_policyeval.arrays.trees import shapes
 from pytest_policyeval.base.errors import blaming, explain
 from pytest_policyeval.policies.driver import Driver
 from pytest_policyeval.schema.plan import EvaluationPlan, Shard
-from pytest_policyeval.tasks.generators import seed_globals, seeded_globals
-from pytest_policyeval.tasks.mujoco_health import no_log_file
-from pytest_policyeval.tasks.random_streams import Stream
-from pytest_policyeval.tasks.simulation import Simulation
-from pytest_policyeval.tasks.trees import shapes
+from pytest_policyeval.tasks.mujoco_common.health import no_log_file
+from pytest_policyeval.tasks.protocol import Simulation
 
 from .batch import Batch, Handling, Observer
 from .device_batch import DeviceBatch

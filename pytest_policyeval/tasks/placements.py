@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from pytest_policyeval.arrays.random_streams import Stream
+from pytest_policyeval.arrays.trees import Array
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.validation import whole_number
-
-from .random_streams import Stream
-from .trees import Array
 
 # Metres.
 _SHIFT, _CLEARANCE, _NEAR, _FAR = 0.02, 0.005, 0.03, 0.06

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 
+from pytest_policyeval.arrays.seeding import seeded_globals
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import (
     MAX_BATCH,
@@ -37,8 +38,7 @@ from pytest_policyeval.schema.diagnostics import Survey
 from pytest_policyeval.schema.episode_result import Row
 from pytest_policyeval.schema.plan import ADVERSARY, BASELINE, POLICY, SHARED, EvaluationPlan, Shard, evaluation_name
 from pytest_policyeval.schema.setup import Setup
-from pytest_policyeval.tasks.generators import seeded_globals
-from pytest_policyeval.tasks.opening import as_task
+from pytest_policyeval.tasks.open import as_task
 
 from .ranks import Ranks
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from pytest_policyeval.policies.driver import Driver
 from pytest_policyeval.policies.sources import Source, import_attribute
 from pytest_policyeval.schema.setup import PolicySetup
-from pytest_policyeval.tasks.gym_task import GymTask
-from pytest_policyeval.tasks.simulation import Simulation
+from pytest_policyeval.tasks.gymnasium.task import GymTask
+from pytest_policyeval.tasks.protocol import Simulation
 
 from .files import Files, NotCached, Signature, Unhashable, digest, process_start
 from .machine import accelerator, machine

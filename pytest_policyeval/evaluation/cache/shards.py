@@ -7,14 +7,14 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from pytest_policyeval.arrays.seeding import seeded_globals
 from pytest_policyeval.policies.driver import Driver
 from pytest_policyeval.schema.diagnostics import NOT_CACHED, Survey
 from pytest_policyeval.schema.episode_result import Row, are_same_rows
 from pytest_policyeval.schema.plan import ADVERSARY, Shard
 from pytest_policyeval.schema.setup import Notice, PolicySetup, Setup
 from pytest_policyeval.schema.spot_checks import CACHED_EPISODES, SpotCheck
-from pytest_policyeval.tasks.generators import seeded_globals
-from pytest_policyeval.tasks.simulation import Simulation
+from pytest_policyeval.tasks.protocol import Simulation
 
 from .entries import Entry, drop_entries, mark_used, read_entry, read_generation, write_entry
 from .files import Files, NotCached, digest, signature

@@ -16,8 +16,8 @@ from pytest_policyeval.schema.diagnostics import Survey
 from pytest_policyeval.schema.episode_result import Row
 from pytest_policyeval.schema.plan import ADVERSARY, Shard
 from pytest_policyeval.schema.spot_checks import POLICY_BATCHES, POLICY_ROWS, TASK_BATCHES, TASK_ROWS
-from pytest_policyeval.tasks.gym_task import GymTask
-from pytest_policyeval.tasks.simulation import Simulation
+from pytest_policyeval.tasks.gymnasium.task import GymTask
+from pytest_policyeval.tasks.protocol import Simulation
 
 from .budget import Budget
 from .clip_check import notice_of_clipping

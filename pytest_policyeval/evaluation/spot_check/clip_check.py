@@ -4,9 +4,9 @@ from contextlib import suppress
 
 import numpy as np
 
+from pytest_policyeval.arrays.trees import leaves
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.schema.setup import Notice
-from pytest_policyeval.tasks.trees import leaves
 
 from .playback import Playback
 

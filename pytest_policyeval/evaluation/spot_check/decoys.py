@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pytest_policyeval.tasks.trees import Array, Mask, Tree, columns, map_leaves
+from pytest_policyeval.arrays.trees import Array, Mask, Tree, columns, map_leaves
 
 
 @dataclass(frozen=True)

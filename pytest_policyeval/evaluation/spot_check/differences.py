@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pytest_policyeval.tasks.trees import Mask, Tree, leaves
+from pytest_policyeval.arrays.trees import Mask, Tree, leaves
 
 # Relative. Work that is done in another order, or on a GPU, differs by less.
 _ROUNDING = 1e-4

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from pytest_policyeval.policies.reach import is_a
-from pytest_policyeval.tasks.object_graph import is_random_generator
+from pytest_policyeval.tasks.objects.graph import is_random_generator
 
 # Quasi-random engines, which keep all their state in attributes.
 _ENGINE_MODULES = ("torch.quasirandom", "scipy.stats._qmc")

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pytest_policyeval.arrays.action_spaces import ActionSpace
+from pytest_policyeval.arrays.trees import Mask, Tree, zeroed
 from pytest_policyeval.policies.driver import Driver
 from pytest_policyeval.policies.per_episode import RowPolicy
 from pytest_policyeval.rollout.batch import Observer
 from pytest_policyeval.rollout.loop import batch_seed, repeatable, roll_out
 from pytest_policyeval.schema.plan import EvaluationPlan, Shard
-from pytest_policyeval.tasks.actions import ActionSpace
-from pytest_policyeval.tasks.simulation import Simulation, Task
-from pytest_policyeval.tasks.trees import Mask, Tree, zeroed
+from pytest_policyeval.tasks.protocol import Simulation, Task
 
 from .generator_states import fingerprint, global_generators
 from .snapshot import Snapshot

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pytest_policyeval.arrays.trees import Array, Mask, Tree, leaves, map_leaves, take, to_host
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.rollout.batch import Batch, Observer
 from pytest_policyeval.rollout.episode import Episode
-from pytest_policyeval.tasks.trees import Array, Mask, Tree, leaves, map_leaves, take, to_host
 
 from .differences import Difference, differing_rows
 

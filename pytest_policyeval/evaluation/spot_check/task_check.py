@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
-from pytest_policyeval.evaluation.cures import cures_for
 from pytest_policyeval.schema.spot_checks import TASK_BATCHES, TASK_ROWS
-from pytest_policyeval.tasks.simulation import Simulation
-from pytest_policyeval.tasks.tensor_task import TensorTask
+from pytest_policyeval.tasks.leak_cures import cures_for
+from pytest_policyeval.tasks.protocol import Simulation
+from pytest_policyeval.tasks.vector.task import TensorTask
 
 from .budget import REPEATS
 from .differences import Difference

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from pytest_policyeval.arrays.trees import Array, Tree
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.tasks.trees import Array, Tree
 
 TEXT = "task"
 _PREFIX = "observation."

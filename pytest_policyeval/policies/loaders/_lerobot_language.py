@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pytest_policyeval.tasks.generators import seeded_globals
-from pytest_policyeval.tasks.trees import Array
+from pytest_policyeval.arrays.seeding import seeded_globals
+from pytest_policyeval.arrays.trees import Array
 
 from ._lerobot_folder import Saved
 

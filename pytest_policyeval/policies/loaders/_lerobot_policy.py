@@ -8,11 +8,11 @@ from typing import Any
 import safetensors
 import torch
 
+from pytest_policyeval.arrays.trees import Mask, Tree, map_leaves
 from pytest_policyeval.base.errors import PolicyEvalError, choices, import_extra
 from pytest_policyeval.policies.checkpoint_file import CheckpointFile
 from pytest_policyeval.policies.per_episode import RowPolicy
 from pytest_policyeval.policies.torch_policy import copy_for_policy, to_numpy
-from pytest_policyeval.tasks.trees import Mask, Tree, map_leaves
 
 from ._lerobot_checks import check_statistics, check_weights
 from ._lerobot_folder import Saved

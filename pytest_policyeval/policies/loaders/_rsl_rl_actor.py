@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pytest_policyeval.arrays.trees import Tree, map_leaves
 from pytest_policyeval.base.errors import PolicyEvalError, choices
-from pytest_policyeval.tasks.trees import Tree, map_leaves
 
 from ._rsl_rl_config import Config
 from ._rsl_rl_tensors import OTHER_WAYS, ActorTensors, Tensors

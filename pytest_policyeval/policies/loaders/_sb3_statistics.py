@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from pytest_policyeval.arrays.trees import Array, Tree
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.policies.archives import ZIP_MAGIC
 from pytest_policyeval.policies.checkpoint_file import CheckpointFile
 from pytest_policyeval.policies.inert_pickle import read_inert
 from pytest_policyeval.policies.training_wrappers import TASK_NORMALISES, task_normalises
-from pytest_policyeval.tasks.trees import Array, Tree
 
 from ._sb3_archive import Sb3Archive
 from ._sb3_tensor_statistics import find_tensor_statistics, tensor_normaliser

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from pytest_policyeval.arrays.trees import Array, Tree
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.policies.checkpoint_file import CheckpointFile
 from pytest_policyeval.policies.tensor_files import check_archive
-from pytest_policyeval.tasks.trees import Array, Tree
 
 _CURE = "Name the file with normalize=PATH, as in --policy=model.zip,normalize=tensornormalize.pt"
 # The file holds neither. These are the values that the library's own load() uses.

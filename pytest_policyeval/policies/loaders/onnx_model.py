@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from pytest_policyeval.arrays.devices import cuda_index
+from pytest_policyeval.arrays.trees import Array, Mask, Tree
 from pytest_policyeval.base.errors import PolicyEvalError, choices, import_extra
 from pytest_policyeval.base.formatting import utf8_path
 from pytest_policyeval.policies.checkpoint_file import CheckpointFile
 from pytest_policyeval.policies.per_episode import RowPolicy
-from pytest_policyeval.tasks.devices import cuda_index
-from pytest_policyeval.tasks.trees import Array, Mask, Tree
 
 FORMAT = "ONNX"
 WHOLE = True

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from pytest_policyeval.arrays.action_spaces import Continuous, Discrete
 from pytest_policyeval.base.errors import PolicyEvalError, import_extra
 from pytest_policyeval.policies.checkpoint_file import CheckpointFile
 from pytest_policyeval.policies.sb3_policy import Preprocessing, Sb3Policy
 from pytest_policyeval.policies.training_wrappers import unscaled_actions
-from pytest_policyeval.tasks.actions import Continuous, Discrete
 
 from ._sb3_archive import SHARED_LAYERS, Sb3Archive
 from ._sb3_statistics import normaliser

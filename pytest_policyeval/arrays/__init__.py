@@ -1,0 +1,1 @@
+"""Trees of arrays, action spaces, devices and seeding, which tasks and policies share."""

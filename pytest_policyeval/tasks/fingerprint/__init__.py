@@ -1,0 +1,1 @@
+"""Hashes of a task's code, settings and model, which stamps compare."""

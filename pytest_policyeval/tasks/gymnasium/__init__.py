@@ -1,0 +1,1 @@
+"""`GymTask`: one Gymnasium environment for each episode."""

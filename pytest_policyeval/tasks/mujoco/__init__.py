@@ -1,0 +1,1 @@
+"""`MujocoTask`: a task written against batched MuJoCo fields."""

@@ -1,0 +1,1 @@
+"""The engine that runs a `MujocoTask` on `mujoco.batch`."""

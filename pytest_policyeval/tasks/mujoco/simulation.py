@@ -1,0 +1,268 @@
+"""Runs a MujocoTask's methods on an engine, and checks what they return."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from pytest_policyeval.arrays.action_spaces import ActionSpace, Continuous, Undeclared, bounded, disturbance_space
+from pytest_policyeval.arrays.trees import Array, Tree, map_leaves
+from pytest_policyeval.base.errors import PolicyEvalError, choices
+from pytest_policyeval.base.validation import MAX_STEPS, seconds, whole_number
+from pytest_policyeval.schema.diagnostics import Quantity
+from pytest_policyeval.schema.setup import Notice, TaskSetup
+from pytest_policyeval.tasks.mujoco.model_writes.contacts import ignored_contact_writes
+from pytest_policyeval.tasks.mujoco.model_writes.unused import derived_field_writes, unused_field_writes
+from pytest_policyeval.tasks.mujoco.model_writes.written import WrittenModel
+from pytest_policyeval.tasks.mujoco_common.health import model_sha256
+from pytest_policyeval.tasks.mujoco_common.poses import named_state, tracked_point
+from pytest_policyeval.tasks.protocol import Build, Evidence, Parts, check_ending_name, named_values
+from pytest_policyeval.tasks.trace_budget import TraceBudget
+
+from .engine import Arrays, Engine
+from .fields import control_range
+from .model import Places, compile_model, keyframe_index, with_contact_sensor
+from .sim import Sim, Stage
+from .task import MujocoTask, overrides
+from .task_copies import TaskCopies, attributes
+from .trajectory import Instruments
+
+E = TypeVar("E", bound=Engine)
+
+
+class MujocoSimulation(ABC, Generic[E]):
+    """What is the same on every engine. A subclass makes it a `HostSimulation` or a `DeviceSimulation`."""
+
+    device: str | None = None
+
+    def __init__(self, task: MujocoTask, build: Build, arrays: Arrays, engine_name: str) -> None:
+        self._copies = TaskCopies(task, build.original_task)
+        self._width = build.width
+        self._arrays = arrays
+        plain = compile_model(task)
+        self._model = plain if task.robot is None else with_contact_sensor(task, plain)
+        self._tracked = None if task.tracked is None else tracked_point(plain, task.tracked)
+        self._keyframe = keyframe_index(self._model, task.keyframe)
+        self._substeps = whole_number(task.substeps, "substeps", 1, MAX_STEPS)
+        self._dt = float(self._model.opt.timestep) * self._substeps
+        # The slack keeps 0.3 / 0.1 and its like from gaining a step.
+        self._max_steps = max(1, math.ceil(seconds(task.time_limit, "time_limit") / self._dt - 1e-6))
+        if self._max_steps > MAX_STEPS:
+            raise PolicyEvalError(
+                f"time_limit makes {self._max_steps:,} steps, and the most is {MAX_STEPS:,}. Lower it."
+            )
+        self._stage = Stage(self._model, Places(self._model), self._dt, build.split)
+        self.actions = _action_space(task, self._model)
+        self.disturbances = _disturbance_space(task, self.actions)
+        # With the default act, actions are clipped before they become controls.
+        self._control_range = [*map(arrays.constant, control_range(self._model))] if overrides(task, "act") else None
+        self.parts = _parts(task, plain)
+        self.setup = TaskSetup(
+            source=f"{type(task).__module__}.{type(task).__qualname__}",
+            engine=engine_name,
+            dt=self._dt,
+            max_steps=self._max_steps,
+            model_sha256=model_sha256(self._model),
+            has_stages=overrides(task, "stages"),
+            has_margins=overrides(task, "margins"),
+        )
+
+    def running(self) -> AbstractContextManager[None]:
+        return self._copies.running()
+
+    def starting_conditions(self) -> Mapping[Quantity, Array]:
+        fields = [self._arrays.on_host(self._engine.field(name)) for name in ("qpos", "qvel", "mocap_pos")]
+        varied = {Quantity(name): values for name, values in self._engine.varied_parameters().items()}
+        return varied | named_state(self._model, *fields)
+
+    def scene(self, row: int) -> tuple[Any, Any]:
+        return self._engine.scene(row)
+
+    def notices(self) -> list[Notice]:
+        found = list(derived_field_writes(self._engine.written_fields()))
+        for written in (self._model_at_start, WrittenModel(self._model, self._engine.parameters())):
+            found += [*unused_field_writes(written), *ignored_contact_writes(written)]
+        return list(dict.fromkeys(found))
+
+    def close(self) -> None:
+        self._forget_batch()
+        while self._stage.renderers:
+            self._stage.renderers.popitem()[1].close()
+
+    @abstractmethod
+    def _new_engine(self) -> E: ...
+
+    def _forget_batch(self) -> None:
+        self._copies.forget()
+        for name in ("_task", "_engine", "_sim", "_instruments", "_traces", "_stacked"):
+            vars(self).pop(name, None)
+
+    @property
+    def draws(self) -> int:
+        """How often the task has drawn from `sim.rng` in this batch. Each draw moves every row's stream."""
+        return self._sim.rng._calls
+
+    def _new_batch(self, seeds: Sequence[int]) -> None:
+        # First, so that there need be memory for only one.
+        self._forget_batch()
+        self._task = self._copies.renew()
+        self._has_substep = overrides(self._task, "substep")
+        self._engine = self._new_engine()
+        self._sim = Sim(self._stage, self._engine, seeds)
+        self._traces: dict[str, list[Any]] = {}
+        self._stacked: dict[str, Array] = {}
+        self._conditions: dict[str, None] = {}
+
+    def _start(self) -> Tree:
+        self._task.reset(self._sim)
+        self._engine.refresh()
+        observation = self._observe()
+        self._instruments = Instruments(self._task, self._sim, self._engine, self._tracked)
+        self._check_model()
+        self._model_at_start = WrittenModel(self._model, self._engine.parameters())
+        return observation
+
+    def _advance(self, action: Tree, disturbance: Tree | None) -> Any:
+        """Simulate one action, and return the rows whose controls were clamped, where the loop cannot know them."""
+        task, sim, engine = self._task, self._sim, self._engine
+        task.act(sim, action)
+        if disturbance is not None:
+            task.disturb(sim, disturbance)
+        if self._has_substep:
+            for _ in range(self._substeps):
+                task.substep(sim)
+                engine.step(1)
+        else:
+            engine.step(self._substeps)
+        vars(sim)["step"] += 1
+        if self._control_range is None:
+            return None
+        controls = engine.field("ctrl")
+        return ((controls < self._control_range[0]) | (controls > self._control_range[1])).any(axis=1)
+
+    def _endings(self) -> dict[str, Any]:
+        endings = {}
+        for name, value in named_values(self._task.endings(self._sim), "endings").items():
+            if name not in self._conditions:
+                check_ending_name(name)
+                self._conditions[name] = None
+            held = endings[name] = self._arrays.adopt(value)
+            if held.dtype != self._arrays.xp.bool or held.shape != (self._width,):
+                raise PolicyEvalError(
+                    f"endings()[{name!r}] is {held.dtype} of shape {tuple(held.shape)}, but must be a boolean for each "
+                    f"episode: shape ({self._width},). Compare one column, as in sim.qpos[:, 0] > 1."
+                )
+        return endings
+
+    def _measure(self) -> tuple[Any, tuple[Any, ...]]:
+        """Record the signals and the instruments, and return the reward and the margins."""
+        reward = self._reward()
+        self._record_signals()
+        margins = self._instruments.read()
+        if self._sim.step == 1:
+            signals = {name: series[0].nbytes for name, series in self._traces.items()}
+            TraceBudget(self._width, self._max_steps).spend(self._instruments.step_bytes() | signals)
+        return reward, margins
+
+    def _evidence(self, row: int, steps: int) -> Evidence:
+        return Evidence(
+            conditions=self._conditions,
+            signals=self._traces.keys,
+            trace=partial(self._trace, row, steps),
+            at_end=self._traces.keys,
+            info=None,
+            mj_data=partial(self._engine.ended_data, row),
+            trajectory=self._instruments.trajectory(row, steps),
+            running=self._copies.running,
+        )
+
+    def _trace(self, row: int, steps: int, name: str) -> Array:
+        if name not in self._stacked:
+            self._stacked[name] = self._arrays.stack_on_host(self._traces[name])
+            self._traces[name] = []
+        return self._stacked[name][:steps, row]
+
+    def _reward(self) -> Any:
+        value = self._task.reward(self._sim)
+        # A constant is meant for every row. An array's scalar is more likely a sum over the batch by mistake.
+        reward = self._arrays.doubles(np.full(self._width, value) if type(value) in (int, float) else value)
+        if reward.shape != (self._width,):
+            raise PolicyEvalError(
+                f"reward() returned shape {tuple(reward.shape)}, but must give a number for each episode: "
+                f"({self._width},). Sums need axis=1."
+            )
+        return reward
+
+    def _record_signals(self) -> None:
+        signals = named_values(self._task.signals(self._sim), "signals")
+        if self._sim.step == 1:
+            self._traces.update({name: [] for name in signals})
+        elif signals.keys() != self._traces.keys():
+            raise PolicyEvalError(
+                f"signals() returned {choices(signals)} at step {self._sim.step}, but {choices(self._traces)} at "
+                "first. Return the same names at every step."
+            )
+        for name, value in signals.items():
+            self._traces[name].append(self._rows(self._arrays.copy(value), "a signal", name))
+
+    def _observe(self) -> Tree:
+        given = self._task.observe(self._sim)
+        if self.device is None and type(given) is np.ndarray and given.dtype.kind == "f":
+            return self._rows(given, "observe()")
+        observation = self._arrays.adopt_tree(given)
+        return map_leaves(lambda leaf: self._rows(leaf, "observe()"), observation)
+
+    def _rows(self, array: Any, what: str, name: str | None = None) -> Any:
+        if array.shape[:1] != (self._width,):
+            raise PolicyEvalError(
+                f"{what}{'' if name is None else f', {name!r},'} has shape {tuple(array.shape)}, but needs a row for "
+                f"each episode: ({self._width}, ...). The first axis of sim's fields is the batch; "
+                "join them with axis=1."
+            )
+        return array
+
+    def _check_model(self) -> None:
+        if self._sim._lent_model and model_sha256(self._model) != self.setup.model_sha256:
+            raise PolicyEvalError(
+                "the task wrote to sim.model, which the running episodes do not see. "
+                'Write the field on sim instead, as in sim.body("pole").mass = 2 or sim.opt.gravity[:, 2] = -3.7.'
+            )
+
+
+def _parts(task: MujocoTask, model: Any) -> Parts:
+    classes = [cls for cls in type(task).__mro__ if cls not in MujocoTask.__mro__]
+    # Leaving out the defaults keeps a new setting of ours from reading as a change to the user's task.
+    parameters = {
+        name: value
+        for name, value in attributes(task).items()
+        if name not in ("model", "name", "labels", "tracked", "robot")
+        and not (hasattr(MujocoTask, name) and _is_default(name, value))
+    }
+    return Parts(classes, parameters, model)
+
+
+def _is_default(name: str, value: object) -> bool:
+    default = getattr(MujocoTask, name)
+    return value is default or (isinstance(value, int | float) and value == default)
+
+
+def _action_space(task: MujocoTask, model: Any) -> ActionSpace:
+    own_act = overrides(task, "act")
+    if own_act and task.action_size is None and task.action_bounds is None:
+        return Undeclared(model.nu)
+    size = model.nu if task.action_size is None else whole_number(task.action_size, "action_size", 1, MAX_STEPS)
+    if not own_act and size != model.nu:
+        raise PolicyEvalError(f"action_size is {size}, but the model has {model.nu} controls. Write an act() for it.")
+    if task.action_bounds is None and not own_act:
+        return Continuous(*control_range(model))
+    return bounded("action", size, task.action_bounds)
+
+
+def _disturbance_space(task: MujocoTask, actions: ActionSpace) -> ActionSpace | None:
+    if not overrides(task, "disturb"):
+        return None
+    return disturbance_space(actions, task.disturbance_size, task.disturbance_bounds)

@@ -1,0 +1,1 @@
+"""What every task with a MuJoCo model needs: warnings, poses and rendering."""

@@ -1,0 +1,1 @@
+"""Walking and copying the user's objects."""

@@ -1,0 +1,1 @@
+"""`TensorTask`: one vector environment for the whole batch."""
