@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from pytest_policyeval.base.errors import GateFailed, PolicyEvalError
     from pytest_policyeval.evaluation.gates import Evaluation, Suite
     from pytest_policyeval.plugin.marker import from_fixture
-    from pytest_policyeval.policies.checkpoint import Checkpoint
-    from pytest_policyeval.policies.checkpoint_file import CheckpointFile
-    from pytest_policyeval.policies.per_episode import PerEpisode
-    from pytest_policyeval.policies.stamps import stamp
-    from pytest_policyeval.policies.standalone import load_policy
+    from pytest_policyeval.policies.calling.per_episode import PerEpisode
+    from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
+    from pytest_policyeval.policies.loading.load_policy import load_policy
+    from pytest_policyeval.policies.loading.stamps import stamp
+    from pytest_policyeval.policies.references.checkpoint import Checkpoint
     from pytest_policyeval.reports.eval_tool import EvalTool
     from pytest_policyeval.rollout.episode import Episode
     from pytest_policyeval.tasks.gymnasium.task import GymTask
@@ -48,8 +48,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Checkpoint": "pytest_policyeval.policies.checkpoint",
-    "CheckpointFile": "pytest_policyeval.policies.checkpoint_file",
+    "Checkpoint": "pytest_policyeval.policies.references.checkpoint",
+    "CheckpointFile": "pytest_policyeval.policies.formats.checkpoint_file",
     "Episode": "pytest_policyeval.rollout.episode",
     "EvalTool": "pytest_policyeval.reports.eval_tool",
     "Evaluation": "pytest_policyeval.evaluation.gates",
@@ -57,16 +57,16 @@ _HOMES = {
     "GymTask": "pytest_policyeval.tasks.gymnasium.task",
     "Monitor": "pytest_policyeval.training.monitor",
     "MujocoTask": "pytest_policyeval.tasks.mujoco.task",
-    "PerEpisode": "pytest_policyeval.policies.per_episode",
+    "PerEpisode": "pytest_policyeval.policies.calling.per_episode",
     "PolicyEvalError": "pytest_policyeval.base.errors",
     "SB3Callback": "pytest_policyeval.training.sb3_callback",
     "Suite": "pytest_policyeval.evaluation.gates",
     "TensorTask": "pytest_policyeval.tasks.vector.task",
     "evaluate": "pytest_policyeval.training.evaluate",
     "from_fixture": "pytest_policyeval.plugin.marker",
-    "load_policy": "pytest_policyeval.policies.standalone",
+    "load_policy": "pytest_policyeval.policies.loading.load_policy",
     "placements": "pytest_policyeval.tasks.placements",
-    "stamp": "pytest_policyeval.policies.stamps",
+    "stamp": "pytest_policyeval.policies.loading.stamps",
 }
 
 

@@ -29,8 +29,8 @@ from pytest_policyeval.evaluation.cache.entries import Entry, read_entry, write_
 from pytest_policyeval.evaluation.cache.keys import Caching
 from pytest_policyeval.evaluation.cost import cost_of
 from pytest_policyeval.evaluation.runner import Job, Runner
-from pytest_policyeval.policies.checkpoint_file import LoadSettings
-from pytest_policyeval.policies.sources import locate
+from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
+from pytest_policyeval.policies.references.resolve import locate
 from pytest_policyeval.rollout.judge import Rule
 from pytest_policyeval.schema.plan import EvaluationPlan
 from pytest_policyeval.tasks.open import as_task

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from toys import RULE, Slider
 
 from pytest_policyeval import Checkpoint, PerEpisode, PolicyEvalError, evaluate, load_policy
-from pytest_policyeval.policies.checkpoint import parse_checkpoint, typed_options
+from pytest_policyeval.policies.references.checkpoint import parse_checkpoint, typed_options
 
 OBSERVATIONS = np.random.default_rng(0).normal(size=(6, 2))
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from pytest_policyeval import Checkpoint, EvalTool, PolicyEvalError
 from pytest_policyeval.base.formatting import command_line
 from pytest_policyeval.plugin.options import OPTIONS, parse_rate
-from pytest_policyeval.policies.checkpoint import parse_checkpoint
-from pytest_policyeval.policies.sources import locate
+from pytest_policyeval.policies.references.checkpoint import parse_checkpoint
+from pytest_policyeval.policies.references.resolve import locate
 from pytest_policyeval.reports.eval_tool import parse_result
 from pytest_policyeval.schema.prices import read_prices
 

@@ -12,7 +12,7 @@ from machines import can_hide, free_port, python_without, results_of, serving, w
 
 from pytest_policyeval import PolicyEvalError
 from pytest_policyeval.plugin.remotes import Installed, Reference
-from pytest_policyeval.policies.sources import locate
+from pytest_policyeval.policies.references.resolve import locate
 from pytest_policyeval.schema.messages import Agree, Describe
 from pytest_policyeval.schema.plan import EvaluationPlan, RunPlan
 from pytest_policyeval.schema.setup import PolicySetup, Setup

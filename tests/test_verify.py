@@ -17,8 +17,8 @@ from toys import RULE, Counter, Slider
 from pytest_policyeval import Checkpoint, GymTask, PerEpisode, PolicyEvalError, TensorTask
 from pytest_policyeval.evaluation import verify as checks
 from pytest_policyeval.evaluation.runner import Job
-from pytest_policyeval.policies.checkpoint_file import LoadSettings
-from pytest_policyeval.policies.sources import locate
+from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
+from pytest_policyeval.policies.references.resolve import locate
 from pytest_policyeval.rollout.judge import Rule
 from pytest_policyeval.schema.plan import EvaluationPlan
 

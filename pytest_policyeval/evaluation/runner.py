@@ -15,11 +15,11 @@ from pytest_policyeval.evaluation.cache.keys import Caching
 from pytest_policyeval.evaluation.cache.shards import ShardCache
 from pytest_policyeval.evaluation.spot_check.budget import Budget
 from pytest_policyeval.evaluation.spot_check.checker import ON_GPU, SpotChecker
-from pytest_policyeval.policies.checkpoint_file import LoadSettings
-from pytest_policyeval.policies.controls import Noop
-from pytest_policyeval.policies.driver import Driver
-from pytest_policyeval.policies.loading import Load, open_adversary, open_policy
-from pytest_policyeval.policies.sources import Source
+from pytest_policyeval.policies.calling.builtin import Noop
+from pytest_policyeval.policies.calling.driver import Driver
+from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
+from pytest_policyeval.policies.loading.open import Load, open_adversary, open_policy
+from pytest_policyeval.policies.references.resolve import Source
 from pytest_policyeval.rollout.batch import Batch, Observer
 from pytest_policyeval.rollout.disturbance_check import refuse_idle_disturbance
 from pytest_policyeval.rollout.episode import Episode

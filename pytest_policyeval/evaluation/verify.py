@@ -9,8 +9,8 @@ from typing import NamedTuple
 from pytest_policyeval.arrays.action_spaces import ActionSpace
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.formatting import counted
-from pytest_policyeval.policies.controls import Noop, Random
-from pytest_policyeval.policies.sources import locate
+from pytest_policyeval.policies.calling.builtin import Noop, Random
+from pytest_policyeval.policies.references.resolve import locate
 from pytest_policyeval.rollout.loop import Heartbeat
 from pytest_policyeval.schema.plan import ADVERSARY, POLICY, Shard
 from pytest_policyeval.tasks.vector.task import TensorTask

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.policies.checkpoint import Checkpoint
+from pytest_policyeval.policies.references.checkpoint import Checkpoint
 
 from .options import Settings
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from pytest_policyeval.policies.checkpoint_file import CheckpointFile
+    from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
 
 
 @pytest.hookspec(firstresult=True)

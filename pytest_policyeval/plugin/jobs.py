@@ -12,7 +12,7 @@ from pytest_policyeval.base.errors import blaming
 from pytest_policyeval.evaluation.cache.keys import Caching
 from pytest_policyeval.evaluation.cache.modules import file_of
 from pytest_policyeval.evaluation.runner import Job, available_cores
-from pytest_policyeval.policies.checkpoint_file import LoadSettings
+from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
 from pytest_policyeval.rollout.episode import Episode
 from pytest_policyeval.rollout.judge import Rule
 from pytest_policyeval.tasks.open import as_task

@@ -11,8 +11,8 @@ from typing import Any
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.policies.checkpoint import typed_options
-from pytest_policyeval.policies.sources import Source, locate
+from pytest_policyeval.policies.references.checkpoint import typed_options
+from pytest_policyeval.policies.references.resolve import Source, locate
 from pytest_policyeval.schema.plan import ADVERSARY, BASELINE, POLICY, SHARED, EvaluationPlan, Replay, evaluation_name
 from pytest_policyeval.schema.significance import shared_levels
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.policies.sources import HASH, own_answer, path_sha256
+from pytest_policyeval.policies.references.resolve import HASH, own_answer, path_sha256
 from pytest_policyeval.schema.messages import Agree, Describe
 from pytest_policyeval.schema.plan import RunPlan
 

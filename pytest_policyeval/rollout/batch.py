@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pytest_policyeval.arrays.trees import Array, Mask, Tree
-from pytest_policyeval.policies.driver import Driver
+from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.tasks.protocol import Evidence, Simulation
 
 from .episode import Outcome

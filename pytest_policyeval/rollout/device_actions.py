@@ -8,7 +8,7 @@ import torch
 from pytest_policyeval.arrays.action_spaces import ActionSpace, Continuous, Discrete, Named
 from pytest_policyeval.arrays.trees import Tree, leaves, map_leaves
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.policies.torch_policy import to_numpy
+from pytest_policyeval.policies.calling.torch_modules import to_numpy
 
 
 class DeviceActions:

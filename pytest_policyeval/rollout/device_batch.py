@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from pytest_policyeval.arrays.trees import Array, Mask, Tree, map_leaves, row_bytes, to_host
-from pytest_policyeval.policies.driver import Driver
+from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.schema.episode_result import (
     BROKEN_ACTION,
     BROKEN_DISTURBANCE,

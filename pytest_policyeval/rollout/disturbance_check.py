@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from pytest_policyeval.arrays.trees import Array, Tree, row_bytes, to_host
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.policies.controls import Noop, Random
-from pytest_policyeval.policies.driver import Driver
+from pytest_policyeval.policies.calling.builtin import Noop, Random
+from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.schema.plan import EvaluationPlan, Shard
 from pytest_policyeval.tasks.protocol import Simulation, Task
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from pytest_policyeval.arrays.trees import Array, Mask, Tree, map_leaves, nan_rows, non_finite_rows, row_bytes
-from pytest_policyeval.policies.driver import Driver
+from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.schema.episode_result import (
     BROKEN_ACTION,
     BROKEN_DISTURBANCE,

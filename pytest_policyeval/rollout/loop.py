@@ -10,7 +10,7 @@ from pytest_policyeval.arrays.random_streams import Stream
 from pytest_policyeval.arrays.seeding import seed_globals, seeded_globals
 from pytest_policyeval.arrays.trees import shapes
 from pytest_policyeval.base.errors import blaming, explain
-from pytest_policyeval.policies.driver import Driver
+from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.schema.plan import EvaluationPlan, Shard
 from pytest_policyeval.tasks.mujoco_common.health import no_log_file
 from pytest_policyeval.tasks.protocol import Simulation

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pytest_policyeval.arrays.trees import Array, Tree, columns, map_leaves, to_host
-from pytest_policyeval.policies.driver import Driver
+from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.schema.diagnostics import Quantity, Survey
 
 from .batch import Batch, Observer

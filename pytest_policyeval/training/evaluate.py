@@ -28,9 +28,9 @@ from pytest_policyeval.evaluation.pool import Pool, Supply
 from pytest_policyeval.evaluation.results import Result
 from pytest_policyeval.evaluation.runner import Job, Runner, available_cores
 from pytest_policyeval.evaluation.summary import EvaluationSummary, RunSummary
-from pytest_policyeval.policies.checkpoint_file import LoadSettings
-from pytest_policyeval.policies.loading import Load
-from pytest_policyeval.policies.sources import locate
+from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
+from pytest_policyeval.policies.loading.open import Load
+from pytest_policyeval.policies.references.resolve import locate
 from pytest_policyeval.reports.folder import ResultsFolder
 from pytest_policyeval.rollout.episode import Episode
 from pytest_policyeval.rollout.judge import Rule

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.policies.module_state import evaluating
-from pytest_policyeval.policies.reach import Reach, Reached
+from pytest_policyeval.policies.calling.state.modules import evaluating
+from pytest_policyeval.policies.calling.state.reach import Reach, Reached
 
 _Value = TypeVar("_Value")
 

@@ -9,7 +9,7 @@ from pytest_policyeval.base.atomic_write import replacing
 from pytest_policyeval.base.errors import PolicyEvalError, import_extra
 from pytest_policyeval.base.validation import MAX_RECORDED, whole_number
 from pytest_policyeval.evaluation.gates import Evaluation
-from pytest_policyeval.policies.stamps import stamp
+from pytest_policyeval.policies.loading.stamps import stamp
 from pytest_policyeval.tasks.open import as_task
 
 from .evaluate import evaluate

@@ -8,8 +8,8 @@ from pathlib import Path
 from types import FunctionType
 from typing import TYPE_CHECKING, NamedTuple
 
-from pytest_policyeval.policies.driver import Driver
-from pytest_policyeval.policies.sources import Source, import_attribute
+from pytest_policyeval.policies.calling.driver import Driver
+from pytest_policyeval.policies.references.resolve import Source, import_attribute
 from pytest_policyeval.schema.setup import PolicySetup
 from pytest_policyeval.tasks.gymnasium.task import GymTask
 from pytest_policyeval.tasks.protocol import Simulation

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from pytest_policyeval.arrays.seeding import seeded_globals
-from pytest_policyeval.policies.driver import Driver
+from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.schema.diagnostics import NOT_CACHED, Survey
 from pytest_policyeval.schema.episode_result import Row, are_same_rows
 from pytest_policyeval.schema.plan import ADVERSARY, Shard

@@ -26,7 +26,7 @@ import numpy as np
 import torch
 
 from pytest_policyeval.base.formatting import utf8_path
-from pytest_policyeval.policies.checkpoint_file import CheckpointFile
+from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
 from pytest_policyeval.tasks.mujoco_common.health import model_sha256, no_log_file
 
 from .files import Files, Signature, Unhashable, digest, is_project_file, signature

@@ -27,13 +27,13 @@ _LEAVES = {
 _STDLIB = sysconfig.get_path("stdlib")
 _OURS = source_path("pytest_policyeval")
 _POLICIES = source_path("pytest_policyeval.policies")
-_POLICY_SERVER = source_path("pytest_policyeval.policies.server")
+_POLICY_SERVER = source_path("pytest_policyeval.policies.calling.openpi_client")
 _TASK_OR_RULE = (source_path("pytest_policyeval.tasks"), source_path("pytest_policyeval.rollout.judge"))
 # These look up source lines, libraries, scratch folders, stamps or the system's name.
 _HARMLESS = (
     *(os.path.join(_STDLIB, name) for name in ("linecache.py", "platform.py", "tempfile.py", "ctypes/util.py")),
     *(os.path.join(_STDLIB, "importlib", "metadata"), "<frozen importlib._bootstrap", "<frozen zipimport"),
-    source_path("pytest_policyeval.policies.stamps"),
+    source_path("pytest_policyeval.policies.loading.stamps"),
 )
 
 # An audit hook cannot be removed, so there is one for the process.

@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from pytest_policyeval.base.validation import MAX_STEPS_WITHOUT_LIMIT
-from pytest_policyeval.policies.driver import Driver
-from pytest_policyeval.policies.reach import Reach, is_environment
+from pytest_policyeval.policies.calling.driver import Driver
+from pytest_policyeval.policies.calling.state.reach import Reach, is_environment
 from pytest_policyeval.rollout.batch import Observer
 from pytest_policyeval.rollout.episode import Episode
 from pytest_policyeval.rollout.loop import clips_actions

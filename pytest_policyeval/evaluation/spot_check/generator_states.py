@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_policyeval.policies.reach import is_a
+from pytest_policyeval.policies.calling.state.reach import is_a
 from pytest_policyeval.tasks.objects.graph import is_random_generator
 
 # Quasi-random engines, which keep all their state in attributes.

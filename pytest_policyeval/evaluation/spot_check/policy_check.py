@@ -10,7 +10,7 @@ import numpy as np
 
 from pytest_policyeval.arrays.trees import Mask, Tree, map_leaves
 from pytest_policyeval.base.errors import blaming
-from pytest_policyeval.policies.driver import Driver
+from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.rollout.loop import batch_seed, repeatable
 from pytest_policyeval.schema.plan import ADVERSARY, EvaluationPlan, Shard
 from pytest_policyeval.schema.spot_checks import POLICY_BATCHES, POLICY_ROWS

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from pytest_policyeval.evaluation.project_code import is_project_class, is_project_function
-from pytest_policyeval.policies.reach import is_a
+from pytest_policyeval.policies.calling.state.reach import is_a
 from pytest_policyeval.tasks.objects.graph import SCALARS, children, global_names
 
 from .generator_states import get_state, is_generator, set_state

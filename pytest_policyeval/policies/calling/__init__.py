@@ -1,0 +1,1 @@
+"""How a policy is called, whatever its format."""

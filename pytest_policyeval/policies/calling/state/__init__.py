@@ -1,0 +1,1 @@
+"""Finding, resetting and restoring the state inside a user's policy."""

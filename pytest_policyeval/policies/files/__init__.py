@@ -1,0 +1,1 @@
+"""Reading archives, pickles, YAML and state dicts without running their code."""

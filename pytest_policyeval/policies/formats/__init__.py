@@ -1,0 +1,1 @@
+"""A loader for each checkpoint format. `registry.py` lists them."""

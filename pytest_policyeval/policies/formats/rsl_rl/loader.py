@@ -1,0 +1,24 @@
+"""Checkpoints of rsl_rl's runners, rebuilt in plain torch from their tensors and the config beside them."""
+
+from typing import Any
+
+from pytest_policyeval.policies.files.tensors import is_torch_save
+from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
+
+from .actor import Actor
+from .config import read_config
+from .heads import choose_head
+from .tensors import actor_tensors, is_runner_file
+
+FORMAT = "rsl_rl"
+WHOLE = False
+
+
+def recognises(file: CheckpointFile) -> bool:
+    return is_torch_save(file) and is_runner_file(file._contents)
+
+
+def load(file: CheckpointFile) -> Any:
+    tensors = actor_tensors(file._contents)
+    config = read_config(file, tensors)
+    return Actor(tensors, config, choose_head(tensors, config))

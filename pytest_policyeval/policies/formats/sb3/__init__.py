@@ -1,0 +1,1 @@
+"""Stable-Baselines3's zips, RL Zoo's runs and live models."""

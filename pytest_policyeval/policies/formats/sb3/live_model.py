@@ -1,0 +1,117 @@
+"""A Stable-Baselines3 model in memory, with what its training environment does to observations."""
+
+import copy
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from pytest_policyeval.arrays.trees import Array, Tree
+from pytest_policyeval.base.errors import PolicyEvalError, choices
+from pytest_policyeval.schema.setup import Notice, PolicySetup
+from pytest_policyeval.tasks.protocol import Simulation
+
+from .policy import Preprocessing, Sb3Policy
+from .training_wrappers import PASSIVE_WRAPPERS, TASK_NORMALISES, task_normalises, unscaled_actions, wrapper_names
+
+
+def is_live_model(model: object) -> bool:
+    base = sys.modules.get("stable_baselines3.common.base_class")
+    return base is not None and isinstance(model, base.BaseAlgorithm)
+
+
+def open_live_model(model: Any, simulation: Simulation) -> tuple[Sb3Policy, PolicySetup]:
+    """Return a policy that uses the model's observation statistics as they are now."""
+    from stable_baselines3.common.vec_env import VecFrameStack
+
+    notices = []
+    normalise: Callable[[Tree], Tree] | None = None
+    has_normaliser, frames, normalises_frames = False, 1, False
+    missing = _missing_gym_wrappers(model.get_env(), simulation)
+    for layer in _layers(model.get_env()):
+        if isinstance(layer, VecFrameStack) and frames == 1:
+            frames = layer.stacked_obs.n_stack
+        elif hasattr(type(layer), "normalize_obs") and not has_normaliser:
+            has_normaliser, normalises_frames = True, frames > 1
+            if not getattr(layer, "is_tensor_env", False):
+                normalise = layer.normalize_obs
+            elif task_normalises(simulation):
+                notices.append(Notice("task normalises", TASK_NORMALISES))
+            else:
+                normalise = partial(_normalise_on_device, layer)
+        elif "venv" in vars(layer) and type(layer).__name__ not in PASSIVE_WRAPPERS:
+            missing.append(type(layer).__name__)
+    if not has_normaliser:
+        _refuse_lost_statistics(model, simulation)
+    if getattr(model, "_tensor_path", False) and (text := unscaled_actions(model.policy)):
+        notices.append(Notice("other action bounds", text))
+    hint = ""
+    if missing:
+        hint = (
+            f"The model was trained with the wrapper {choices(missing)}, which the task lacks. If that changes "
+            "observations, actions or steps, give the task a wrapper that does the same."
+        )
+        notices.append(Notice("missing wrapper", hint))
+    policy = Sb3Policy(
+        _without_noise_of_its_own(model.policy),
+        Preprocessing(normalise, frames, normalises_frames),
+        getattr(model, "exploration_rate", None),
+        hint,
+    )
+    return policy, PolicySetup("Stable-Baselines3", str(model.device), notices=tuple(notices))
+
+
+def _layers(env: Any) -> list[Any]:
+    """Return a vector environment and those inside it, the outermost first."""
+    if env is None:
+        return []
+    return [env, *_layers(vars(env).get("venv"))]
+
+
+def _missing_gym_wrappers(env: Any, simulation: Simulation) -> list[str]:
+    """Name the wrappers of training that can change what the model sees or does, and that the task lacks."""
+    import gymnasium
+
+    present = {*wrapper_names(simulation), *PASSIVE_WRAPPERS}
+    missing = []
+    # The environments of a SubprocVecEnv are in other processes, and cannot be seen.
+    inner = next((layer.envs[0] for layer in _layers(env) if "envs" in vars(layer)), None)
+    while isinstance(inner, gymnasium.Wrapper):
+        only_rewards = isinstance(inner, gymnasium.RewardWrapper | gymnasium.wrappers.NormalizeReward)
+        if not only_rewards and type(inner).__name__ not in present:
+            missing.append(type(inner).__name__)
+        inner = inner.env
+    return missing
+
+
+def _refuse_lost_statistics(model: Any, simulation: Simulation) -> None:
+    if model._last_original_obs is not None and not hasattr(model, "buffer_size"):
+        raise PolicyEvalError(
+            "the model was trained with VecNormalize, but was loaded without it. "
+            "Give the path of its zip instead, or load it with env=VecNormalize.load(...)."
+        )
+    # Only safety-stable-baselines has this attribute. Its on-policy models on the host are covered above.
+    may_hide_statistics = hasattr(model, "_tensor_path") and (model._tensor_path or hasattr(model, "buffer_size"))
+    was_loaded = model.num_timesteps > 0 and (model.get_env() is None or model._last_obs is None)
+    if may_hide_statistics and was_loaded and not task_normalises(simulation):
+        raise PolicyEvalError(
+            "the model was loaded from a zip, which does not say whether it was trained with normalize_obs=True. "
+            "Give the path of the zip instead, with normalize=PATH for its statistics or with normalize=none."
+        )
+
+
+def _normalise_on_device(layer: Any, observation: Array) -> Array:
+    normalised: Array = layer.normalize_obs(torch.tensor(observation, device=layer.device).float()).numpy(force=True)
+    return normalised
+
+
+def _without_noise_of_its_own(network: Any) -> Any:
+    """Sampling with gSDE draws new exploration noise, which must not replace the noise that training is using."""
+    actor = getattr(network, "actor", network)
+    if not getattr(actor, "use_sde", False):
+        return network
+    twin = copy.copy(actor)
+    twin.action_dist = copy.copy(actor.action_dist)
+    return twin

@@ -1,0 +1,99 @@
+"""The zips of Stable-Baselines3 and sb3-contrib."""
+
+import inspect
+import io
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+
+from pytest_policyeval.arrays.action_spaces import Continuous, Discrete
+from pytest_policyeval.base.errors import PolicyEvalError, import_extra
+from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
+
+from .archive import SHARED_LAYERS, Sb3Archive
+from .policy import Preprocessing, Sb3Policy
+from .training_wrappers import unscaled_actions
+from .vecnormalize import normaliser
+from .zoo import zoo_config
+from .zoo_notices import missing_wrappers, notice_differences
+
+FORMAT = "Stable-Baselines3"
+WHOLE = True
+
+
+def recognises(file: CheckpointFile) -> bool:
+    return {"data", "policy.pth"} <= file._members
+
+
+def load(file: CheckpointFile) -> Any:
+    import_extra("stable_baselines3", "sb3")
+    archive, zoo = Sb3Archive(file), zoo_config(file)
+    hint = (
+        "Give the task the wrappers that it was trained with. If one was VecFrameStack, write frame_stack: N in "
+        f"{file.path.stem}/config.yml beside the zip."
+    )
+    if zoo is not None:
+        notice_differences(zoo, file)
+        hint = missing_wrappers(zoo, file)
+    network = _network(archive)
+    _compare_actions(file, network.action_space)
+    if archive.trained_on_tensors and (text := unscaled_actions(network)):
+        file._notice("other action bounds", text)
+    inputs = Preprocessing(normaliser(file, archive, zoo))
+    if zoo is not None:
+        inputs = Preprocessing(inputs.normalise, zoo.frames, zoo.normalises_frames)
+    return Sb3Policy(network.to(file.device), inputs, archive.described("exploration_rate"), hint)
+
+
+def _network(archive: Sb3Archive) -> Any:
+    """The policy alone. The algorithm around it would need the pickled schedules, and seeds the global generators."""
+    cls, keywords = archive.policy_class(), archive.policy_keywords()
+    accepted = {name for base in cls.__mro__ for name in inspect.signature(base.__init__).parameters}
+    if "lr_schedule" in accepted:
+        # A real optimizer takes seconds of imports to make.
+        keywords |= {"lr_schedule": lambda progress: 0.0, "optimizer_class": lambda *args, **kwargs: None}
+    if archive.described("use_sde"):
+        keywords["use_sde"] = True
+    network = cls(archive.space("observation_space"), archive.space("action_space"), **keywords)
+    weights = torch.load(io.BytesIO(archive.weights), map_location="cpu", weights_only=True)
+    network.load_state_dict(_migrated(weights, network.state_dict()))
+    return network
+
+
+def _migrated(weights: dict[str, Any], wanted: Collection[str]) -> dict[str, Any]:
+    """Rename the weights of older versions, as the libraries' own `load` does."""
+    if any(name.startswith("mlp_extractor.shared_net.") and name not in wanted for name in weights):
+        raise PolicyEvalError(SHARED_LAYERS)
+    for name in wanted:
+        # Before version 1.7, the shared feature extractor was saved under one name and not three.
+        if name.startswith(("pi_features_extractor.", "vf_features_extractor.")) and name[3:] in weights:
+            weights.setdefault(name, weights[name[3:]])
+        # Before sb3-contrib 1.7, ARS's linear policy was a single layer and not a sequence of one.
+        old_name = name.replace("action_net.0.", "action_net.")
+        if name not in weights and old_name in weights:
+            weights[name] = weights.pop(old_name)
+    return weights
+
+
+def _compare_actions(file: CheckpointFile, trained: Any) -> None:
+    ours = file._simulation.actions
+    if not isinstance(ours, Continuous | Discrete):
+        return
+    choices = getattr(trained, "nvec", getattr(trained, "n", None)) if trained.dtype != np.int8 else 2
+    if trained.shape != ours.low.shape or (choices is None) != isinstance(ours, Continuous):
+        kind = "continuous" if isinstance(ours, Continuous) else "discrete"
+        raise PolicyEvalError(
+            f"it was trained on the actions {trained} of shape {trained.shape}, but the task's are {kind}, of shape "
+            f"{ours.low.shape}. Check that it was trained on this task."
+        )
+    if choices is not None:
+        if np.any(choices != ours.high - ours.low + 1):
+            raise PolicyEvalError(f"it chooses among {choices} actions, but the task has {ours.high - ours.low + 1}.")
+    elif np.isfinite(ours.low).all() and not np.allclose([trained.low, trained.high], [ours.low, ours.high]):
+        file._notice(
+            "other action bounds",
+            f"It was trained on actions from {trained.low} to {trained.high}, but the task's run from {ours.low} to "
+            f"{ours.high}. If training rescaled actions, the task must too.",
+        )

@@ -1,0 +1,28 @@
+"""`.pt2` archives from `torch.export`."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from pytest_policyeval.policies.files.tensors import check_archive
+from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
+
+from .policy import Exported
+
+FORMAT = "torch.export"
+WHOLE = True
+
+
+def recognises(file: CheckpointFile) -> bool:
+    return file._has_member("archive_format") or "serialized_exported_program.json" in file._members
+
+
+def load(file: CheckpointFile) -> Any:
+    from torch.export.passes import move_to_device_pass
+
+    file._require_trust("it is a .pt2 archive, which torch may unpickle parts of")
+    check_archive(file.path)
+    with warnings.catch_warnings(action="ignore"), file.path.open("rb") as stream:
+        program = torch.export.load(stream)
+        return Exported(move_to_device_pass(program, file.device).module(), file.device)

@@ -1,0 +1,27 @@
+"""TorchScript archives."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from pytest_policyeval.policies.files.tensors import check_archive
+from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
+
+from .policy import Exported
+
+FORMAT = "TorchScript"
+WHOLE = True
+
+
+def recognises(file: CheckpointFile) -> bool:
+    return file._has_member("constants.pkl")
+
+
+def load(file: CheckpointFile) -> Any:
+    check_archive(file.path)
+    with warnings.catch_warnings(), file.path.open("rb") as stream:
+        # torch warns that the format is deprecated, which whoever evaluates a file cannot change.
+        warnings.filterwarnings("ignore", message=".*torch.jit.*")
+        module = torch.jit.load(stream, map_location=file.device)  # type: ignore[no-untyped-call]
+    return Exported(module.eval(), file.device)

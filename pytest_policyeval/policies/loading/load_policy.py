@@ -1,0 +1,86 @@
+"""`load_policy`: a policy for use outside an evaluation."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from pytest_policyeval.arrays.trees import Array, Mask, Tree, as_batch, leaves
+from pytest_policyeval.base.validation import action_mode
+from pytest_policyeval.policies.calling.driver import Driver
+from pytest_policyeval.policies.calling.per_episode import DrivenPolicy
+from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
+from pytest_policyeval.policies.references.resolve import locate
+from pytest_policyeval.tasks.open import as_task, open_simulation
+from pytest_policyeval.tasks.protocol import Build
+
+from .open import Load, open_policy
+
+
+def load_policy(
+    reference: object,
+    task: object,
+    *,
+    load: Load | None = None,
+    device: str | None = None,
+    actions: str = "deterministic",
+    trust: bool = False,
+) -> "LoadedPolicy":
+    """Load a reference or a `Checkpoint` exactly as `--policy` does.
+
+    The result takes a batch of observations as numpy arrays and returns one of actions. Call its `reset(seeds)`, with
+    a seed for each row, before each new batch of episodes.
+    """
+    task = as_task(task)
+    source = locate(reference, Path.cwd(), task.name)
+    settings = LoadSettings(device=device, trust=trust, sampled=action_mode(actions, "actions") == "sampled")
+    with closing(open_simulation(task, Build(device=device))) as simulation:
+        driver, _ = open_policy(source, task, simulation, settings, load)
+    return LoadedPolicy(driver, source.plan.label)
+
+
+class LoadedPolicy(DrivenPolicy):
+    def __init__(self, driver: Driver, label: str) -> None:
+        self._driver = driver
+        self._batch = ExitStack()
+        self._width: int | None = None
+        self.__name__ = label
+
+    @property
+    def _trainer_clips(self) -> bool:
+        return self._driver.trainer_clips
+
+    def reset(self, seeds: Sequence[int] | None = None) -> None:
+        """Forget hidden state and queued actions."""
+        self._batch.close()
+        self._width = None
+        if seeds is not None:
+            self._batch.enter_context(self._driver.running())
+            # Inside PerEpisode, it is given one seed.
+            rows = np.atleast_1d(np.array(seeds, object))
+            self._driver.reset(list(map(int, rows)))
+            self._width = len(rows)
+
+    def close(self) -> None:
+        """Disconnect from a server."""
+        self._batch.close()
+        self._driver.close()
+
+    def __call__(self, observation: Any) -> Tree:
+        with torch.no_grad():
+            return self._driver.act(*self._batch_of(observation))
+
+    def value(self, observation: Any) -> Array | None:
+        """The value of each row's first observation, or None if the policy has no value function."""
+        with torch.no_grad():
+            return self._driver.value(*self._batch_of(observation))
+
+    def _batch_of(self, observation: Any) -> tuple[Tree, Mask]:
+        observation = as_batch(observation)
+        width = len(leaves(observation)[0])
+        if width != self._width:
+            self.reset(range(width))
+        return observation, np.ones(width, bool)

@@ -1,0 +1,60 @@
+"""A sidecar that records the task that a checkpoint was trained on."""
+
+import json
+import os
+from contextlib import closing
+from pathlib import Path
+
+from pytest_policyeval.base.atomic_write import replacing
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.policies.references.resolve import Source, path_sha256
+from pytest_policyeval.schema.setup import Notice
+from pytest_policyeval.tasks.fingerprint.parts import Fingerprint, differences, fingerprint
+from pytest_policyeval.tasks.open import as_task, open_simulation
+from pytest_policyeval.tasks.protocol import Build, Simulation
+
+STAMP_VERSION = 1
+
+
+def stamp_path(checkpoint: Path) -> Path:
+    return checkpoint.with_name(checkpoint.name + ".stamp.json")
+
+
+def stamp(checkpoint: str | os.PathLike[str], task: object) -> Path:
+    """Write `CHECKPOINT.stamp.json` beside a checkpoint that was just saved, and return its path.
+
+    A later evaluation on a task whose code, parameters or compiled model differ then opens by saying so.
+    """
+    path = Path(checkpoint).absolute()
+    if not path.exists():
+        raise PolicyEvalError(f"{checkpoint} does not exist. Save the checkpoint first, and then stamp it.")
+    task = as_task(task)
+    with closing(open_simulation(task, Build())) as simulation:
+        parts = fingerprint(simulation.parts)
+    content = {"stamp_version": STAMP_VERSION, "checkpoint_sha256": path_sha256(path), "task": task.name, **parts}
+    sidecar = stamp_path(path)
+    with replacing(sidecar) as draft:
+        draft.write_text(json.dumps(content, indent=1) + "\n")
+    return sidecar
+
+
+def stamp_notices(source: Source, simulation: Simulation) -> list[Notice]:
+    if source.path is None or not (sidecar := stamp_path(source.path.absolute())).exists():
+        return []
+    reference, now = source.plan.reference, fingerprint(simulation.parts)
+    try:
+        stored = json.loads(sidecar.read_bytes())
+        if stored["stamp_version"] != STAMP_VERSION:
+            raise ValueError(f"its version is {stored['stamp_version']!r}; a later policyeval may read it")
+        then: Fingerprint = {part: {name: str(value) for name, value in stored[part].items()} for part in now}
+        stamped = stored["checkpoint_sha256"]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        text = f"{sidecar.name} cannot be read ({cause}), so it is not known whether the task has changed."
+        return [Notice("unreadable stamp", text)]
+    if stamped != source.plan.sha256:
+        text = f"{reference} was saved again after it was stamped, so it is not known whether the task has changed."
+        return [Notice("outdated stamp", text)]
+    if changes := differences(then, now):
+        return [Notice("task changed", f"The task has changed since {reference} was trained: {'; '.join(changes)}.")]
+    return []

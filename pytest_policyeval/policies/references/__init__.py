@@ -1,0 +1,1 @@
+"""What a reference such as `runs/hopper:best` names."""
