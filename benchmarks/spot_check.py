@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 
 from pytest_policyeval import GymTask, evaluate
-from pytest_policyeval.evaluation.spot_check.checker import SpotChecker
-from pytest_policyeval.evaluation.spot_check.tape import Course, Tape
+from pytest_policyeval.rollout.spot_check.checker import SpotChecker
+from pytest_policyeval.rollout.spot_check.replay.tape import Course, Tape
 
 CARTPOLE = Path(__file__).parents[1] / "examples" / "cartpole"
 sys.path.insert(0, str(CARTPOLE))

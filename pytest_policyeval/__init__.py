@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from pytest_policyeval.base.errors import GateFailed, PolicyEvalError
-    from pytest_policyeval.evaluation.gates import Evaluation, Suite
+    from pytest_policyeval.gates.evaluation import Evaluation, Suite
     from pytest_policyeval.plugin.marker import from_fixture
     from pytest_policyeval.policies.calling.per_episode import PerEpisode
     from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from pytest_policyeval.policies.references.checkpoint import Checkpoint
     from pytest_policyeval.reports.eval_tool import EvalTool
     from pytest_policyeval.rollout.episode import Episode
+    from pytest_policyeval.run.evaluate import evaluate
     from pytest_policyeval.tasks.gymnasium.task import GymTask
     from pytest_policyeval.tasks.mujoco.task import MujocoTask
     from pytest_policyeval.tasks.placements import placements
     from pytest_policyeval.tasks.vector.task import TensorTask
-    from pytest_policyeval.training.evaluate import evaluate
     from pytest_policyeval.training.monitor import Monitor
     from pytest_policyeval.training.sb3_callback import SB3Callback
 
@@ -52,7 +52,7 @@ _HOMES = {
     "CheckpointFile": "pytest_policyeval.policies.formats.checkpoint_file",
     "Episode": "pytest_policyeval.rollout.episode",
     "EvalTool": "pytest_policyeval.reports.eval_tool",
-    "Evaluation": "pytest_policyeval.evaluation.gates",
+    "Evaluation": "pytest_policyeval.gates.evaluation",
     "GateFailed": "pytest_policyeval.base.errors",
     "GymTask": "pytest_policyeval.tasks.gymnasium.task",
     "Monitor": "pytest_policyeval.training.monitor",
@@ -60,9 +60,9 @@ _HOMES = {
     "PerEpisode": "pytest_policyeval.policies.calling.per_episode",
     "PolicyEvalError": "pytest_policyeval.base.errors",
     "SB3Callback": "pytest_policyeval.training.sb3_callback",
-    "Suite": "pytest_policyeval.evaluation.gates",
+    "Suite": "pytest_policyeval.gates.evaluation",
     "TensorTask": "pytest_policyeval.tasks.vector.task",
-    "evaluate": "pytest_policyeval.training.evaluate",
+    "evaluate": "pytest_policyeval.run.evaluate",
     "from_fixture": "pytest_policyeval.plugin.marker",
     "load_policy": "pytest_policyeval.policies.loading.load_policy",
     "placements": "pytest_policyeval.tasks.placements",

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_policyeval import GateFailed
-from pytest_policyeval.evaluation.gates import Evaluation, Suite
-from pytest_policyeval.evaluation.pool import Pool
-from pytest_policyeval.evaluation.results import Result
+from pytest_policyeval.gates.evaluation import Evaluation, Suite
+from pytest_policyeval.gates.pool import Pool
+from pytest_policyeval.results.result import Result
 from pytest_policyeval.schema.episode_result import Row
 from pytest_policyeval.schema.plan import CheckpointPlan, EvaluationPlan
 from pytest_policyeval.schema.significance import shared_levels

@@ -25,13 +25,13 @@ import torch
 from test_server import packed, server
 from toys import SLIDER
 
-from pytest_policyeval.evaluation.cache.entries import Entry, read_entry, write_entry
-from pytest_policyeval.evaluation.cache.keys import Caching
-from pytest_policyeval.evaluation.cost import cost_of
-from pytest_policyeval.evaluation.runner import Job, Runner
+from pytest_policyeval.cache.entries import Entry, read_entry, write_entry
+from pytest_policyeval.cache.keys import Caching
 from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
 from pytest_policyeval.policies.references.resolve import locate
-from pytest_policyeval.rollout.judge import Rule
+from pytest_policyeval.results.cost import cost_of
+from pytest_policyeval.rollout.rules import Rule
+from pytest_policyeval.rollout.runner import Job, Runner
 from pytest_policyeval.schema.plan import EvaluationPlan
 from pytest_policyeval.tasks.open import as_task
 

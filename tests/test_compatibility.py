@@ -14,8 +14,8 @@ from harness import ROOT
 from public_surface import PINNED, surface
 
 from pytest_policyeval import evaluate
+from pytest_policyeval.cache.entries import read_entry
 from pytest_policyeval.cli.main import main
-from pytest_policyeval.evaluation.cache.entries import read_entry
 
 FIRST = ROOT / "tests" / "released" / "1"
 TEST = """

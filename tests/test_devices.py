@@ -9,7 +9,7 @@ from toys import Slider
 
 from pytest_policyeval import evaluate
 from pytest_policyeval.arrays.devices import cuda_index, take_own_gpu
-from pytest_policyeval.evaluation import runner
+from pytest_policyeval.rollout import runner
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_policyeval.evaluation.ledger import Ledger
+from pytest_policyeval.run.ledger import Ledger
 from pytest_policyeval.schema.messages import Agree, Declare, Deliver, Fail, Need, Rows, Run
 from pytest_policyeval.schema.plan import CheckpointPlan, EvaluationPlan, RunPlan, episode_seed
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from test_ledger import PLAN, SIDES
 from test_markdown_summary import row
 
-from pytest_policyeval.evaluation.ledger import Ledger, pack_rows, unpack_rows
+from pytest_policyeval.run.ledger import Ledger, pack_rows, unpack_rows
 from pytest_policyeval.schema.messages import (
     Complete,
     Declare,

@@ -6,10 +6,10 @@ import pytest
 from markdown_it import MarkdownIt
 
 from pytest_policyeval.base.formatting import printable
-from pytest_policyeval.evaluation.results import Result
-from pytest_policyeval.evaluation.summary import EvaluationSummary, Gate, RunSummary
 from pytest_policyeval.reports.advice import next_steps
 from pytest_policyeval.reports.markdown import summary_markdown
+from pytest_policyeval.results.result import Result
+from pytest_policyeval.results.summary import EvaluationSummary, Gate, RunSummary
 from pytest_policyeval.schema.episode_result import SIMULATION_PROBLEM, Row
 from pytest_policyeval.schema.plan import CheckpointPlan, EvaluationPlan, Replay
 from pytest_policyeval.schema.setup import Notice, PolicySetup, Setup, TaskSetup

@@ -14,14 +14,14 @@ from machines import free_port, processes_with, python_without, results_of, serv
 from toys import RULE
 
 from pytest_policyeval import PolicyEvalError
-from pytest_policyeval.evaluation import shipment
-from pytest_policyeval.evaluation.ray_driver import capacity, end_session
+from pytest_policyeval.plugin.ray import project_files as shipment
+from pytest_policyeval.plugin.ray.driver import capacity, end_session
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 HEAD = """
 import sys
-from pytest_policyeval.evaluation.ray_driver import start_local
+from pytest_policyeval.plugin.ray.driver import start_local
 node = start_local(sys.argv[1], 2)
 print("up at", node.gcs_address, flush=True)
 sys.stdin.read()

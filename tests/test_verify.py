@@ -15,12 +15,12 @@ from harness import ROOT
 from toys import RULE, Counter, Slider
 
 from pytest_policyeval import Checkpoint, GymTask, PerEpisode, PolicyEvalError, TensorTask
-from pytest_policyeval.evaluation import verify as checks
-from pytest_policyeval.evaluation.runner import Job
 from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
 from pytest_policyeval.policies.references.resolve import locate
-from pytest_policyeval.rollout.judge import Rule
+from pytest_policyeval.rollout.rules import Rule
+from pytest_policyeval.rollout.runner import Job
 from pytest_policyeval.schema.plan import EvaluationPlan
+from pytest_policyeval.verify import checks
 
 ALL = {"replay", "alone", "rows", "starts", "noop"}
 

@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from warp_toys import DEVICES, LINKAGE, Yard, linear, push, read, traces, variant, yard
 
 from pytest_policyeval import PolicyEvalError, evaluate, placements
-from pytest_policyeval.rollout.device_batch import LOOK_EVERY
+from pytest_policyeval.rollout.batch.device import LOOK_EVERY
 from pytest_policyeval.tasks.mujoco.warp.arrays import DeviceArrays
 
 wp = pytest.importorskip("warp")

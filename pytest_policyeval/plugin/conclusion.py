@@ -10,9 +10,9 @@ import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError, blaming
 from pytest_policyeval.base.formatting import printable
-from pytest_policyeval.evaluation.ledger import Ledger
-from pytest_policyeval.recording.desk import Desk
 from pytest_policyeval.reports.folder import PAGE, ResultsFolder
+from pytest_policyeval.run.ledger import Ledger
+from pytest_policyeval.run.recording_queue import Desk
 from pytest_policyeval.schema.plan import RunPlan
 from pytest_policyeval.schema.prices import Prices, read_prices
 
@@ -21,7 +21,7 @@ from .options import Settings, is_dry_run, read_settings
 from .tools import score_run
 
 if TYPE_CHECKING:
-    from pytest_policyeval.evaluation.summary import Gate, RunSummary
+    from pytest_policyeval.results.summary import Gate, RunSummary
 
 
 @dataclass
@@ -125,9 +125,9 @@ def _report(
     asked: bool,
     folder: ResultsFolder,
 ) -> None:
-    from pytest_policyeval.evaluation.results import Result
-    from pytest_policyeval.evaluation.summary import EvaluationSummary, RunSummary, SuiteSummary
     from pytest_policyeval.reports.files import append_step_summary, write_reports
+    from pytest_policyeval.results.result import Result
+    from pytest_policyeval.results.summary import EvaluationSummary, RunSummary, SuiteSummary
 
     plan = ledger.plan or RunPlan()
     conclusion.code, stopped_at_failure = _code_of_tests(session)
@@ -208,7 +208,7 @@ def _code_of_tests(session: pytest.Session) -> tuple[int, bool]:
 
 def _gates(reports: Sequence[pytest.TestReport]) -> "dict[tuple[str, str], tuple[str, Gate]]":
     """(evaluation, gate's name) -> (node id, gate). If one ran twice, as under --dist each, a failure stands."""
-    from pytest_policyeval.evaluation.summary import Gate
+    from pytest_policyeval.results.summary import Gate
 
     gates: dict[tuple[str, str], tuple[str, Gate]] = {}
     for report in reports:

@@ -21,9 +21,9 @@ from .options import asks_for_evaluation, is_dry_run, read_settings, refuse_unkn
 from .signals import Terminated, interrupt_on_sigterm
 
 if TYPE_CHECKING:
-    from pytest_policyeval.evaluation.ledger import Ledger, Reply
-    from pytest_policyeval.recording.desk import Desk
     from pytest_policyeval.reports.folder import ResultsFolder
+    from pytest_policyeval.run.ledger import Ledger, Reply
+    from pytest_policyeval.run.recording_queue import Desk
     from pytest_policyeval.schema.messages import Answer, Message
 
     from .conclusion import Conclusion
@@ -59,13 +59,13 @@ class Controller:
 
     @cached_property
     def _ledger(self) -> Ledger:
-        from pytest_policyeval.evaluation.ledger import Ledger
+        from pytest_policyeval.run.ledger import Ledger
 
         return Ledger()
 
     @cached_property
     def _desk(self) -> Desk:
-        from pytest_policyeval.recording.desk import Desk
+        from pytest_policyeval.run.recording_queue import Desk
 
         desk = Desk(read_settings(self._config, ("record",)).get("record"))
         self._config.add_cleanup(desk.close)
@@ -358,7 +358,7 @@ def _print_last(text: str) -> None:
 
 
 def _check_ray(config: pytest.Config, address: str) -> None:
-    from pytest_policyeval.evaluation.ray_pool import check_address
+    from pytest_policyeval.plugin.ray.pool import check_address
 
     if config.getoption("numprocesses", None) or config.getoption("tx", None):
         raise PolicyEvalError(

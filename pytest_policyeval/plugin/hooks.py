@@ -17,7 +17,7 @@ from .controller import Controller
 from .options import add_options, asks_for_evaluation, may_add_gates
 
 if TYPE_CHECKING:
-    from pytest_policyeval.evaluation.gates import Evaluation, Suite
+    from pytest_policyeval.gates.evaluation import Evaluation, Suite
 
     from .items import Items
 

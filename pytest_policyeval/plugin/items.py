@@ -22,9 +22,9 @@ from .planning import Group, Planned, Target
 from .worker import RunStopped, Worker
 
 if TYPE_CHECKING:
-    from pytest_policyeval.evaluation.gates import Evaluation, Suite
-    from pytest_policyeval.evaluation.pool import Pool, Verdict
-    from pytest_policyeval.evaluation.results import Result
+    from pytest_policyeval.gates.evaluation import Evaluation, Suite
+    from pytest_policyeval.gates.pool import Pool, Verdict
+    from pytest_policyeval.results.result import Result
 
 _REQUEST = pytest.StashKey[pytest.FixtureRequest]()
 _VERDICTS: "pytest.StashKey[list[Verdict]]" = pytest.StashKey()
@@ -112,7 +112,7 @@ class Items:
         return view
 
     def evaluation(self, request: pytest.FixtureRequest) -> "Evaluation":
-        from pytest_policyeval.evaluation.gates import Evaluation
+        from pytest_policyeval.gates.evaluation import Evaluation
 
         target = self._collection.target_of(request.node)
         if target is None or view_of(request.node):
@@ -120,14 +120,14 @@ class Items:
         return Evaluation(self._pool(request, target, [target]), request.node.stash.setdefault(_VERDICTS, []))
 
     def suite(self, request: pytest.FixtureRequest) -> "Suite":
-        from pytest_policyeval.evaluation.gates import Suite
+        from pytest_policyeval.gates.evaluation import Suite
 
         if (group := self._collection.suite_of(request.node)) is None:
             raise PolicyEvalError(f"suite {_ONLY_IN_GATES}")
         return Suite(self._pool(request, group, group.targets), request.node.stash.setdefault(_VERDICTS, []))
 
     def _pool(self, request: pytest.FixtureRequest, subject: Target | Group, targets: Sequence[Target]) -> "Pool":
-        from pytest_policyeval.evaluation.pool import Pool
+        from pytest_policyeval.gates.pool import Pool
 
         from .supply import WorkerSupply
 
@@ -170,7 +170,7 @@ class Items:
         return True
 
     def _verify(self, item: VerifyItem) -> None:
-        from pytest_policyeval.evaluation.pool import FAILED
+        from pytest_policyeval.gates.pool import FAILED
 
         __tracebackhide__ = True
         assert isinstance(item.subject, Target)
@@ -207,7 +207,7 @@ class Items:
                 self._link.send(Reading(name, item.nodeid, running=False))
 
     def _replay(self, item: pytest.Function, view: RuleView, planned: Planned, request: pytest.FixtureRequest) -> None:
-        from pytest_policyeval.rollout.judge import refuse_returned
+        from pytest_policyeval.rollout.rules import refuse_returned
 
         __tracebackhide__ = True
         episode = self._working.replay(request, planned, view.episodes[0])

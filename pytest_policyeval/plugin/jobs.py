@@ -9,12 +9,12 @@ import pytest
 
 from pytest_policyeval.arrays.devices import take_own_gpu
 from pytest_policyeval.base.errors import blaming
-from pytest_policyeval.evaluation.cache.keys import Caching
-from pytest_policyeval.evaluation.cache.modules import file_of
-from pytest_policyeval.evaluation.runner import Job, available_cores
+from pytest_policyeval.cache.inputs.modules import file_of
+from pytest_policyeval.cache.keys import Caching
 from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
 from pytest_policyeval.rollout.episode import Episode
-from pytest_policyeval.rollout.judge import Rule
+from pytest_policyeval.rollout.rules import Rule
+from pytest_policyeval.rollout.runner import Job, available_cores
 from pytest_policyeval.tasks.open import as_task
 from pytest_policyeval.tasks.protocol import Task
 

@@ -19,8 +19,8 @@ from typing import Any
 
 import pytest
 
-from pytest_policyeval.evaluation.ray_host import Fetch
-from pytest_policyeval.evaluation.ray_pool import Idle
+from pytest_policyeval.plugin.ray.actor import Fetch
+from pytest_policyeval.plugin.ray.pool import Idle
 from pytest_policyeval.policies.references.resolve import SHIPPED
 from pytest_policyeval.schema.messages import Agree, Declare, Describe, Fail, Run
 from pytest_policyeval.schema.recordings import Control

@@ -15,9 +15,9 @@ from typing import NamedTuple
 import pytest
 
 from pytest_policyeval.base.package import PACKAGE_FOLDER
-from pytest_policyeval.evaluation.ray_driver import Order
-from pytest_policyeval.evaluation.ray_host import Guest
-from pytest_policyeval.evaluation.shipment import Packer
+from pytest_policyeval.plugin.ray.actor import Guest
+from pytest_policyeval.plugin.ray.driver import Order
+from pytest_policyeval.plugin.ray.project_files import Packer
 
 from .options import Settings
 from .planning import Planned
@@ -41,7 +41,7 @@ class Briefing(NamedTuple):
 
 
 def order_for(config: pytest.Config, settings: Settings, planned: Iterable[Planned]) -> Order:
-    from pytest_policyeval.evaluation.runner import available_cores
+    from pytest_policyeval.rollout.runner import available_cores
 
     cache = settings.path("cache")
     packer = Packer([settings.out, *filter(None, [cache])])

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError, explain
-from pytest_policyeval.evaluation.ray_pool import PoolStopped, RayPool
+from pytest_policyeval.plugin.ray.pool import PoolStopped, RayPool
 from pytest_policyeval.schema.messages import Answer, Declare, Fail, Need, NeedChore, Rows, Run
 from pytest_policyeval.schema.plan import EvaluationPlan
 from pytest_policyeval.schema.recordings import Control, Retake

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import pytest
 
-from pytest_policyeval.evaluation.results import Result
+from pytest_policyeval.results.result import Result
 from pytest_policyeval.schema.episode_result import Row
 from pytest_policyeval.schema.messages import Keep
 from pytest_policyeval.schema.plan import EvaluationPlan

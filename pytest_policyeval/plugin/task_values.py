@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_policyeval.evaluation.project_code import is_project_class, is_project_function, is_project_module
+from pytest_policyeval.base.project_code import is_project_class, is_project_function, is_project_module
 from pytest_policyeval.tasks.gymnasium.task import GymTask
 from pytest_policyeval.tasks.objects.graph import global_names, texts_in
 from pytest_policyeval.tasks.protocol import Task

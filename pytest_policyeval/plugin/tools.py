@@ -22,7 +22,7 @@ from pytest_policyeval.reports.leaderboard import DIRECTIONS, SUCCESS_RATE, Scor
 from .tool_transport import Described, as_collected, class_name, module_in, pickled, unpickled
 
 if TYPE_CHECKING:
-    from pytest_policyeval.evaluation.summary import RunSummary
+    from pytest_policyeval.results.summary import RunSummary
 
 _BESIDE = Path("eval", "eval_tool.py")
 _DETAIL_LINES_SHOWN = 20
@@ -170,7 +170,7 @@ def _run_tool(described: Described, results: Path) -> tuple[str, str | None, str
 
 
 def _success_rate(run: RunSummary) -> tuple[list[Score], list[Line]]:
-    from pytest_policyeval.evaluation.results import sample_rate
+    from pytest_policyeval.results.result import sample_rate
     from pytest_policyeval.stats.samples import Sample
 
     evaluations = [each for each in run.evaluations if each.policy.success is not None]

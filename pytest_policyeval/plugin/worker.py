@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError, explain
-from pytest_policyeval.evaluation.ledger import pack_rows, unpack_rows
+from pytest_policyeval.run.ledger import pack_rows, unpack_rows
 from pytest_policyeval.schema.episode_result import Row
 from pytest_policyeval.schema.messages import Answer, Deliver, Describe, Fail, Need, NeedChore, Progress, Rows, Run
 from pytest_policyeval.schema.plan import POLICY, Shard
@@ -25,9 +25,9 @@ from .task_changes import TaskChanges
 from .watchdog import Watchdog
 
 if TYPE_CHECKING:
-    from pytest_policyeval.evaluation.pool import Verdict
-    from pytest_policyeval.evaluation.runner import Runner
+    from pytest_policyeval.gates.pool import Verdict
     from pytest_policyeval.rollout.episode import Episode
+    from pytest_policyeval.rollout.runner import Runner
 
     from .ray_slots import RaySlots
 
@@ -86,7 +86,7 @@ class Worker:
 
     def verify(self, request: pytest.FixtureRequest, planned: Planned) -> "Verdict":
         """In this process, also with Ray."""
-        from pytest_policyeval.evaluation.verify import verdict_of, verify
+        from pytest_policyeval.verify.checks import verdict_of, verify
 
         from .jobs import job_for
 
@@ -175,7 +175,7 @@ class Worker:
                 yield
             else:
                 # Importing torch takes seconds that are no fault of the user's task.
-                import_module("pytest_policyeval.evaluation.runner")
+                import_module("pytest_policyeval.rollout.runner")
                 with self._watchdog.watching(timed):
                     yield
         except (KeyboardInterrupt, RunStopped):
@@ -199,7 +199,7 @@ class Worker:
         return beat
 
     def _runner(self, planned: Planned, fixtures: dict[str, Any]) -> "Runner":
-        from pytest_policyeval.evaluation.runner import Runner
+        from pytest_policyeval.rollout.runner import Runner
 
         from .jobs import job_for
 

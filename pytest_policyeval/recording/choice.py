@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import chain, islice, zip_longest
 
-from pytest_policyeval.evaluation.results import Result
+from pytest_policyeval.results.result import Result
 from pytest_policyeval.schema.episode_result import Row
 from pytest_policyeval.schema.plan import BASELINE, POLICY
 from pytest_policyeval.schema.recordings import (

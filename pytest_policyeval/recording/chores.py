@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager, suppress
 
 import numpy as np
 
-from pytest_policyeval.evaluation.runner import Runner
 from pytest_policyeval.rollout.episode import Episode
 from pytest_policyeval.rollout.loop import Heartbeat
+from pytest_policyeval.rollout.runner import Runner
 from pytest_policyeval.schema.episode_result import Row
 from pytest_policyeval.schema.plan import POLICY, Shard
 from pytest_policyeval.schema.recordings import (

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError, import_extra
-from pytest_policyeval.evaluation.runner import Job
+from pytest_policyeval.rollout.runner import Job
 from pytest_policyeval.schema.episode_result import Row
 from pytest_policyeval.tasks.gymnasium.task import GymTask
 from pytest_policyeval.tasks.mujoco_common.opengl import working_backend

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pytest_policyeval.arrays.trees import Array, Tree, columns, map_leaves, take, to_host
-from pytest_policyeval.rollout.batch import Batch, Observer
+from pytest_policyeval.rollout.batch.base import Batch, Observer
 from pytest_policyeval.tasks.mujoco_common.poses import read_pose
 
 # A longer episode keeps every so many steps, and its last.

@@ -10,8 +10,8 @@ import numpy as np
 
 from pytest_policyeval.base.formatting import command_line, counted, likely, number, percent
 from pytest_policyeval.base.validation import MAX_EPISODES
-from pytest_policyeval.evaluation.pool import FAILED
-from pytest_policyeval.evaluation.summary import EvaluationSummary
+from pytest_policyeval.gates.pool import FAILED
+from pytest_policyeval.results.summary import EvaluationSummary
 from pytest_policyeval.schema.episode_result import Row
 from pytest_policyeval.schema.plan import POLICY
 from pytest_policyeval.stats.failure_regions import BEYOND, failure_region

@@ -3,7 +3,7 @@
 import csv
 import io
 
-from pytest_policyeval.evaluation.summary import RunSummary
+from pytest_policyeval.results.summary import RunSummary
 from pytest_policyeval.schema.metric_kinds import ROW_METRICS
 
 from .phrases import NOT_RECORDED

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from pytest_policyeval.evaluation.summary import RunSummary
+from pytest_policyeval.results.summary import RunSummary
 
 from .csv_report import episodes_csv
 from .folder import EPISODES, JUNIT, PAGE, REPORT, SUMMARY, ResultsFolder

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from pytest_policyeval.base import formatting as text
-from pytest_policyeval.evaluation.summary import RunSummary
+from pytest_policyeval.results.summary import RunSummary
 
 from . import advice, html_charts, html_episodes, html_recordings, phrases, verdict
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from math import isfinite
 
 from pytest_policyeval.base.formatting import number, percent
-from pytest_policyeval.evaluation.certificate import Certificate
-from pytest_policyeval.evaluation.results import Comparison
-from pytest_policyeval.evaluation.summary import EvaluationSummary
+from pytest_policyeval.results.certificate import Certificate
+from pytest_policyeval.results.result import Comparison
+from pytest_policyeval.results.summary import EvaluationSummary
 
 _BINS = 48
 # Half-widths of the difference axis, in points. Even, so that the ticks halfway out are whole.

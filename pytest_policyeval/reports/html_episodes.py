@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pytest_policyeval.base.formatting import number, printable
-from pytest_policyeval.evaluation.summary import EvaluationSummary
+from pytest_policyeval.results.summary import EvaluationSummary
 from pytest_policyeval.schema.episode_result import Row
 
 from .advice import replay_command

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from pytest_policyeval.base.formatting import printable
-from pytest_policyeval.evaluation.summary import EvaluationSummary
+from pytest_policyeval.results.summary import EvaluationSummary
 from pytest_policyeval.schema.recordings import Clip, Recording
 
 # JPEG bytes for the whole page, which would otherwise grow by megabytes with every evaluation.

@@ -5,9 +5,9 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from pytest_policyeval.evaluation.certificate import Certificate
-from pytest_policyeval.evaluation.results import Rate
-from pytest_policyeval.evaluation.summary import EvaluationSummary, Gated, RunSummary, SuiteSummary
+from pytest_policyeval.results.certificate import Certificate
+from pytest_policyeval.results.result import Rate
+from pytest_policyeval.results.summary import EvaluationSummary, Gated, RunSummary, SuiteSummary
 from pytest_policyeval.schema.plan import ADVERSARY, BASELINE, POLICY
 from pytest_policyeval.schema.recordings import traces_folder
 

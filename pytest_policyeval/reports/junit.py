@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 from junit_xml import TestCase, TestSuite
 
 from pytest_policyeval.base.atomic_write import replacing
-from pytest_policyeval.evaluation.pool import FAILED, PASSED, SKIPPED
-from pytest_policyeval.evaluation.summary import EvaluationSummary, Gate, Gated, RunSummary, SuiteSummary
+from pytest_policyeval.gates.pool import FAILED, PASSED, SKIPPED
+from pytest_policyeval.results.summary import EvaluationSummary, Gate, Gated, RunSummary, SuiteSummary
 from pytest_policyeval.schema.plan import POLICY
 
 from .folder import PAGE

@@ -20,7 +20,7 @@ from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.schema.plan import POLICY
 
 if TYPE_CHECKING:
-    from pytest_policyeval.evaluation.summary import EvaluationSummary, RunSummary
+    from pytest_policyeval.results.summary import EvaluationSummary, RunSummary
 
 DIRECTIONS = ("higher", "lower")
 SUCCESS_RATE = "success_rate"

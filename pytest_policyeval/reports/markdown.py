@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from pytest_policyeval.base.formatting import counted, episode_list, printable
-from pytest_policyeval.evaluation.pool import CAUGHT, FAILED, PASSED
-from pytest_policyeval.evaluation.results import Result
-from pytest_policyeval.evaluation.summary import Contest, EvaluationSummary, Gate, Gated, RunSummary
+from pytest_policyeval.gates.pool import CAUGHT, FAILED, PASSED
+from pytest_policyeval.results.result import Result
+from pytest_policyeval.results.summary import Contest, EvaluationSummary, Gate, Gated, RunSummary
 from pytest_policyeval.schema.plan import BASELINE, POLICY
 from pytest_policyeval.schema.significance import LEVEL
 

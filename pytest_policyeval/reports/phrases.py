@@ -3,10 +3,10 @@
 import math
 
 from pytest_policyeval.base.formatting import bound, counted, number, one_sided, possible_drop
-from pytest_policyeval.evaluation.certificate import Bin
-from pytest_policyeval.evaluation.cost import Cost
-from pytest_policyeval.evaluation.results import Comparison, FailureGroup, Result
-from pytest_policyeval.evaluation.summary import Contest, EvaluationSummary, Gated, SuiteSummary
+from pytest_policyeval.results.certificate import Bin
+from pytest_policyeval.results.cost import Cost
+from pytest_policyeval.results.result import Comparison, FailureGroup, Result
+from pytest_policyeval.results.summary import Contest, EvaluationSummary, Gated, SuiteSummary
 from pytest_policyeval.schema.episode_result import Row
 from pytest_policyeval.schema.plan import POLICY, episode_seed
 from pytest_policyeval.schema.significance import LEVEL

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from pytest_policyeval.base.errors import PolicyEvalError, choices
-from pytest_policyeval.evaluation.results import Rate, sample_rate
+from pytest_policyeval.results.result import Rate, sample_rate
 from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS
 from pytest_policyeval.schema.setup import Notice
 from pytest_policyeval.stats.bootstrap import mean_interval

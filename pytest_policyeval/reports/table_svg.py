@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.formatting import number, printable
-from pytest_policyeval.evaluation.results import Rate
+from pytest_policyeval.results.result import Rate
 
 from .table_numbers import Table
 from .table_text import success_text, width

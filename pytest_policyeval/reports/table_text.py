@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable
 
 from pytest_policyeval.base.formatting import number, percent, printable
-from pytest_policyeval.evaluation.results import Rate
+from pytest_policyeval.results.result import Rate
 
 from .table_numbers import Table, TableRow
 

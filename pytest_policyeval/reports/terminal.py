@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pytest_policyeval.base.formatting import counted, episode_list, percent, printable
-from pytest_policyeval.evaluation.pool import FAILED, PASSED
-from pytest_policyeval.evaluation.results import Result
-from pytest_policyeval.evaluation.summary import Contest, EvaluationSummary, Gated, SuiteSummary
+from pytest_policyeval.gates.pool import FAILED, PASSED
+from pytest_policyeval.results.result import Result
+from pytest_policyeval.results.summary import Contest, EvaluationSummary, Gated, SuiteSummary
 from pytest_policyeval.schema.episode_result import Row
 from pytest_policyeval.schema.plan import POLICY
 from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE

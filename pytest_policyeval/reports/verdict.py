@@ -4,8 +4,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from pytest_policyeval.base.formatting import counted
-from pytest_policyeval.evaluation.pool import CAUGHT, FAILED, PASSED, SKIPPED
-from pytest_policyeval.evaluation.summary import Gate, Gated, RunSummary
+from pytest_policyeval.gates.pool import CAUGHT, FAILED, PASSED, SKIPPED
+from pytest_policyeval.results.summary import Gate, Gated, RunSummary
 
 
 def failed_gates(run: RunSummary) -> list[tuple[Gated, Gate]]:

@@ -11,14 +11,14 @@ from pytest_policyeval.arrays.seeding import seed_globals, seeded_globals
 from pytest_policyeval.arrays.trees import shapes
 from pytest_policyeval.base.errors import blaming, explain
 from pytest_policyeval.policies.calling.driver import Driver
+from pytest_policyeval.rollout.batch.base import Batch, Handling, Observer
+from pytest_policyeval.rollout.batch.device import DeviceBatch
+from pytest_policyeval.rollout.batch.host import HostBatch
 from pytest_policyeval.schema.plan import EvaluationPlan, Shard
 from pytest_policyeval.tasks.mujoco_common.health import no_log_file
 from pytest_policyeval.tasks.protocol import Simulation
 
-from .batch import Batch, Handling, Observer
-from .device_batch import DeviceBatch
 from .episode import Episode
-from .host_batch import HostBatch
 
 # Called after each step with the share of the batch that is done. It may raise to stop the rollout.
 Heartbeat = Callable[[float], None]

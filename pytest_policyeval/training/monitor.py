@@ -6,7 +6,7 @@ from typing import Any
 
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.validation import whole_number
-from pytest_policyeval.evaluation.gates import Evaluation
+from pytest_policyeval.gates.evaluation import Evaluation
 
 _SUCCESS, _SAFE = "success_rate", "safe_rate"
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from pytest_policyeval.base.atomic_write import replacing
 from pytest_policyeval.base.errors import PolicyEvalError, import_extra
 from pytest_policyeval.base.validation import MAX_RECORDED, whole_number
-from pytest_policyeval.evaluation.gates import Evaluation
+from pytest_policyeval.gates.evaluation import Evaluation
 from pytest_policyeval.policies.loading.stamps import stamp
+from pytest_policyeval.run.evaluate import evaluate
 from pytest_policyeval.tasks.open import as_task
 
-from .evaluate import evaluate
 from .monitor import Monitor
 
 try:

@@ -1,0 +1,1 @@
+"""Finding and hashing everything that a batch's results depend on."""

@@ -1,0 +1,144 @@
+"""What each side's episodes depend on, as far as it is known before they run."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from types import FunctionType
+from typing import TYPE_CHECKING, NamedTuple
+
+from pytest_policyeval.cache.inputs.access_log import Watch
+from pytest_policyeval.cache.inputs.files import Files, NotCached, Signature, Unhashable, digest, process_start
+from pytest_policyeval.cache.inputs.machine import accelerator, machine
+from pytest_policyeval.cache.inputs.modules import files_of_name
+from pytest_policyeval.cache.inputs.values import Hasher, has_name
+from pytest_policyeval.policies.calling.driver import Driver
+from pytest_policyeval.policies.references.resolve import Source, import_attribute
+from pytest_policyeval.schema.setup import PolicySetup
+from pytest_policyeval.tasks.gymnasium.task import GymTask
+from pytest_policyeval.tasks.protocol import Simulation
+
+if TYPE_CHECKING:
+    from pytest_policyeval.rollout.runner import Job
+
+
+@dataclass(frozen=True)
+class Caching:
+    """Where a job's shards are kept, and what shapes them that the job's callables hide."""
+
+    folder: Path
+    # Paths below it are keyed by their relative names, so that the project can move.
+    root: Path = field(default_factory=Path.cwd)
+    # The functions behind the job's rules, or for methods their classes. None: the job's rules are just that.
+    rules: Sequence[object] | None = None
+    fixtures: Mapping[str, object] = field(default_factory=dict)
+    # The same for the job's loader plugins.
+    loaders: Sequence[object] | None = None
+    # The files of modules that run without being imported, such as conftest.py.
+    modules: Sequence[str] = ()
+    # Source files that changed after this time may not be what is running.
+    since: float = field(default_factory=process_start)
+
+
+class Part(NamedTuple):
+    """Of a key."""
+
+    sha256: str
+    # They count only for shards that opened files.
+    places: Sequence[str]
+    signatures: Mapping[str, Signature]
+
+
+def _part(hasher: Hasher, *facts: object) -> Part:
+    return Part(digest(hasher.finish(), *facts), hasher.places, hasher.signatures)
+
+
+def fixtures_part(caching: Caching, files: Files) -> Part:
+    hasher = Hasher(files)
+    for name, value in sorted(caching.fixtures.items()):
+        try:
+            hasher.add(f"the fixture {name}", (name, value))
+        except Unhashable as error:
+            raise NotCached(str(error), lasting=True) from None
+    return _part(hasher)
+
+
+def task_part(job: "Job", caching: Caching, simulation: Simulation, files: Files) -> Part:
+    """What both sides share. The evaluation's name and its number of episodes change no episode."""
+    plan, task = job.plan, job.task
+    model = getattr(task, "model", None)
+    hasher = Hasher(files, compiled=os.path.abspath(model) if isinstance(model, str | os.PathLike) else None)
+    hasher.add("the task", task)
+    hasher.add("the task", simulation.parts.code)
+    # The environment as it was built, whoever chose its settings.
+    hasher.add("the task", dict(simulation.parts.parameters) if isinstance(task, GymTask) else None, strict=False)
+    functions = [rule.function for rule in job.rules] if caching.rules is None else caching.rules
+    for rule, function in zip(job.rules, functions, strict=True):
+        hasher.add(f"the rule {rule.name}", (rule.name, function))
+    for module in caching.modules:
+        hasher.add_file(module)
+    settings = (plan.task, plan.split, plan.batch, plan.seed, plan.actions, plan.engine, job.settings.sampled)
+    handling = (plan.seed_offset, plan.clip, plan.allow_infinite, plan.spot_check)
+    # The setup has the hash of the model as it was compiled, with its includes and meshes.
+    built = (asdict(simulation.setup), accelerator(simulation.device))
+    return _part(hasher, settings, handling, built, files.name(os.getcwd()), machine(files))
+
+
+def refuse_unkeyable(source: Source) -> None:
+    if source.is_server:
+        raise NotCached("it is a server, which may answer differently next time", lasting=True)
+    given = source.checkpoint.reference
+    # A module's own function or class is what module:attribute would name.
+    named = isinstance(given, FunctionType | type) and has_name(sys.modules.get(given.__module__), given)
+    if not (named or isinstance(given, str | os.PathLike)):
+        raise NotCached("it is a live object. Save it to a file, or name it as module:attribute", lasting=True)
+
+
+def is_custom(job: "Job", source: Source, setup: PolicySetup) -> bool:
+    """Whether the policy may hold code other than a library's."""
+    if source.path is None:
+        return source.policy is not None
+    return job.settings.trust or setup.format.startswith("loaded by")
+
+
+def policy_part(
+    job: "Job", caching: Caching, source: Source, driver: Driver, setup: PolicySetup, loading: Watch, files: Files
+) -> Part:
+    """Neither its role nor where its files lie."""
+    if how := loading.policy_left or loading.task_left:
+        raise NotCached(f"loading it {how}")
+    hasher, checkpoint = Hasher(files), source.checkpoint
+    if source.policy is not None:
+        hasher.add("it", source.policy)
+        for file in files_of_name(source.plan.reference.partition(":")[0], str(source.base)):
+            hasher.add_file(file)
+    elif source.path is not None:
+        load = import_attribute(checkpoint.load, source.base) if isinstance(checkpoint.load, str) else checkpoint.load
+        hasher.add("its load function", load or job.load)
+        hasher.add("a loader plugin", tuple(job.settings.plugins if caching.loaders is None else caching.loaders))
+    if is_custom(job, source, setup):
+        # What was made of the file: a load function may go by its name, or pick a class that a config file names.
+        hasher.add("it", driver, strict=False)
+    opened = {
+        path: found
+        for path, found in loading.read.items()
+        if found and not (os.path.isdir(path) or _in_checkpoint(path, source.path))
+    }
+    contents = [files.content(path) for path in opened]
+    normalize = checkpoint.normalize if checkpoint.normalize in ("auto", "none") else "file"
+    part = _part(
+        hasher,
+        source.plan.reference if source.path is None else source.plan.sha256,
+        (checkpoint.weights, checkpoint.chunk, normalize, job.settings.trust),
+        (setup.format, accelerator(setup.device), list(setup.files.values()), contents),
+        {name: os.environ[name] for name in loading.variables & set(os.environ)},
+    )
+    return part._replace(signatures={**part.signatures, **opened})
+
+
+def _in_checkpoint(path: str, checkpoint: Path | None) -> bool:
+    """Whether the checkpoint's own hash covers it. That leaves out a folder's hidden entries."""
+    if checkpoint is None or not Path(path).is_relative_to(whole := os.path.abspath(checkpoint)):
+        return False
+    return path == whole or not os.path.relpath(path, whole).startswith(".")

@@ -1,0 +1,209 @@
+"""Finds and keeps the shards of one runner. Nothing that goes wrong here costs a result."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from pytest_policyeval.arrays.seeding import seeded_globals
+from pytest_policyeval.cache.inputs.access_log import Watch
+from pytest_policyeval.cache.inputs.files import Files, NotCached, digest, signature
+from pytest_policyeval.cache.inputs.modules import imported_modules
+from pytest_policyeval.policies.calling.driver import Driver
+from pytest_policyeval.schema.diagnostics import NOT_CACHED, Survey
+from pytest_policyeval.schema.episode_result import Row, are_same_rows
+from pytest_policyeval.schema.plan import ADVERSARY, Shard
+from pytest_policyeval.schema.setup import Notice, PolicySetup, Setup
+from pytest_policyeval.schema.spot_checks import CACHED_EPISODES, SpotCheck
+from pytest_policyeval.tasks.protocol import Simulation
+
+from .entries import Entry, drop_entries, mark_used, read_entry, read_generation, write_entry
+from .keys import Caching, Part, fixtures_part, is_custom, policy_part, refuse_unkeyable, task_part
+
+if TYPE_CHECKING:
+    from pytest_policyeval.rollout.runner import Job
+
+Finished = tuple[list[Row], Survey]
+# Runs some of a cached shard's episodes again. It gives None if they went otherwise.
+Replay = Callable[[Sequence[Row], Survey], SpotCheck | None]
+
+
+class ShardCache:
+    def __init__(self, job: "Job", caching: Caching) -> None:
+        self._job, self._caching = job, caching
+        self._files = Files(caching.root, caching.since)
+        # One for the runner's whole life: code may read a file in one shard, and remember it for the others.
+        self._running = Watch()
+        self._loading = {role: Watch(imports=False) for role in job.sources}
+        # By role: its key, or why it has none.
+        self._keys: dict[str, list[Part] | str] = {}
+        self._custom: set[str] = set()
+        self._late_modules: set[str] = set()
+        # The roles of which an entry has been replayed, and those of which it then differed.
+        self._replayed: set[str] = set()
+        self._stale: set[str] = set()
+
+    def building(self) -> AbstractContextManager[None]:
+        return self._watching()
+
+    def loading(self, role: str) -> AbstractContextManager[None]:
+        return self._loading[role].watching()
+
+    def open(self, simulation: Simulation, drivers: Mapping[str, Driver], setup: Setup) -> Setup:
+        """Work out each side's key.
+
+        The setup that comes back says what cannot be cached by its nature. Workers may differ on any other cause, and
+        must agree on the setup, so those go with each shard's survey.
+        """
+        job, caching, files = self._job, self._caching, self._files
+        policies = dict(setup.policies)
+        self._custom = {role for role, source in job.sources.items() if is_custom(job, source, policies[role])}
+        # Hashing imports the modules that functions would, and those may draw random numbers.
+        with seeded_globals(0):
+            fixtures = _attempt(partial(fixtures_part, caching, files))
+            task = _attempt(partial(task_part, job, caching, simulation, files))
+            sides = {role: _attempt(partial(self._side, role, drivers[role], policies[role])) for role in job.sources}
+        for role in job.plan.checkpoints:
+            players = [role, *({ADVERSARY} & set(sides))]
+            found = [*((each, sides[each]) for each in players), (role, fixtures), (role, task)]
+            causes = [(each, part) for each, part in found if isinstance(part, _Cause)]
+            if not causes:
+                self._keys[role] = [part for _, part in found if isinstance(part, Part)]
+                continue
+            lasting = [(each, cause) for each, cause in causes if cause.lasting]
+            culprit, cause = (lasting or causes)[0]
+            self._keys[role] = why = ("of its adversary: " if culprit == ADVERSARY else "") + cause.text
+            if lasting:
+                notice = Notice(NOT_CACHED, self._sentence(role, why))
+                policies[role] = replace(policies[role], notices=(*policies[role].notices, notice))
+        return replace(setup, policies=policies)
+
+    def _side(self, role: str, driver: Driver, setup: PolicySetup) -> Part:
+        source = self._job.sources[role]
+        refuse_unkeyable(source)
+        return policy_part(self._job, self._caching, source, driver, setup, self._loading[role], self._files)
+
+    def run(self, shard: Shard, simulate: Callable[[], Finished], replay: Replay | None, *, reuse: bool) -> Finished:
+        """Return a shard from the cache, or simulate and keep it. `replay` tries the first entry of each side."""
+        parts, environment = self._keys[shard.role], dict(os.environ)
+        if isinstance(parts, str):
+            with self._watching():
+                rows, survey = simulate()
+            return rows, survey._replace(not_cached=self._sentence(shard.role, parts))
+        key = self._key(shard, parts)
+        entry = self._find(key, parts, environment) if reuse and shard.role not in self._stale else None
+        if entry is None or [row.number for row in entry.rows] != [*self._job.plan.numbers(shard)]:
+            with self._watching():
+                rows, survey = simulate()
+            return self._keep(shard, rows, survey, parts, environment)
+        mark_used(self._caching.folder, key)
+        if replay is None or shard.role in self._replayed:
+            return entry.rows, entry.survey
+        self._replayed.add(shard.role)
+        with self._watching():
+            if check := replay(entry.rows, entry.survey):
+                return entry.rows, entry.survey._replace(spot_checks=(*entry.survey.spot_checks, check))
+            # Episodes that share a random generator go otherwise alone, so only the whole batch can tell.
+            rows, survey = simulate()
+        survey = survey._replace(spot_checks=(*survey.spot_checks, SpotCheck(CACHED_EPISODES)))
+        if are_same_rows(rows, entry.rows):
+            return rows, survey
+        self._stale.add(shard.role)
+        drop_entries(self._caching.folder, _side(parts))
+        rows, survey = self._keep(shard, rows, survey, parts, environment)
+        return rows, survey._replace(notices=(*survey.notices, self._stale_notice(shard.role)))
+
+    def _key(self, shard: Shard, parts: Sequence[Part]) -> str:
+        numbers = self._job.plan.numbers(shard)
+        return digest(_side(parts), read_generation(self._caching.folder, _side(parts)), numbers.start, numbers.stop)
+
+    def _stale_notice(self, role: str) -> Notice:
+        return Notice(
+            "stale cache",
+            f"Cached episodes of {self._job.plan.checkpoints[role].label} went otherwise when they were run again, so "
+            "they were dropped. The task, a rule or the policy reads something that the cache does not watch, or is "
+            "not repeatable. A smaller change of that kind may go unseen: clear the cache whenever it changes.",
+        )
+
+    def _keep(
+        self, shard: Shard, rows: list[Row], survey: Survey, parts: Sequence[Part], environment: Mapping[str, str]
+    ) -> Finished:
+        key = self._key(shard, parts)
+        try:
+            write_entry(self._caching.folder, key, self._entry(shard.role, rows, survey, parts, environment))
+        except NotCached as error:
+            return rows, survey._replace(not_cached=self._sentence(shard.role, str(error)))
+        except (OSError, TypeError, ValueError) as error:
+            why = f"{self._caching.folder} cannot be written to ({getattr(error, 'strerror', None) or error})"
+            return rows, survey._replace(not_cached=self._sentence(shard.role, why))
+        return rows, survey
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        before = imported_modules()
+        with self._running.watching():
+            yield
+        self._late_modules |= imported_modules().keys() - before.keys()
+
+    def _find(self, key: str, parts: Sequence[Part], environment: Mapping[str, str]) -> Entry | None:
+        entry = read_entry(self._caching.folder, key)
+        try:
+            self._refuse_changes(parts)
+            current = entry and entry.inputs == self._inputs(entry.files, entry.variables, parts, environment)
+        except NotCached:
+            return None
+        return entry if current else None
+
+    def _entry(
+        self, role: str, rows: list[Row], survey: Survey, parts: Sequence[Part], environment: Mapping[str, str]
+    ) -> Entry:
+        running = self._running
+        if running.task_left:
+            raise NotCached(f"the task or a rule {running.task_left}")
+        # Two policies may share one connection, so it does not matter which of them made it.
+        if running.policy_left and self._custom & {role, ADVERSARY}:
+            raise NotCached(f"a policy {running.policy_left}")
+        for module in self._late_modules:
+            self._files.as_imported(module)
+        files, variables = sorted({*running.read, *self._late_modules}), sorted(running.variables)
+        inputs = self._inputs(files, variables, parts, environment)
+        self._refuse_changes(parts)
+        return Entry(rows, survey, files, variables, inputs)
+
+    def _inputs(
+        self, files: Sequence[str], variables: Sequence[str], parts: Sequence[Part], environment: Mapping[str, str]
+    ) -> str:
+        # The same code in another checkout would open that checkout's files, not these.
+        places = [part.places for part in parts] if files else None
+        contents = [self._files.content(path) for path in files]
+        return digest(files, contents, places, {name: environment.get(name) for name in variables})
+
+    def _refuse_changes(self, parts: Sequence[Part]) -> None:
+        for signatures in (self._running.read, *(part.signatures for part in parts)):
+            for path, then in list(signatures.items()):
+                if signature(path) != then:
+                    raise NotCached(f"{self._files.shown(path)} changed during the run")
+
+    def _sentence(self, role: str, why: str) -> str:
+        return f"{self._job.plan.checkpoints[role].label} is not cached, because {why}."
+
+
+def _side(parts: Sequence[Part]) -> str:
+    return digest([part.sha256 for part in parts])
+
+
+class _Cause:
+    def __init__(self, error: Exception) -> None:
+        ours = isinstance(error, NotCached)
+        self.text = str(error) if ours else f"its key could not be made ({type(error).__name__}: {error})"
+        self.lasting = isinstance(error, NotCached) and error.lasting
+
+
+def _attempt(make: Callable[[], Part]) -> Part | _Cause:
+    # Hashing calls into the user's objects, which may raise anything.
+    try:
+        return make()
+    except Exception as error:
+        return _Cause(error)

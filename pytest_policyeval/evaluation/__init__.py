@@ -1,1 +1,0 @@
-"""The ledger, the runner that serves it, results and gates."""

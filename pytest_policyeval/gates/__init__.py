@@ -1,0 +1,1 @@
+"""`Evaluation`, `Suite` and their `require_*` methods."""

@@ -1,0 +1,1 @@
+"""Gates that compare the policy with its baseline."""

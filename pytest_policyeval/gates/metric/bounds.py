@@ -1,0 +1,51 @@
+"""The values that a metric can take: those that are known, and a guess where they are not."""
+
+from functools import reduce
+
+import numpy as np
+
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.gates.pool import Pool
+from pytest_policyeval.schema.bounds import Bounds
+from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS
+from pytest_policyeval.stats.samples import Floats
+
+
+def known_bounds(name: str, given: Bounds, *sides: Pool) -> Bounds:
+    """Combine a gate's bounds with the metric's own. A value outside the gate's is an error."""
+    for side in sides:
+        _refuse_values_outside(side, name, given)
+    if name in BUILT_IN_METRICS:
+        return BUILT_IN_METRICS[name].bounds.narrowed_by(given)
+    recorded = [bounds for side in sides for bounds in _recorded(side, name)]
+    return reduce(Bounds.widened_by, recorded).narrowed_by(given)
+
+
+def _recorded(pool: Pool, name: str) -> list[Bounds]:
+    """Return the bounds that the rules gave, for each evaluation that has the metric."""
+    found: list[Bounds] = []
+    for plan in pool.plans:
+        rows = [row for row in pool.supply.result(plan, pool.role).rows if name in row.metrics]
+        stated = {next((Bounds(*ends) for metric, *ends in row.bounds if metric == name), Bounds()) for row in rows}
+        if len(stated) > 1:
+            first, second, *_ = sorted(map(str, stated))
+            raise PolicyEvalError(
+                f"the metric {name!r} of {plan.name} is recorded with the bounds {first} and {second}. Bounds must "
+                "also hold for the episodes that were not run, so give it the same ones in every episode."
+            )
+        found.extend(stated)
+    return found
+
+
+def _refuse_values_outside(pool: Pool, name: str, bounds: Bounds) -> None:
+    values = pool.result.metrics[name].values
+    for place, value in enumerate(values.tolist()):
+        if not bounds.contains(value):
+            raise PolicyEvalError(
+                f"{name} of {pool.label} is {value!r} in {pool.listed([place])}, outside its bounds {bounds}. "
+                "Bounds are the values that the metric can ever take: widen them."
+            )
+
+
+def looks_like_a_rate(values: Floats) -> bool:
+    return bool(np.isin(values[~np.isnan(values)], (0, 1)).all())

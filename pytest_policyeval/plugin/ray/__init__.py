@@ -1,0 +1,1 @@
+"""Simulating on a Ray cluster."""

@@ -1,0 +1,1 @@
+"""Rates, comparisons, summaries and notices: the numbers that gates and reports read."""

@@ -1,0 +1,1 @@
+"""The bookkeeping of one batch, in numpy arrays or in tensors on a device."""

@@ -1,0 +1,53 @@
+"""Notes how a batch's episodes start, which observation columns never change, and the task's notices."""
+
+from array import array
+from typing import Any
+
+import numpy as np
+
+from pytest_policyeval.arrays.trees import Array, Tree, columns, map_leaves, to_host
+from pytest_policyeval.policies.calling.driver import Driver
+from pytest_policyeval.rollout.batch.base import Batch, Observer
+from pytest_policyeval.rollout.batch.device import DeviceBatch
+from pytest_policyeval.schema.diagnostics import Quantity, Survey
+
+_MOST_STARTS = 96
+
+
+class Surveyor(Observer):
+    def started(self, batch: Batch) -> None:
+        self._simulation = batch.simulation
+        self._rows = np.array(batch.rows)
+        names, values = columns(batch.observation, "observation")
+        values = values[self._rows]
+        starts = {name: each[self._rows] for name, each in batch.simulation.starting_conditions().items()}
+        starts = starts or {Quantity(name): values[:, index] for index, name in enumerate(names)}
+        self._starts = {name: array("f", each) for name, each in list(starts.items())[:_MOST_STARTS]}
+        self._names, self._first = names, values[0]
+        self._constant: Array = np.flatnonzero((values == values[0]).all(axis=0))
+        # On a device, what has changed is noted there and read at the end.
+        self._tensors = batch.tensors if isinstance(batch, DeviceBatch) else None
+        self._moved = None if self._tensors is None else map_leaves(_moved, *[self._tensors] * 2)
+
+    def stepped(self, batch: Batch, action: Tree, disturbance: Tree | None, reward: Array) -> None:
+        # After a step or two, there is usually none left to watch.
+        if not len(self._constant):
+            return
+        if isinstance(batch, DeviceBatch):
+            self._moved = map_leaves(_moved, batch.tensors, self._tensors, self._moved)
+        else:
+            values = columns(batch.observation, None)[1][:, self._constant][self._rows]
+            self._constant = self._constant[(values == self._first[self._constant]).all(axis=0)]
+
+    def survey(self, wall_s: float, driver: Driver) -> Survey:
+        if self._tensors is not None:
+            moved = columns(to_host(self._moved), None)[1][self._rows].any(axis=0)
+            self._constant = self._constant[~moved[self._constant]]
+        constants = {self._names[index]: float(self._first[index]) for index in self._constant}
+        latencies, notices = array("f", driver.latencies), tuple(self._simulation.notices())
+        return Survey(self._starts, constants, wall_s, latencies, dict(driver.usage()), notices=notices)
+
+
+def _moved(now: Any, first: Any, before: Any = False) -> Any:
+    """Text stays as it is, so that it has no columns here either."""
+    return now if isinstance(now, np.ndarray) else (now != first) | before

@@ -1,0 +1,85 @@
+"""Runs the task again under taped actions. No policy takes part, so any difference is the task's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from pytest_policyeval.arrays.action_spaces import ActionSpace
+from pytest_policyeval.arrays.trees import Mask, Tree, zeroed
+from pytest_policyeval.policies.calling.driver import Driver
+from pytest_policyeval.policies.calling.per_episode import RowPolicy
+from pytest_policyeval.rollout.batch.base import Observer
+from pytest_policyeval.rollout.loop import batch_seed, repeatable, roll_out
+from pytest_policyeval.schema.plan import EvaluationPlan, Shard
+from pytest_policyeval.tasks.protocol import Simulation, Task
+
+from .generator_states import fingerprint, global_generators
+from .snapshot import Snapshot
+from .tape import Course, Tape
+
+
+class _Taped(RowPolicy):
+    def __init__(self, actions: Sequence[Tree], idle: Mask) -> None:
+        self._actions, self._idle = actions, idle
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        self._left = iter(self._actions)
+
+    def act_on(self, observation: Tree, live: Mask) -> Tree:
+        return zeroed(next(self._left), self._idle)
+
+
+class _Draws(Observer):
+    """Notes the global generators as the first step begins."""
+
+    at_first_step: list[str] | None = None
+
+    def asked(self, action: Tree, disturbance: Tree | None) -> None:
+        self.at_first_step = self.at_first_step or fingerprint(global_generators())
+
+
+class Played(NamedTuple):
+    course: Course
+    # Whether the task drew from a generator that its episodes share.
+    shares_generator: bool
+
+
+@dataclass(frozen=True)
+class Playback:
+    # Its `clip` says what the taped batch did.
+    plan: EvaluationPlan
+    shard: Shard
+    task: Task
+    simulation: Simulation
+    tape: Tape
+    # The task before the taped batch.
+    before: Snapshot
+
+    def play(self, rows: Sequence[int], steps: int, *, alone: bool, clip: bool | None = None) -> Played:
+        """Follow `rows` for at most `steps` steps. With `alone`, the batch's other episodes do not run."""
+        plan = self.plan if clip is None else replace(self.plan, clip=clip)
+        steps = min(steps, len(self.tape.answers))
+        simulation, course, draws = self.simulation, Course(rows, steps), _Draws()
+        only = [plan.numbers(self.shard)[row] for row in rows] if alone else None
+        # Their actions change too, so that a sum over the batch shows.
+        idle = ~np.isin(np.arange(plan.batch), rows) & alone
+        policy = self._driver([each.action for each in self.tape.answers], simulation.actions, idle)
+        adversary = None
+        if plan.adversary is not None and simulation.disturbances is not None:
+            adversary = self._driver([each.disturbance for each in self.tape.answers], simulation.disturbances, idle)
+        self.before.restore_generators()
+        own = fingerprint(self.before.generators)
+        with repeatable(batch_seed(plan, self.shard)):
+            episodes = roll_out(plan, self.shard, simulation, policy, _ignore, [course, draws], only, adversary, steps)
+            course.read_signals(episodes, plan.batch)
+            drew_globally = draws.at_first_step not in (None, fingerprint(global_generators()))
+        return Played(course, drew_globally or fingerprint(self.before.generators) != own)
+
+    def _driver(self, actions: Sequence[Tree], space: ActionSpace, idle: Mask) -> Driver:
+        return Driver(_Taped(actions, idle), self.task, space, chunk=None, sampled=False)
+
+
+def _ignore(fraction: float) -> None:
+    pass

@@ -1,0 +1,1 @@
+"""One run without pytest: its plan, its ledger, its workers and `evaluate()`."""

@@ -1,0 +1,1 @@
+"""`--policy-verify`: checks of the evaluation itself."""
