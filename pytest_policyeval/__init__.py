@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from pytest_policyeval.policies.loading.load_policy import load_policy
     from pytest_policyeval.policies.loading.stamps import stamp
     from pytest_policyeval.policies.references.checkpoint import Checkpoint
-    from pytest_policyeval.reports.eval_tool import EvalTool
+    from pytest_policyeval.reports.leaderboard.eval_tool import EvalTool
     from pytest_policyeval.rollout.episode import Episode
     from pytest_policyeval.run.evaluate import evaluate
     from pytest_policyeval.tasks.gymnasium.task import GymTask
@@ -51,7 +51,7 @@ _HOMES = {
     "Checkpoint": "pytest_policyeval.policies.references.checkpoint",
     "CheckpointFile": "pytest_policyeval.policies.formats.checkpoint_file",
     "Episode": "pytest_policyeval.rollout.episode",
-    "EvalTool": "pytest_policyeval.reports.eval_tool",
+    "EvalTool": "pytest_policyeval.reports.leaderboard.eval_tool",
     "Evaluation": "pytest_policyeval.gates.evaluation",
     "GateFailed": "pytest_policyeval.base.errors",
     "GymTask": "pytest_policyeval.tasks.gymnasium.task",

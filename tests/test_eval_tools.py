@@ -12,7 +12,7 @@ from harness import slow
 
 from pytest_policyeval import PolicyEvalError
 from pytest_policyeval.plugin.tools import describe_tools
-from pytest_policyeval.reports.eval_tool import EvalTool, ToolResult, parse_result
+from pytest_policyeval.reports.leaderboard.eval_tool import EvalTool, ToolResult, parse_result
 
 
 @pytest.mark.parametrize(

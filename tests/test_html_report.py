@@ -14,8 +14,8 @@ from test_markdown_summary import HOSTILE, evaluation_of, named, problem_row, ro
 
 from pytest_policyeval.base.formatting import likely, percent, points, printable
 from pytest_policyeval.reports.advice import replay_command
-from pytest_policyeval.reports.html import report_html
-from pytest_policyeval.reports.phrases import number
+from pytest_policyeval.reports.html.page import report_html
+from pytest_policyeval.reports.wording import number
 from pytest_policyeval.results.summary import Gate, RunSummary
 from pytest_policyeval.schema.recordings import FAILURE, Clip, Recording
 

@@ -14,7 +14,7 @@ from toys import RULE
 
 from pytest_policyeval import PolicyEvalError
 from pytest_policyeval.cli import leaderboard as command
-from pytest_policyeval.reports.leaderboard import append_entries, check_leaderboard, read_leaderboard
+from pytest_policyeval.reports.leaderboard.file import append_entries, check_leaderboard, read_leaderboard
 
 BOARD = Path("leaderboard.json")
 
@@ -27,7 +27,7 @@ def entry(variant, metric, name="score", status="SUCCESS", **meta):
 WRITER = """
 import os, sys, time
 from pathlib import Path
-from pytest_policyeval.reports.leaderboard import append_entries
+from pytest_policyeval.reports.leaderboard.file import append_entries
 
 def stall(descriptor):
     print("stalled", flush=True)

@@ -16,7 +16,7 @@ from pytest_policyeval.base.formatting import command_line
 from pytest_policyeval.plugin.options import OPTIONS, parse_rate
 from pytest_policyeval.policies.references.checkpoint import parse_checkpoint
 from pytest_policyeval.policies.references.resolve import locate
-from pytest_policyeval.reports.eval_tool import parse_result
+from pytest_policyeval.reports.leaderboard.eval_tool import parse_result
 from pytest_policyeval.schema.prices import read_prices
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)

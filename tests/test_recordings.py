@@ -21,7 +21,7 @@ from mcap_protobuf.decoder import DecoderFactory
 from PIL import Image
 from toys import RULE
 
-from pytest_policyeval.recording.scene import scene_update
+from pytest_policyeval.recording.mcap.scene import scene_update
 
 JUDGED = """
 import json, pathlib
@@ -306,7 +306,7 @@ def test_200_recordings_take_about_the_memory_of_20(project):
         "conftest.py",
         """
         import pathlib, tracemalloc
-        import pytest_policyeval.recording.chores, pytest_policyeval.reports.files
+        import pytest_policyeval.recording.recorder, pytest_policyeval.reports.write
 
         def pytest_runtestloop():
             tracemalloc.start()

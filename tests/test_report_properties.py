@@ -18,11 +18,11 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 from test_markdown_summary import HOSTILE, MARKDOWN, evaluation_of, problem_row, row
 
-from pytest_policyeval.reports.csv_report import episodes_csv
-from pytest_policyeval.reports.html import report_html
-from pytest_policyeval.reports.json_report import report_json
+from pytest_policyeval.reports.episodes_csv import episodes_csv
+from pytest_policyeval.reports.html.page import report_html
 from pytest_policyeval.reports.junit import junit_xml
 from pytest_policyeval.reports.markdown import summary_markdown
+from pytest_policyeval.reports.report_json import report_json
 from pytest_policyeval.reports.terminal import terminal_report
 from pytest_policyeval.results.result import Result
 from pytest_policyeval.results.summary import Gate, RunSummary, SuiteSummary

@@ -443,7 +443,7 @@ def test_each_adversary_has_its_own_suite_and_replays_keep_it(project):
 
 
 def test_unsafe_episodes_that_were_certified_are_recorded_first():
-    from pytest_policyeval.recording.choice import choose
+    from pytest_policyeval.recording.selection import choose
 
     evaluation = run(Braking(), Brakes(4), episodes=100, batch=100)
     starts = {seed: np.random.default_rng(seed).uniform(0, 1, 2) for seed in range(100)}

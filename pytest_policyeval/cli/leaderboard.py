@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.formatting import printable
-from pytest_policyeval.reports.eval_tool import finite_decimal
-from pytest_policyeval.reports.leaderboard import DIRECTIONS, Entry, read_leaderboard
+from pytest_policyeval.reports.leaderboard.eval_tool import finite_decimal
+from pytest_policyeval.reports.leaderboard.file import DIRECTIONS, Entry, read_leaderboard
 
 _UNNAMED = "unnamed metric"
 # What changes a number without changing the task's name: its key in meta.tested, and what to call it.

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.reports.table_episodes import read_episodes
-from pytest_policyeval.reports.table_folders import results_folders
-from pytest_policyeval.reports.table_groups import KEYS
-from pytest_policyeval.reports.table_json import table_json
-from pytest_policyeval.reports.table_numbers import ALL_METRICS, make_table
-from pytest_policyeval.reports.table_svg import table_svg
-from pytest_policyeval.reports.table_text import table_text
+from pytest_policyeval.history.find_runs import results_folders
+from pytest_policyeval.history.read_episodes import read_episodes
+from pytest_policyeval.history.table.as_json import table_json
+from pytest_policyeval.history.table.as_svg import table_svg
+from pytest_policyeval.history.table.as_text import table_text
+from pytest_policyeval.history.table.grouping import KEYS
+from pytest_policyeval.history.table.table import ALL_METRICS, make_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

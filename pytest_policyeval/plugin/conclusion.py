@@ -72,7 +72,7 @@ def check_files(settings: Settings) -> None:
             "Leave out --policy-early-stop or --policy-leaderboard."
         )
     if (leaderboard := settings.path("leaderboard")) is not None:
-        from pytest_policyeval.reports.leaderboard import check_leaderboard
+        from pytest_policyeval.reports.leaderboard.file import check_leaderboard
 
         check_leaderboard(leaderboard)
 
@@ -125,7 +125,7 @@ def _report(
     asked: bool,
     folder: ResultsFolder,
 ) -> None:
-    from pytest_policyeval.reports.files import append_step_summary, write_reports
+    from pytest_policyeval.reports.write import append_step_summary, write_reports
     from pytest_policyeval.results.result import Result
     from pytest_policyeval.results.summary import EvaluationSummary, RunSummary, SuiteSummary
 

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_policyeval.base.errors import PolicyEvalError, blaming, choices
 from pytest_policyeval.base.formatting import printable
-from pytest_policyeval.reports.eval_tool import ToolResult, parse_result
-from pytest_policyeval.reports.leaderboard import DIRECTIONS, SUCCESS_RATE, Score, append_entries, entry_of
+from pytest_policyeval.reports.leaderboard.eval_tool import ToolResult, parse_result
+from pytest_policyeval.reports.leaderboard.file import DIRECTIONS, SUCCESS_RATE, Score, append_entries, entry_of
 
 from .tool_transport import Described, as_collected, class_name, module_in, pickled, unpickled
 

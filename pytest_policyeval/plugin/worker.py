@@ -104,7 +104,7 @@ class Worker:
             self.do_chore(request, planned, chore)
 
     def do_chore(self, request: pytest.FixtureRequest, planned: Planned, chore: Chore) -> None:
-        from pytest_policyeval.recording.chores import do_chore
+        from pytest_policyeval.recording.recorder import do_chore
 
         name, runner = planned.plan.name, self.runner(request, planned)
         timed = partial(self._watchdog.watching, f"a replay of {name} for its recordings")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pytest_policyeval.schema.episode_result import Row
 from pytest_policyeval.schema.recordings import Clip
 
-from .take import Take, spread
+from .capture import Take, spread
 
 _MOST_FRAMES = 100
 _MOST_POINTS = 300

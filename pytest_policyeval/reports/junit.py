@@ -14,8 +14,8 @@ from pytest_policyeval.results.summary import EvaluationSummary, Gate, Gated, Ru
 from pytest_policyeval.schema.plan import POLICY
 
 from .folder import PAGE
-from .json_report import known
-from .phrases import violation_bound
+from .report_json import known
+from .wording import violation_bound
 
 _WORKSPACES = ("CI_PROJECT_DIR", "WORKSPACE", "GITHUB_WORKSPACE")
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")

@@ -12,7 +12,8 @@ from pytest_policyeval.schema.plan import BASELINE, POLICY
 from pytest_policyeval.schema.significance import LEVEL
 
 from .advice import NextStep, next_steps
-from .phrases import (
+from .headline import failed_gates, gate_outcome, gate_reason, heading, verdict_reason
+from .wording import (
     adversary_of,
     comparison_caveat,
     contest_cell,
@@ -23,7 +24,6 @@ from .phrases import (
     safety_phrases,
     shown_metrics,
 )
-from .verdict import failed_gates, gate_outcome, gate_reason, heading, verdict_reason
 
 # Eight lists of this many bytes also fit in a GitHub comment, which holds 65,536 characters.
 _LIST_BYTES = 7_500

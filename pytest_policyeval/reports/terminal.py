@@ -13,7 +13,8 @@ from pytest_policyeval.schema.plan import POLICY
 from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
 
 from .advice import next_steps, replay_command
-from .phrases import (
+from .headline import gate_outcome, gate_reason
+from .wording import (
     NOT_RECORDED,
     adversary_of,
     bin_range,
@@ -30,7 +31,6 @@ from .phrases import (
     strongest_phrase,
     tested_facts,
 )
-from .verdict import gate_outcome, gate_reason
 
 _FAILURES_SHOWN = 3
 _GROUPS_SHOWN = 6

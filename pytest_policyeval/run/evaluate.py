@@ -170,8 +170,8 @@ def _merged(parts: list[_Part]) -> EvaluationSummary:
 def _write(
     summary: EvaluationSummary, runner: Runner, folder: ResultsFolder, record: int | Sequence[int]
 ) -> EvaluationSummary:
-    from pytest_policyeval.recording.chores import do_chore
-    from pytest_policyeval.reports.files import write_reports
+    from pytest_policyeval.recording.recorder import do_chore
+    from pytest_policyeval.reports.write import write_reports
 
     from .recording_queue import Desk
 

@@ -64,7 +64,7 @@ class Desk:
             return chores.pop(0) if chores and take else bool(chores)
 
     def _plan(self, plan: EvaluationPlan, rows: Callable[[str], Sequence[Row] | None]) -> list[Chore]:
-        from pytest_policyeval.recording.choice import choose
+        from pytest_policyeval.recording.selection import choose
         from pytest_policyeval.results.result import Result
 
         results = {role: Result(rows(role) or (), plan.rules) for role in plan.checkpoints}

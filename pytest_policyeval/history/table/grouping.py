@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.formatting import counted
-
-from .table_episodes import SavedEpisode
-from .table_sides import Identity, Side
+from pytest_policyeval.history.read_episodes import SavedEpisode
+from pytest_policyeval.history.read_report import Identity, Side
 
 KEYS = ("checkpoint", "task", "split", "seed", "run", "role")
 

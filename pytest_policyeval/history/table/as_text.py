@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pytest_policyeval.base.formatting import number, percent, printable
 from pytest_policyeval.results.result import Rate
 
-from .table_numbers import Table, TableRow
+from .table import Table, TableRow
 
 _ABSENT = "-"
 # Keeps a limit that is a whole tenth but for its last bit from being rounded outward.

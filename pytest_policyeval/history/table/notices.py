@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_policyeval.base.formatting import counted
+from pytest_policyeval.history.read_episodes import SavedEpisode
+from pytest_policyeval.history.read_report import Side
 from pytest_policyeval.schema.setup import Notice
 
-from .table_episodes import SavedEpisode
-from .table_groups import Group, disagree
-from .table_sides import Side
+from .grouping import Group, disagree
 
 # A run's notices that are about its recordings or its pairs, or that are worked out again here.
 _NOT_PASSED_ON = (

@@ -8,6 +8,9 @@ from contextlib import AbstractContextManager, suppress
 
 import numpy as np
 
+from pytest_policyeval.recording.mcap.layouts import layouts
+from pytest_policyeval.recording.mcap.writer import mcap_bytes
+from pytest_policyeval.recording.video.render import Film, film
 from pytest_policyeval.rollout.episode import Episode
 from pytest_policyeval.rollout.loop import Heartbeat
 from pytest_policyeval.rollout.runner import Runner
@@ -26,11 +29,8 @@ from pytest_policyeval.schema.recordings import (
     file_name,
 )
 
+from .capture import Take, Taper
 from .clips import clip_of
-from .filming import Film, film
-from .layouts import layouts
-from .mcap_file import mcap_bytes
-from .take import Take, Taper
 
 # Wraps each replay, which runs the user's code and so may hang.
 Timed = Callable[[], AbstractContextManager[object]]

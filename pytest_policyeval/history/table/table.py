@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from pytest_policyeval.base.errors import PolicyEvalError, choices
+from pytest_policyeval.history.read_episodes import SavedEpisode
+from pytest_policyeval.history.read_report import Side
 from pytest_policyeval.results.result import Rate, sample_rate
 from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS
 from pytest_policyeval.schema.setup import Notice
@@ -13,10 +15,8 @@ from pytest_policyeval.stats.bootstrap import mean_interval
 from pytest_policyeval.stats.pass_at_k import mean_pass_at_k
 from pytest_policyeval.stats.samples import Sample
 
-from .table_episodes import SavedEpisode
-from .table_groups import Group, Shown, group_episodes
-from .table_notices import row_name, some, table_notices
-from .table_sides import Side
+from .grouping import Group, Shown, group_episodes
+from .notices import row_name, some, table_notices
 
 ALL_METRICS = "all"
 

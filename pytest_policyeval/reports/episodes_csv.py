@@ -6,7 +6,7 @@ import io
 from pytest_policyeval.results.summary import RunSummary
 from pytest_policyeval.schema.metric_kinds import ROW_METRICS
 
-from .phrases import NOT_RECORDED
+from .wording import NOT_RECORDED
 
 COLUMNS = (
     *("evaluation", "role", "checkpoint", "episode", "seed", "success", "ended_by", "steps", "duration_s"),

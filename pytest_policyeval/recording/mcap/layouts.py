@@ -6,12 +6,12 @@ from typing import Any
 import mujoco
 import numpy as np
 
+from pytest_policyeval.recording.capture import Take
 from pytest_policyeval.schema.episode_result import Row
 from pytest_policyeval.tasks.mujoco_common.poses import apply_pose
 
-from .mcap_file import CAMERA, EPISODE, SCENE, STEP, field_names, step_messages
 from .scene import frame_names
-from .take import Take
+from .writer import CAMERA, EPISODE, SCENE, STEP, field_names, step_messages
 
 _MOST_LINES = 8
 

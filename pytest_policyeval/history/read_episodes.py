@@ -7,11 +7,11 @@ from pathlib import Path
 
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.formatting import counted, episode_list
+from pytest_policyeval.reports.folder import EPISODES, REPORT
 from pytest_policyeval.schema.plan import BASELINE, POLICY, episode_seed
 
-from .folder import EPISODES, REPORT
-from .table_sheet import RESTORE, Line, Names, Sheet
-from .table_sides import Side, read_sides
+from .read_csv import RESTORE, Line, Names, Sheet
+from .read_report import Side, read_sides
 
 _OWN_COLUMNS = ("total_reward", "steps")
 # Of the values' mean size. A spreadsheet saves as few as six digits, and the table shows four.

@@ -9,9 +9,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from pytest_policyeval.base import formatting as text
+from pytest_policyeval.reports import advice
+from pytest_policyeval.reports import headline as verdict
+from pytest_policyeval.reports import wording as phrases
 from pytest_policyeval.results.summary import RunSummary
 
-from . import advice, html_charts, html_episodes, html_recordings, phrases, verdict
+from . import charts as html_charts
+from . import episodes as html_episodes
+from . import recordings as html_recordings
 
 # One script is made of these, so that each can use what the earlier ones define.
 _SCRIPTS = ("dom.js", "episodes.js", "grid.js", "plots.js", "player.js", "viewer.js", "table.js", "main.js")
@@ -50,7 +55,7 @@ _HELPERS = (
 
 def report_html(run: RunSummary) -> str:
     environment = Environment(
-        loader=PackageLoader(__package__, "page"),
+        loader=PackageLoader(__package__, "templates"),
         autoescape=True,
         undefined=StrictUndefined,
         finalize=_printable,
@@ -76,7 +81,7 @@ def report_html(run: RunSummary) -> str:
 
 
 def _joined(names: tuple[str, ...]) -> str:
-    return "\n".join((files(__package__) / "page" / name).read_text(encoding="utf-8") for name in names)
+    return "\n".join((files(__package__) / "static" / name).read_text(encoding="utf-8") for name in names)
 
 
 def _printable(value: object) -> object:

@@ -12,10 +12,10 @@ from foxglove_schemas_protobuf.CompressedImage_pb2 import CompressedImage
 from mcap.writer import Writer
 from mcap_protobuf.schema import register_schema
 
+from pytest_policyeval.recording.capture import Take
 from pytest_policyeval.schema.episode_result import Row
 
 from .scene import scene_update, transforms
-from .take import Take
 
 SCENE, TRANSFORMS, CAMERA, STEP, EPISODE = "/scene", "/tf", "/camera", "/step", "/episode"
 

@@ -4,9 +4,10 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from .json_report import rate_json
-from .table_numbers import Table, TableRow
-from .table_sides import Identity
+from pytest_policyeval.history.read_report import Identity
+from pytest_policyeval.reports.report_json import rate_json
+
+from .table import Table, TableRow
 
 
 def table_json(table: Table) -> str:

@@ -10,8 +10,8 @@ from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.formatting import number, printable
 from pytest_policyeval.results.result import Rate
 
-from .table_numbers import Table
-from .table_text import success_text, width
+from .as_text import success_text, width
+from .table import Table
 
 # Pixels.
 _WIDTH, _LEFT, _RIGHT, _PLOT_HEIGHT, _LINE = 760, 70, 720, 280, 18

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from pytest_policyeval.reports.html.page import report_html
 from pytest_policyeval.results.summary import RunSummary
 
-from .csv_report import episodes_csv
+from .episodes_csv import episodes_csv
 from .folder import EPISODES, JUNIT, PAGE, REPORT, SUMMARY, ResultsFolder
-from .html import report_html
-from .json_report import report_json
 from .junit import junit_xml
 from .markdown import summary_markdown
+from .report_json import report_json
 
 
 def write_reports(run: RunSummary, folder: ResultsFolder, recordings: Mapping[str, Path], started_in: Path) -> None:

@@ -12,7 +12,7 @@ from pytest_policyeval.schema.plan import ADVERSARY, BASELINE, POLICY
 from pytest_policyeval.schema.recordings import traces_folder
 
 from .advice import next_steps
-from .phrases import violation_bound
+from .wording import violation_bound
 
 SCHEMA_VERSION = 1
 

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError, import_extra
+from pytest_policyeval.recording.capture import Take, spread
 from pytest_policyeval.rollout.runner import Job
 from pytest_policyeval.schema.episode_result import Row
 from pytest_policyeval.tasks.gymnasium.task import GymTask
 from pytest_policyeval.tasks.mujoco_common.opengl import working_backend
 
-from .studio import ActedScene, PosedScene
-from .take import Take, spread
+from .subprocess_main import ActedScene, PosedScene
 
 _MOST_FRAMES = 150
 _FRAMES_A_SECOND = 25
@@ -72,7 +72,7 @@ def _run_studio(folder: Path, count: int) -> str:
         sys.executable,
         "-P",
         "-c",
-        "from pytest_policyeval.recording.studio import main; main()",
+        "from pytest_policyeval.recording.video.subprocess_main import main; main()",
         str(folder),
         str(count),
     ]

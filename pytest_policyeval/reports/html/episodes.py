@@ -7,10 +7,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pytest_policyeval.base.formatting import number, printable
+from pytest_policyeval.reports.advice import replay_command
 from pytest_policyeval.results.summary import EvaluationSummary
 from pytest_policyeval.schema.episode_result import Row
-
-from .advice import replay_command
 
 # An assert's message can differ in every episode, and would then outweigh the rest of a large page.
 _EPISODES_WITH_NOTES = 2000

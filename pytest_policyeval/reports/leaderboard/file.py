@@ -46,7 +46,7 @@ class Score:
 
 def entry_of(score: Score, run: RunSummary, results: Path) -> Entry:
     # Not at the top, where it would import numpy before any evaluation needs it.
-    from .verdict import heading
+    from pytest_policyeval.reports.headline import heading
 
     evaluations = sorted(score.evaluations, key=lambda each: each.plan.name)
     hashes = {each.plan.checkpoints[POLICY].sha256 for each in evaluations}

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from pytest_policyeval.base.errors import PolicyEvalError
-
-from .folder import EPISODES, REPORT
+from pytest_policyeval.reports.folder import EPISODES, REPORT
 
 # Other programs use these file names too. Ours hold these words near their start.
 _WORDS = {REPORT: (b"schema_version", b"run_id"), EPISODES: (b"evaluation", b"ended_by")}

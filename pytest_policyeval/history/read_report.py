@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.reports.folder import REPORT
 from pytest_policyeval.schema.plan import BASELINE, POLICY, CheckpointPlan, evaluation_name
-
-from .folder import REPORT
 
 _READABLE_VERSION = 1
 _DEFINING = ("source", "dt", "max_steps", "model_sha256", "rules", "clip")

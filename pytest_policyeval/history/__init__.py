@@ -1,0 +1,1 @@
+"""Earlier runs, read back from their results folders."""

@@ -1,0 +1,1 @@
+"""The table that `policyeval report` makes of many runs."""

@@ -1,0 +1,1 @@
+"""MCAP files for 3D viewers, and their layouts."""

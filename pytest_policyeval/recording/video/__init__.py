@@ -1,0 +1,1 @@
+"""Camera frames and MP4s, rendered in a child process."""

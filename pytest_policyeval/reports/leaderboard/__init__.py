@@ -1,0 +1,1 @@
+"""Leaderboard files, and the tools that score a run for them."""
