@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pytest_policyeval.base.errors import GateFailed, PolicyEvalError
     from pytest_policyeval.gates.evaluation import Evaluation, Suite
-    from pytest_policyeval.plugin.marker import from_fixture
+    from pytest_policyeval.plugin.collection.marker import from_fixture
     from pytest_policyeval.policies.calling.per_episode import PerEpisode
     from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
     from pytest_policyeval.policies.loading.load_policy import load_policy
@@ -63,7 +63,7 @@ _HOMES = {
     "Suite": "pytest_policyeval.gates.evaluation",
     "TensorTask": "pytest_policyeval.tasks.vector.task",
     "evaluate": "pytest_policyeval.run.evaluate",
-    "from_fixture": "pytest_policyeval.plugin.marker",
+    "from_fixture": "pytest_policyeval.plugin.collection.marker",
     "load_policy": "pytest_policyeval.policies.loading.load_policy",
     "placements": "pytest_policyeval.tasks.placements",
     "stamp": "pytest_policyeval.policies.loading.stamps",

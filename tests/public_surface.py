@@ -8,7 +8,8 @@ from harness import ROOT
 
 import pytest_policyeval
 from pytest_policyeval.cli.main import _parser
-from pytest_policyeval.plugin import hooks, hookspecs, marker
+from pytest_policyeval.plugin import hooks, hookspecs
+from pytest_policyeval.plugin.collection import marker
 
 # Users are handed these, and never make one.
 _HANDED_OUT = ("CheckpointFile", "Episode", "Evaluation", "Suite")

@@ -11,7 +11,7 @@ from harness import PLUGINS_OFF, Project, environment
 from machines import can_hide, free_port, python_without, results_of, serving, write_rail
 
 from pytest_policyeval import PolicyEvalError
-from pytest_policyeval.plugin.remotes import Installed, Reference
+from pytest_policyeval.plugin.remote.consistency import Installed, Reference
 from pytest_policyeval.policies.references.resolve import locate
 from pytest_policyeval.schema.messages import Agree, Describe
 from pytest_policyeval.schema.plan import EvaluationPlan, RunPlan

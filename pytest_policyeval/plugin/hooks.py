@@ -11,15 +11,15 @@ import pytest
 
 from pytest_policyeval.base.errors import explain
 from pytest_policyeval.base.exit_status_file import VERDICT_FILE
+from pytest_policyeval.plugin.controller.session import Controller
 
-from . import arguments, hookspecs
-from .controller import Controller
+from . import hookspecs
+from . import spaced_flags as arguments
 from .options import add_options, asks_for_evaluation, may_add_gates
 
 if TYPE_CHECKING:
     from pytest_policyeval.gates.evaluation import Evaluation, Suite
-
-    from .items import Items
+    from pytest_policyeval.plugin.worker.items import Items
 
 _CONTROLLER = pytest.StashKey[Controller]()
 _ITEMS: pytest.StashKey[Items] = pytest.StashKey()
@@ -123,8 +123,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 def _items(config: pytest.Config) -> Items:
     if _ITEMS not in config.stash:
-        from .items import Items
-        from .link import connect
+        from pytest_policyeval.plugin.worker.channel import connect
+        from pytest_policyeval.plugin.worker.items import Items
 
         config.stash[_ITEMS] = Items(config, connect(config, config.stash.get(_CONTROLLER, None)))
         config.pluginmanager.register(config.stash[_ITEMS], "policyeval-items")

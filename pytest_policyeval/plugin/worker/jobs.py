@@ -11,16 +11,15 @@ from pytest_policyeval.arrays.devices import take_own_gpu
 from pytest_policyeval.base.errors import blaming
 from pytest_policyeval.cache.inputs.modules import file_of
 from pytest_policyeval.cache.keys import Caching
+from pytest_policyeval.plugin.collection.marker import RuleDefinition, Scope
+from pytest_policyeval.plugin.collection.targets import Planned
+from pytest_policyeval.plugin.options import Settings
 from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
 from pytest_policyeval.rollout.episode import Episode
 from pytest_policyeval.rollout.rules import Rule
 from pytest_policyeval.rollout.runner import Job, available_cores
 from pytest_policyeval.tasks.open import as_task
 from pytest_policyeval.tasks.protocol import Task
-
-from .marker import RuleDefinition, Scope
-from .options import Settings
-from .planning import Planned
 
 
 def job_for(config: pytest.Config, settings: Settings, planned: Planned, fixtures: dict[str, Any], shards: int) -> Job:

@@ -11,14 +11,14 @@ from typing import Any
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.plugin.eval_tools.scoring import describe_tools
+from pytest_policyeval.plugin.options import OPTIONS, Settings
 from pytest_policyeval.policies.references.checkpoint import typed_options
 from pytest_policyeval.policies.references.resolve import Source, locate
 from pytest_policyeval.schema.plan import ADVERSARY, BASELINE, POLICY, SHARED, EvaluationPlan, Replay, evaluation_name
 from pytest_policyeval.schema.significance import shared_levels
 
 from .marker import Scope
-from .options import OPTIONS, Settings
-from .tools import describe_tools
 
 _ROLES = {POLICY: "policy", BASELINE: "compare"}
 # The flags that change an episode.

@@ -10,26 +10,25 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError, explain
+from pytest_policyeval.plugin.collection.fixture_scopes import SteadyFixtures
+from pytest_policyeval.plugin.collection.targets import Planned
+from pytest_policyeval.plugin.controller.session import GUEST
+from pytest_policyeval.plugin.options import Settings
 from pytest_policyeval.run.ledger import pack_rows, unpack_rows
 from pytest_policyeval.schema.episode_result import Row
 from pytest_policyeval.schema.messages import Answer, Deliver, Describe, Fail, Need, NeedChore, Progress, Rows, Run
 from pytest_policyeval.schema.plan import POLICY, Shard
 from pytest_policyeval.schema.recordings import Chore, Control, Retake
 
-from .controller import GUEST
-from .fixtures import SteadyFixtures
-from .link import Link
-from .options import Settings
-from .planning import Planned
+from .channel import Link
 from .task_changes import TaskChanges
-from .watchdog import Watchdog
+from .timeout import Watchdog
 
 if TYPE_CHECKING:
     from pytest_policyeval.gates.pool import Verdict
+    from pytest_policyeval.plugin.ray.dispatcher import RaySlots
     from pytest_policyeval.rollout.episode import Episode
     from pytest_policyeval.rollout.runner import Runner
-
-    from .ray_slots import RaySlots
 
 # The plugin that owns the worker.
 ITEMS = "policyeval-items"
@@ -157,7 +156,7 @@ class Worker:
             if controller is None or controller.error is not None:
                 return self._link.call(request)
             if self._ray is None:
-                from .ray_slots import RaySlots
+                from pytest_policyeval.plugin.ray.dispatcher import RaySlots
 
                 self._ray = RaySlots(self._config, self._settings, controller, plugins.get_plugin(ITEMS)._collection)
             return self._ray.ask(request)

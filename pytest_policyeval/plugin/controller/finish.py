@@ -10,15 +10,15 @@ import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError, blaming
 from pytest_policyeval.base.formatting import printable
+from pytest_policyeval.plugin.eval_tools.scoring import score_run
+from pytest_policyeval.plugin.options import Settings, is_dry_run, read_settings
 from pytest_policyeval.reports.folder import PAGE, ResultsFolder
 from pytest_policyeval.run.ledger import Ledger
 from pytest_policyeval.run.recording_queue import Desk
 from pytest_policyeval.schema.plan import RunPlan
 from pytest_policyeval.schema.prices import Prices, read_prices
 
-from .controller import GATE, MISSED, REPLAY, UNTRUSTWORTHY
-from .options import Settings, is_dry_run, read_settings
-from .tools import score_run
+from .session import GATE, MISSED, REPLAY, UNTRUSTWORTHY
 
 if TYPE_CHECKING:
     from pytest_policyeval.results.summary import Gate, RunSummary

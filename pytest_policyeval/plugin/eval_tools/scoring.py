@@ -19,7 +19,7 @@ from pytest_policyeval.base.formatting import printable
 from pytest_policyeval.reports.leaderboard.eval_tool import ToolResult, parse_result
 from pytest_policyeval.reports.leaderboard.file import DIRECTIONS, SUCCESS_RATE, Score, append_entries, entry_of
 
-from .tool_transport import Described, as_collected, class_name, module_in, pickled, unpickled
+from .transport import Described, as_collected, class_name, module_in, pickled, unpickled
 
 if TYPE_CHECKING:
     from pytest_policyeval.results.summary import RunSummary

@@ -15,9 +15,8 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.plugin.path_mapping import moved
 from pytest_policyeval.schema.plan import RunPlan
-
-from .path_mapping import moved
 
 
 class Described(NamedTuple):

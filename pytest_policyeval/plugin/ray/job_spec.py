@@ -15,12 +15,12 @@ from typing import NamedTuple
 import pytest
 
 from pytest_policyeval.base.package import PACKAGE_FOLDER
-from pytest_policyeval.plugin.ray.actor import Guest
-from pytest_policyeval.plugin.ray.driver import Order
-from pytest_policyeval.plugin.ray.project_files import Packer
+from pytest_policyeval.plugin.collection.targets import Planned
+from pytest_policyeval.plugin.options import Settings
 
-from .options import Settings
-from .planning import Planned
+from .actor import Guest
+from .driver import Order
+from .project_files import Packer
 
 # These describe a machine or a process, so a worker keeps its own.
 _OWN_VARIABLES = re.compile(
@@ -73,7 +73,7 @@ def order_for(config: pytest.Config, settings: Settings, planned: Iterable[Plann
         [*map(str, roots)],
         import_path,
     )
-    guest = Guest("pytest_policyeval.plugin.ray_guest", pickle.dumps(briefing), _variables(sent))
+    guest = Guest("pytest_policyeval.plugin.ray.worker_session", pickle.dumps(briefing), _variables(sent))
     return Order(settings.get("ray"), packer.shipment, guest, cores, settings.get("device"), available_cores())
 
 

@@ -8,18 +8,18 @@ import pytest
 
 from pytest_policyeval.base.errors import GateFailed, PolicyEvalError, explain
 from pytest_policyeval.base.formatting import episode_list
+from pytest_policyeval.plugin.collection.collector import Collection, RuleView, view_of
+from pytest_policyeval.plugin.collection.flag_gates import AddedItem, VerifyItem
+from pytest_policyeval.plugin.collection.marker import Owner, Scope
+from pytest_policyeval.plugin.collection.targets import Group, Planned, Target
+from pytest_policyeval.plugin.controller.session import GATE, MISSED, REPLAY
+from pytest_policyeval.plugin.options import is_dry_run, read_settings
 from pytest_policyeval.schema.episode_result import Row
 from pytest_policyeval.schema.messages import Complete, Declare, Fail, Kept, NeedChore, Reading, Unclaimed
 from pytest_policyeval.schema.plan import POLICY
 
-from .added_items import AddedItem, VerifyItem
-from .collection import Collection, RuleView, view_of
-from .controller import GATE, MISSED, REPLAY
-from .link import Link
-from .marker import Owner, Scope
-from .options import is_dry_run, read_settings
-from .planning import Group, Planned, Target
-from .worker import RunStopped, Worker
+from .channel import Link
+from .session import RunStopped, Worker
 
 if TYPE_CHECKING:
     from pytest_policyeval.gates.evaluation import Evaluation, Suite
@@ -129,7 +129,7 @@ class Items:
     def _pool(self, request: pytest.FixtureRequest, subject: Target | Group, targets: Sequence[Target]) -> "Pool":
         from pytest_policyeval.gates.pool import Pool
 
-        from .supply import WorkerSupply
+        from .episode_source import WorkerSupply
 
         collection = self._collection
         siblings = [each for each in collection.reported if each.target.scope is subject.scope]

@@ -14,7 +14,7 @@ from pytest_policyeval.schema.significance import fewest_pairs
 from pytest_policyeval.tasks.protocol import Task
 
 from .marker import id_text
-from .planning import Group, Planned, Target
+from .targets import Group, Planned, Target
 
 _REQUIRE_SUCCESS, _FAIL_IF_WORSE, _TOLERANCE = "require-success", "fail-if-worse", "policy-tolerance"
 

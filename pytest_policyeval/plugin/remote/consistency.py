@@ -38,7 +38,7 @@ def installed(root: Path | None = None) -> Installed:
             versions[library] = metadata.version(library)
     if root is None:
         return Installed(versions, {})
-    from .ray_order import project_modules
+    from pytest_policyeval.plugin.ray.job_spec import project_modules
 
     files = [file for file in project_modules().values() if file.is_relative_to(root) and file.is_file()]
     return Installed(versions, {str(file): path_sha256(file) for file in files})

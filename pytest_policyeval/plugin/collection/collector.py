@@ -8,17 +8,17 @@ from dataclasses import dataclass
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.plugin.controller.session import NO_POLICY
+from pytest_policyeval.plugin.options import Settings, narrowed_files, replayed_ids
+from pytest_policyeval.plugin.worker.channel import Link
 from pytest_policyeval.schema.messages import Agree, Fail
 from pytest_policyeval.schema.plan import BASELINE, POLICY, RunPlan, refuse_overlapping_seeds
 
-from .added_items import AddedItem, AskedGates, evaluation_gates, suite_gate, verify_gate
-from .controller import NO_POLICY
-from .fixtures import refuse_overrides
+from .fixture_scopes import refuse_overrides
+from .flag_gates import AddedItem, AskedGates, evaluation_gates, suite_gate, verify_gate
 from .last_failed import failed_last_time
-from .link import Link
 from .marker import RULE_MARKER, Owner, Scope, id_text, owner_of, read_scope
-from .options import Settings, narrowed_files, replayed_ids
-from .planning import (
+from .targets import (
     Group,
     Planned,
     Target,

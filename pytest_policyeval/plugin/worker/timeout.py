@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from .signals import interrupt_on_sigterm
+from pytest_policyeval.plugin.signals import interrupt_on_sigterm
 
 _GRACE_SECONDS = 3.0
 

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.plugin.options import Settings
 from pytest_policyeval.policies.references.checkpoint import Checkpoint
-
-from .options import Settings
 
 
 class Opponent(NamedTuple):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from .added_items import is_added_gate
+from .flag_gates import is_added_gate
 from .marker import Scope
 
 

@@ -11,12 +11,12 @@ import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.validation import MAX_BATCH, MAX_EPISODES, seeding, switch, whole_number
+from pytest_policyeval.plugin.options import Settings
 from pytest_policyeval.schema.plan import evaluation_name
 from pytest_policyeval.tasks.open import as_task
 from pytest_policyeval.tasks.protocol import Task
 
 from .adversaries import Opponent, read_opponents
-from .options import Settings
 
 MARKER, RULE_MARKER = "policyeval", "success_rule"
 _KEYWORDS = (

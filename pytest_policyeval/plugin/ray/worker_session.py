@@ -19,19 +19,19 @@ from typing import Any
 
 import pytest
 
-from pytest_policyeval.plugin.ray.actor import Fetch
-from pytest_policyeval.plugin.ray.pool import Idle
+from pytest_policyeval.plugin.collection.targets import Planned
+from pytest_policyeval.plugin.controller.session import GUEST
+from pytest_policyeval.plugin.path_mapping import moved
+from pytest_policyeval.plugin.remote.consistency import installed
+from pytest_policyeval.plugin.worker.channel import Link
+from pytest_policyeval.plugin.worker.session import ITEMS
 from pytest_policyeval.policies.references.resolve import SHIPPED
 from pytest_policyeval.schema.messages import Agree, Declare, Describe, Fail, Run
 from pytest_policyeval.schema.recordings import Control
 
-from .controller import GUEST
-from .link import Link
-from .path_mapping import moved
-from .planning import Planned
-from .ray_order import Briefing
-from .remotes import installed
-from .worker import ITEMS
+from .actor import Fetch
+from .job_spec import Briefing
+from .pool import Idle
 
 # Options that would have this run start workers, write or remove files outside the copy, or wait for a person.
 _OFF: dict[str, Any] = {

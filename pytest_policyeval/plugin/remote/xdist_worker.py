@@ -6,12 +6,12 @@ from typing import Any
 
 import pytest
 
+from pytest_policyeval.plugin.controller.session import GATE
+from pytest_policyeval.plugin.eval_tools.transport import with_tools_moved
+from pytest_policyeval.plugin.path_mapping import moved
 from pytest_policyeval.schema.messages import Agree, Declare, Describe, Fail, Message
 
-from .controller import GATE
-from .path_mapping import moved
-from .remotes import installed
-from .tool_transport import with_tools_moved
+from .consistency import installed
 
 # In the environment, because a socket server keeps that, and its imported modules, from one run to the next.
 _SERVED = "POLICYEVAL_SERVED"

@@ -7,9 +7,8 @@ from typing import Any, cast
 
 import pytest
 
+from pytest_policyeval.plugin.controller.session import CHANNEL, GUEST, ROOT, Controller
 from pytest_policyeval.schema.messages import Answer, Fail, Message
-
-from .controller import CHANNEL, GUEST, ROOT, Controller
 
 
 class Link:
@@ -53,7 +52,7 @@ def connect(config: pytest.Config, controller: Controller | None) -> Link:
 
     afar = None
     if ROOT in given:
-        from .afar import Afar
+        from pytest_policyeval.plugin.remote.xdist_worker import Afar
 
         afar = Afar(config.rootpath, given[ROOT], given["testrunuid"])
         config.pluginmanager.register(afar)

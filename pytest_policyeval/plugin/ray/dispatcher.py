@@ -9,16 +9,16 @@ from typing import Any
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError, explain
-from pytest_policyeval.plugin.ray.pool import PoolStopped, RayPool
+from pytest_policyeval.plugin.collection.collector import Collection
+from pytest_policyeval.plugin.controller.session import Controller
+from pytest_policyeval.plugin.options import Settings
+from pytest_policyeval.plugin.worker.channel import Link, local_link
 from pytest_policyeval.schema.messages import Answer, Declare, Fail, Need, NeedChore, Rows, Run
 from pytest_policyeval.schema.plan import EvaluationPlan
 from pytest_policyeval.schema.recordings import Control, Retake
 
-from .collection import Collection
-from .controller import Controller
-from .link import Link, local_link
-from .options import Settings
-from .ray_order import order_for
+from .job_spec import order_for
+from .pool import PoolStopped, RayPool
 
 _POLL_SECONDS = 0.1
 

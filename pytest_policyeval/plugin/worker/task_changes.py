@@ -9,9 +9,9 @@ from typing import Any
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.plugin.collection.targets import Planned
 from pytest_policyeval.tasks.protocol import Task
 
-from .planning import Planned
 from .task_values import read_values
 
 _Values = dict[str, str]

@@ -16,19 +16,24 @@ import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError, explain
 from pytest_policyeval.base.exit_status_file import VERDICT_FILE
-
-from .options import asks_for_evaluation, is_dry_run, read_settings, refuse_unknown_settings, replayed_ids
-from .signals import Terminated, interrupt_on_sigterm
+from pytest_policyeval.plugin.options import (
+    asks_for_evaluation,
+    is_dry_run,
+    read_settings,
+    refuse_unknown_settings,
+    replayed_ids,
+)
+from pytest_policyeval.plugin.signals import Terminated, interrupt_on_sigterm
 
 if TYPE_CHECKING:
+    from pytest_policyeval.plugin.remote.consistency import Reference
     from pytest_policyeval.reports.folder import ResultsFolder
     from pytest_policyeval.run.ledger import Ledger, Reply
     from pytest_policyeval.run.recording_queue import Desk
     from pytest_policyeval.schema.messages import Answer, Message
 
-    from .conclusion import Conclusion
+    from .finish import Conclusion
     from .progress import ProgressBar
-    from .remotes import Reference
 
 # In a worker's input: its line to the ledger, and for one on another machine, the controller's rootdir.
 CHANNEL, ROOT = "policyeval_channel", "policyeval_root"
@@ -79,7 +84,7 @@ class Controller:
 
     @cached_property
     def _reference(self) -> Reference:
-        from .remotes import Reference
+        from pytest_policyeval.plugin.remote.consistency import Reference
 
         return Reference()
 
@@ -144,7 +149,7 @@ class Controller:
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_setupnodes(self, specs: Any) -> None:
         if self.involved and any(spec.chdir for spec in specs):
-            from .remotes import refuse_path_arguments
+            from pytest_policyeval.plugin.remote.consistency import refuse_path_arguments
 
             try:
                 refuse_path_arguments(self._config)
@@ -159,7 +164,7 @@ class Controller:
         self._channels.append(channel)
         # xdist gives every worker but a plain local one a folder.
         if (spec := node.gateway.spec).chdir or spec.via:
-            from .remotes import enter_copy
+            from pytest_policyeval.plugin.remote.consistency import enter_copy
 
             node.workerinput[ROOT] = str(self._config.rootpath)
             host = spec.ssh.split()[-1] if spec.ssh else spec.socket or spec.via or spec.chdir
@@ -216,7 +221,7 @@ class Controller:
     def _start(self) -> None:
         if self._started or is_dry_run(self._config):
             return
-        from .conclusion import check_files
+        from .finish import check_files
 
         self._started = True
         interrupt_on_sigterm(self._config)
@@ -296,7 +301,7 @@ class Controller:
         """Around the other plugins: xdist has stopped its workers and pytest has written its JUnit file."""
         result = yield
         if self.involved:
-            from .conclusion import conclude
+            from .finish import conclude
 
             self._conclusion = conclude(
                 session, self._ledger, self._desk, self._reports, self.asked, self._folder, self._pytest_junit

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 
 import pytest
 
+from pytest_policyeval.plugin.collection.targets import Planned
 from pytest_policyeval.results.result import Result
 from pytest_policyeval.schema.episode_result import Row
 from pytest_policyeval.schema.messages import Keep
 from pytest_policyeval.schema.plan import EvaluationPlan
 
-from .link import Link
-from .planning import Planned
-from .worker import Worker
+from .channel import Link
+from .session import Worker
 
 
 class WorkerSupply:

@@ -1,0 +1,1 @@
+"""From a marker to pytest's items and a plan."""

@@ -1,0 +1,1 @@
+"""Finding, sending and running `EvalTool`s."""

@@ -1,0 +1,1 @@
+"""xdist workers on other machines."""
