@@ -3,9 +3,7 @@
 import os
 from pathlib import Path
 
-import pytest_policyeval
-
-PACKAGE_FOLDER = Path(pytest_policyeval.__file__).parent
+PACKAGE_FOLDER = Path(__file__).parents[1]
 
 
 def source_path(name: str) -> str:

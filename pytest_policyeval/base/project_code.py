@@ -1,13 +1,35 @@
 """Whether a class, a function or a module is the project's own, and not a library's."""
 
+import os
 import sys
-from types import FunctionType
+import sysconfig
+from types import FunctionType, ModuleType
 
-from pytest_policyeval.cache.inputs.files import is_project_file
-from pytest_policyeval.cache.inputs.modules import file_of
+from .package import PACKAGE_FOLDER
 
+LIBRARY_FOLDERS = ("site-packages", "dist-packages")
+_INSTALLED = tuple(
+    os.path.join(spelling, "")
+    for folder in (str(PACKAGE_FOLDER), sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"))
+    for spelling in (folder, os.path.realpath(folder))
+)
+_NOT_FILES = ("/proc/", "/sys/", "/dev/")
 # Rewritten asserts lead into these, and they may be installed in a folder of any name.
 _TEST_RUNNER = ("_pytest", "pytest", "pluggy")
+
+
+def is_project_file(path: str) -> bool:
+    """Whether it is outside Python, the installed libraries and this package. An editable install's files are."""
+    if path.startswith(("<", *_INSTALLED)) or (path.startswith(_NOT_FILES) and not path.startswith("/dev/shm/")):
+        return False
+    return not any(f"{os.sep}{name}{os.sep}" in path for name in LIBRARY_FOLDERS)
+
+
+def file_of(module: object) -> str | None:
+    """None unless it is a module of the project's."""
+    # getattr would wake a lazy module.
+    file = object.__getattribute__(module, "__dict__").get("__file__") if issubclass(type(module), ModuleType) else None
+    return file if isinstance(file, str) and is_project_file(file) and os.path.isfile(file) else None
 
 
 def is_project_module(module: object) -> bool:

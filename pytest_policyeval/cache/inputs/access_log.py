@@ -12,8 +12,9 @@ from types import FrameType
 from typing import Any
 
 from pytest_policyeval.base.package import source_path
+from pytest_policyeval.base.project_code import is_project_file
 
-from .files import Signature, is_project_file, signature
+from .files import Signature, signature
 
 # Results do not depend on the worker or on the test that asks for them.
 PER_WORKER = re.compile("PYTEST_(XDIST_|CURRENT_TEST)")

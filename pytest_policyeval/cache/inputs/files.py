@@ -5,20 +5,10 @@ import json
 import os
 import subprocess
 import sys
-import sysconfig
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from pytest_policyeval.base.package import PACKAGE_FOLDER
-
-LIBRARY_FOLDERS = ("site-packages", "dist-packages")
-_INSTALLED = tuple(
-    os.path.join(spelling, "")
-    for folder in (str(PACKAGE_FOLDER), sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"))
-    for spelling in (folder, os.path.realpath(folder))
-)
-_NOT_FILES = ("/proc/", "/sys/", "/dev/")
 # No Python reaches a project's code this soon, and the clocks of files and of processes tick more coarsely than 1 ms.
 _STARTUP_SECONDS = 0.03
 
@@ -41,13 +31,6 @@ class Unhashable(NotCached):
 def digest(*parts: object) -> str:
     """Of plain data."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
-
-
-def is_project_file(path: str) -> bool:
-    """Whether it is outside Python, the installed libraries and this package. An editable install's files are."""
-    if path.startswith(("<", *_INSTALLED)) or (path.startswith(_NOT_FILES) and not path.startswith("/dev/shm/")):
-        return False
-    return not any(f"{os.sep}{name}{os.sep}" in path for name in LIBRARY_FOLDERS)
 
 
 def signature(path: str) -> Signature:

@@ -14,8 +14,9 @@ from pathlib import Path
 import torch
 
 from pytest_policyeval.base.package import PACKAGE_FOLDER
+from pytest_policyeval.base.project_code import LIBRARY_FOLDERS
 
-from .files import LIBRARY_FOLDERS, Files, Signature, digest
+from .files import Files, Signature, digest
 
 # They choose kernels or renderers, and compiled code reads them where Python cannot see it.
 _VARIABLES = (

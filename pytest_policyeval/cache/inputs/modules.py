@@ -13,7 +13,9 @@ from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import NamedTuple
 
-from .files import Files, NotCached, Signature, is_project_file, signature
+from pytest_policyeval.base.project_code import file_of, is_project_file
+
+from .files import Files, NotCached, Signature, signature
 
 _DOTTED = re.compile(r"[^\W\d]\w*(\.\w+)*")
 
@@ -23,13 +25,6 @@ class _Parsed(NamedTuple):
     # (leading dots, dotted name). The name's last part may be a member of the module before it.
     imports: frozenset[tuple[int, str]]
     words: frozenset[str]
-
-
-def file_of(module: object) -> str | None:
-    """None unless it is a module of the project's."""
-    # getattr would wake a lazy module.
-    file = object.__getattribute__(module, "__dict__").get("__file__") if issubclass(type(module), ModuleType) else None
-    return file if isinstance(file, str) and is_project_file(file) and os.path.isfile(file) else None
 
 
 def imported_modules() -> dict[str, ModuleType]:

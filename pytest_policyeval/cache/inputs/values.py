@@ -26,12 +26,13 @@ import numpy as np
 import torch
 
 from pytest_policyeval.base.formatting import utf8_path
+from pytest_policyeval.base.project_code import file_of, is_project_file
 from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
 from pytest_policyeval.tasks.mujoco_common.health import model_sha256, no_log_file
 
 from .access_log import PER_WORKER
-from .files import Files, Signature, Unhashable, digest, is_project_file, signature
-from .modules import Modules, file_of, files_of_name, imported_modules
+from .files import Files, Signature, Unhashable, digest, signature
+from .modules import Modules, files_of_name, imported_modules
 
 _MOST_VALUES = 2_000_000
 _LONGEST_PATH = 1024

@@ -9,7 +9,7 @@ import pytest
 
 from pytest_policyeval.arrays.devices import take_own_gpu
 from pytest_policyeval.base.errors import blaming
-from pytest_policyeval.cache.inputs.modules import file_of
+from pytest_policyeval.base.project_code import file_of
 from pytest_policyeval.cache.keys import Caching
 from pytest_policyeval.plugin.collection.marker import RuleDefinition, Scope
 from pytest_policyeval.plugin.collection.targets import Planned

@@ -8,7 +8,6 @@ import hashlib
 import inspect
 import os
 import sys
-import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
@@ -16,9 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from pytest_policyeval.base.package import PACKAGE_FOLDER
+from pytest_policyeval.base.project_code import is_project_file
 
-_INSTALLED = (str(PACKAGE_FOLDER), *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
 _DEPTH = 4
 _LONGEST_SHOWN = 40
 
@@ -107,7 +105,7 @@ def _is_project_code(thing: Any) -> bool:
         file = inspect.getfile(thing)
     except (TypeError, OSError):
         return False
-    return not file.startswith((*_INSTALLED, "<frozen")) and "site-packages" not in file
+    return is_project_file(file)
 
 
 def _syntax(thing: Any) -> ast.AST | None:
