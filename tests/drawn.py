@@ -6,9 +6,9 @@ import numpy as np
 
 from pytest_policyeval import GateFailed
 from pytest_policyeval.gates.evaluation import Evaluation, Suite
-from pytest_policyeval.gates.pool import Pool
+from pytest_policyeval.gates.pool import EpisodePool
 from pytest_policyeval.results.result import Result
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import CheckpointPlan, EvaluationPlan
 from pytest_policyeval.schema.significance import shared_levels
 
@@ -24,7 +24,7 @@ class Judged(NamedTuple):
         return "approximate" in self.message
 
 
-class Supply:
+class EpisodeSource:
     def __init__(self, results):
         self.results = results
         self.kept = {}
@@ -48,7 +48,7 @@ def _row(task, number, value, start):
     solved = value > 0
     name = f"{task} {start}"
     metrics = {"safe": float(solved), "progress": float(solved)}
-    return Row(
+    return EpisodeResult(
         number, number, solved, "", 1, None, value, None, name, f"{name} {value}", {}, (), (), (), 0, metrics, (), 1
     )
 
@@ -75,7 +75,7 @@ def drawn(policy, baseline=None, *, seeds="shared", early_stop=False, starts=Non
             rows = [_row(task, number, value, starts[number]) for number, value in enumerate(own)]
             results[str(task), role] = Result(rows, ())
     kind = Suite if tasks > 1 else Evaluation
-    return kind(Pool("drawn", plans, Supply(results), is_suite=tasks > 1), [])
+    return kind(EpisodePool("drawn", plans, EpisodeSource(results), is_suite=tasks > 1), [])
 
 
 def judge(gated, gate):

@@ -105,7 +105,7 @@ class Ran:
         return self.surveys[role][-1].not_cached
 
 
-class Bench:
+class TrialRunner:
     def __init__(self, root, patch):
         self.root, self.folder, self.patch = root / "checkout", root / "cache", patch
         for name, text in FILES.items():
@@ -185,7 +185,7 @@ def finish(job):
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    bench = Bench(tmp_path, monkeypatch)
+    bench = TrialRunner(tmp_path, monkeypatch)
     yield bench
     bench.forget()
 

@@ -10,7 +10,7 @@ from pytest_policyeval.reports.advice import next_steps
 from pytest_policyeval.reports.markdown import summary_markdown
 from pytest_policyeval.results.result import Result
 from pytest_policyeval.results.summary import EvaluationSummary, Gate, RunSummary
-from pytest_policyeval.schema.episode_result import SIMULATION_PROBLEM, Row
+from pytest_policyeval.schema.episode_result import SIMULATION_PROBLEM, EpisodeResult
 from pytest_policyeval.schema.plan import CheckpointPlan, EvaluationPlan, Replay
 from pytest_policyeval.schema.setup import Notice, PolicySetup, Setup, TaskSetup
 
@@ -28,7 +28,7 @@ HOSTILE = [
 
 
 def row(number, success, check="lasted", **changes):
-    made = Row(
+    made = EpisodeResult(
         number=number,
         seed=1000 + number,
         success=success,

@@ -147,7 +147,7 @@ def rounds_with_the_others(observation):
     return steer(observation) + observation.sum() - observation.sum()
 
 
-SOUND = {
+MOTION = {
     "function": lambda: steer,
     "recurrent": Recurrent,
     "chunked": lambda: Checkpoint(in_chunks, chunk=3),
@@ -159,9 +159,9 @@ SOUND = {
 
 
 @pytest.mark.parametrize("task", [Uneven, gym])
-@pytest.mark.parametrize("policy", SOUND)
+@pytest.mark.parametrize("policy", MOTION)
 def test_sound_policies_pass(task, policy):
-    assert Verified(task(), SOUND[policy]()).passes()
+    assert Verified(task(), MOTION[policy]()).passes()
 
 
 def test_every_kind_of_sound_task_passes():

@@ -56,7 +56,7 @@ def explain(error: BaseException, doing: str) -> PolicyEvalError:
 
 
 @contextmanager
-def blaming(doing: str) -> Iterator[None]:
+def error_context(doing: str) -> Iterator[None]:
     """Report whatever the block raises as an error in `doing`.
 
     That includes `sys.exit`, `pytest.skip` and `pytest.fail`, none of which may pass for a result.

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from pytest_policyeval.base.atomic_write import replacing
-from pytest_policyeval.schema.diagnostics import Quantity, Survey
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.diagnostics import BatchDiagnostics, Quantity
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.setup import Notice
 from pytest_policyeval.schema.spot_checks import SpotCheck
 
@@ -23,8 +23,8 @@ _FORMAT = b"policyeval-cache 1"
 
 @dataclass(frozen=True)
 class Entry:
-    rows: list[Row]
-    survey: Survey
+    rows: list[EpisodeResult]
+    survey: BatchDiagnostics
     # What was read as the shard was made, and one hash of what all of it held.
     files: list[str]
     variables: list[str]
@@ -44,9 +44,11 @@ def read_entry(folder: Path, key: str) -> Entry | None:
         stored = json.loads(body)
         if stored["key"] != key or not all(type(name) is str for name in (*stored["files"], *stored["variables"])):
             return None
-        rows = [Row(**_restored(row)) for row in stored["rows"]]
+        rows = [EpisodeResult(**_restored(row)) for row in stored["rows"]]
         starts = {Quantity(name, unit): array("f", values) for name, unit, values in stored["starts"]}
-        survey = Survey(starts, dict(stored["constants"]), 0.0, array("f"), {}, cached=True, episodes=len(rows))
+        survey = BatchDiagnostics(
+            starts, dict(stored["constants"]), 0.0, array("f"), {}, cached=True, episodes=len(rows)
+        )
         survey = survey._replace(notices=tuple(Notice(kind, text) for kind, text in stored.get("notices", ())))
         checks = tuple(SpotCheck(*check) for check in stored.get("spot_checks", ()))
         survey = survey._replace(spot_checks=checks, metered=bool(stored.get("metered")))
@@ -85,7 +87,7 @@ def write_entry(folder: Path, key: str, entry: Entry) -> None:
         "files": entry.files,
         "variables": entry.variables,
         "inputs": entry.inputs,
-        "rows": [{field.name: getattr(row, field.name) for field in fields(Row)} for row in entry.rows],
+        "rows": [{field.name: getattr(row, field.name) for field in fields(EpisodeResult)} for row in entry.rows],
         "starts": [(*quantity, list(values)) for quantity, values in entry.survey.starts.items()],
         "constants": entry.survey.constants,
         "notices": [(notice.kind, notice.text) for notice in entry.survey.notices],

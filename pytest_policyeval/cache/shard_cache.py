@@ -12,8 +12,8 @@ from pytest_policyeval.cache.inputs.access_log import Watch
 from pytest_policyeval.cache.inputs.files import Files, NotCached, digest, signature
 from pytest_policyeval.cache.inputs.modules import imported_modules
 from pytest_policyeval.policies.calling.driver import Driver
-from pytest_policyeval.schema.diagnostics import NOT_CACHED, Survey
-from pytest_policyeval.schema.episode_result import Row, are_same_rows
+from pytest_policyeval.schema.diagnostics import NOT_CACHED, BatchDiagnostics
+from pytest_policyeval.schema.episode_result import EpisodeResult, are_same_rows
 from pytest_policyeval.schema.plan import ADVERSARY, Shard
 from pytest_policyeval.schema.setup import Notice, PolicySetup, Setup
 from pytest_policyeval.schema.spot_checks import CACHED_EPISODES, SpotCheck
@@ -25,9 +25,9 @@ from .keys import Caching, Part, fixtures_part, is_custom, policy_part, refuse_u
 if TYPE_CHECKING:
     from pytest_policyeval.rollout.runner import Job
 
-Finished = tuple[list[Row], Survey]
+Finished = tuple[list[EpisodeResult], BatchDiagnostics]
 # Runs some of a cached shard's episodes again. It gives None if they went otherwise.
-Replay = Callable[[Sequence[Row], Survey], SpotCheck | None]
+Replay = Callable[[Sequence[EpisodeResult], BatchDiagnostics], SpotCheck | None]
 
 
 class ShardCache:
@@ -128,7 +128,12 @@ class ShardCache:
         )
 
     def _keep(
-        self, shard: Shard, rows: list[Row], survey: Survey, parts: Sequence[Part], environment: Mapping[str, str]
+        self,
+        shard: Shard,
+        rows: list[EpisodeResult],
+        survey: BatchDiagnostics,
+        parts: Sequence[Part],
+        environment: Mapping[str, str],
     ) -> Finished:
         key = self._key(shard, parts)
         try:
@@ -157,7 +162,12 @@ class ShardCache:
         return entry if current else None
 
     def _entry(
-        self, role: str, rows: list[Row], survey: Survey, parts: Sequence[Part], environment: Mapping[str, str]
+        self,
+        role: str,
+        rows: list[EpisodeResult],
+        survey: BatchDiagnostics,
+        parts: Sequence[Part],
+        environment: Mapping[str, str],
     ) -> Entry:
         running = self._running
         if running.task_left:

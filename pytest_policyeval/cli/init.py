@@ -11,7 +11,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_policyeval.base.errors import PolicyEvalError, blaming, import_extra
+from pytest_policyeval.base.errors import PolicyEvalError, error_context, import_extra
 from pytest_policyeval.base.formatting import command_line, printable
 
 _CARTPOLE_TEST = "test_cartpole.py"
@@ -95,7 +95,7 @@ def _gymnasium(env_id: str) -> _Starter:
 
     cure = "For one that a package registers, write module:ID."
     try:
-        with blaming(f"the environment {env_id} could not be made"), closing(gymnasium.make(env_id)) as env:
+        with error_context(f"the environment {env_id} could not be made"), closing(gymnasium.make(env_id)) as env:
             action_space(env.action_space)
             limited, threshold = own_time_limit(env) is not None, env.spec.reward_threshold
     except PolicyEvalError as error:

@@ -15,17 +15,17 @@ from pytest_policyeval.gates.metric.gate import gate_metric, metrics_of
 from pytest_policyeval.results.certificate import Certificate
 from pytest_policyeval.results.result import Comparison, Mean, Rate
 from pytest_policyeval.schema.bounds import Bounds, read_bounds
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
 
-from .pool import FAILED, SKIPPED, Pool, Verdict
+from .pool import FAILED, SKIPPED, EpisodePool, Verdict
 from .rate import SAFETY, SUCCESS, certificate_of, gate_precision, gate_rate
 
 
 class _Gated:
     """The episodes of some evaluations, for one checkpoint. They are simulated when something first reads them."""
 
-    def __init__(self, pool: Pool, verdicts: list[Verdict]) -> None:
+    def __init__(self, pool: EpisodePool, verdicts: list[Verdict]) -> None:
         self.name = pool.name
         self._pool = pool
         self._verdicts = verdicts
@@ -34,7 +34,7 @@ class _Gated:
         return f"<{type(self).__name__.lower()} {self.name} of {self._pool.label}>"
 
     @property
-    def _confirmed(self) -> Pool:
+    def _confirmed(self) -> EpisodePool:
         for plan in self._pool.plans:
             self._pool.supply.confirm(plan)
         return self._pool
@@ -66,7 +66,7 @@ class _Gated:
         return metrics_of(self._confirmed)
 
     @cached_property
-    def episodes(self) -> Sequence[Row]:
+    def episodes(self) -> Sequence[EpisodeResult]:
         """A row for each episode, in order."""
         return self._confirmed.result.rows
 
@@ -170,7 +170,7 @@ class _Gated:
             self._settle(gate_metric_comparison(self._pool, asked, metric, tolerance, bounds))
 
     @contextmanager
-    def _gating(self) -> Iterator[Pool]:
+    def _gating(self) -> Iterator[EpisodePool]:
         """Note a gate that cannot be judged, in case the test catches the error."""
         __tracebackhide__ = True
         try:

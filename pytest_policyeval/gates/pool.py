@@ -13,7 +13,7 @@ from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.formatting import counted, episode_list
 from pytest_policyeval.results.copies import CopyFinder, refuse_shared_starts
 from pytest_policyeval.results.result import Rate, Result, pooled
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import BASELINE, POLICY, SHARED, EvaluationPlan, worse_level
 from pytest_policyeval.stats.samples import Sample
 
@@ -31,13 +31,13 @@ class Verdict(NamedTuple):
     note: str = ""
 
 
-class Supply(Protocol):
+class EpisodeSource(Protocol):
     """Simulates episodes as they are asked for."""
 
     def result(self, plan: EvaluationPlan, role: str) -> Result:
         """All of them."""
 
-    def batch(self, plan: EvaluationPlan, number: int) -> Mapping[str, Sequence[Row]]:
+    def batch(self, plan: EvaluationPlan, number: int) -> Mapping[str, Sequence[EpisodeResult]]:
         """By role."""
 
     def keep(self, plan: EvaluationPlan, episodes: int) -> None:
@@ -47,12 +47,12 @@ class Supply(Protocol):
         """Raise an error if the task has changed, so that its episodes no longer stand for it."""
 
 
-class Seen(NamedTuple):
+class Pair(NamedTuple):
     # In the pool's whole list of episodes.
     place: int
-    row: Row
+    row: EpisodeResult
     # The baseline's.
-    twin: Row | None
+    twin: EpisodeResult | None
 
 
 class Reading(NamedTuple):
@@ -63,10 +63,10 @@ class Reading(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pool:
+class EpisodePool:
     name: str
     plans: Sequence[EvaluationPlan]
-    supply: Supply
+    supply: EpisodeSource
     # The evaluations under the same marker.
     siblings: Sequence[EvaluationPlan] = ()
     role: str = POLICY
@@ -105,15 +105,15 @@ class Pool:
         return pooled(results, self.plans[0])
 
     @cached_property
-    def baseline(self) -> "Pool | None":
+    def baseline(self) -> "EpisodePool | None":
         compared = self.role == POLICY and all(BASELINE in plan.checkpoints for plan in self.plans)
         return replace(self, role=BASELINE) if compared else None
 
-    def all_seen(self) -> list[Seen]:
+    def all_seen(self) -> list[Pair]:
         twins = self.baseline.result.rows if self.baseline else [None] * self.size
-        return [Seen(place, *pair) for place, pair in enumerate(zip(self.result.rows, twins, strict=True))]
+        return [Pair(place, *pair) for place, pair in enumerate(zip(self.result.rows, twins, strict=True))]
 
-    def one_by_one(self, seen: list[Seen]) -> Iterator[Seen]:
+    def one_by_one(self, seen: list[Pair]) -> Iterator[Pair]:
         """In rounds of one episode from each evaluation. Each is added to `seen` as it is read."""
         first = self.plans[0]
         for start in range(0, first.episodes, first.batch):
@@ -121,10 +121,10 @@ class Pool:
             for row in range(len(batches[0][self.role])):
                 for index, batch in enumerate(batches):
                     twin = batch[BASELINE][row] if self.baseline else None
-                    seen.append(Seen(index * first.episodes + start + row, batch[self.role][row], twin))
+                    seen.append(Pair(index * first.episodes + start + row, batch[self.role][row], twin))
                     yield seen[-1]
 
-    def readings(self, seen: list[Seen], value_of: Callable[[Seen], int], *, paired: bool) -> Iterator[Reading]:
+    def readings(self, seen: list[Pair], value_of: Callable[[Pair], int], *, paired: bool) -> Iterator[Reading]:
         """Read episodes one by one. With `paired`, an episode is a copy only if the baseline's is one too."""
         finder = CopyFinder(self.shared_seeds)
         for each in self.one_by_one(seen):
@@ -138,7 +138,7 @@ class Pool:
             values, copies = zip(*islice(readings, len(self.plans)), strict=True)
             yield Sample(np.array(values, float)[:, None], self.shared_seeds, np.array(copies)[:, None])
 
-    def stop_after(self, seen: Sequence[Seen]) -> str:
+    def stop_after(self, seen: Sequence[Pair]) -> str:
         """Have the report end no sooner. Returns the words for where that is."""
         count = len(self.plans)
         refuse_shared_starts(self.plans, [[each.row for each in seen[index::count]] for index in range(count)])

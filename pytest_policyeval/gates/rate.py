@@ -10,7 +10,7 @@ from pytest_policyeval.base.errors import NO_VALUE, PolicyEvalError
 from pytest_policyeval.base.formatting import bound, counted, percent
 from pytest_policyeval.results.certificate import Certificate, grade
 from pytest_policyeval.results.result import Result
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import horizon_share
 from pytest_policyeval.schema.significance import LEVEL
 from pytest_policyeval.stats.intervals import rate_lower_bound
@@ -19,7 +19,7 @@ from pytest_policyeval.stats.samples import Sample
 from pytest_policyeval.stats.sequential.evaluation import follow_observed_rate, follow_proven_rate
 from pytest_policyeval.stats.sequential.suite import follow_suite_rate
 
-from .pool import FAILED, PASSED, Pool, Seen, Verdict
+from .pool import FAILED, PASSED, EpisodePool, Pair, Verdict
 from .undecided import about_copies, advice
 
 
@@ -27,16 +27,16 @@ class Counted(NamedTuple):
     """What a rate is a rate of."""
 
     did: str
-    holds: Callable[[Row], bool | None]
-    absent: Callable[[Pool], PolicyEvalError]
+    holds: Callable[[EpisodeResult], bool | None]
+    absent: Callable[[EpisodePool], PolicyEvalError]
 
 
-SUCCESS = Counted("succeeded", lambda row: row.success, Pool.unjudged)
-SAFETY = Counted("stayed safe", lambda row: row.safe, Pool.no_margins)
+SUCCESS = Counted("succeeded", lambda row: row.success, EpisodePool.unjudged)
+SAFETY = Counted("stayed safe", lambda row: row.safe, EpisodePool.no_margins)
 
 
-def gate_rate(pool: Pool, what: Counted, rate: float, proven: bool) -> Verdict:
-    def holds(row: Row) -> bool:
+def gate_rate(pool: EpisodePool, what: Counted, rate: float, proven: bool) -> Verdict:
+    def holds(row: EpisodeResult) -> bool:
         if (held := what.holds(row)) is None:
             raise what.absent(pool)
         return held
@@ -47,7 +47,7 @@ def gate_rate(pool: Pool, what: Counted, rate: float, proven: bool) -> Verdict:
     return _fixed(pool, f"{pool.label} {what.did} in", flags, rate, proven, LEVEL * horizon_share(pool.plans))
 
 
-def certificate_of(pool: Pool) -> Certificate:
+def certificate_of(pool: EpisodePool) -> Certificate:
     if pool.result.success is None:
         raise pool.unjudged()
     if (certificate := grade(pool.result)) is None:
@@ -55,7 +55,7 @@ def certificate_of(pool: Pool) -> Certificate:
     return certificate
 
 
-def gate_precision(pool: Pool, rate: float, proven: bool) -> Verdict:
+def gate_precision(pool: EpisodePool, rate: float, proven: bool) -> Verdict:
     certificate = certificate_of(pool)
     if certificate.ungraded:
         return Verdict(FAILED, f"The value of {pool.label} was not finite in {pool.listed(certificate.ungraded)}.")
@@ -65,14 +65,14 @@ def gate_precision(pool: Pool, rate: float, proven: bool) -> Verdict:
     return _fixed(pool, f"Of the episodes that {pool.label} certified, it succeeded in", flags, rate, proven, LEVEL)
 
 
-def _fixed(pool: Pool, opening: str, flags: Sequence[float], rate: float, proven: bool, level: float) -> Verdict:
+def _fixed(pool: EpisodePool, opening: str, flags: Sequence[float], rate: float, proven: bool, level: float) -> Verdict:
     """`flags` has a 1 or a 0 for each episode, or NaN for one that does not count."""
     rows, observed = pool.result.rows, pool.result.rate(flags)
     message = _stated(f"{opening} {observed}", rate, proven)
     if proven:
         pool.refuse_copies([row.digest for row, flag in zip(rows, flags, strict=True) if not math.isnan(flag)])
     if observed.rate < rate:
-        failures = [Seen(place, rows[place], None) for place, flag in enumerate(flags) if flag == 0]
+        failures = [Pair(place, rows[place], None) for place, flag in enumerate(flags) if flag == 0]
         return Verdict(FAILED, f"{message} {_look_at(pool, failures)}")
     if not proven:
         return Verdict(PASSED, message)
@@ -87,9 +87,11 @@ def _fixed(pool: Pool, opening: str, flags: Sequence[float], rate: float, proven
     return Verdict(FAILED, f"Undecided: {message} {shown} {_advice(pool, sample, rate)}")
 
 
-def _follow(pool: Pool, what: Counted, holds: Callable[[Row], bool], rate: float, proven: bool) -> Verdict | None:
+def _follow(
+    pool: EpisodePool, what: Counted, holds: Callable[[EpisodeResult], bool], rate: float, proven: bool
+) -> Verdict | None:
     """Run the sequential test. Returns None where the fixed test is to decide."""
-    seen: list[Seen] = []
+    seen: list[Pair] = []
     readings = pool.readings(seen, lambda each: holds(each.row), paired=False)
     # No run proves 100%, and any proves 0.
     if not proven or rate in (0, 1):
@@ -134,11 +136,11 @@ def episodes_for_rate(sample: Sample, rate: float) -> int | None:
     return episodes_to_prove(float(sample.present.mean()), rate)
 
 
-def _advice(pool: Pool, sample: Sample, rate: float) -> str:
+def _advice(pool: EpisodePool, sample: Sample, rate: float) -> str:
     return advice(pool, sample, episodes_for_rate(sample, rate))
 
 
-def _look_at(pool: Pool, failures: Sequence[Seen]) -> str:
+def _look_at(pool: EpisodePool, failures: Sequence[Pair]) -> str:
     """The worst of each kind of failure comes first."""
     worst = {id(group.rows[0]) for group in Result([each.row for each in failures], ()).failure_groups}
     ordered = sorted(failures, key=lambda each: id(each.row) not in worst)

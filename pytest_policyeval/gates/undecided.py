@@ -5,7 +5,7 @@ import hashlib
 from pytest_policyeval.base.formatting import counted
 from pytest_policyeval.stats.samples import Sample
 
-from .pool import Pool
+from .pool import EpisodePool
 
 # Training, checkpoint selection and weekly schedules use small seeds. Above 428, episodes' seeds would wrap around.
 _FRESH_SEEDS = range(100, 429)
@@ -31,7 +31,7 @@ def about_seeds(sample: Sample) -> str:
     )
 
 
-def advice(pool: Pool, sample: Sample, needed: int | None) -> str:
+def advice(pool: EpisodePool, sample: Sample, needed: int | None) -> str:
     """Return the end of an undecided gate's message. `needed` is the episodes with a value that would settle it."""
     episodes = len(sample.present)
     if episodes - sample.distinct > _MOST_COPIES_TO_PLAN * episodes:
@@ -43,7 +43,7 @@ def advice(pool: Pool, sample: Sample, needed: int | None) -> str:
     return text + about_seeds(sample)
 
 
-def _fresh_run(pool: Pool, episodes: int) -> str:
+def _fresh_run(pool: EpisodePool, episodes: int) -> str:
     """More episodes for the same run would be a second try at one test, so this names another seed."""
     # Power is not quite monotonic, and this many were too few.
     each = -(-max(episodes, 1 + pool.size) // len(pool.plans))
@@ -55,7 +55,7 @@ def _fresh_run(pool: Pool, episodes: int) -> str:
     )
 
 
-def fresh_seed(pool: Pool) -> int:
+def fresh_seed(pool: EpisodePool) -> int:
     """Return a seed that nothing is likely to have selected on. It follows from the checkpoint, so it is repeatable."""
     plan = pool.plans[0]
     checkpoint = plan.checkpoints[pool.role]

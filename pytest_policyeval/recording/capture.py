@@ -17,7 +17,7 @@ MOST_SAMPLES = 2_000
 
 
 @dataclass
-class Take:
+class Capture:
     """`steps[0]` is 0, the start, and the other lists line up with it. The start has no action and no reward."""
 
     steps: list[int] = field(default_factory=list)
@@ -34,11 +34,11 @@ class Take:
     signals: dict[str, Array] = field(default_factory=dict)
 
 
-class Taper(Observer):
+class CaptureObserver(Observer):
     def __init__(self, lengths: Mapping[int, int]) -> None:
         """`lengths` maps each row to tape to the steps that its episode should take."""
         self._strides = {row: max(1, math.ceil(steps / MOST_SAMPLES)) for row, steps in lengths.items()}
-        self.takes = {row: Take() for row in lengths}
+        self.takes = {row: Capture() for row in lengths}
 
     def started(self, batch: Batch) -> None:
         for row in self.takes:

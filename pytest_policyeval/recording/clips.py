@@ -3,17 +3,17 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.recordings import Clip
 
-from .capture import Take, spread
+from .capture import Capture, spread
 
 _MOST_FRAMES = 100
 _MOST_POINTS = 300
 _MOST_SERIES = 12
 
 
-def clip_of(row: Row, tape: Take, frames: Sequence[tuple[int, bytes]], seconds: float) -> Clip:
+def clip_of(row: EpisodeResult, tape: Capture, frames: Sequence[tuple[int, bytes]], seconds: float) -> Clip:
     kept = spread(len(tape.steps) - 1, _MOST_POINTS)
 
     def series(values: Iterable[float]) -> list[float | None]:

@@ -10,26 +10,26 @@ import numpy as np
 
 from pytest_policyeval.recording.mcap.layouts import layouts
 from pytest_policyeval.recording.mcap.writer import mcap_bytes
-from pytest_policyeval.recording.video.render import Film, film
+from pytest_policyeval.recording.video.render import Video, film
 from pytest_policyeval.rollout.episode import Episode
 from pytest_policyeval.rollout.loop import Heartbeat
 from pytest_policyeval.rollout.runner import Runner
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import POLICY, Shard
 from pytest_policyeval.schema.recordings import (
     RECORDINGS,
-    Chore,
-    Control,
-    Controlled,
-    Finding,
+    ActionEffect,
+    MeasureActionEffect,
     NotRecorded,
     Recorded,
+    RecordEpisodes,
     Recording,
-    Retake,
+    RecordingJob,
+    RecordingResult,
     file_name,
 )
 
-from .capture import Take, Taper
+from .capture import Capture, CaptureObserver
 from .clips import clip_of
 
 # Wraps each replay, which runs the user's code and so may hang.
@@ -46,8 +46,10 @@ _NOT_REPEATED = (
 )
 
 
-def do_chore(runner: Runner, chore: Chore, heartbeat: Heartbeat, timed: Timed) -> Iterator[Finding]:
-    if isinstance(chore, Control):
+def do_recording_job(
+    runner: Runner, chore: RecordingJob, heartbeat: Heartbeat, timed: Timed
+) -> Iterator[RecordingResult]:
+    if isinstance(chore, MeasureActionEffect):
         yield from _control(runner, heartbeat, timed)
         return
     name, role = chore.shard.evaluation, chore.shard.role
@@ -65,16 +67,16 @@ def do_chore(runner: Runner, chore: Chore, heartbeat: Heartbeat, timed: Timed) -
     yield from (NotRecorded(name, role, number, why) for number in waiting)
 
 
-def _retake(runner: Runner, chore: Retake, heartbeat: Heartbeat, timed: Timed) -> dict[int, Take]:
+def _retake(runner: Runner, chore: RecordEpisodes, heartbeat: Heartbeat, timed: Timed) -> dict[int, Capture]:
     """Takes of the episodes whose replay has the digest that was judged."""
     width = runner.job.plan.batch
-    takes: dict[int, Take] = {}
+    takes: dict[int, Capture] = {}
     # Stepping only these rows is quicker. It is not the same where rows share a global generator.
     for alone in (True, False):
         rows = {row.number: row for row, _ in chore.episodes if row.number not in takes}
         if not rows:
             break
-        taper = Taper({number % width: row.steps for number, row in rows.items()})
+        taper = CaptureObserver({number % width: row.steps for number, row in rows.items()})
         with timed():
             episodes = runner.rerun(chore.shard, _bounded(runner, heartbeat), [taper], list(rows) if alone else None)
         for episode in episodes:
@@ -102,7 +104,7 @@ def _bounded(runner: Runner, heartbeat: Heartbeat, steps: float = math.inf) -> H
     return beat
 
 
-def _with_signals(tape: Take, episode: Episode) -> Take:
+def _with_signals(tape: Capture, episode: Episode) -> Capture:
     for name in episode.trace if len(tape.steps) > 1 else ():
         trace = np.asarray(episode.trace[name])
         if trace.dtype.kind in "fiub" and 0 < trace[0].size <= _WIDEST_SIGNAL:
@@ -111,7 +113,9 @@ def _with_signals(tape: Take, episode: Episode) -> Take:
     return tape
 
 
-def _recorded(name: str, role: str, row: Row, reason: str, tape: Take, filmed: Film, seconds: float) -> Recorded:
+def _recorded(
+    name: str, role: str, row: EpisodeResult, reason: str, tape: Capture, filmed: Video, seconds: float
+) -> Recorded:
     stem = f"{RECORDINGS}/{file_name(name)}-episode-{row.number}-{role}"
     about = {"evaluation": name, "role": role, "episode": str(row.number), "seed": str(row.seed), "digest": row.digest}
     files = {"mcap": (f"{stem}.mcap", mcap_bytes(row, tape, filmed.frames, seconds, about))}
@@ -123,11 +127,11 @@ def _recorded(name: str, role: str, row: Row, reason: str, tape: Take, filmed: F
     return Recorded(name, recording, clip_of(row, tape, filmed.frames, seconds), dict(files.values()))
 
 
-def _control(runner: Runner, heartbeat: Heartbeat, timed: Timed) -> Iterator[Controlled]:
+def _control(runner: Runner, heartbeat: Heartbeat, timed: Timed) -> Iterator[ActionEffect]:
     plan = runner.job.plan
     shard = Shard(plan.name, POLICY, 0)
     numbers = plan.numbers(shard)[:_CONTROL_EPISODES]
-    tapers = [Taper(dict.fromkeys(numbers, runner.setup.task.max_steps or 0)) for _ in range(2)]
+    tapers = [CaptureObserver(dict.fromkeys(numbers, runner.setup.task.max_steps or 0)) for _ in range(2)]
     try:
         with timed():
             longest = max(each.steps for each in runner.rerun(shard, _bounded(runner, heartbeat), tapers[:1], numbers))
@@ -141,10 +145,10 @@ def _control(runner: Runner, heartbeat: Heartbeat, timed: Timed) -> Iterator[Con
         # A task with its own act() may not take noop's zeros. The advice then does without.
         return
     if effect is not None:
-        yield Controlled(plan.name, effect, largest)
+        yield ActionEffect(plan.name, effect, largest)
 
 
-def _effect(acting: Sequence[Take], idle: Sequence[Take]) -> float | None:
+def _effect(acting: Sequence[Capture], idle: Sequence[Capture]) -> float | None:
     """How far the policy's episodes stray from noop's, against how much noop's move and differ from each other."""
     strayed, still = [], []
     for ours, theirs in zip(acting, idle, strict=True):

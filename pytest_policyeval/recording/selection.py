@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import chain, islice, zip_longest
 
 from pytest_policyeval.results.result import Result
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import BASELINE, POLICY
 from pytest_policyeval.schema.recordings import (
     ASKED_FOR,
@@ -19,7 +19,7 @@ from pytest_policyeval.schema.recordings import (
 _SUCCESSES = 3
 
 
-def choose(results: Mapping[str, Result], limit: int | Sequence[int]) -> list[tuple[str, Row, str]]:
+def choose(results: Mapping[str, Result], limit: int | Sequence[int]) -> list[tuple[str, EpisodeResult, str]]:
     """(role, row, reason) for up to `limit` episodes, the most telling first.
 
     That is the unsafe episodes that the policy's certificate called safe, then the worst failure of each kind, then

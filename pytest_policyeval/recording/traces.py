@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
 from pytest_policyeval.rollout.episode import Episode
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import Shard
 from pytest_policyeval.schema.recordings import Traces, traces_folder
 
 
-def traces_of(shard: Shard, episodes: Sequence[Episode], rows: Sequence[Row], dt: float | None) -> Traces:
+def traces_of(shard: Shard, episodes: Sequence[Episode], rows: Sequence[EpisodeResult], dt: float | None) -> Traces:
     contents = {}
     for episode, row in zip(episodes, rows, strict=True):
         folder = f"{traces_folder(shard.evaluation)}/{shard.role}/episode-{row.number}"

@@ -12,7 +12,7 @@ from pytest_policyeval.base.formatting import command_line, counted, likely, num
 from pytest_policyeval.base.validation import MAX_EPISODES
 from pytest_policyeval.gates.pool import FAILED
 from pytest_policyeval.results.summary import EvaluationSummary
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import POLICY
 from pytest_policyeval.stats.failure_regions import BEYOND, failure_region
 
@@ -69,7 +69,7 @@ def _code_was_edited(evaluation: EvaluationSummary) -> bool:
     return any(notice.kind == "task changed" and "its code (" in notice.text for notice in notices)
 
 
-def replay_command(evaluation: EvaluationSummary, row: Row, *flags: str) -> str | None:
+def replay_command(evaluation: EvaluationSummary, row: EpisodeResult, *flags: str) -> str | None:
     replay = evaluation.plan.replay
     if replay is None or not replay.node_ids:
         return None
@@ -81,12 +81,12 @@ def _run_command(evaluation: EvaluationSummary, *flags: str) -> str | None:
     return None if replay is None else command_line(replay.whole(*flags))
 
 
-def _failures(evaluation: EvaluationSummary) -> list[Row]:
+def _failures(evaluation: EvaluationSummary) -> list[EpisodeResult]:
     """The worst of the commonest kind first, and no simulation problems."""
     return [row for group in evaluation.policy.failure_groups for row in group.rows if not row.problem]
 
 
-def _inspect(evaluation: EvaluationSummary, kind: str, text: str, row: Row | None = None) -> NextStep:
+def _inspect(evaluation: EvaluationSummary, kind: str, text: str, row: EpisodeResult | None = None) -> NextStep:
     row = row or next(iter(_failures(evaluation)), evaluation.policy.rows[0])
     command = replay_command(evaluation, row, "--pdb")
     if command is None and evaluation.plan.replay is not None:

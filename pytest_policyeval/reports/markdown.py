@@ -7,7 +7,7 @@ from itertools import groupby
 from pytest_policyeval.base.formatting import counted, episode_list, printable
 from pytest_policyeval.gates.pool import CAUGHT, FAILED, PASSED
 from pytest_policyeval.results.result import Result
-from pytest_policyeval.results.summary import Contest, EvaluationSummary, Gate, Gated, RunSummary
+from pytest_policyeval.results.summary import AdversarySet, EvaluationSummary, Gate, Gated, RunSummary
 from pytest_policyeval.schema.plan import BASELINE, POLICY
 from pytest_policyeval.schema.significance import LEVEL
 
@@ -105,7 +105,7 @@ def _safety(evaluation: Gated) -> Iterator[str]:
             yield f"{_name(evaluation.label(role))} {'; '.join(phrases)}"
 
 
-def _contest(contest: Contest) -> Iterator[str]:
+def _contest(contest: AdversarySet) -> Iterator[str]:
     strongest = contest.strongest
     for each in contest.members:
         adversary = _name(adversary_of(each)) + (" **strongest**" if each is strongest else "")

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from pytest_policyeval.base.formatting import counted, episode_list, percent, printable
 from pytest_policyeval.gates.pool import FAILED, PASSED
 from pytest_policyeval.results.result import Result
-from pytest_policyeval.results.summary import Contest, EvaluationSummary, Gated, SuiteSummary
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.results.summary import AdversarySet, EvaluationSummary, Gated, SuiteSummary
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import POLICY
 from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
 
@@ -75,7 +75,7 @@ def suite_report(suite: SuiteSummary, width: int) -> Iterator[Line]:
     yield from _gates(suite, width)
 
 
-def contest_report(contest: Contest) -> Iterator[Line]:
+def contest_report(contest: AdversarySet) -> Iterator[Line]:
     sides = contest.members[0].results
     rows = [[adversary_of(each), *(contest_cell(each, role) for role in sides)] for each in contest.members]
     yield from _aligned([["adversary", *map(contest.members[0].label, sides)], *rows], "<")
@@ -189,7 +189,7 @@ def _went_wrong(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
             yield Line(f"    {command}", "cyan")
 
 
-def _checks(row: Row) -> str:
+def _checks(row: EpisodeResult) -> str:
     notes = dict(row.notes)
     return ", ".join(
         f"{name}: {'yes' if held else 'NO' if name in row.missed else 'no'}"

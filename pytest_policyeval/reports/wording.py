@@ -6,8 +6,8 @@ from pytest_policyeval.base.formatting import bound, counted, number, one_sided,
 from pytest_policyeval.results.certificate import Bin
 from pytest_policyeval.results.cost import Cost
 from pytest_policyeval.results.result import Comparison, FailureGroup, Result
-from pytest_policyeval.results.summary import Contest, EvaluationSummary, Gated, SuiteSummary
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.results.summary import AdversarySet, EvaluationSummary, Gated, SuiteSummary
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import POLICY, episode_seed
 from pytest_policyeval.schema.significance import LEVEL
 from pytest_policyeval.stats.intervals import rate_lower_bound
@@ -85,7 +85,7 @@ def adversary_of(evaluation: EvaluationSummary) -> str:
     return "" if evaluation.plan.adversary is None else evaluation.plan.adversary.label
 
 
-def strongest_phrase(contest: Contest) -> str:
+def strongest_phrase(contest: AdversarySet) -> str:
     text = f"The strongest opponent of {contest.strongest.label(POLICY)} was {adversary_of(contest.strongest)}"
     stopped = any(each.stopped_early for each in contest.members)
     return text + (", by rates that are only rough after an early stop." if stopped else ".")
@@ -142,7 +142,7 @@ def missed_phrase(group: FailureGroup) -> str:
     )
 
 
-def how_it_ended(row: Row) -> str:
+def how_it_ended(row: EpisodeResult) -> str:
     problem = f" ({row.problem})" if row.problem else ""
     duration = "" if row.duration is None else f" ({row.duration:.4g} s)"
     return f"{row.ending}{problem} after {counted(row.steps, 'step')}{duration}, reward {number(row.total_reward)}"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Sequence
 
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import SHARED, EvaluationPlan
 
 
@@ -15,7 +15,7 @@ class CopyFinder:
         self._shared_seeds = shared_seeds
         self._seen: set[Hashable] = set()
 
-    def is_copy(self, evaluation: int, sides: Sequence[Row], value: float) -> bool:
+    def is_copy(self, evaluation: int, sides: Sequence[EpisodeResult], value: float) -> bool:
         """`sides` are the policy's episode, and in a comparison the baseline's. `value` is what a test reads off."""
         if math.isnan(value):
             return False
@@ -28,7 +28,7 @@ class CopyFinder:
         return False
 
 
-def refuse_shared_starts(plans: Sequence[EvaluationPlan], episodes: Sequence[Sequence[Row]]) -> None:
+def refuse_shared_starts(plans: Sequence[EvaluationPlan], episodes: Sequence[Sequence[EpisodeResult]]) -> None:
     """Refuse independent seeds that lead to the same starts. `episodes` are each evaluation's."""
     if plans[0].seeding == SHARED:
         return

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pytest_policyeval.schema.diagnostics import Survey
+from pytest_policyeval.schema.diagnostics import BatchDiagnostics
 from pytest_policyeval.schema.prices import Prices
 
 _TOKENS = ("prompt_tokens", "completion_tokens", "cached_tokens")
@@ -27,11 +27,11 @@ class Cost:
     cached_episodes: int = 0
 
 
-def _simulated(surveys: Sequence[Survey]) -> list[Survey]:
+def _simulated(surveys: Sequence[BatchDiagnostics]) -> list[BatchDiagnostics]:
     return [survey for survey in surveys if not survey.cached]
 
 
-def usage_by_model(surveys: Sequence[Survey]) -> dict[str, Counter[str]]:
+def usage_by_model(surveys: Sequence[BatchDiagnostics]) -> dict[str, Counter[str]]:
     models: dict[str, Counter[str]] = {}
     for survey in _simulated(surveys):
         for (model, name), amount in survey.usage.items():
@@ -39,7 +39,7 @@ def usage_by_model(surveys: Sequence[Survey]) -> dict[str, Counter[str]]:
     return models
 
 
-def cost_of(surveys: Sequence[Survey], prices: Prices) -> Cost:
+def cost_of(surveys: Sequence[BatchDiagnostics], prices: Prices) -> Cost:
     reused, surveys = sum(survey.episodes for survey in surveys if survey.cached), _simulated(surveys)
     latencies = np.concatenate([[], *(survey.latencies for survey in surveys)])
     median, p99 = np.quantile(latencies, [0.5, 0.99]).tolist() if len(latencies) else (None, None)

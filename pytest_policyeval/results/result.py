@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.formatting import counted, likely, number, percent, points
-from pytest_policyeval.schema.episode_result import SIMULATION_PROBLEM, Row
-from pytest_policyeval.schema.metric_kinds import ALL, BUILT_IN_METRICS, FAILURES, ROW_METRICS, SOLVED, SOUND, Kind
+from pytest_policyeval.schema.episode_result import SIMULATION_PROBLEM, EpisodeResult
+from pytest_policyeval.schema.metric_kinds import ALL, BUILT_IN_METRICS, FAILURES, MOTION, ROW_METRICS, SOLVED, Kind
 from pytest_policyeval.schema.plan import SHARED, EvaluationPlan
 from pytest_policyeval.schema.significance import LEVEL
 from pytest_policyeval.stats.bootstrap import exact_mean, mean_interval
@@ -131,7 +131,7 @@ class FailureGroup:
     """The failures that missed the same checks, worst first: the lowest reward, then the fewest steps."""
 
     missed: tuple[str, ...]
-    rows: tuple[Row, ...]
+    rows: tuple[EpisodeResult, ...]
 
     @property
     def episodes(self) -> list[int]:
@@ -143,7 +143,7 @@ class Result:
 
     def __init__(
         self,
-        rows: Sequence[Row],
+        rows: Sequence[EpisodeResult],
         rules: Sequence[str],
         stopped: bool = False,
         *,
@@ -228,7 +228,7 @@ class Result:
         return {name: self._mean(name, kind) for name, kind in kinds.items() if name in present}
 
     def _mean(self, name: str, kind: Kind) -> Mean:
-        def value(row: Row) -> float:
+        def value(row: EpisodeResult) -> float:
             # The reward and length of an episode that blew up say nothing about the policy.
             return (
                 (np.nan if row.problem else getattr(row, name))
@@ -236,9 +236,9 @@ class Result:
                 else row.metrics.get(name, np.nan)
             )
 
-        def expected(row: Row) -> bool:
+        def expected(row: EpisodeResult) -> bool:
             unmeasured = "path_length_m" not in row.metrics
-            return bool({ALL: True, SOLVED: row.success, FAILURES: not row.success, SOUND: unmeasured}[kind.of])
+            return bool({ALL: True, SOLVED: row.success, FAILURES: not row.success, MOTION: unmeasured}[kind.of])
 
         values = list(map(value, self.rows))
         missing = tuple(place for place, row in enumerate(self.rows) if math.isnan(values[place]) and expected(row))
@@ -250,7 +250,7 @@ class Result:
     @cached_property
     def failure_groups(self) -> Sequence[FailureGroup]:
         """The largest first."""
-        groups: dict[frozenset[str], list[Row]] = {}
+        groups: dict[frozenset[str], list[EpisodeResult]] = {}
         for row in self.rows:
             if row.success is False:
                 groups.setdefault(frozenset(row.missed), []).append(row)
@@ -263,7 +263,7 @@ class Result:
         ]
 
     @cached_property
-    def problems(self) -> Sequence[Row]:
+    def problems(self) -> Sequence[EpisodeResult]:
         return [row for row in self.rows if row.problem]
 
     @cached_property

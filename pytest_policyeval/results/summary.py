@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import metadata
 
-from pytest_policyeval.schema.diagnostics import Survey
+from pytest_policyeval.schema.diagnostics import BatchDiagnostics
 from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS
 from pytest_policyeval.schema.plan import BASELINE, POLICY, VERIFY_GATE, EvaluationPlan, worse_level
 from pytest_policyeval.schema.prices import Prices
-from pytest_policyeval.schema.recordings import Clip, Controlled, NotRecorded, Recording
+from pytest_policyeval.schema.recordings import ActionEffect, Clip, NotRecorded, Recording
 from pytest_policyeval.schema.setup import Notice, Setup
 from pytest_policyeval.schema.spot_checks import SpotCheck
 
@@ -104,13 +104,13 @@ class EvaluationSummary(_Sides):
     clips: Mapping[tuple[str, int], Clip] = field(default_factory=dict)
     unrecorded: Sequence[NotRecorded] = ()
     # Each side's batches, in order.
-    surveys: Mapping[str, Sequence[Survey]] = field(default_factory=dict)
+    surveys: Mapping[str, Sequence[BatchDiagnostics]] = field(default_factory=dict)
     prices: Prices = field(default_factory=dict)
     traced: bool = False
     # Whether a gate on its suite covers it.
     in_gated_suite: bool = False
     # None where it was not measured.
-    control: Controlled | None = None
+    control: ActionEffect | None = None
 
     @property
     def name(self) -> str:
@@ -185,7 +185,7 @@ Gated = EvaluationSummary | SuiteSummary
 
 
 @dataclass(frozen=True)
-class Contest:
+class AdversarySet:
     """One task in one split, against each of several adversaries."""
 
     name: str
@@ -226,9 +226,9 @@ class RunSummary:
         return [*self.evaluations, *self.suites]
 
     @property
-    def contests(self) -> list[Contest]:
+    def contests(self) -> list[AdversarySet]:
         found: dict[tuple[str, tuple[str, ...], str], list[EvaluationSummary]] = {}
         for each in self.evaluations:
             if each.plan.contest:
                 found.setdefault((each.plan.contest, each.plan.rules, each.setup.task.source), []).append(each)
-        return [Contest(name, members) for (name, _, _), members in found.items() if len(members) > 1]
+        return [AdversarySet(name, members) for (name, _, _), members in found.items() if len(members) > 1]

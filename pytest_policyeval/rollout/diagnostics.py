@@ -9,12 +9,12 @@ from pytest_policyeval.arrays.trees import Array, Tree, columns, map_leaves, to_
 from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.rollout.batch.base import Batch, Observer
 from pytest_policyeval.rollout.batch.device import DeviceBatch
-from pytest_policyeval.schema.diagnostics import Quantity, Survey
+from pytest_policyeval.schema.diagnostics import BatchDiagnostics, Quantity
 
 _MOST_STARTS = 96
 
 
-class Surveyor(Observer):
+class DiagnosticsObserver(Observer):
     def started(self, batch: Batch) -> None:
         self._simulation = batch.simulation
         self._rows = np.array(batch.rows)
@@ -39,13 +39,13 @@ class Surveyor(Observer):
             values = columns(batch.observation, None)[1][:, self._constant][self._rows]
             self._constant = self._constant[(values == self._first[self._constant]).all(axis=0)]
 
-    def survey(self, wall_s: float, driver: Driver) -> Survey:
+    def survey(self, wall_s: float, driver: Driver) -> BatchDiagnostics:
         if self._tensors is not None:
             moved = columns(to_host(self._moved), None)[1][self._rows].any(axis=0)
             self._constant = self._constant[~moved[self._constant]]
         constants = {self._names[index]: float(self._first[index]) for index in self._constant}
         latencies, notices = array("f", driver.latencies), tuple(self._simulation.notices())
-        return Survey(self._starts, constants, wall_s, latencies, dict(driver.usage()), notices=notices)
+        return BatchDiagnostics(self._starts, constants, wall_s, latencies, dict(driver.usage()), notices=notices)
 
 
 def _moved(now: Any, first: Any, before: Any = False) -> Any:

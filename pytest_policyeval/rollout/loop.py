@@ -9,7 +9,7 @@ import torch
 from pytest_policyeval.arrays.random_streams import Stream
 from pytest_policyeval.arrays.seeding import seed_globals, seeded_globals
 from pytest_policyeval.arrays.trees import shapes
-from pytest_policyeval.base.errors import blaming, explain
+from pytest_policyeval.base.errors import error_context, explain
 from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.rollout.batch.base import Batch, Handling, Observer
 from pytest_policyeval.rollout.batch.device import DeviceBatch
@@ -72,17 +72,17 @@ def roll_out(
     where = f"episodes {numbers[0]} to {numbers[-1]}"
     accounts: Callable[..., Batch] = HostBatch if simulation.device is None else DeviceBatch
     handling = Handling(partial(clips_actions, plan, simulation, driver), plan.allow_infinite)
-    with blaming(f"{in_task} at the start of {where}"), simulation.running():
+    with error_context(f"{in_task} at the start of {where}"), simulation.running():
         batch = accounts(simulation, seeds, [number % plan.batch for number in numbers], observers, handling)
     for observer in observers:
         observer.started(batch)
     seed_globals(batch_seed(plan, shard))
     with simulation.running(), driver.running(), nullcontext() if adversary is None else adversary.running():
-        with blaming(f"{in_policy} at the start of {where}"):
+        with error_context(f"{in_policy} at the start of {where}"):
             driver.reset(seeds)
             values = driver.value(batch.observation, batch.live) if batch.running else None
         if adversary is not None:
-            with blaming(f"{in_adversary} at the start of {where}"):
+            with error_context(f"{in_adversary} at the start of {where}"):
                 adversary.reset(seeds)
         disturbance = None
         while batch.running:
@@ -108,7 +108,7 @@ def roll_out(
                 )
                 raise explain(error, f"{culprit} at step {batch.step + 1} of {where}{given}") from error
             heartbeat(batch.done())
-    with blaming(f"{in_task} at the end of {where}"):
+    with error_context(f"{in_task} at the end of {where}"):
         outcomes = [
             batch.outcome(row, number, seeds[row], None if values is None else float(values[row]))
             for row, number in zip(batch.rows, numbers, strict=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError, explain
 from pytest_policyeval.metrics.builtin import after_problem, after_verdict
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.episode_result import EpisodeResult
 
 from .episode import Check, Episode
 
@@ -47,7 +47,7 @@ def refuse_returned(value: object) -> None:
     )
 
 
-def judge(episode: Episode, rules: Sequence[Rule]) -> Row:
+def judge(episode: Episode, rules: Sequence[Rule]) -> EpisodeResult:
     """Run every rule. An episode with a simulation problem has failed already, and its state means nothing."""
     outcome = episode._outcome
     rules = rules or ([_BY_MARGINS] if outcome.has_margins else [])
@@ -71,7 +71,7 @@ def judge(episode: Episode, rules: Sequence[Rule]) -> Row:
         metrics = measured | after_verdict(trajectory, measured, success, outcome.duration)
     if outcome.has_margins and outcome.value is not None and math.isfinite(outcome.value):
         metrics["start_value"] = outcome.value
-    return Row(
+    return EpisodeResult(
         number=outcome.number,
         seed=outcome.seed,
         success=success,

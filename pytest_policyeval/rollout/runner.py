@@ -9,7 +9,7 @@ from functools import partial
 
 from pytest_policyeval.arrays.seeding import seed_globals
 from pytest_policyeval.arrays.trees import shapes
-from pytest_policyeval.base.errors import PolicyEvalError, blaming
+from pytest_policyeval.base.errors import PolicyEvalError, error_context
 from pytest_policyeval.base.validation import MAX_NAMES
 from pytest_policyeval.cache.keys import Caching
 from pytest_policyeval.cache.shard_cache import ShardCache
@@ -21,16 +21,16 @@ from pytest_policyeval.policies.references.resolve import Source
 from pytest_policyeval.rollout.batch.base import Batch, Observer
 from pytest_policyeval.rollout.spot_check.budget import Budget
 from pytest_policyeval.rollout.spot_check.checker import ON_GPU, SpotChecker
-from pytest_policyeval.schema.diagnostics import Survey
-from pytest_policyeval.schema.episode_result import Row, are_same_rows
+from pytest_policyeval.schema.diagnostics import BatchDiagnostics
+from pytest_policyeval.schema.episode_result import EpisodeResult, are_same_rows
 from pytest_policyeval.schema.plan import ADVERSARY, EvaluationPlan, Shard
 from pytest_policyeval.schema.setup import Setup
 from pytest_policyeval.schema.spot_checks import CACHED_EPISODES, SpotCheck
 from pytest_policyeval.tasks.open import open_simulation
-from pytest_policyeval.tasks.protocol import Build, Simulation, Task
+from pytest_policyeval.tasks.protocol import Simulation, SimulationOptions, Task
 
 from .adversary_check import refuse_idle_disturbance
-from .diagnostics import Surveyor
+from .diagnostics import DiagnosticsObserver
 from .episode import Episode
 from .loop import Heartbeat, batch_seed, repeatable, roll_out
 from .rules import Rule, judge, refuse_optimized_python
@@ -66,7 +66,9 @@ class Runner:
         self._cache = cache = None if job.cache is None else ShardCache(job, job.cache)
         with cache.building() if cache else nullcontext():
             plan = job.plan
-            build = Build(plan.batch, job.threads, plan.split, plan.engine, job.settings.device, job.original_task)
+            build = SimulationOptions(
+                plan.batch, job.threads, plan.split, plan.engine, job.settings.device, job.original_task
+            )
             self._simulation = open_simulation(job.task, build)
         self._drivers: dict[str, Driver] = {}
         self._names: set[str] = set()
@@ -93,8 +95,11 @@ class Runner:
         return self._drivers
 
     def run(
-        self, shard: Shard, heartbeat: Heartbeat, judged: Callable[[list[Episode], list[Row]], None] | None = None
-    ) -> tuple[list[Row], Survey]:
+        self,
+        shard: Shard,
+        heartbeat: Heartbeat,
+        judged: Callable[[list[Episode], list[EpisodeResult]], None] | None = None,
+    ) -> tuple[list[EpisodeResult], BatchDiagnostics]:
         """`judged` is called while the episodes can still be read, so with it they never come from the cache."""
         simulate = partial(self._simulate, shard, heartbeat, judged)
         if self._cache is None:
@@ -111,9 +116,9 @@ class Runner:
         return rows, survey
 
     def _simulate(
-        self, shard: Shard, heartbeat: Heartbeat, judged: Callable[[list[Episode], list[Row]], None] | None
-    ) -> tuple[list[Row], Survey]:
-        plan, driver, surveyor = self.job.plan, self._drivers[shard.role], Surveyor()
+        self, shard: Shard, heartbeat: Heartbeat, judged: Callable[[list[Episode], list[EpisodeResult]], None] | None
+    ) -> tuple[list[EpisodeResult], BatchDiagnostics]:
+        plan, driver, surveyor = self.job.plan, self._drivers[shard.role], DiagnosticsObserver()
         if self._disturbance_untried:
             # All workers agree, whichever shard they were handed. The other side seldom needs to play.
             sides = [(role, self._drivers[role]) for role in dict.fromkeys((shard.role, *plan.checkpoints))]
@@ -127,7 +132,7 @@ class Runner:
             episodes = roll_out(
                 plan, shard, self._simulation, driver, heartbeat, observers, None, self._drivers.get(ADVERSARY)
             )
-            with blaming(f"the {shard.role} {plan.checkpoints[shard.role].label} could not report its usage"):
+            with error_context(f"the {shard.role} {plan.checkpoints[shard.role].label} could not report its usage"):
                 survey = surveyor.survey(time.perf_counter() - started, driver)
             seed_globals(seed)
             rows = [judge(episode, self.job.rules) for episode in episodes]
@@ -142,7 +147,7 @@ class Runner:
         return rows, survey if checker is None else checker.check(rows, survey)
 
     def _replay_cached(
-        self, shard: Shard, heartbeat: Heartbeat, rows: Sequence[Row], survey: Survey
+        self, shard: Shard, heartbeat: Heartbeat, rows: Sequence[EpisodeResult], survey: BatchDiagnostics
     ) -> SpotCheck | None:
         """Run a few cached episodes again, and judge them. Returns None if they differ."""
         plan = self.job.plan
@@ -154,7 +159,7 @@ class Runner:
             again = [judge(episode, self.job.rules) for episode in episodes]
         return SpotCheck(CACHED_EPISODES) if are_same_rows(again, chosen) else None
 
-    def why_not_replayed(self, role: str, survey: Survey) -> str | None:
+    def why_not_replayed(self, role: str, survey: BatchDiagnostics) -> str | None:
         """Return why a side's players must get no calls beyond those of the episodes that count, if so."""
         if any(source.is_server for each, source in self.job.sources.items() if each in (role, ADVERSARY)):
             return "nothing extra is sent to a server"
@@ -186,7 +191,7 @@ class Runner:
     def close(self) -> None:
         for driver in self._drivers.values():
             driver.close()
-        with blaming(f"the task {self.job.plan.task} could not be closed"):
+        with error_context(f"the task {self.job.plan.task} could not be closed"):
             self._simulation.close()
 
 
@@ -199,6 +204,9 @@ class _Fitting(Observer):
     def started(self, batch: Batch) -> None:
         for role, driver in self._drivers.items() if batch.running else ():
             label, given = self._plan.checkpoints[role].label, shapes(batch.observation)
-            with blaming(f"the {role} {label} broke, given a batch of observations of shape {given}"), driver.running():
+            with (
+                error_context(f"the {role} {label} broke, given a batch of observations of shape {given}"),
+                driver.running(),
+            ):
                 driver.reset(self._plan.seeds(self._shard))
                 driver.act(batch.observation, batch.live)

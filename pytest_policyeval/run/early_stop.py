@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pytest_policyeval.schema.plan import EvaluationPlan, Shard
 
 
-class Demand:
+class EarlyStopState:
     def __init__(self, plan: EvaluationPlan, readers: Collection[str]) -> None:
         """`readers` are the tests that may stop it early. It runs whole if they end without having needed anything."""
         self._plan = plan

@@ -24,7 +24,7 @@ from pytest_policyeval.base.validation import (
 )
 from pytest_policyeval.cache.keys import Caching
 from pytest_policyeval.gates.evaluation import Evaluation
-from pytest_policyeval.gates.pool import Pool, Supply
+from pytest_policyeval.gates.pool import EpisodePool, EpisodeSource
 from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
 from pytest_policyeval.policies.loading.open import Load
 from pytest_policyeval.policies.references.resolve import locate
@@ -34,8 +34,8 @@ from pytest_policyeval.results.summary import EvaluationSummary, RunSummary
 from pytest_policyeval.rollout.episode import Episode
 from pytest_policyeval.rollout.rules import Rule
 from pytest_policyeval.rollout.runner import Job, Runner, available_cores
-from pytest_policyeval.schema.diagnostics import Survey
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.diagnostics import BatchDiagnostics
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import ADVERSARY, BASELINE, POLICY, SHARED, EvaluationPlan, Shard, evaluation_name
 from pytest_policyeval.schema.setup import Setup
 from pytest_policyeval.tasks.open import as_task
@@ -44,7 +44,7 @@ from .torch_distributed import Ranks
 
 RuleFunction = Callable[[Episode], object]
 # One rank's share.
-_Part = tuple[EvaluationPlan, Setup, dict[Shard, tuple[list[Row], Survey]]]
+_Part = tuple[EvaluationPlan, Setup, dict[Shard, tuple[list[EpisodeResult], BatchDiagnostics]]]
 
 
 def evaluate(
@@ -132,17 +132,17 @@ def evaluate(
             summary = _write(summary, runners[0], folder, record)
     for notice in summary.notices:
         warnings.warn(notice.text, stacklevel=2)
-    return Evaluation(Pool(summary.name, [summary.plan], _Finished(summary.results)), verdicts=[])
+    return Evaluation(EpisodePool(summary.name, [summary.plan], _Finished(summary.results)), verdicts=[])
 
 
-class _Finished(Supply):
+class _Finished(EpisodeSource):
     def __init__(self, results: Mapping[str, Result]) -> None:
         self._results = results
 
     def result(self, plan: EvaluationPlan, role: str) -> Result:
         return self._results[role]
 
-    def batch(self, plan: EvaluationPlan, number: int) -> Mapping[str, Sequence[Row]]:
+    def batch(self, plan: EvaluationPlan, number: int) -> Mapping[str, Sequence[EpisodeResult]]:
         return {role: each.rows[number * plan.batch :][: plan.batch] for role, each in self._results.items()}
 
     def keep(self, plan: EvaluationPlan, episodes: int) -> None:
@@ -170,14 +170,14 @@ def _merged(parts: list[_Part]) -> EvaluationSummary:
 def _write(
     summary: EvaluationSummary, runner: Runner, folder: ResultsFolder, record: int | Sequence[int]
 ) -> EvaluationSummary:
-    from pytest_policyeval.recording.recorder import do_chore
+    from pytest_policyeval.recording.recorder import do_recording_job
     from pytest_policyeval.reports.write import write_reports
 
-    from .recording_queue import Desk
+    from .recording_queue import RecordingQueue
 
-    with closing(Desk(record)) as desk:
+    with closing(RecordingQueue(record)) as desk:
         while not isinstance(chore := desk.chore(summary.plan, lambda role: summary.results[role].rows, True), bool):
-            for finding in do_chore(runner, chore, lambda fraction: None, nullcontext):
+            for finding in do_recording_job(runner, chore, lambda fraction: None, nullcontext):
                 desk.accept(finding)
         completed = desk.completed(summary)
         write_reports(RunSummary([completed], passed=True), folder, desk.files, Path.cwd())

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable, Iterable
 from dataclasses import fields
 
-from pytest_policyeval.schema.diagnostics import Survey
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.diagnostics import BatchDiagnostics
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.messages import (
     Agree,
     Answer,
@@ -28,25 +28,25 @@ from pytest_policyeval.schema.messages import (
 from pytest_policyeval.schema.plan import EvaluationPlan, RunPlan, Shard
 from pytest_policyeval.schema.setup import Setup
 
-from .early_stop import Demand
+from .early_stop import EarlyStopState
 
 Reply = Callable[[Answer], None]
 
 
-def pack_rows(rows: Iterable[Row]) -> bytes:
+def pack_rows(rows: Iterable[EpisodeResult]) -> bytes:
     """Rows travel and rest as one bytes value for each shard, at a fraction of their size as objects."""
-    names = [field.name for field in fields(Row)]
+    names = [field.name for field in fields(EpisodeResult)]
     # Most rows have the same checks, and pickle keeps what is shared.
     shared: dict[object, object] = {}
 
-    def value(row: Row, name: str) -> object:
+    def value(row: EpisodeResult, name: str) -> object:
         return shared.setdefault(tuple(row.checks.items()), row.checks) if name == "checks" else getattr(row, name)
 
     return pickle.dumps([tuple(value(row, name) for name in names) for row in rows])
 
 
-def unpack_rows(packed: bytes) -> list[Row]:
-    return [Row(*values) for values in pickle.loads(packed)]
+def unpack_rows(packed: bytes) -> list[EpisodeResult]:
+    return [EpisodeResult(*values) for values in pickle.loads(packed)]
 
 
 class Ledger:
@@ -64,11 +64,11 @@ class Ledger:
         self._lock = threading.RLock()
         self._evaluations: dict[str, EvaluationPlan] = {}
         self._unclaimed: dict[str, dict[Shard, None]] = {}
-        self._demands: dict[str, Demand] = {}
+        self._demands: dict[str, EarlyStopState] = {}
         self._workers: set[str] = set()
         self._running: dict[Shard, tuple[str, float]] = {}
         self._done: dict[Shard, bytes] = {}
-        self._surveys: dict[Shard, Survey] = {}
+        self._surveys: dict[Shard, BatchDiagnostics] = {}
         self._waiting: dict[str, tuple[Need | Complete, Reply]] = {}
         self._agreed: dict[str, str] = {}
         self._episodes_done = 0
@@ -138,7 +138,7 @@ class Ledger:
                         f"{shard.evaluation}. It crashed or was killed; if memory ran out, lower the batch or -n."
                     )
 
-    def rows(self, plan: EvaluationPlan, role: str) -> list[Row] | None:
+    def rows(self, plan: EvaluationPlan, role: str) -> list[EpisodeResult] | None:
         """One side's rows in episode order, or None if any is missing."""
         with self._lock:
             episodes = self._reported(plan)
@@ -147,7 +147,7 @@ class Ledger:
                 return None
             return [row for shard in shards for row in unpack_rows(self._done[shard]) if row.number in episodes]
 
-    def surveys(self, plan: EvaluationPlan) -> dict[str, list[Survey]]:
+    def surveys(self, plan: EvaluationPlan) -> dict[str, list[BatchDiagnostics]]:
         """By role, in episode order."""
         shards = plan.shards(self._reported(plan))
         return {role: [self._surveys[each] for each in shards if each.role == role] for role in plan.checkpoints}
@@ -170,7 +170,9 @@ class Ledger:
             self.plan = plan
             self._evaluations = {evaluation.name: evaluation for evaluation in plan.evaluations}
             self._unclaimed = {name: dict.fromkeys(each.shards()) for name, each in self._evaluations.items()}
-            self._demands = {name: Demand(each, plan.readers.get(name, ())) for name, each in self._evaluations.items()}
+            self._demands = {
+                name: EarlyStopState(each, plan.readers.get(name, ())) for name, each in self._evaluations.items()
+            }
         elif plan != self.plan:
             pairs = zip(self.plan.evaluations, plan.evaluations, strict=False)
             first, second = next(((a, b) for a, b in pairs if a != b), (self.plan, plan))

@@ -12,17 +12,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import POLICY, EvaluationPlan, Shard
 from pytest_policyeval.schema.recordings import (
-    Chore,
+    ActionEffect,
     Clip,
-    Control,
-    Controlled,
-    Finding,
+    MeasureActionEffect,
     NotRecorded,
+    RecordEpisodes,
     Recording,
-    Retake,
+    RecordingJob,
+    RecordingResult,
     Traces,
     traces_folder,
 )
@@ -39,7 +39,7 @@ _CONTROL_BELOW = 0.8
 _Key = tuple[str, str, int]
 
 
-class Desk:
+class RecordingQueue:
     def __init__(self, limit: int | Sequence[int]) -> None:
         """`limit` is how many episodes to choose, or their numbers."""
         #: Path within the results folder -> where the file waits until the reports are written.
@@ -48,14 +48,16 @@ class Desk:
         self._lock = threading.Lock()
         self._staging: tempfile.TemporaryDirectory[str] | None = None
         self._names = itertools.count()
-        self._chores: dict[str, list[Chore]] = {}
+        self._chores: dict[str, list[RecordingJob]] = {}
         # By (evaluation, role, episode). The chosen are in order, each with whether it goes on the page.
         self._chosen: dict[_Key, bool] = {}
         self._outcomes: dict[_Key, Recording | NotRecorded] = {}
         self._clips: dict[_Key, Clip] = {}
-        self._controls: dict[str, Controlled] = {}
+        self._controls: dict[str, ActionEffect] = {}
 
-    def chore(self, plan: EvaluationPlan, rows: Callable[[str], Sequence[Row] | None], take: bool) -> Chore | bool:
+    def chore(
+        self, plan: EvaluationPlan, rows: Callable[[str], Sequence[EpisodeResult] | None], take: bool
+    ) -> RecordingJob | bool:
         """For an evaluation that has all its rows: the next chore, or without `take`, whether there is one."""
         with self._lock:
             if plan.name not in self._chores:
@@ -63,29 +65,29 @@ class Desk:
             chores = self._chores[plan.name]
             return chores.pop(0) if chores and take else bool(chores)
 
-    def _plan(self, plan: EvaluationPlan, rows: Callable[[str], Sequence[Row] | None]) -> list[Chore]:
+    def _plan(self, plan: EvaluationPlan, rows: Callable[[str], Sequence[EpisodeResult] | None]) -> list[RecordingJob]:
         from pytest_policyeval.recording.selection import choose
         from pytest_policyeval.results.result import Result
 
         results = {role: Result(rows(role) or (), plan.rules) for role in plan.checkpoints}
-        by_shard: dict[Shard, list[tuple[Row, str]]] = {}
+        by_shard: dict[Shard, list[tuple[EpisodeResult, str]]] = {}
         episodes = 0
         for role, row, reason in choose(results, self._limit):
             episodes += role == POLICY
             self._chosen[plan.name, role, row.number] = episodes <= _EPISODES_ON_THE_PAGE
             by_shard.setdefault(Shard(plan.name, role, row.number // plan.batch), []).append((row, reason))
-        chores: list[Chore] = [
-            Retake(shard, tuple(chosen[start : start + _EPISODES_IN_A_CHORE]))
+        chores: list[RecordingJob] = [
+            RecordEpisodes(shard, tuple(chosen[start : start + _EPISODES_IN_A_CHORE]))
             for shard, chosen in by_shard.items()
             for start in range(0, len(chosen), _EPISODES_IN_A_CHORE)
         ]
         success = results[POLICY].success
         struggles = success and success.rate < _CONTROL_BELOW and plan.checkpoints[POLICY].reference != "noop"
-        return [*chores, Control(plan.name)] if struggles else chores
+        return [*chores, MeasureActionEffect(plan.name)] if struggles else chores
 
-    def accept(self, finding: Finding) -> None:
+    def accept(self, finding: RecordingResult) -> None:
         with self._lock:
-            if isinstance(finding, Controlled):
+            if isinstance(finding, ActionEffect):
                 self._controls[finding.evaluation] = finding
             elif isinstance(finding, Traces):
                 self.files |= {name: self._stored(content) for name, content in finding.contents.items()}

@@ -15,7 +15,7 @@ class Quantity(NamedTuple):
     unit: str = ""
 
 
-class Survey(NamedTuple):
+class BatchDiagnostics(NamedTuple):
     # Its value at the start of each episode, in order.
     starts: Mapping[Quantity, Sequence[float]]
     # The observation columns that had one value at every step of every episode.

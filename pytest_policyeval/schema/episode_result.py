@@ -18,7 +18,7 @@ BROKEN_REWARD = "the reward was not finite"
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class EpisodeResult:
     number: int
     seed: int
     # None where the evaluation has neither a rule nor margins.
@@ -54,10 +54,10 @@ class Row:
         return bool(self.metrics["safe"]) if "safe" in self.metrics else None
 
 
-def are_same_rows(first: Sequence[Row], second: Sequence[Row]) -> bool:
+def are_same_rows(first: Sequence[EpisodeResult], second: Sequence[EpisodeResult]) -> bool:
     """Compare rows as they are stored, so that a NaN equals itself and a numpy number the plain one."""
 
-    def stored(rows: Sequence[Row]) -> str:
+    def stored(rows: Sequence[EpisodeResult]) -> str:
         return json.dumps([astuple(row) for row in rows], default=lambda number: number.item())
 
     return stored(first) == stored(second)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .diagnostics import Survey
+from .diagnostics import BatchDiagnostics
 from .plan import RunPlan, Shard
-from .recordings import Chore, Finding
+from .recordings import RecordingJob, RecordingResult
 from .setup import Setup
 
 
@@ -67,7 +67,7 @@ class Progress(NamedTuple):
 class Deliver(NamedTuple):
     shard: Shard
     rows: bytes
-    survey: Survey | None = None
+    survey: BatchDiagnostics | None = None
 
 
 class Complete(NamedTuple):
@@ -76,7 +76,7 @@ class Complete(NamedTuple):
     evaluation: str
 
 
-class NeedChore(NamedTuple):
+class NeedRecordingJob(NamedTuple):
     """Ask for one of a complete evaluation's chores, or without `take`, whether any is left."""
 
     evaluation: str
@@ -106,11 +106,11 @@ Message = (
     | Progress
     | Deliver
     | Complete
-    | NeedChore
-    | Finding
+    | NeedRecordingJob
+    | RecordingResult
     | Fail
     | Reading
     | Keep
     | Kept
 )
-Answer = Run | Rows | Fail | Chore | bool | int | str
+Answer = Run | Rows | Fail | RecordingJob | bool | int | str

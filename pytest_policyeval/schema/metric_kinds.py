@@ -6,7 +6,7 @@ from .bounds import Bounds
 
 HIGHER, LOWER = "higher", "lower"
 # A SOUND metric need not apply to an episode whose motion was measured, and is missing from any other.
-ALL, SOLVED, FAILURES, SOUND = "all", "solved", "failures", "sound"
+ALL, SOLVED, FAILURES, MOTION = "all", "solved", "failures", "sound"
 SHARE = Bounds(0, 1)
 _NEVER_NEGATIVE = Bounds(low=0)
 
@@ -30,19 +30,19 @@ BUILT_IN_METRICS = {
     "execution_time_s": Kind(LOWER, SOLVED, _NEVER_NEGATIVE),
     "execution_speed": Kind(HIGHER, SOLVED, _NEVER_NEGATIVE),
     "path_length_m": Kind(LOWER, ALL, _NEVER_NEGATIVE),
-    "smoothness_sparc": Kind(HIGHER, SOUND, Bounds(high=0)),
-    "avg_jerk": Kind(LOWER, SOUND, _NEVER_NEGATIVE),
+    "smoothness_sparc": Kind(HIGHER, MOTION, Bounds(high=0)),
+    "avg_jerk": Kind(LOWER, MOTION, _NEVER_NEGATIVE),
     "max_contact_force_n": Kind(LOWER, ALL, _NEVER_NEGATIVE),
     "safety_events": Kind(LOWER, ALL, _NEVER_NEGATIVE),
     "safe_failure": Kind(HIGHER, FAILURES, SHARE, yes_or_no=True),
     "excellent": Kind(HIGHER, SOLVED, SHARE, yes_or_no=True),
     "arrived": Kind(HIGHER, ALL, SHARE, yes_or_no=True),
-    "time_to_target_s": Kind(LOWER, SOUND, _NEVER_NEGATIVE),
+    "time_to_target_s": Kind(LOWER, MOTION, _NEVER_NEGATIVE),
     "collisions": Kind(LOWER, ALL, _NEVER_NEGATIVE),
     "spl": Kind(HIGHER, ALL, SHARE),
     "soft_spl": Kind(HIGHER, ALL, SHARE),
     "path_ratio": Kind(LOWER, ALL, _NEVER_NEGATIVE),
-    "excess_turning_rad_per_m": Kind(LOWER, SOUND, _NEVER_NEGATIVE),
+    "excess_turning_rad_per_m": Kind(LOWER, MOTION, _NEVER_NEGATIVE),
 }
 # These have columns of their own in episodes.csv.
 ROW_METRICS = ("total_reward", "steps")

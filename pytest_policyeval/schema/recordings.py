@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .episode_result import Row
+from .episode_result import EpisodeResult
 from .plan import Shard
 
 RECORDINGS = "recordings"
@@ -42,20 +42,20 @@ class Clip:
     reward: Sequence[float | None]
 
 
-class Retake(NamedTuple):
+class RecordEpisodes(NamedTuple):
     """A chore: run these episodes of a shard again, and record them. Each comes with the reason for choosing it."""
 
     shard: Shard
-    episodes: tuple[tuple[Row, str], ...]
+    episodes: tuple[tuple[EpisodeResult, str], ...]
 
 
-class Control(NamedTuple):
+class MeasureActionEffect(NamedTuple):
     """A chore: measure how differently a few episodes go with the policy and with `noop`."""
 
     evaluation: str
 
 
-Chore = Retake | Control
+RecordingJob = RecordEpisodes | MeasureActionEffect
 
 
 class Recorded(NamedTuple):
@@ -73,7 +73,7 @@ class NotRecorded(NamedTuple):
     why: str
 
 
-class Controlled(NamedTuple):
+class ActionEffect(NamedTuple):
     evaluation: str
     # The policy's effect on the motion, as a share of the motion that there is without it.
     effect: float
@@ -85,7 +85,7 @@ class Traces(NamedTuple):
     contents: Mapping[str, bytes]
 
 
-Finding = Recorded | NotRecorded | Controlled | Traces
+RecordingResult = Recorded | NotRecorded | ActionEffect | Traces
 
 
 def file_name(name: str) -> str:

@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from pytest_policyeval.base.errors import PolicyEvalError, blaming, choices
+from pytest_policyeval.base.errors import PolicyEvalError, choices, error_context
 from pytest_policyeval.tasks.gymnasium.task import GymTask
 from pytest_policyeval.tasks.mujoco.task import MujocoTask
 from pytest_policyeval.tasks.mujoco_common.health import no_log_file
 
-from .protocol import Build, Simulation, Task
+from .protocol import Simulation, SimulationOptions, Task
 
 
-def open_simulation(task: Task, build: Build) -> Simulation:
+def open_simulation(task: Task, build: SimulationOptions) -> Simulation:
     # An environment that is the first to import MuJoCo would do so with the log file on.
     import mujoco  # noqa: F401
 
@@ -19,7 +19,7 @@ def open_simulation(task: Task, build: Build) -> Simulation:
 
     if build.split is not None and build.split not in task.splits:
         raise PolicyEvalError(f"the task {task.name} has no split {build.split!r}. It has: {choices(task.splits)}.")
-    with blaming(f"the task {task.name} could not be built"), seeded_globals(0), no_log_file():
+    with error_context(f"the task {task.name} could not be built"), seeded_globals(0), no_log_file():
         if not isinstance(task.labels, Mapping):
             raise PolicyEvalError(f"labels must be a dict of name to text, not {task.labels!r}.")
         simulation = task._simulation(build)

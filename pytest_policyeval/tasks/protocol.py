@@ -49,7 +49,7 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Parts:
+class TaskDefinition:
     """What decides how a task's episodes go."""
 
     # Classes and functions. For an environment, its wrappers are among them.
@@ -59,7 +59,7 @@ class Parts:
 
 
 @dataclass(frozen=True)
-class Build:
+class SimulationOptions:
     """How a task is to be simulated."""
 
     width: int = 1
@@ -79,7 +79,7 @@ class Simulation(Protocol):
     actions: ActionSpace
     # What an adversary may do. None where the task takes no disturbance.
     disturbances: ActionSpace | None
-    parts: Parts
+    parts: TaskDefinition
     device: str | None
 
     def running(self) -> AbstractContextManager[None]:
@@ -164,7 +164,7 @@ class Task(ABC):
         """False only where that is certain without building the task."""
 
     @abstractmethod
-    def _simulation(self, build: Build) -> Simulation: ...
+    def _simulation(self, build: SimulationOptions) -> Simulation: ...
 
 
 def named_values(values: object, method: str) -> Mapping[str, Any]:
@@ -189,7 +189,7 @@ def factory_name(factory: object) -> str:
     return str(getattr(getattr(factory, "func", factory), "__name__", "env")).replace("<lambda>", "env")
 
 
-def refuse_engine(build: Build, kind: str) -> None:
+def refuse_engine(build: SimulationOptions, kind: str) -> None:
     if build.engine != "cpu":
         raise PolicyEvalError(
             f"the {build.engine} engine runs only a MujocoTask, and a {kind} brings its own simulator. "

@@ -18,7 +18,7 @@ from pytest_policyeval.schema.plan import ADVERSARY, POLICY, Shard
 from pytest_policyeval.tasks.vector.task import TensorTask
 
 from . import messages as findings
-from .trials import START, TASK, Bench, Departure, Timed, Trial
+from .trials import START, TASK, Divergence, Timed, Trial, TrialRunner
 
 REPLAY, ALONE, ROWS, STARTS, NOOP = "replay", "alone", "rows", "starts", "noop"
 HELD, FOUND, UNCHECKED = "held", "found", "not checked"
@@ -43,7 +43,7 @@ def verify(job: Job, heartbeat: Heartbeat, timed: Timed) -> list[Outcome]:
     stand_ins = {role: locate("random", job.sources[role].base, job.plan.task) for role in served}
     checks = _Checks(replace(job, sources={**job.sources, **stand_ins}, cache=None), served)
     try:
-        return list(checks.all(partial(Bench, heartbeat=heartbeat, timed=timed)))
+        return list(checks.all(partial(TrialRunner, heartbeat=heartbeat, timed=timed)))
     except PolicyEvalError as error:
         if not (served and _is_users(error)):
             raise
@@ -77,7 +77,7 @@ class _Checks:
         # noop and random need no checking, and are run only where nothing else would drive the task.
         self._own = [role for role in local if not job.sources[role].is_built_in] or local[:1]
 
-    def all(self, open_bench: Callable[[Job], Bench]) -> Iterator[Outcome]:
+    def all(self, open_bench: Callable[[Job], TrialRunner]) -> Iterator[Outcome]:
         # Each batch is run once with nothing before it, and once after the other.
         with closing(open_bench(self._job)) as bench:
             trials = {
@@ -110,7 +110,7 @@ class _Checks:
                 return self._unrepeated(departure)
         return Outcome(REPLAY, HELD, "" if self._own else "the task, under random actions")
 
-    def _unrepeated(self, departure: Departure) -> Outcome:
+    def _unrepeated(self, departure: Divergence) -> Outcome:
         culprit, bench = departure.culprit, self._bench
         if culprit in (START, TASK) and _on_gpu(bench.simulation.device):
             why = f"the task runs on a GPU, which need not repeat itself (episode {departure.episode} did not)"
@@ -147,7 +147,7 @@ class _Checks:
         return Outcome(ROWS, HELD) if misled else Outcome(ROWS, UNCHECKED, "every row has the same observation")
 
     def _blamed(
-        self, check: str, trial: Trial, departure: Departure, shifted: str, finding: Callable[[Job, Departure], str]
+        self, check: str, trial: Trial, departure: Divergence, shifted: str, finding: Callable[[Job, Divergence], str]
     ) -> Outcome:
         """A departure is this check's finding only if nothing else explains it."""
         if (again := self._bench.again(trial).departure) and (outcome := self._unrepeated(again)).status == FOUND:
@@ -182,7 +182,7 @@ class _Checks:
         return Outcome(STARTS, FOUND, findings.copies(self._job, starts))
 
     def _courses(self, shard: Shard) -> Iterator[Hashable]:
-        stand_ins = dict.fromkeys((POLICY, ADVERSARY), _InUnison)
+        stand_ins = dict.fromkeys((POLICY, ADVERSARY), _SharedRandom)
         trial = self._bench.run(shard, self._plan.numbers(shard), stand_ins, judged=False)
         for number, row in trial.rows.items():
             seen = (call.seen[number % self._plan.batch] for call in trial.calls.values())
@@ -209,7 +209,7 @@ class _Checks:
         return [each for each in self._plan.shards(range(min(episodes, self._plan.episodes))) if each.role == POLICY]
 
 
-class _InUnison(Random):
+class _SharedRandom(Random):
     """The same random actions in every episode."""
 
     def reset(self, seeds: Sequence[int]) -> None:

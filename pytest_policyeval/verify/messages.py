@@ -6,16 +6,16 @@ from pytest_policyeval.base.formatting import counted
 from pytest_policyeval.rollout.runner import Job
 from pytest_policyeval.tasks.leak_cures import POLICY_FORGETS, POLICY_SEPARATES, cures_for
 
-from .trials import RULE, START, TASK, VALUE, Departure
+from .trials import RULE, START, TASK, VALUE, Divergence
 
 
-def _answer(job: Job, departure: Departure) -> str:
+def _answer(job: Job, departure: Divergence) -> str:
     what = "value" if departure.step == VALUE else f"action at step {departure.step}"
     player = f"{departure.culprit} {job.plan.players[departure.culprit].label}"
     return f"the {player} gave another {what} of episode {departure.episode}"
 
 
-def unrepeated(job: Job, departure: Departure) -> str:
+def unrepeated(job: Job, departure: Divergence) -> str:
     cures, episode = cures_for(job.task), f"episode {departure.episode}"
     if departure.culprit == RULE:
         return (
@@ -35,7 +35,7 @@ def unrepeated(job: Job, departure: Departure) -> str:
     )
 
 
-def entangled(job: Job, departure: Departure) -> str:
+def entangled(job: Job, departure: Divergence) -> str:
     how = {START: "started differently", RULE: "got other checks or metrics"}.get(
         departure.culprit, f"took another course at step {departure.step}"
     )
@@ -45,7 +45,7 @@ def entangled(job: Job, departure: Departure) -> str:
     )
 
 
-def mixed(job: Job, departure: Departure) -> str:
+def mixed(job: Job, departure: Divergence) -> str:
     return (
         f"{_answer(job, departure)} when only other episodes' observations were changed, so it mixes the rows of a "
         f"batch. {POLICY_SEPARATES}"

@@ -19,7 +19,7 @@ from pytest_policyeval.rollout.batch.base import Batch, Observer
 from pytest_policyeval.rollout.loop import Heartbeat, batch_seed, repeatable, roll_out
 from pytest_policyeval.rollout.rules import judge
 from pytest_policyeval.rollout.runner import Job, Runner
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import ADVERSARY, Shard
 
 # Wraps each piece of the user's code, which may hang.
@@ -39,7 +39,7 @@ class Call(NamedTuple):
     generators: int
 
 
-class Departure(NamedTuple):
+class Divergence(NamedTuple):
     """Until this, two runs were alike in all that was compared."""
 
     culprit: str
@@ -58,8 +58,8 @@ class Trial:
     starts: dict[int, str] = field(default_factory=dict)
     # By (step, role).
     calls: dict[tuple[int, str], Call] = field(default_factory=dict)
-    rows: dict[int, Row] = field(default_factory=dict)
-    departure: Departure | None = None
+    rows: dict[int, EpisodeResult] = field(default_factory=dict)
+    departure: Divergence | None = None
     # Whether the players were shown anything but what the task gave.
     misled: bool = False
 
@@ -137,7 +137,7 @@ class _Replay(_Notes):
     def _depart(self, culprit: str, step: int, differs: Sequence[bool] | Mask, slight: bool = False) -> None:
         if np.any(differs):
             episode = self._watched[int(np.argmax(differs))]
-            self.trial.departure = Departure(culprit, episode, step, slight, self._shifted)
+            self.trial.departure = Divergence(culprit, episode, step, slight, self._shifted)
             raise _Enough
 
 
@@ -167,7 +167,7 @@ class _Alone(_Replay):
         pass
 
 
-class _Misled(_Replay):
+class _OtherRowsReplaced(_Replay):
     """In every other row than the watched ones, the players are shown a start again and again: a valid observation."""
 
     _decoy: Tree | None = None
@@ -209,7 +209,7 @@ class _Tap(RowPolicy):
         return self._notes.call(self._step, self._role, lambda shown: self._driver.act(shown, live), observation, live)
 
 
-class Bench:
+class TrialRunner:
     """A task and players that are built anew, apart from those whose episodes count."""
 
     def __init__(self, job: Job, heartbeat: Heartbeat, timed: Timed) -> None:
@@ -245,7 +245,9 @@ class Bench:
 
     def misled(self, earlier: Trial, watched: Sequence[int]) -> Trial:
         """The same episodes, with the players shown something else in the rows that are not watched."""
-        return self._run(_Misled(Trial(earlier.shard, earlier.numbers), self._job.plan.batch, earlier, watched))
+        return self._run(
+            _OtherRowsReplaced(Trial(earlier.shard, earlier.numbers), self._job.plan.batch, earlier, watched)
+        )
 
     def _run(
         self,

@@ -12,7 +12,7 @@ from pytest_policyeval.gates.metric.proofs import (
     episodes_to_approximate,
     too_few_units,
 )
-from pytest_policyeval.gates.pool import FAILED, PASSED, Pool, Verdict
+from pytest_policyeval.gates.pool import FAILED, PASSED, EpisodePool, Verdict
 from pytest_policyeval.gates.undecided import about_copies, about_seeds, advice
 from pytest_policyeval.results.comparison import compare_metric, metric_gains
 from pytest_policyeval.results.result import Comparison
@@ -29,11 +29,13 @@ from .wording import baseline_of, beyond, gate_level, refuse_repeats, refuse_too
 _GIVE_BOUNDS = "For a guarantee, give the values that the metric can take, as bounds=(low,high)."
 
 
-def compare_on_metric(pool: Pool, metric: str) -> Comparison:
+def compare_on_metric(pool: EpisodePool, metric: str) -> Comparison:
     return _compare(pool, metric, _bounds(pool, metric, Bounds()))
 
 
-def gate_metric_comparison(pool: Pool, asked: str, metric: str, tolerance: float | None, given: Bounds) -> Verdict:
+def gate_metric_comparison(
+    pool: EpisodePool, asked: str, metric: str, tolerance: float | None, given: Bounds
+) -> Verdict:
     """`asked` is what the gate looks for: it fails on `worse`, or passes on `better`."""
     baseline, level = baseline_of(pool), gate_level(pool, asked, tolerance)
     refuse_too_few(pool.size, "", level)
@@ -111,7 +113,7 @@ def _obstacle(gains: Sample, comparison: Comparison) -> str:
     return ""
 
 
-def _bounds(pool: Pool, metric: str, given: Bounds) -> Bounds:
+def _bounds(pool: EpisodePool, metric: str, given: Bounds) -> Bounds:
     sides = (pool, baseline_of(pool))
     for side in sides:
         # Looking it up explains an unknown name.
@@ -119,10 +121,10 @@ def _bounds(pool: Pool, metric: str, given: Bounds) -> Bounds:
     return known_bounds(metric, given, *sides)
 
 
-def _compare(pool: Pool, metric: str, bounds: Bounds) -> Comparison:
+def _compare(pool: EpisodePool, metric: str, bounds: Bounds) -> Comparison:
     return compare_metric(metric, pool.result, baseline_of(pool).result, bounds, pool.level)
 
 
-def _is_two_valued(pool: Pool, metric: str) -> bool:
+def _is_two_valued(pool: EpisodePool, metric: str) -> bool:
     sides = (pool, baseline_of(pool))
     return looks_like_a_rate(np.concatenate([side.result.metrics[metric].values for side in sides]))

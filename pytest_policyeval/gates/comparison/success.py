@@ -7,7 +7,7 @@ from itertools import tee
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.formatting import counted, in_points, possible_drop
-from pytest_policyeval.gates.pool import FAILED, PASSED, Pool, Seen, Verdict
+from pytest_policyeval.gates.pool import FAILED, PASSED, EpisodePool, Pair, Verdict
 from pytest_policyeval.gates.undecided import about_copies, about_seeds, advice
 from pytest_policyeval.results.comparison import WORSE_ON_COPIES, compare_success, success_gains, why_approximate
 from pytest_policyeval.results.result import Comparison
@@ -30,7 +30,7 @@ from .wording import (
 )
 
 
-def compare_on_success(pool: Pool) -> Comparison:
+def compare_on_success(pool: EpisodePool) -> Comparison:
     baseline = baseline_of(pool)
     if pool.result.success is None:
         raise pool.unjudged()
@@ -44,7 +44,7 @@ def check_tolerance(tolerance: object, metric: str | None) -> None:
         raise PolicyEvalError(f"a tolerance must be a number {units}, not {tolerance!r}.")
 
 
-def gate_success(pool: Pool, asked: str, tolerance: float | None) -> Verdict:
+def gate_success(pool: EpisodePool, asked: str, tolerance: float | None) -> Verdict:
     """`asked` is what the gate looks for: it fails on `worse`, or passes on `better`."""
     baseline_of(pool)
     level = gate_level(pool, asked, tolerance)
@@ -71,15 +71,15 @@ def gate_success(pool: Pool, asked: str, tolerance: float | None) -> Verdict:
     return Verdict(PASSED, f"{message} {possible_drop(comparison.low)}")
 
 
-def _follow(pool: Pool, asked: str, tolerance: float | None, level: float) -> Verdict | None:
+def _follow(pool: EpisodePool, asked: str, tolerance: float | None, level: float) -> Verdict | None:
     """Run the sequential test. Returns None for a suite that reaches its horizon, where the fixed test decides."""
 
-    def change(each: Seen) -> int:
+    def change(each: Pair) -> int:
         if each.row.success is None:
             raise pool.unjudged()
         return _change(each)
 
-    seen: list[Seen] = []
+    seen: list[Pair] = []
     readings = pool.readings(seen, change, paired=True)
     if pool.is_pooled:
         verdict = follow_suite_pairs(pool.rounds_before_horizon(readings), pool.level, tolerance)
@@ -123,12 +123,12 @@ def _follow(pool: Pool, asked: str, tolerance: float | None, level: float) -> Ve
     return Verdict(PASSED, f"{message} {note}", note=note)
 
 
-def _not_shown_better(pool: Pool, message: str) -> Verdict:
+def _not_shown_better(pool: EpisodePool, message: str) -> Verdict:
     gains = success_gains(pool.result, baseline_of(pool).result)
     return Verdict(FAILED, message + about_copies(gains) + about_seeds(gains))
 
 
-def _beyond(pool: Pool, verdict: str, message: str, tolerance: float) -> Verdict:
+def _beyond(pool: EpisodePool, verdict: str, message: str, tolerance: float) -> Verdict:
     gains = success_gains(pool.result, baseline_of(pool).result)
     more = advice(pool, gains, episodes_for_changes(gains, tolerance))
     return beyond(verdict, message + about_copies(gains), in_points(tolerance), more)
@@ -142,16 +142,16 @@ def episodes_for_changes(gains: Sample, tolerance: float) -> int | None:
     return episodes_for_tolerance(float((changes > 0).mean()), float((changes < 0).mean()), tolerance)
 
 
-def _change(each: Seen) -> int:
+def _change(each: Pair) -> int:
     return bool(each.row.success) - bool(each.twin and each.twin.success)
 
 
-def _sides(seen: Sequence[Seen]) -> str:
+def _sides(seen: Sequence[Pair]) -> str:
     solved = sum(bool(each.row.success) for each in seen)
     return f"{solved:,} successes against {solved - sum(map(_change, seen)):,}, in {counted(len(seen), 'episode')}"
 
 
-def _refuse_hopeless(pool: Pool, seen: Sequence[Seen]) -> None:
+def _refuse_hopeless(pool: EpisodePool, seen: Sequence[Pair]) -> None:
     if any(each.row.success or _change(each) for each in seen):
         return
     sides = ((plan, role) for plan in (*pool.plans, *pool.siblings) for role in plan.checkpoints)

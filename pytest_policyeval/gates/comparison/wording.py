@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.formatting import counted, one_sided
-from pytest_policyeval.gates.pool import FAILED, PASSED, Pool, Seen, Verdict
+from pytest_policyeval.gates.pool import FAILED, PASSED, EpisodePool, Pair, Verdict
 from pytest_policyeval.results.result import Comparison
 from pytest_policyeval.schema.significance import LEVEL, fewest_pairs
 from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
 
 
-def baseline_of(pool: Pool) -> Pool:
+def baseline_of(pool: EpisodePool) -> EpisodePool:
     if pool.baseline is None:
         raise PolicyEvalError(
             f"{pool.name} has no baseline to compare with. Give one with --compare=old.pt, "
@@ -19,7 +19,7 @@ def baseline_of(pool: Pool) -> Pool:
     return pool.baseline
 
 
-def gate_level(pool: Pool, asked: str, tolerance: float | None) -> float:
+def gate_level(pool: EpisodePool, asked: str, tolerance: float | None) -> float:
     """Return the level that decides a gate. One that must show something can always fail, and shares nothing."""
     if asked == BETTER or tolerance is not None:
         return LEVEL
@@ -35,7 +35,7 @@ def refuse_too_few(pairs: int, which: str, level: float) -> None:
         )
 
 
-def refuse_repeats(pool: Pool, seen: Sequence[Seen], tolerance: float | None, level: float) -> None:
+def refuse_repeats(pool: EpisodePool, seen: Sequence[Pair], tolerance: float | None, level: float) -> None:
     pairs = [(each.row.digest, each.twin and each.twin.digest) for each in seen]
     if tolerance is not None:
         pool.refuse_copies(pairs)
@@ -43,7 +43,7 @@ def refuse_repeats(pool: Pool, seen: Sequence[Seen], tolerance: float | None, le
         refuse_too_few(len(set(pairs)), " that are not copies of each other", level)
 
 
-def stated(pool: Pool, asked: str, comparison: Comparison, sides: str) -> str:
+def stated(pool: EpisodePool, asked: str, comparison: Comparison, sides: str) -> str:
     how = relation(comparison.verdict, asked)
     level = ""
     if comparison.level != LEVEL and WORSE in how:
@@ -56,7 +56,7 @@ def relation(verdict: str, asked: str) -> str:
     return verdict if verdict in (BETTER, WORSE) else f"not clearly {asked}"
 
 
-def regressions(pool: Pool, verdict: str, regressed: Sequence[int]) -> str:
+def regressions(pool: EpisodePool, verdict: str, regressed: Sequence[int]) -> str:
     return f" Regressed: {pool.listed(regressed)}." if regressed and verdict != BETTER else ""
 
 

@@ -5,13 +5,13 @@ from functools import reduce
 import numpy as np
 
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.gates.pool import Pool
+from pytest_policyeval.gates.pool import EpisodePool
 from pytest_policyeval.schema.bounds import Bounds
 from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS
 from pytest_policyeval.stats.samples import Floats
 
 
-def known_bounds(name: str, given: Bounds, *sides: Pool) -> Bounds:
+def known_bounds(name: str, given: Bounds, *sides: EpisodePool) -> Bounds:
     """Combine a gate's bounds with the metric's own. A value outside the gate's is an error."""
     for side in sides:
         _refuse_values_outside(side, name, given)
@@ -21,7 +21,7 @@ def known_bounds(name: str, given: Bounds, *sides: Pool) -> Bounds:
     return reduce(Bounds.widened_by, recorded).narrowed_by(given)
 
 
-def _recorded(pool: Pool, name: str) -> list[Bounds]:
+def _recorded(pool: EpisodePool, name: str) -> list[Bounds]:
     """Return the bounds that the rules gave, for each evaluation that has the metric."""
     found: list[Bounds] = []
     for plan in pool.plans:
@@ -37,7 +37,7 @@ def _recorded(pool: Pool, name: str) -> list[Bounds]:
     return found
 
 
-def _refuse_values_outside(pool: Pool, name: str, bounds: Bounds) -> None:
+def _refuse_values_outside(pool: EpisodePool, name: str, bounds: Bounds) -> None:
     values = pool.result.metrics[name].values
     for place, value in enumerate(values.tolist()):
         if not bounds.contains(value):

@@ -9,11 +9,11 @@ import numpy as np
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.formatting import counted, number
 from pytest_policyeval.base.lookup import Named
-from pytest_policyeval.gates.pool import FAILED, PASSED, Pool, Verdict
+from pytest_policyeval.gates.pool import FAILED, PASSED, EpisodePool, Verdict
 from pytest_policyeval.gates.undecided import about_copies, advice
 from pytest_policyeval.results.result import Mean
 from pytest_policyeval.schema.bounds import Bounds
-from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS, SOLVED, SOUND, Kind
+from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS, MOTION, SOLVED, Kind
 
 from .bounds import known_bounds
 from .proofs import MeanProof, prove_at_least, prove_at_most
@@ -22,12 +22,12 @@ from .proofs import MeanProof, prove_at_least, prove_at_most
 _ROUNDING = 1e-14
 
 
-def metrics_of(pool: Pool) -> Mapping[str, Mean]:
+def metrics_of(pool: EpisodePool) -> Mapping[str, Mean]:
     return Named("metric", pool.result.metrics, pool.label)
 
 
 def gate_metric(
-    pool: Pool,
+    pool: EpisodePool,
     name: str,
     at_least: float | None,
     at_most: float | None,
@@ -60,7 +60,7 @@ def gate_metric(
     return _prove(pool, mean, limits, bounds, f"{facts}; the gate is {gate}")
 
 
-def _missed(pool: Pool, mean: Mean, limits: Bounds, message: str) -> Verdict:
+def _missed(pool: EpisodePool, mean: Mean, limits: Bounds, message: str) -> Verdict:
     if limits.contains(float(f"{mean.mean:.4g}")):
         message += f" Unrounded, the mean is {mean.mean!r}."
     too_low = limits.low is not None and mean.mean < limits.low
@@ -68,7 +68,7 @@ def _missed(pool: Pool, mean: Mean, limits: Bounds, message: str) -> Verdict:
     return Verdict(FAILED, f"{message} Look at {pool.listed(order[: min(mean.n, 3)].tolist())}.")
 
 
-def _prove(pool: Pool, mean: Mean, limits: Bounds, bounds: Bounds, facts: str) -> Verdict:
+def _prove(pool: EpisodePool, mean: Mean, limits: Bounds, bounds: Bounds, facts: str) -> Verdict:
     present = ~np.isnan(mean.values)
     pool.refuse_copies([row.digest for row, has in zip(pool.result.rows, present, strict=True) if has])
     sample = pool.result.sample(mean.values)
@@ -94,8 +94,8 @@ def _prove(pool: Pool, mean: Mean, limits: Bounds, bounds: Bounds, facts: str) -
     return Verdict(FAILED, f"Undecided: {message} {found} {advice(pool, sample, needed)}")
 
 
-def _could_have(pool: Pool, name: str) -> bool:
+def _could_have(pool: EpisodePool, name: str) -> bool:
     """Whether it is the policy's doing, and not the task's, that no episode has a metric."""
     of, success = BUILT_IN_METRICS.get(name, Kind(None)).of, pool.result.success
     never_solved = of == SOLVED and success is not None and not success.count
-    return never_solved or (of == SOUND and "path_length_m" in pool.result.metrics)
+    return never_solved or (of == MOTION and "path_length_m" in pool.result.metrics)

@@ -11,14 +11,14 @@ from pytest_policyeval.plugin.options import Settings
 from pytest_policyeval.policies.references.checkpoint import Checkpoint
 
 
-class Opponent(NamedTuple):
+class Adversary(NamedTuple):
     # A reference, a Checkpoint, a policy, or a dict of these by task name.
     value: Any
     # What a relative reference starts from.
     base: Path
 
 
-def read_opponents(marked: Any, folder: Path, settings: Settings) -> dict[str | None, Opponent | None]:
+def read_opponents(marked: Any, folder: Path, settings: Settings) -> dict[str | None, Adversary | None]:
     """By what each adds to its evaluations' names. A single one adds nothing, and so does having none."""
     candidates = (
         (settings.flags.get("adversary"), settings.flag_base),
@@ -29,12 +29,12 @@ def read_opponents(marked: Any, folder: Path, settings: Settings) -> dict[str | 
     if not values or (len(values) > 1 and any(value is None for value in values)):
         raise PolicyEvalError(f'adversary must list policies, not {values!r}. For no disturbance, list "noop".')
     if len(values) == 1:
-        return {None: None if values[0] is None else Opponent(values[0], base)}
+        return {None: None if values[0] is None else Adversary(values[0], base)}
     if twice := [text for text, count in Counter(v for v in values if isinstance(v, str)).items() if count > 1]:
         raise PolicyEvalError(f"the adversary {twice[0]} is given twice. Give each once.")
     names = list(map(_short_name, values))
     unique = [name if names.count(name) == 1 else f"{name}-{place}" for place, name in enumerate(names, 1)]
-    return {name: Opponent(value, base) for name, value in zip(unique, values, strict=True)}
+    return {name: Adversary(value, base) for name, value in zip(unique, values, strict=True)}
 
 
 def _short_name(value: Any) -> str:

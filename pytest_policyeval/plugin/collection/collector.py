@@ -17,7 +17,7 @@ from pytest_policyeval.schema.plan import BASELINE, POLICY, RunPlan, refuse_over
 from .fixture_scopes import refuse_overrides
 from .flag_gates import AddedItem, AskedGates, evaluation_gates, suite_gate, verify_gate
 from .last_failed import failed_last_time
-from .marker import RULE_MARKER, Owner, Scope, id_text, owner_of, read_scope
+from .marker import RULE_MARKER, MarkedNode, Owner, id_text, owner_of, read_scope
 from .targets import (
     Group,
     Planned,
@@ -53,13 +53,13 @@ class Collection:
         self._settings = settings
         self._link = link
         self._replayed = replayed_ids(config)
-        self._scopes: dict[Owner, Scope] = {}
+        self._scopes: dict[Owner, MarkedNode] = {}
         # The marked modules and classes that had items before any was deselected.
-        self._collected: dict[Scope, None] = {}
+        self._collected: dict[MarkedNode, None] = {}
         # Every marked module and class, with or without tests.
         self.owners: list[Owner] = []
         # The markers with no test of their own, which only a flag or a setting can gate.
-        self._without_tests: list[Scope] = []
+        self._without_tests: list[MarkedNode] = []
         self.planned: dict[Target, Planned] = {}
         self.reported: list[Planned] = []
         self.suites: dict[Group, str] = {}
@@ -166,7 +166,7 @@ class Collection:
         one, suite = self.target_of(item), self.suite_of(item)
         return suite.targets if suite else [one] if one else []
 
-    def _scope_of(self, item: pytest.Item) -> Scope | None:
+    def _scope_of(self, item: pytest.Item) -> MarkedNode | None:
         owner = owner_of(item)
         return None if owner is None else self._scopes.get(owner)
 
@@ -228,7 +228,7 @@ class Collection:
                 wanted |= {each: True for each in targets_of(scope) if reference(each, POLICY, self._settings)}
         return wanted
 
-    def _runs_without_items(self, scope: Scope) -> bool:
+    def _runs_without_items(self, scope: MarkedNode) -> bool:
         if failed_last_time(self._config, scope):
             return True
         selecting = any(self._config.getoption(name, None) for name in ("keyword", "markexpr", "lf"))
@@ -237,7 +237,7 @@ class Collection:
     def _let_gates_lead(self, items: list[pytest.Item]) -> dict[str, frozenset[str]]:
         """Put each marker's rule items last, since they show what the gates needed. Returns each evaluation's gates."""
         readers: dict[str, set[str]] = {}
-        last: dict[Scope, int] = {}
+        last: dict[MarkedNode, int] = {}
         for place, item in enumerate(items):
             targets = [target for target in self.read_by(item) if target in self.planned]
             last |= {target.scope: place for target in targets}

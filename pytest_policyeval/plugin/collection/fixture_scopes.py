@@ -5,9 +5,9 @@ from typing import Any
 
 import pytest
 
-from pytest_policyeval.base.errors import PolicyEvalError, blaming
+from pytest_policyeval.base.errors import PolicyEvalError, error_context
 
-from .marker import Scope
+from .marker import MarkedNode
 
 _CURE = 'Tasks and rules take only unparametrized fixtures with scope="module" or scope="session".'
 
@@ -22,10 +22,10 @@ class SteadyFixtures:
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> None:
         self._definitions[fixturedef.argname] = fixturedef
 
-    def values(self, request: pytest.FixtureRequest, scope: Scope) -> dict[str, Any]:
+    def values(self, request: pytest.FixtureRequest, scope: MarkedNode) -> dict[str, Any]:
         values = {}
         for name in sorted(scope.fixtures):
-            with blaming(f"the fixture {name} could not be set up"):
+            with error_context(f"the fixture {name} could not be set up"):
                 try:
                     values[name] = request.getfixturevalue(name)
                 except pytest.FixtureLookupError:
@@ -52,7 +52,7 @@ class SteadyFixtures:
             self._check(definition.argnames, parameters, (*through, name))
 
 
-def refuse_overrides(item: pytest.Function, scope: Scope) -> None:
+def refuse_overrides(item: pytest.Function, scope: MarkedNode) -> None:
     """An unmarked class inside the marker's owner would give its own tests another value."""
     chain = item.listchain()
     for node in chain[chain.index(scope.node) + 1 : -1]:

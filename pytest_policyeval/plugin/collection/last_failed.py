@@ -3,10 +3,10 @@
 import pytest
 
 from .flag_gates import is_added_gate
-from .marker import Scope
+from .marker import MarkedNode
 
 
-def failed_last_time(config: pytest.Config, scope: Scope) -> bool:
+def failed_last_time(config: pytest.Config, scope: MarkedNode) -> bool:
     """Say whether this run repeats failures, and one of them is a gate that a flag or a setting gave the marker."""
     if not config.getoption("lf", False):
         return False

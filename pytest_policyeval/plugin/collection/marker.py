@@ -16,7 +16,7 @@ from pytest_policyeval.schema.plan import evaluation_name
 from pytest_policyeval.tasks.open import as_task
 from pytest_policyeval.tasks.protocol import Task
 
-from .adversaries import Opponent, read_opponents
+from .adversaries import Adversary, read_opponents
 
 MARKER, RULE_MARKER = "policyeval", "success_rule"
 _KEYWORDS = (
@@ -59,7 +59,7 @@ class RuleDefinition:
 
 
 @dataclass(frozen=True, eq=False)
-class Scope:
+class MarkedNode:
     """A marked module or class."""
 
     node: Owner
@@ -68,7 +68,7 @@ class Scope:
     rules: tuple[RuleDefinition, ...]
     # Those that this run evaluates.
     splits: tuple[str | None, ...]
-    opponents: Mapping[str | None, Opponent | None]
+    opponents: Mapping[str | None, Adversary | None]
 
     @property
     def fixtures(self) -> set[str]:
@@ -94,7 +94,7 @@ def owner_of(node: pytest.Item) -> Owner | None:
     return next((owner for owner in owners if _marks(owner)), None)
 
 
-def read_scope(node: Owner, settings: Settings) -> Scope:
+def read_scope(node: Owner, settings: Settings) -> MarkedNode:
     # A class's marks come in the order of its bases, the most derived last.
     mark = _marks(node)[-1]
     try:
@@ -115,7 +115,7 @@ def read_scope(node: Owner, settings: Settings) -> Scope:
         tasks = _tasks(mark.kwargs.get("task"))
         splits = _splits(tasks, mark.kwargs.get("splits"), settings)
         opponents = read_opponents(mark.kwargs.get("adversary"), node.path.parent, settings)
-        scope = Scope(node, mark.kwargs, tasks, tuple(_rules(node, node.obj, ())), splits, opponents)
+        scope = MarkedNode(node, mark.kwargs, tasks, tuple(_rules(node, node.obj, ())), splits, opponents)
         names = [evaluation_name(task, split, each) for task in tasks for split in splits for each in opponents]
         if len(set(map(id_text, names))) < len(names):
             raise PolicyEvalError(f"the names {choices(names)} must differ in their letters or digits.")

@@ -18,7 +18,7 @@ from pytest_policyeval.policies.references.resolve import Source, locate
 from pytest_policyeval.schema.plan import ADVERSARY, BASELINE, POLICY, SHARED, EvaluationPlan, Replay, evaluation_name
 from pytest_policyeval.schema.significance import shared_levels
 
-from .marker import Scope
+from .marker import MarkedNode
 
 _ROLES = {POLICY: "policy", BASELINE: "compare"}
 # The flags that change an episode.
@@ -29,7 +29,7 @@ _REPLAYED = ("episodes", "batch", "seed", "actions", "device", "engine")
 class Target:
     """One task of one marker, in one split, against one adversary."""
 
-    scope: Scope
+    scope: MarkedNode
     task: str
     split: str | None
     opponent: str | None
@@ -47,7 +47,7 @@ class Target:
 class Group:
     """What a suite pools. Adversaries are not pooled: they meet the same starts, which would count several times."""
 
-    scope: Scope
+    scope: MarkedNode
     opponent: str | None
 
     @property
@@ -55,11 +55,11 @@ class Group:
         return [target for target in targets_of(self.scope) if target.opponent == self.opponent]
 
 
-def targets_of(scope: Scope) -> list[Target]:
+def targets_of(scope: MarkedNode) -> list[Target]:
     return [Target(scope, *each) for each in product(scope.tasks, scope.splits, scope.opponents)]
 
 
-def groups_of(scope: Scope) -> list[Group]:
+def groups_of(scope: MarkedNode) -> list[Group]:
     return [Group(scope, opponent) for opponent in scope.opponents]
 
 
@@ -70,7 +70,7 @@ class Planned:
     sources: Mapping[str, Source]
 
 
-def evaluation_names(scopes: Iterable[Scope]) -> dict[Target, str]:
+def evaluation_names(scopes: Iterable[MarkedNode]) -> dict[Target, str]:
     """In the order of the report, which does not follow the order of the tests.
 
     Where two markers have a task of one name, each gets its module's or class's name in front.
@@ -86,7 +86,7 @@ def evaluation_names(scopes: Iterable[Scope]) -> dict[Target, str]:
     return names
 
 
-def suite_names(scopes: Iterable[Scope]) -> dict[Group, str]:
+def suite_names(scopes: Iterable[MarkedNode]) -> dict[Group, str]:
     """A suite is named for its module or class, and for its splits where they are not those of the marker."""
     ordered = sorted(scopes, key=_long_name)
     taken = Counter(map(_short_name, ordered))
@@ -102,18 +102,18 @@ def suite_names(scopes: Iterable[Scope]) -> dict[Group, str]:
     }
 
 
-def run_levels(scopes: Iterable[Scope], settings: Settings) -> tuple[float, float]:
+def run_levels(scopes: Iterable[MarkedNode], settings: Settings) -> tuple[float, float]:
     """From what was collected, so that selecting tests cannot change a verdict."""
     groups = [group for scope in scopes for group in groups_of(scope)]
     compared = [sum(all(reference(each, role, settings) for role in _ROLES) for each in g.targets) for g in groups]
     return shared_levels(sum(compared), sum(count > 1 for count in compared))
 
 
-def _short_name(scope: Scope) -> str:
+def _short_name(scope: MarkedNode) -> str:
     return scope.node.name.removesuffix(".py")
 
 
-def _long_name(scope: Scope) -> str:
+def _long_name(scope: MarkedNode) -> str:
     """From the path, because node ids are not unique for files outside pytest's rootdir."""
     file = Path(os.path.relpath(scope.node.path, scope.node.config.invocation_params.dir)).as_posix()
     return "::".join([file, *(node.name for node in scope.node.listchain() if isinstance(node, pytest.Class))])

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_policyeval.base.errors import PolicyEvalError, blaming
+from pytest_policyeval.base.errors import PolicyEvalError, error_context
 from pytest_policyeval.base.formatting import printable
 from pytest_policyeval.plugin.eval_tools.scoring import score_run
 from pytest_policyeval.plugin.options import Settings, is_dry_run, read_settings
 from pytest_policyeval.reports.folder import PAGE, ResultsFolder
 from pytest_policyeval.run.ledger import Ledger
-from pytest_policyeval.run.recording_queue import Desk
+from pytest_policyeval.run.recording_queue import RecordingQueue
 from pytest_policyeval.schema.plan import RunPlan
 from pytest_policyeval.schema.prices import Prices, read_prices
 
@@ -85,7 +85,7 @@ def _prices(settings: Settings) -> Prices:
 def conclude(
     session: pytest.Session,
     ledger: Ledger,
-    desk: Desk,
+    desk: RecordingQueue,
     reports: Sequence[pytest.TestReport],
     asked: bool,
     folder: ResultsFolder,
@@ -120,7 +120,7 @@ def _report(
     conclusion: Conclusion,
     session: pytest.Session,
     ledger: Ledger,
-    desk: Desk,
+    desk: RecordingQueue,
     reports: Sequence[pytest.TestReport],
     asked: bool,
     folder: ResultsFolder,
@@ -169,7 +169,7 @@ def _report(
             if set(members) <= set(evaluations)
         ]
         conclusion.run = RunSummary([*evaluations.values()], conclusion.code == pytest.ExitCode.OK, suites)
-        with blaming("the reports could not be written"):
+        with error_context("the reports could not be written"):
             write_reports(conclusion.run, folder, desk.files_of(conclusion.run), session.config.invocation_params.dir)
         if any(each.stopped_early for each in evaluations.values()):
             scored = any(each.tools for each in plan.evaluations)

@@ -26,10 +26,10 @@ from pytest_policyeval.plugin.options import (
 from pytest_policyeval.plugin.signals import Terminated, interrupt_on_sigterm
 
 if TYPE_CHECKING:
-    from pytest_policyeval.plugin.remote.consistency import Reference
+    from pytest_policyeval.plugin.remote.consistency import ConsistencyCheck
     from pytest_policyeval.reports.folder import ResultsFolder
     from pytest_policyeval.run.ledger import Ledger, Reply
-    from pytest_policyeval.run.recording_queue import Desk
+    from pytest_policyeval.run.recording_queue import RecordingQueue
     from pytest_policyeval.schema.messages import Answer, Message
 
     from .finish import Conclusion
@@ -69,10 +69,10 @@ class Controller:
         return Ledger()
 
     @cached_property
-    def _desk(self) -> Desk:
-        from pytest_policyeval.run.recording_queue import Desk
+    def _desk(self) -> RecordingQueue:
+        from pytest_policyeval.run.recording_queue import RecordingQueue
 
-        desk = Desk(read_settings(self._config, ("record",)).get("record"))
+        desk = RecordingQueue(read_settings(self._config, ("record",)).get("record"))
         self._config.add_cleanup(desk.close)
         return desk
 
@@ -83,10 +83,10 @@ class Controller:
         return ResultsFolder(read_settings(self._config, ("out",)).out)
 
     @cached_property
-    def _reference(self) -> Reference:
-        from pytest_policyeval.plugin.remote.consistency import Reference
+    def _reference(self) -> ConsistencyCheck:
+        from pytest_policyeval.plugin.remote.consistency import ConsistencyCheck
 
-        return Reference()
+        return ConsistencyCheck()
 
     @property
     def error(self) -> str | None:
@@ -105,14 +105,14 @@ class Controller:
     # The ledger
 
     def handle(self, worker: str, message: Message, reply: Reply) -> None:
-        from pytest_policyeval.schema.messages import NeedChore
-        from pytest_policyeval.schema.recordings import Finding
+        from pytest_policyeval.schema.messages import NeedRecordingJob
+        from pytest_policyeval.schema.recordings import RecordingResult
 
-        if isinstance(message, NeedChore):
+        if isinstance(message, NeedRecordingJob):
             plans = {plan.name: plan for plan in self._ledger.plan.evaluations} if self._ledger.plan else {}
             plan = plans[message.evaluation]
             reply(self._ledger.error is None and self._desk.chore(plan, partial(self._ledger.rows, plan), message.take))
-        elif isinstance(message, Finding):
+        elif isinstance(message, RecordingResult):
             try:
                 self._desk.accept(message)
             except OSError as error:

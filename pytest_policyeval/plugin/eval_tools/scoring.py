@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pytest_policyeval.base.errors import PolicyEvalError, blaming, choices
+from pytest_policyeval.base.errors import PolicyEvalError, choices, error_context
 from pytest_policyeval.base.formatting import printable
 from pytest_policyeval.reports.leaderboard.eval_tool import ToolResult, parse_result
 from pytest_policyeval.reports.leaderboard.file import DIRECTIONS, SUCCESS_RATE, Score, append_entries, entry_of
@@ -72,7 +72,7 @@ def score_run(run: RunSummary, results: Path, leaderboard: Path | None) -> list[
 def _tools_in(file: Path) -> list[object]:
     if not file.is_file():
         return []
-    with blaming(f"{file} could not be imported"):
+    with error_context(f"{file} could not be imported"):
         module = module_in(f"policyeval_tool_{hashlib.sha256(os.fsencode(file)).hexdigest()[:12]}", str(file))
     classes = {name: value for name, value in vars(module).items() if isinstance(value, type) and _is_tool(value)}
     own = {name: cls for name, cls in classes.items() if cls.__module__ == module.__name__}
@@ -159,11 +159,11 @@ def _run_tool(described: Described, results: Path) -> tuple[str, str | None, str
     name = described.name
     try:
         with as_collected(described.search_path):
-            with blaming("it could not be built"):
+            with error_context("it could not be built"):
                 tool = unpickled(described)
                 tool = tool() if isinstance(tool, type) else tool
                 name, better = _metric(tool, name)
-            with blaming("run_evaluation raised"):
+            with error_context("run_evaluation raised"):
                 return name, better, class_name(tool), parse_result(tool.run_evaluation(str(results)))
     except PolicyEvalError as error:
         return name, None, None, ToolResult(None, str(error))

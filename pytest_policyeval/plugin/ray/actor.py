@@ -17,7 +17,7 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from typing import NamedTuple
 
-from .project_files import Parcel, Shipment, unpack
+from .project_files import FileChunk, FileManifest, unpack
 
 _LISTEN_SECONDS = 5.0
 _LEAVE_SECONDS = 5.0
@@ -45,8 +45,8 @@ class Ended(NamedTuple):
     why: str
 
 
-class Host:
-    def __init__(self, shipment: Shipment) -> None:
+class WorkerActor:
+    def __init__(self, shipment: FileManifest) -> None:
         self._folder = os.path.realpath(tempfile.mkdtemp(prefix="policyeval-"))
         self._copy = os.path.join(self._folder, "copy")
         self._stand_ins = shipment.files.keys() - shipment.at_once
@@ -57,7 +57,7 @@ class Host:
     def machine(self) -> str:
         return os.uname().nodename
 
-    def store(self, parcel: Parcel) -> None:
+    def store(self, parcel: FileChunk) -> None:
         unpack(parcel, self._copy)
 
     def start(self, guest: Guest) -> None:

@@ -13,9 +13,9 @@ from pytest_policyeval.plugin.collection.collector import Collection
 from pytest_policyeval.plugin.controller.session import Controller
 from pytest_policyeval.plugin.options import Settings
 from pytest_policyeval.plugin.worker.channel import Link, local_link
-from pytest_policyeval.schema.messages import Answer, Declare, Fail, Need, NeedChore, Rows, Run
+from pytest_policyeval.schema.messages import Answer, Declare, Fail, Need, NeedRecordingJob, Rows, Run
 from pytest_policyeval.schema.plan import EvaluationPlan
-from pytest_policyeval.schema.recordings import Control, Retake
+from pytest_policyeval.schema.recordings import MeasureActionEffect, RecordEpisodes
 
 from .job_spec import order_for
 from .pool import PoolStopped, RayPool
@@ -32,7 +32,7 @@ class RaySlots:
         self._controller = controller
         self._plans = {each.plan.name: each.plan for each in collection.reported}
         self._changed = threading.Condition()
-        self._request: Need | NeedChore | None = None
+        self._request: Need | NeedRecordingJob | None = None
         self._answer: Answer | None = None
         self._slots = self._busy = 0
         self._closed = False
@@ -40,7 +40,7 @@ class RaySlots:
         self._pool = RayPool(order, self._hear)
         config.add_cleanup(partial(self._shut, gently=False))
 
-    def ask(self, request: Need | NeedChore) -> Answer:
+    def ask(self, request: Need | NeedRecordingJob) -> Answer:
         """The ledger's last answer to this, once the work that it handed out on the way is done or under way."""
         with suppress(PoolStopped):
             for number in range(self._slots, self._pool.grow(len(self._plans[request.evaluation].shards()))):
@@ -100,7 +100,7 @@ class RaySlots:
             name = answer.shard.evaluation
             numbers = self._plans[name].numbers(answer.shard)
             self._pool.do(answer, f"the batch of episodes {numbers[0]} to {numbers[-1]} of {name}")
-        elif isinstance(answer, Retake | Control):
+        elif isinstance(answer, RecordEpisodes | MeasureActionEffect):
             self._pool.do(answer, "a replay for the recordings")
         return not isinstance(answer, Rows | Fail | bool)
 

@@ -21,8 +21,8 @@ from typing import Any, NamedTuple
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.schema.messages import Fail
 
-from .actor import Ended, Fetch, Guest, Host
-from .project_files import Shipment, parcels_of
+from .actor import Ended, Fetch, Guest, WorkerActor
+from .project_files import FileManifest, parcels_of
 
 LOCAL = "local"
 _LOOPBACK = "127.0.0.1"
@@ -30,9 +30,9 @@ _STOP_SECONDS = 8.0
 _STORE_BYTES = 2**29
 
 
-class Order(NamedTuple):
+class ClusterSpec(NamedTuple):
     address: str
-    shipment: Shipment
+    shipment: FileManifest
     guest: Guest
     # For each worker.
     cores: int
@@ -108,7 +108,7 @@ def end_session(leader: int) -> None:
 
 
 class _Driver:
-    def __init__(self, line: Connection, order: Order, folder: str) -> None:
+    def __init__(self, line: Connection, order: ClusterSpec, folder: str) -> None:
         self._line, self._order, self._folder = line, order, folder
         self._sending, self._packing = threading.Lock(), threading.Lock()
         self._node: Any = None
@@ -137,8 +137,8 @@ class _Driver:
         self._shipment = self._ray.put(order.shipment)
         self.say(None, Connected(count))
 
-    def hire(self, number: int) -> None:
-        actor = self._ray.remote(num_cpus=self._order.cores, num_gpus=self._gpus, max_concurrency=3)(Host)
+    def start_worker(self, number: int) -> None:
+        actor = self._ray.remote(num_cpus=self._order.cores, num_gpus=self._gpus, max_concurrency=3)(WorkerActor)
         self._hosts[number] = actor.remote(self._shipment)
         threading.Thread(target=self._attend, args=(number, self._hosts[number]), daemon=True).start()
 
@@ -223,7 +223,7 @@ def main() -> None:
         driver.connect()
         while True:
             number, packed = requests.get()
-            driver.hire(number) if packed is None else driver.tell(number, packed)
+            driver.start_worker(number) if packed is None else driver.tell(number, packed)
 
     # This thread only listens, so that it can end the process wherever Ray hangs.
     _in_background(serve, driver)

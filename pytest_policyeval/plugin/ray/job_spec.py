@@ -19,7 +19,7 @@ from pytest_policyeval.plugin.collection.targets import Planned
 from pytest_policyeval.plugin.options import Settings
 
 from .actor import Guest
-from .driver import Order
+from .driver import ClusterSpec
 from .project_files import Packer
 
 # These describe a machine or a process, so a worker keeps its own.
@@ -29,7 +29,7 @@ _OWN_VARIABLES = re.compile(
 )
 
 
-class Briefing(NamedTuple):
+class SessionSpec(NamedTuple):
     """Paths are this machine's."""
 
     arguments: list[str]
@@ -40,7 +40,7 @@ class Briefing(NamedTuple):
     import_path: list[str]
 
 
-def order_for(config: pytest.Config, settings: Settings, planned: Iterable[Planned]) -> Order:
+def order_for(config: pytest.Config, settings: Settings, planned: Iterable[Planned]) -> ClusterSpec:
     from pytest_policyeval.rollout.runner import available_cores
 
     cache = settings.path("cache")
@@ -66,7 +66,7 @@ def order_for(config: pytest.Config, settings: Settings, planned: Iterable[Plann
     ours += [f"--policy-cache={cache}"] if cache else []
     ours += ["--no-cov"] if config.pluginmanager.has_plugin("_cov") else []
     end = given.index("--") if "--" in given else len(given)
-    briefing = Briefing(
+    briefing = SessionSpec(
         [*given[:end], *ours, *given[end:]],
         str(config.invocation_params.dir),
         os.path.expanduser("~"),
@@ -74,7 +74,7 @@ def order_for(config: pytest.Config, settings: Settings, planned: Iterable[Plann
         import_path,
     )
     guest = Guest("pytest_policyeval.plugin.ray.worker_session", pickle.dumps(briefing), _variables(sent))
-    return Order(settings.get("ray"), packer.shipment, guest, cores, settings.get("device"), available_cores())
+    return ClusterSpec(settings.get("ray"), packer.shipment, guest, cores, settings.get("device"), available_cores())
 
 
 def project_modules() -> dict[str, Path]:

@@ -22,7 +22,7 @@ from pytest_policyeval.base.errors import PolicyEvalError, import_extra
 from pytest_policyeval.schema.messages import Fail
 
 from .actor import Ended, tail
-from .driver import LOCAL, Connected, Order, Placed, end_session
+from .driver import LOCAL, ClusterSpec, Connected, Placed, end_session
 
 _ATTEMPTS = 3
 _MOST_WORKERS = 256
@@ -82,7 +82,7 @@ def check_address(address: str) -> None:
 class RayPool:
     """`hear(worker, message, reply)` gets what guests say, and any failure of the pool itself as a `Fail`."""
 
-    def __init__(self, order: Order, hear: Callable[[str, Any, Callable[[Any], None]], None]) -> None:
+    def __init__(self, order: ClusterSpec, hear: Callable[[str, Any, Callable[[Any], None]], None]) -> None:
         self._address, self._hear = order.address, hear
         self._sending = threading.Lock()
         self._remotes: dict[int, _Remote] = {}
@@ -200,7 +200,7 @@ class RayPool:
             self._hear("Ray", Fail(reason), lambda _: None)
         self.stop()
 
-    def _read(self, order: Order) -> None:
+    def _read(self, order: ClusterSpec) -> None:
         try:
             self._send(order)
             while True:

@@ -29,7 +29,7 @@ _BESIDE_DEPTH = 2
 
 
 @dataclass
-class Shipment:
+class FileManifest:
     """Paths are absolute, as the sender has them."""
 
     # File -> its permissions.
@@ -50,12 +50,12 @@ class Shipment:
 
 
 # (file, the next part of its content)
-Parcel = list[tuple[str, bytes]]
+FileChunk = list[tuple[str, bytes]]
 
 
-def parcels_of(paths: Iterable[str]) -> Iterator[Parcel]:
+def parcels_of(paths: Iterable[str]) -> Iterator[FileChunk]:
     """The files' contents, in parts of a size that is comfortable to send."""
-    parcel: Parcel = []
+    parcel: FileChunk = []
     size = 0
     for path in paths:
         try:
@@ -70,7 +70,7 @@ def parcels_of(paths: Iterable[str]) -> Iterator[Parcel]:
     yield parcel
 
 
-def unpack(parcel: Parcel, copy: str) -> None:
+def unpack(parcel: FileChunk, copy: str) -> None:
     for path, part in parcel:
         with open(copy + path, "ab") as file:
             file.write(part)
@@ -78,7 +78,7 @@ def unpack(parcel: Parcel, copy: str) -> None:
 
 class Packer:
     def __init__(self, left_out: Iterable[Path]) -> None:
-        self.shipment = Shipment()
+        self.shipment = FileManifest()
         self._left_out = {os.path.realpath(path) for path in left_out}
         self._room = _ALL_SMALL_BYTES
         self._seen: set[tuple[str, str]] = set()

@@ -27,10 +27,10 @@ from pytest_policyeval.plugin.worker.channel import Link
 from pytest_policyeval.plugin.worker.session import ITEMS
 from pytest_policyeval.policies.references.resolve import SHIPPED
 from pytest_policyeval.schema.messages import Agree, Declare, Describe, Fail, Run
-from pytest_policyeval.schema.recordings import Control
+from pytest_policyeval.schema.recordings import MeasureActionEffect
 
 from .actor import Fetch
-from .job_spec import Briefing
+from .job_spec import SessionSpec
 from .pool import Idle
 
 # Options that would have this run start workers, write or remove files outside the copy, or wait for a person.
@@ -137,15 +137,15 @@ class Guest:
             if isinstance(self._work, Run):
                 items._working.simulate(request, planned, self._work.shard)
             else:
-                items._working.do_chore(request, planned, self._work)
+                items._working.do_recording_job(request, planned, self._work)
             self._work = self.link.call(Idle())  # type: ignore[arg-type]
 
 
 def _evaluation(work: Any) -> str:
-    return str(work.evaluation if isinstance(work, Control) else work.shard.evaluation)
+    return str(work.evaluation if isinstance(work, MeasureActionEffect) else work.shard.evaluation)
 
 
-def _in_copy(argument: str, briefing: Briefing, copy: str) -> str:
+def _in_copy(argument: str, briefing: SessionSpec, copy: str) -> str:
     flag, equals, value = argument.partition("=") if argument.startswith("-") else ("", "", argument)
     inside = any(os.path.join(value, "").startswith((f"{root}/", f"{root}::")) for root in briefing.roots)
     moves = (inside or flag == "--config-file") and os.path.isabs(value) and flag not in _UNMOVED
@@ -156,7 +156,7 @@ def main() -> int:
     line, copy = Connection(int(sys.argv[1])), sys.argv[2]
     os.set_inheritable(line.fileno(), False)
     packed, stand_ins = line.recv()
-    briefing: Briefing = pickle.loads(packed)
+    briefing: SessionSpec = pickle.loads(packed)
     os.chdir(copy + briefing.folder)
     os.environ[SHIPPED] = f"{copy}\n{briefing.home}"
     sys.path[:0] = [copy + entry for entry in briefing.import_path]

@@ -44,7 +44,7 @@ def installed(root: Path | None = None) -> Installed:
     return Installed(versions, {str(file): path_sha256(file) for file in files})
 
 
-class Reference:
+class ConsistencyCheck:
     """The controller's own files and libraries. They are what the report describes, so workers are held to them."""
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ from .consistency import installed
 _SERVED = "POLICYEVAL_SERVED"
 
 
-class Afar:
+class RemotePathMapper:
     """A plugin."""
 
     def __init__(self, root: Path, controllers: str, run: str) -> None:

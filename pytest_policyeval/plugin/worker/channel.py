@@ -52,9 +52,9 @@ def connect(config: pytest.Config, controller: Controller | None) -> Link:
 
     afar = None
     if ROOT in given:
-        from pytest_policyeval.plugin.remote.xdist_worker import Afar
+        from pytest_policyeval.plugin.remote.xdist_worker import RemotePathMapper
 
-        afar = Afar(config.rootpath, given[ROOT], given["testrunuid"])
+        afar = RemotePathMapper(config.rootpath, given[ROOT], given["testrunuid"])
         config.pluginmanager.register(afar)
     remote = Link(send)
     channel.setcallback(

@@ -6,7 +6,7 @@ import pytest
 
 from pytest_policyeval.plugin.collection.targets import Planned
 from pytest_policyeval.results.result import Result
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.messages import Keep
 from pytest_policyeval.schema.plan import EvaluationPlan
 
@@ -14,7 +14,7 @@ from .channel import Link
 from .session import Worker
 
 
-class WorkerSupply:
+class WorkerEpisodeSource:
     def __init__(
         self,
         worker: Worker,
@@ -33,7 +33,7 @@ class WorkerSupply:
             self._results[plan.name, role] = Result(self._rows(plan, range(plan.episodes), role), plan.rules)
         return self._results[plan.name, role]
 
-    def batch(self, plan: EvaluationPlan, number: int) -> Mapping[str, Sequence[Row]]:
+    def batch(self, plan: EvaluationPlan, number: int) -> Mapping[str, Sequence[EpisodeResult]]:
         first = range(number * plan.batch, number * plan.batch + 1)
         return {role: self._rows(plan, first, role) for role in plan.checkpoints}
 
@@ -43,5 +43,5 @@ class WorkerSupply:
     def confirm(self, plan: EvaluationPlan) -> None:
         self._worker.confirm(self._request, self._planned[plan.name])
 
-    def _rows(self, plan: EvaluationPlan, episodes: range, role: str) -> list[Row]:
+    def _rows(self, plan: EvaluationPlan, episodes: range, role: str) -> list[EpisodeResult]:
         return self._worker.rows(self._request, self._planned[plan.name], plan.shards(episodes), role)

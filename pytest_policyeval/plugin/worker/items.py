@@ -10,12 +10,12 @@ from pytest_policyeval.base.errors import GateFailed, PolicyEvalError, explain
 from pytest_policyeval.base.formatting import episode_list
 from pytest_policyeval.plugin.collection.collector import Collection, RuleView, view_of
 from pytest_policyeval.plugin.collection.flag_gates import AddedItem, VerifyItem
-from pytest_policyeval.plugin.collection.marker import Owner, Scope
+from pytest_policyeval.plugin.collection.marker import MarkedNode, Owner
 from pytest_policyeval.plugin.collection.targets import Group, Planned, Target
 from pytest_policyeval.plugin.controller.session import GATE, MISSED, REPLAY
 from pytest_policyeval.plugin.options import is_dry_run, read_settings
-from pytest_policyeval.schema.episode_result import Row
-from pytest_policyeval.schema.messages import Complete, Declare, Fail, Kept, NeedChore, Reading, Unclaimed
+from pytest_policyeval.schema.episode_result import EpisodeResult
+from pytest_policyeval.schema.messages import Complete, Declare, Fail, Kept, NeedRecordingJob, Reading, Unclaimed
 from pytest_policyeval.schema.plan import POLICY
 
 from .channel import Link
@@ -23,7 +23,7 @@ from .session import RunStopped, Worker
 
 if TYPE_CHECKING:
     from pytest_policyeval.gates.evaluation import Evaluation, Suite
-    from pytest_policyeval.gates.pool import Pool, Verdict
+    from pytest_policyeval.gates.pool import EpisodePool, Verdict
     from pytest_policyeval.results.result import Result
 
 _REQUEST = pytest.StashKey[pytest.FixtureRequest]()
@@ -126,18 +126,20 @@ class Items:
             raise PolicyEvalError(f"suite {_ONLY_IN_GATES}")
         return Suite(self._pool(request, group, group.targets), request.node.stash.setdefault(_VERDICTS, []))
 
-    def _pool(self, request: pytest.FixtureRequest, subject: Target | Group, targets: Sequence[Target]) -> "Pool":
-        from pytest_policyeval.gates.pool import Pool
+    def _pool(
+        self, request: pytest.FixtureRequest, subject: Target | Group, targets: Sequence[Target]
+    ) -> "EpisodePool":
+        from pytest_policyeval.gates.pool import EpisodePool
 
-        from .episode_source import WorkerSupply
+        from .episode_source import WorkerEpisodeSource
 
         collection = self._collection
         siblings = [each for each in collection.reported if each.target.scope is subject.scope]
         request.node.stash[_REQUEST] = request
-        return Pool(
+        return EpisodePool(
             collection.name_of(subject),
             [collection.planned[target].plan for target in targets],
-            WorkerSupply(self._working, self._link, request, siblings, self._results),
+            WorkerEpisodeSource(self._working, self._link, request, siblings, self._results),
             [each.plan for each in siblings],
             is_suite=isinstance(subject, Group),
         )
@@ -292,7 +294,7 @@ class Items:
         if self._worker is not None:
             self._worker.changes.test_ends()
 
-    def _owner_of(self, item: pytest.Item) -> tuple[Scope, str] | None:
+    def _owner_of(self, item: pytest.Item) -> tuple[MarkedNode, str] | None:
         """The marker of a rule's or gate's item, and the name of its evaluation or suite."""
         collection = self._collection
         subject = collection.target_of(item) or collection.suite_of(item)
@@ -327,9 +329,9 @@ class Items:
         if self._worker is not None:
             self._worker.forget_rows()
         for planned in reported if self._settings.get("record") else ():
-            questions = (Complete(planned.plan.name), NeedChore(planned.plan.name, take=False))
+            questions = (Complete(planned.plan.name), NeedRecordingJob(planned.plan.name, take=False))
             if all(self._link.call(question) is True for question in questions):
-                self._without_item(planned, self._working.do_chores)
+                self._without_item(planned, self._working.do_recording_jobs)
 
     def _without_item(self, planned: Planned, work: Callable[[pytest.FixtureRequest, Planned], None]) -> None:
         """Out of items, with work left. An unreported item gives the task and the rules their fixtures."""
@@ -356,7 +358,7 @@ class Items:
         return (yield)
 
 
-def _what_missed(rows: list[Row]) -> str:
+def _what_missed(rows: list[EpisodeResult]) -> str:
     if len(rows) > 1:
         return f"MISSED {episode_list([row.number for row in rows])}"
     return f"MISSED episode {rows[0].number}: {rows[0].problem or ', '.join(rows[0].missed)}"

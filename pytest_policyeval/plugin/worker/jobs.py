@@ -8,10 +8,10 @@ from typing import Any
 import pytest
 
 from pytest_policyeval.arrays.devices import take_own_gpu
-from pytest_policyeval.base.errors import blaming
+from pytest_policyeval.base.errors import error_context
 from pytest_policyeval.base.project_code import file_of
 from pytest_policyeval.cache.keys import Caching
-from pytest_policyeval.plugin.collection.marker import RuleDefinition, Scope
+from pytest_policyeval.plugin.collection.marker import MarkedNode, RuleDefinition
 from pytest_policyeval.plugin.collection.targets import Planned
 from pytest_policyeval.plugin.options import Settings
 from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
@@ -26,7 +26,7 @@ def job_for(config: pytest.Config, settings: Settings, planned: Planned, fixture
     scope = planned.target.scope
     task = scope.tasks[planned.target.task]
     if not isinstance(task, Task):
-        with blaming(f"the fixture {task.name} gave no task"):
+        with error_context(f"the fixture {task.name} gave no task"):
             task = as_task(fixtures[task.name])
     # Loaders and per-episode policies see the name that the marker gave.
     original, task = task, copy.copy(task)
@@ -55,7 +55,7 @@ def job_for(config: pytest.Config, settings: Settings, planned: Planned, fixture
     )
 
 
-def _caching(config: pytest.Config, folder: Path, scope: Scope, fixtures: dict[str, Any]) -> Caching:
+def _caching(config: pytest.Config, folder: Path, scope: MarkedNode, fixtures: dict[str, Any]) -> Caching:
     plugins = [Path(file) for file in map(file_of, config.pluginmanager.get_plugins()) if file]
     # Whether another folder's conftest.py is loaded depends on which tests were asked for.
     active = [file for file in plugins if file.name != "conftest.py" or scope.node.path.is_relative_to(file.parent)]

@@ -15,10 +15,20 @@ from pytest_policyeval.plugin.collection.targets import Planned
 from pytest_policyeval.plugin.controller.session import GUEST
 from pytest_policyeval.plugin.options import Settings
 from pytest_policyeval.run.ledger import pack_rows, unpack_rows
-from pytest_policyeval.schema.episode_result import Row
-from pytest_policyeval.schema.messages import Answer, Deliver, Describe, Fail, Need, NeedChore, Progress, Rows, Run
+from pytest_policyeval.schema.episode_result import EpisodeResult
+from pytest_policyeval.schema.messages import (
+    Answer,
+    Deliver,
+    Describe,
+    Fail,
+    Need,
+    NeedRecordingJob,
+    Progress,
+    Rows,
+    Run,
+)
 from pytest_policyeval.schema.plan import POLICY, Shard
-from pytest_policyeval.schema.recordings import Chore, Control, Retake
+from pytest_policyeval.schema.recordings import MeasureActionEffect, RecordEpisodes, RecordingJob
 
 from .channel import Link
 from .task_changes import TaskChanges
@@ -52,13 +62,15 @@ class Worker:
         self._fixtures = SteadyFixtures()
         config.pluginmanager.register(self._fixtures)
         self._watchdog = Watchdog(config, settings.get("timeout"), lambda reason: link.send(Fail(reason)))
-        self._rows: dict[Shard, list[Row]] = {}
+        self._rows: dict[Shard, list[EpisodeResult]] = {}
         # One at a time: each holds a batch of simulations and two policies.
         self._open: tuple[Planned, dict[str, Any], Runner] | None = None
         self._uses_ray = bool(settings.get("ray")) and not config.pluginmanager.has_plugin(GUEST)
         self._ray: RaySlots | None = None
 
-    def rows(self, request: pytest.FixtureRequest, planned: Planned, shards: Sequence[Shard], role: str) -> list[Row]:
+    def rows(
+        self, request: pytest.FixtureRequest, planned: Planned, shards: Sequence[Shard], role: str
+    ) -> list[EpisodeResult]:
         """One side's rows of these shards."""
         if missing := tuple(shard for shard in shards if shard not in self._rows):
             self._pull(request, planned, missing)
@@ -96,18 +108,20 @@ class Worker:
             job = job_for(self._config, self._settings, planned, fixtures, self._shards)
             return verdict_of(verify(job, self._heartbeat(Shard(name, POLICY, -1)), timed))
 
-    def do_chores(self, request: pytest.FixtureRequest, planned: Planned) -> None:
+    def do_recording_jobs(self, request: pytest.FixtureRequest, planned: Planned) -> None:
         """Record episodes until none is left to record."""
         self._fixtures.values(request, planned.target.scope)
-        while isinstance(chore := self._ask(NeedChore(planned.plan.name, take=True)), Retake | Control):
-            self.do_chore(request, planned, chore)
+        while isinstance(
+            chore := self._ask(NeedRecordingJob(planned.plan.name, take=True)), RecordEpisodes | MeasureActionEffect
+        ):
+            self.do_recording_job(request, planned, chore)
 
-    def do_chore(self, request: pytest.FixtureRequest, planned: Planned, chore: Chore) -> None:
-        from pytest_policyeval.recording.recorder import do_chore
+    def do_recording_job(self, request: pytest.FixtureRequest, planned: Planned, chore: RecordingJob) -> None:
+        from pytest_policyeval.recording.recorder import do_recording_job
 
         name, runner = planned.plan.name, self.runner(request, planned)
         timed = partial(self._watchdog.watching, f"a replay of {name} for its recordings")
-        for finding in do_chore(runner, chore, self._heartbeat(Shard(name, POLICY, -1)), timed):
+        for finding in do_recording_job(runner, chore, self._heartbeat(Shard(name, POLICY, -1)), timed):
             self._link.send(finding)
 
     def simulate(self, request: pytest.FixtureRequest, planned: Planned, shard: Shard) -> None:
@@ -148,7 +162,7 @@ class Worker:
             raise RunStopped(answer.reason if isinstance(answer, Fail) else self._link.stopped)
         self._rows |= {shard: unpack_rows(packed) for shard, packed in answer.shards.items()}
 
-    def _ask(self, request: Need | NeedChore) -> Answer:
+    def _ask(self, request: Need | NeedRecordingJob) -> Answer:
         """With Ray, the work that the ledger hands out in return is done there, and never comes back here."""
         with self._guarded(None):
             plugins: Any = self._config.pluginmanager
@@ -161,7 +175,9 @@ class Worker:
                 self._ray = RaySlots(self._config, self._settings, controller, plugins.get_plugin(ITEMS)._collection)
             return self._ray.ask(request)
 
-    def _send_traces(self, shard: Shard, runner: "Runner", episodes: "list[Episode]", rows: list[Row]) -> None:
+    def _send_traces(
+        self, shard: Shard, runner: "Runner", episodes: "list[Episode]", rows: list[EpisodeResult]
+    ) -> None:
         from pytest_policyeval.recording.traces import traces_of
 
         self._link.send(traces_of(shard, episodes, rows, runner.setup.task.dt))

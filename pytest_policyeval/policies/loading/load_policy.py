@@ -15,7 +15,7 @@ from pytest_policyeval.policies.calling.per_episode import DrivenPolicy
 from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
 from pytest_policyeval.policies.references.resolve import locate
 from pytest_policyeval.tasks.open import as_task, open_simulation
-from pytest_policyeval.tasks.protocol import Build
+from pytest_policyeval.tasks.protocol import SimulationOptions
 
 from .open import Load, open_policy
 
@@ -37,7 +37,7 @@ def load_policy(
     task = as_task(task)
     source = locate(reference, Path.cwd(), task.name)
     settings = LoadSettings(device=device, trust=trust, sampled=action_mode(actions, "actions") == "sampled")
-    with closing(open_simulation(task, Build(device=device))) as simulation:
+    with closing(open_simulation(task, SimulationOptions(device=device))) as simulation:
         driver, _ = open_policy(source, task, simulation, settings, load)
     return LoadedPolicy(driver, source.plan.label)
 

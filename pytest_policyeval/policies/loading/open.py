@@ -9,7 +9,7 @@ import torch
 
 from pytest_policyeval.arrays.devices import choose_device
 from pytest_policyeval.arrays.seeding import seeded_globals
-from pytest_policyeval.base.errors import PolicyEvalError, blaming
+from pytest_policyeval.base.errors import PolicyEvalError, error_context
 from pytest_policyeval.policies.calling.builtin import Noop, Random
 from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.policies.calling.openpi_client import ServerPolicy
@@ -34,7 +34,7 @@ def open_policy(
 ) -> tuple[Driver, PolicySetup]:
     """`load` is the marker's function, which the checkpoint's own takes the place of."""
     checkpoint = source.checkpoint
-    with blaming(f"{source.plan.label} could not be loaded"), seeded_globals(0), torch.inference_mode(False):
+    with error_context(f"{source.plan.label} could not be loaded"), seeded_globals(0), torch.inference_mode(False):
         device = choose_device(settings.device)
         if source.path is None:
             policy, setup = _without_file(source, simulation, settings, device)

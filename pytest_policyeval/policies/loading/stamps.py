@@ -11,7 +11,7 @@ from pytest_policyeval.policies.references.resolve import Source, path_sha256
 from pytest_policyeval.schema.setup import Notice
 from pytest_policyeval.tasks.fingerprint.parts import Fingerprint, differences, fingerprint
 from pytest_policyeval.tasks.open import as_task, open_simulation
-from pytest_policyeval.tasks.protocol import Build, Simulation
+from pytest_policyeval.tasks.protocol import Simulation, SimulationOptions
 
 STAMP_VERSION = 1
 
@@ -29,7 +29,7 @@ def stamp(checkpoint: str | os.PathLike[str], task: object) -> Path:
     if not path.exists():
         raise PolicyEvalError(f"{checkpoint} does not exist. Save the checkpoint first, and then stamp it.")
     task = as_task(task)
-    with closing(open_simulation(task, Build())) as simulation:
+    with closing(open_simulation(task, SimulationOptions())) as simulation:
         parts = fingerprint(simulation.parts)
     content = {"stamp_version": STAMP_VERSION, "checkpoint_sha256": path_sha256(path), "task": task.name, **parts}
     sidecar = stamp_path(path)

@@ -12,7 +12,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from pytest_policyeval.base.errors import PolicyEvalError, blaming
+from pytest_policyeval.base.errors import PolicyEvalError, error_context
 from pytest_policyeval.schema.plan import CheckpointPlan
 
 from .checkpoint import Checkpoint, parse_checkpoint, typed_options
@@ -86,7 +86,7 @@ def locate(value: object, base: Path, task: str, agree: Callable[[str, str], str
                 f"the checkpoint {reference} does not exist (looked from {base}). A policy is a file, a folder, "
                 "RUN:best, RUN:latest, module:attribute, ws://host:port, noop or random."
             )
-    with blaming(f"the checkpoint {reference} could not be read"):
+    with error_context(f"the checkpoint {reference} could not be read"):
         hashes = {path: path_sha256(path), Path(f"{path}{_STAMP}"): _stamp_sha256(path)}
     for file, mine in hashes.items():
         if (first := agree(f"{HASH}{file}", mine)) != mine:
@@ -102,7 +102,7 @@ def own_answer(key: str) -> str | None:
     which, _, name = key.partition(":")
     if not os.path.exists(checkpoint := Path(name.removesuffix(_STAMP))):
         return None
-    with blaming(f"the checkpoint {name} could not be read"):
+    with error_context(f"the checkpoint {name} could not be read"):
         if not key.startswith(HASH):
             return _pick(checkpoint, which) if which in ("best", "latest") else None
         return _stamp_sha256(checkpoint) if name.endswith(_STAMP) else path_sha256(checkpoint)
@@ -131,7 +131,7 @@ def import_attribute(reference: str, base: Path) -> Any:
     top = module.partition(".")[0]
     sys.path.insert(0, str(base))
     try:
-        with blaming(f"{reference} could not be imported"):
+        with error_context(f"{reference} could not be imported"):
             imported, here = importlib.import_module(module), PathFinder.find_spec(top, [str(base)])
             found = getattr(sys.modules[top], "__file__", None)
             if here and here.origin and not (found and os.path.samefile(found, here.origin)):

@@ -6,8 +6,8 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from pytest_policyeval.recording.capture import Take
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.recording.capture import Capture
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.tasks.mujoco_common.poses import apply_pose
 
 from .scene import frame_names
@@ -16,7 +16,7 @@ from .writer import CAMERA, EPISODE, SCENE, STEP, field_names, step_messages
 _MOST_LINES = 8
 
 
-def layouts(row: Row, tape: Take, has_camera: bool) -> dict[str, bytes]:
+def layouts(row: EpisodeResult, tape: Capture, has_camera: bool) -> dict[str, bytes]:
     """By viewer. The robot and its timeline are on the left, and the data on the right."""
     present: dict[str, Any] = {}
     signals: dict[str, Any] = {}
@@ -69,7 +69,7 @@ def _plot(paths: list[str]) -> dict[str, Any]:
     return {"paths": lines, "isSynced": True, "showLegend": True, "legendDisplay": "floating", **axes}
 
 
-def _robot_view(tape: Take) -> dict[str, Any]:
+def _robot_view(tape: Capture) -> dict[str, Any]:
     """Close enough to see the robot, and following it if it leaves the spot."""
     model, data, places = tape.model, mujoco.MjData(tape.model), []
     for pose in (tape.poses[0], tape.poses[-1]):

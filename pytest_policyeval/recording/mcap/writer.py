@@ -12,8 +12,8 @@ from foxglove_schemas_protobuf.CompressedImage_pb2 import CompressedImage
 from mcap.writer import Writer
 from mcap_protobuf.schema import register_schema
 
-from pytest_policyeval.recording.capture import Take
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.recording.capture import Capture
+from pytest_policyeval.schema.episode_result import EpisodeResult
 
 from .scene import scene_update, transforms
 
@@ -34,7 +34,7 @@ def field_names(names: Iterable[str]) -> dict[str, str]:
     return fields
 
 
-def step_messages(tape: Take) -> Iterator[dict[str, Any]]:
+def step_messages(tape: Capture) -> Iterator[dict[str, Any]]:
     """Viewers refuse NaN and null, so a value that is not finite is left out."""
 
     def finite(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def step_messages(tape: Take) -> Iterator[dict[str, Any]]:
 
 
 def mcap_bytes(
-    row: Row, tape: Take, frames: Sequence[tuple[int, bytes]], seconds: float, about: Mapping[str, str]
+    row: EpisodeResult, tape: Capture, frames: Sequence[tuple[int, bytes]], seconds: float, about: Mapping[str, str]
 ) -> bytes:
     file = io.BytesIO()
     writer = Writer(file, enable_data_crcs=True)

@@ -12,27 +12,27 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError, import_extra
-from pytest_policyeval.recording.capture import Take, spread
+from pytest_policyeval.recording.capture import Capture, spread
 from pytest_policyeval.rollout.runner import Job
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.tasks.gymnasium.task import GymTask
 from pytest_policyeval.tasks.mujoco_common.opengl import working_backend
 
-from .subprocess_main import ActedScene, PosedScene
+from .subprocess_main import ActionReplay, PoseReplay
 
 _MOST_FRAMES = 150
 _FRAMES_A_SECOND = 25
 _SECONDS_FOR_EACH = 60
 
 
-class Film(NamedTuple):
+class Video(NamedTuple):
     frames: Sequence[tuple[int, bytes]] = ()
     mp4: bytes | None = None
     # Why there are no frames.
     missing: str | None = None
 
 
-def film(job: Job, takes: Sequence[tuple[Row, Take]], seconds: float) -> Iterator[Film]:
+def film(job: Job, takes: Sequence[tuple[EpisodeResult, Capture]], seconds: float) -> Iterator[Video]:
     """A film for each take, read from disk one at a time."""
     with tempfile.TemporaryDirectory(prefix="policyeval-") as name:
         folder = Path(name)
@@ -44,17 +44,17 @@ def film(job: Job, takes: Sequence[tuple[Row, Take]], seconds: float) -> Iterato
             missing = str(error)
         for index in range(len(takes)):
             made = folder / f"{index}.film"
-            yield Film(*pickle.loads(made.read_bytes())) if made.exists() else Film(missing=missing)
+            yield Video(*pickle.loads(made.read_bytes())) if made.exists() else Video(missing=missing)
 
 
-def _scene(job: Job, row: Row, tape: Take, seconds: float) -> bytes:
+def _scene(job: Job, row: EpisodeResult, tape: Capture, seconds: float) -> bytes:
     shown = spread(len(tape.steps), min(_MOST_FRAMES, max(math.ceil(row.steps * seconds * _FRAMES_A_SECOND) + 1, 2)))
     steps = [tape.steps[index] for index in shown]
     if tape.model is not None:
-        return pickle.dumps(PosedScene(steps, seconds, tape.model, [tape.poses[i] for i in shown], working_backend()))
+        return pickle.dumps(PoseReplay(steps, seconds, tape.model, [tape.poses[i] for i in shown], working_backend()))
     if not isinstance(job.task, GymTask):
         raise PolicyEvalError("the task has neither a MuJoCo model nor an rgb_array to show.")
-    scene = ActedScene(
+    scene = ActionReplay(
         steps, seconds, job.task, job.plan.split, row.seed, tape.script, tape.observations[-1], row.problem
     )
     try:

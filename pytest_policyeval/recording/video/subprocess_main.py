@@ -25,7 +25,7 @@ _SIZE = (480, 320)
 _JPEG_QUALITY = 72
 
 
-class PosedScene(NamedTuple):
+class PoseReplay(NamedTuple):
     steps: Sequence[int]
     step_seconds: float
     model: Any
@@ -49,7 +49,7 @@ class PosedScene(NamedTuple):
                 yield renderer.picture(model, data, camera)
 
 
-class ActedScene(NamedTuple):
+class ActionReplay(NamedTuple):
     steps: Sequence[int]
     step_seconds: float
     task: Any
@@ -83,7 +83,7 @@ class ActedScene(NamedTuple):
             raise PolicyEvalError("the same actions took the environment elsewhere when it was filmed.")
 
 
-def _film(scene: PosedScene | ActedScene) -> tuple[list[tuple[int, bytes]], bytes | None]:
+def _film(scene: PoseReplay | ActionReplay) -> tuple[list[tuple[int, bytes]], bytes | None]:
     frames = []
     for step, pixels in zip(scene.steps, scene.pictures(), strict=True):
         picture, file = Image.fromarray(pixels).convert("RGB"), io.BytesIO()

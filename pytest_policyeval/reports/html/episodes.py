@@ -9,7 +9,7 @@ import numpy as np
 from pytest_policyeval.base.formatting import number, printable
 from pytest_policyeval.reports.advice import replay_command
 from pytest_policyeval.results.summary import EvaluationSummary
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.episode_result import EpisodeResult
 
 # An assert's message can differ in every episode, and would then outweigh the rest of a large page.
 _EPISODES_WITH_NOTES = 2000
@@ -54,7 +54,7 @@ def _marks(evaluation: EvaluationSummary) -> list[str]:
     return marks
 
 
-def _outcome(row: Row) -> str:
+def _outcome(row: EpisodeResult) -> str:
     return "ran" if row.success is None else "succeeded" if row.success else "failed"
 
 
@@ -75,7 +75,7 @@ def _side(evaluation: EvaluationSummary, role: str) -> dict[str, Any]:
     }
 
 
-def _check_letter(row: Row, name: str) -> str:
+def _check_letter(row: EpisodeResult, name: str) -> str:
     """Held (y), missed (N), did not hold but was not required (n), or was not made (-)."""
     held = row.checks.get(name)
     return "-" if held is None else "y" if held else "N" if name in row.missed else "n"
@@ -95,7 +95,7 @@ def _shortened(note: str) -> str:
     return printable(note if len(note) <= _LONGEST_NOTE else f"{note[:_LONGEST_NOTE]}…")
 
 
-def _command_pieces(evaluation: EvaluationSummary, row: Row) -> tuple[str, ...] | None:
+def _command_pieces(evaluation: EvaluationSummary, row: EpisodeResult) -> tuple[str, ...] | None:
     """Joining the pieces with the episode's number gives the command back, so no script quotes for a shell."""
     command = replay_command(evaluation, row)
     return tuple(command.split(str(row.number))) if command else None

@@ -15,8 +15,8 @@ from pytest_policyeval.rollout.loop import clips_actions
 from pytest_policyeval.rollout.spot_check.replay.playback import Playback
 from pytest_policyeval.rollout.spot_check.replay.snapshot import Snapshot
 from pytest_policyeval.rollout.spot_check.replay.tape import Course, Tape
-from pytest_policyeval.schema.diagnostics import Survey
-from pytest_policyeval.schema.episode_result import Row
+from pytest_policyeval.schema.diagnostics import BatchDiagnostics
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import ADVERSARY, Shard
 from pytest_policyeval.schema.spot_checks import POLICY_BATCHES, POLICY_ROWS, TASK_BATCHES, TASK_ROWS
 from pytest_policyeval.tasks.gymnasium.task import GymTask
@@ -57,7 +57,7 @@ class SpotChecker:
         if not self._runner.simulation.setup.on_gpu:
             self._course.read_signals(episodes, self._runner.job.plan.batch)
 
-    def check(self, rows: Sequence[Row], survey: Survey) -> Survey:
+    def check(self, rows: Sequence[EpisodeResult], survey: BatchDiagnostics) -> BatchDiagnostics:
         """Return the survey with the checks and their notices. A leak that is proven is an error."""
         lengths, findings = [row.steps for row in rows], Findings()
         self._tape.finish(self._budget.policy_steps(fmean(lengths)))
@@ -88,7 +88,7 @@ class SpotChecker:
         if is_our_guess and (notice := notice_of_clipping(playback, lengths, steps)):
             findings.notices.append(notice)
 
-    def _check_players(self, after: Snapshot, survey: Survey, findings: Findings) -> None:
+    def _check_players(self, after: Snapshot, survey: BatchDiagnostics, findings: Findings) -> None:
         if why := self._runner.why_not_replayed(self._shard.role, survey):
             return findings.not_made(why, POLICY_BATCHES, POLICY_ROWS)
         PolicyCheck(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_policyeval.arrays.trees import Mask, Tree, map_leaves
-from pytest_policyeval.base.errors import blaming
+from pytest_policyeval.base.errors import error_context
 from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.rollout.loop import batch_seed, repeatable
 from pytest_policyeval.rollout.spot_check.replay.generator_states import fingerprint, global_generators
@@ -160,7 +160,7 @@ class PolicyCheck:
             shown = [decoys.placed_in(observation) for observation in shown]
         self.before.restore_generators()
         with (
-            blaming("a replay of the policy broke"),
+            error_context("a replay of the policy broke"),
             repeatable(batch_seed(self.plan, self.shard)),
             ExitStack() as stack,
         ):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_policyeval.tasks.protocol import Parts
+from pytest_policyeval.tasks.protocol import TaskDefinition
 
 from .code import CodeReader, short_hash
 
@@ -34,7 +34,7 @@ _MODEL_FIELDS = {
 }
 
 
-def fingerprint(parts: Parts) -> Fingerprint:
+def fingerprint(parts: TaskDefinition) -> Fingerprint:
     reader = CodeReader()
     for thing in parts.code:
         reader.read(thing)

@@ -23,7 +23,7 @@ from pytest_policyeval.tasks.objects.copies import copy_data
 from pytest_policyeval.tasks.protocol import Evidence, check_ending_name, named_values
 
 from .task import GymTask
-from .trajectory import GymInstruments
+from .trajectory import GymTrajectoryRecorder
 
 _NUMBER = (int, float, np.number, np.bool_)
 # Most environments' info holds only these.
@@ -111,7 +111,7 @@ class GymEpisode:
         self._warnings: Array = np.zeros(0) if self.data is None else self.data.warning.number
         self._no_warnings = bytes(self._warnings.nbytes)
         measured = task._tracked is not None or task._margins is not None or any(task._flags.values())
-        self._instruments = GymInstruments(task, core, self.data, started[1]) if measured else None
+        self._instruments = GymTrajectoryRecorder(task, core, self.data, started[1]) if measured else None
 
     def _first_reset(self, *args: Any, **kwargs: Any) -> Any:
         self._started = self._real_reset(*args, **kwargs)

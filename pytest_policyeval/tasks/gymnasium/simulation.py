@@ -21,7 +21,7 @@ from pytest_policyeval.tasks.env_common.spaces import action_space
 from pytest_policyeval.tasks.env_common.wrapper_probe import probe_wrappers
 from pytest_policyeval.tasks.fingerprint.code import CodeReader
 from pytest_policyeval.tasks.mujoco_common.health import model_sha256
-from pytest_policyeval.tasks.protocol import Evidence, Parts, Step
+from pytest_policyeval.tasks.protocol import Evidence, Step, TaskDefinition
 from pytest_policyeval.tasks.trace_budget import TraceBudget
 
 from .episode import GymEpisode, env_arguments, make_env, mujoco_data, own_time_limit, wrappers
@@ -222,7 +222,7 @@ def _source(task: GymTask, core: Any) -> str:
     return f"{name}({keywords})" if keywords else name
 
 
-def _parts(task: GymTask, env: Any, max_steps: int | None, model: Any) -> Parts:
+def _parts(task: GymTask, env: Any, max_steps: int | None, model: Any) -> TaskDefinition:
     """Read off the environment, so that it does not matter by what call it was made."""
     core = env.unwrapped
     layers = [each for each in wrappers(env) if type(each).__name__ not in _PASSIVE_WRAPPERS]
@@ -234,7 +234,7 @@ def _parts(task: GymTask, env: Any, max_steps: int | None, model: Any) -> Parts:
         if _is_setting(value) and not name.startswith(_NOT_SETTINGS)
     }
     parameters |= {"max_steps": max_steps, "observations": str(env.observation_space), "actions": str(env.action_space)}
-    return Parts(
+    return TaskDefinition(
         [*classes, *filter(None, (task._reset, task._endings, task._margins, task._disturb))], parameters, model
     )
 

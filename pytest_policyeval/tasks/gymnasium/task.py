@@ -5,7 +5,14 @@ from typing import Any
 
 from pytest_policyeval.base.errors import PolicyEvalError, import_extra
 from pytest_policyeval.base.validation import MAX_STEPS, seconds, whole_number
-from pytest_policyeval.tasks.protocol import Build, Simulation, Task, check_callbacks, factory_name, refuse_engine
+from pytest_policyeval.tasks.protocol import (
+    Simulation,
+    SimulationOptions,
+    Task,
+    check_callbacks,
+    factory_name,
+    refuse_engine,
+)
 
 Callback = Callable[[Any, Mapping[str, Any]], Mapping[str, Any]]
 
@@ -89,7 +96,7 @@ class GymTask(Task):
     def _may_have_margins(self) -> bool:
         return self._margins is not None
 
-    def _simulation(self, build: Build) -> Simulation:
+    def _simulation(self, build: SimulationOptions) -> Simulation:
         refuse_engine(build, "GymTask")
         import_extra("gymnasium", "gymnasium")
         from .simulation import GymSimulation

@@ -16,7 +16,7 @@ from pytest_policyeval.tasks.protocol import named_values
 from .task import GymTask
 
 
-class GymInstruments:
+class GymTrajectoryRecorder:
     def __init__(self, task: GymTask, core: Any, data: Any, info: Mapping[str, Any]) -> None:
         self._core, self._data, self._tracked = core, data, task._tracked
         self._callbacks = {name: callback for name, callback in task._flags.items() if callback is not None}

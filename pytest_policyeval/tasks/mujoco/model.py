@@ -92,7 +92,7 @@ class Place(NamedTuple):
     value: Any
 
 
-class Places:
+class NamedViews:
     """Finds `joint("hinge").qpos` and the like in MuJoCo's own named views, once for each model."""
 
     def __init__(self, model: Any) -> None:

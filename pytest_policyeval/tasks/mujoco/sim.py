@@ -13,7 +13,7 @@ from pytest_policyeval.tasks.mujoco_common.opengl import working_backend
 from pytest_policyeval.tasks.mujoco_common.renderer import Renderer, named_camera
 
 from .engine import Engine, not_writable
-from .model import Places, did_you_mean
+from .model import NamedViews, did_you_mean
 from .rng import EpisodeRng
 
 _FIELDS = DATA_FIELDS | MODEL_FIELDS
@@ -25,11 +25,11 @@ _KINDS = frozenset(
 
 
 @dataclass(frozen=True)
-class Stage:
+class SharedModel:
     """What all the batches of a task share."""
 
     model: Any
-    places: Places
+    places: NamedViews
     dt: float
     split: str | None
     # By (width, height).
@@ -73,10 +73,10 @@ class Sim(_Fields):
     rng: EpisodeRng
     #: The Array API namespace of the arrays.
     xp: Any
-    _stage: Stage
+    _stage: SharedModel
     _lent_model: bool
 
-    def __init__(self, stage: Stage, engine: Engine, seeds: Sequence[int]) -> None:
+    def __init__(self, stage: SharedModel, engine: Engine, seeds: Sequence[int]) -> None:
         vars(self).update(batch=len(seeds), dt=stage.dt, step=0, split=stage.split, seeds=tuple(seeds))
         vars(self).update(rng=EpisodeRng(seeds, engine.arrays), xp=engine.arrays.xp)
         vars(self).update(_stage=stage, _engine=engine, _lent_model=False)
@@ -137,7 +137,7 @@ class _Options(_Fields):
 
 
 class _Named(_Fields):
-    def __init__(self, engine: Engine, places: Places, kind: str, key: str | int) -> None:
+    def __init__(self, engine: Engine, places: NamedViews, kind: str, key: str | int) -> None:
         vars(self).update(_engine=engine, _where=(places, kind, key))
 
     def __getattr__(self, name: str) -> Any:

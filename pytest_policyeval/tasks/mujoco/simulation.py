@@ -20,16 +20,22 @@ from pytest_policyeval.tasks.mujoco.model_writes.unused import derived_field_wri
 from pytest_policyeval.tasks.mujoco.model_writes.written import WrittenModel
 from pytest_policyeval.tasks.mujoco_common.health import model_sha256
 from pytest_policyeval.tasks.mujoco_common.poses import named_state, tracked_point
-from pytest_policyeval.tasks.protocol import Build, Evidence, Parts, check_ending_name, named_values
+from pytest_policyeval.tasks.protocol import (
+    Evidence,
+    SimulationOptions,
+    TaskDefinition,
+    check_ending_name,
+    named_values,
+)
 from pytest_policyeval.tasks.trace_budget import TraceBudget
 
 from .engine import Arrays, Engine
 from .fields import control_range
-from .model import Places, compile_model, keyframe_index, with_contact_sensor
-from .sim import Sim, Stage
+from .model import NamedViews, compile_model, keyframe_index, with_contact_sensor
+from .sim import SharedModel, Sim
 from .task import MujocoTask, overrides
 from .task_copies import TaskCopies, attributes
-from .trajectory import Instruments
+from .trajectory import TrajectoryRecorder
 
 E = TypeVar("E", bound=Engine)
 
@@ -39,7 +45,7 @@ class MujocoSimulation(ABC, Generic[E]):
 
     device: str | None = None
 
-    def __init__(self, task: MujocoTask, build: Build, arrays: Arrays, engine_name: str) -> None:
+    def __init__(self, task: MujocoTask, build: SimulationOptions, arrays: Arrays, engine_name: str) -> None:
         self._copies = TaskCopies(task, build.original_task)
         self._width = build.width
         self._arrays = arrays
@@ -55,7 +61,7 @@ class MujocoSimulation(ABC, Generic[E]):
             raise PolicyEvalError(
                 f"time_limit makes {self._max_steps:,} steps, and the most is {MAX_STEPS:,}. Lower it."
             )
-        self._stage = Stage(self._model, Places(self._model), self._dt, build.split)
+        self._stage = SharedModel(self._model, NamedViews(self._model), self._dt, build.split)
         self.actions = _action_space(task, self._model)
         self.disturbances = _disturbance_space(task, self.actions)
         # With the default act, actions are clipped before they become controls.
@@ -121,7 +127,7 @@ class MujocoSimulation(ABC, Generic[E]):
         self._task.reset(self._sim)
         self._engine.refresh()
         observation = self._observe()
-        self._instruments = Instruments(self._task, self._sim, self._engine, self._tracked)
+        self._instruments = TrajectoryRecorder(self._task, self._sim, self._engine, self._tracked)
         self._check_model()
         self._model_at_start = WrittenModel(self._model, self._engine.parameters())
         return observation
@@ -233,7 +239,7 @@ class MujocoSimulation(ABC, Generic[E]):
             )
 
 
-def _parts(task: MujocoTask, model: Any) -> Parts:
+def _parts(task: MujocoTask, model: Any) -> TaskDefinition:
     classes = [cls for cls in type(task).__mro__ if cls not in MujocoTask.__mro__]
     # Leaving out the defaults keeps a new setting of ours from reading as a change to the user's task.
     parameters = {
@@ -242,7 +248,7 @@ def _parts(task: MujocoTask, model: Any) -> Parts:
         if name not in ("model", "name", "labels", "tracked", "robot")
         and not (hasattr(MujocoTask, name) and _is_default(name, value))
     }
-    return Parts(classes, parameters, model)
+    return TaskDefinition(classes, parameters, model)
 
 
 def _is_default(name: str, value: object) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from pytest_policyeval.base.errors import PolicyEvalError, import_extra
-from pytest_policyeval.tasks.protocol import Build, Simulation, Task
+from pytest_policyeval.tasks.protocol import Simulation, SimulationOptions, Task
 
 if TYPE_CHECKING:
     from .sim import Sim
@@ -104,7 +104,7 @@ class MujocoTask(Task):
     def _may_have_margins(self) -> bool:
         return overrides(self, "margins")
 
-    def _simulation(self, build: Build) -> Simulation:
+    def _simulation(self, build: SimulationOptions) -> Simulation:
         import mujoco
 
         try:

@@ -19,7 +19,7 @@ _NAMED, _PLAIN = ("stages", "safety_events"), ("vetoed", "colliding")
 _ROUTE_KEYS = ("goal", "radius", "length", "turning")
 
 
-class Instruments:
+class TrajectoryRecorder:
     """For one batch, from just after its reset."""
 
     def __init__(self, task: MujocoTask, sim: Sim, engine: Engine, tracked: tuple[str, int] | None) -> None:

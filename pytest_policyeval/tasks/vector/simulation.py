@@ -25,7 +25,7 @@ from pytest_policyeval.tasks.env_common.arguments import EnvArguments
 from pytest_policyeval.tasks.env_common.wrapper_probe import layers_of, probe_wrappers
 from pytest_policyeval.tasks.gymnasium.observation_types import ObservationTypes
 from pytest_policyeval.tasks.margins import MARGINS, NOT_FINITE, read_margins
-from pytest_policyeval.tasks.protocol import Build, DeviceStep, Evidence, Parts, named_values
+from pytest_policyeval.tasks.protocol import DeviceStep, Evidence, SimulationOptions, TaskDefinition, named_values
 from pytest_policyeval.tasks.trace_budget import TraceBudget
 
 from .env import VectorEnv, VectorStep, has_normalising_wrapper
@@ -38,7 +38,7 @@ _INFO, _SIGNAL, _MARGIN = range(3)
 class TensorSimulation:
     device: str | None
 
-    def __init__(self, task: TensorTask, build: Build) -> None:
+    def __init__(self, task: TensorTask, build: SimulationOptions) -> None:
         self._task, self._width, self._asked_device = task, build.width, choose_device(build.device)
         self._env: Any = None
         try:
@@ -56,7 +56,7 @@ class TensorSimulation:
             self.disturbances = disturbance_space(self.actions, *task._disturbance) if task._disturb else None
             dt = task._dt or getattr(core, "step_dt", None) or getattr(core, "dt", None)
             code = [task._factory, type(core), task._margins, task._disturb]
-            self.parts = Parts([*filter(None, code)], {"max_steps": task._max_steps}, None)
+            self.parts = TaskDefinition([*filter(None, code)], {"max_steps": task._max_steps}, None)
             #: Whether the environment normalises observations, so that a policy's loader must not.
             self.normalises = has_normalising_wrapper(env)
             self.setup = TaskSetup(

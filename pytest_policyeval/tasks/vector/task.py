@@ -5,7 +5,14 @@ from typing import Any
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import MAX_STEPS, seconds, whole_number
-from pytest_policyeval.tasks.protocol import Build, Simulation, Task, check_callbacks, factory_name, refuse_engine
+from pytest_policyeval.tasks.protocol import (
+    Simulation,
+    SimulationOptions,
+    Task,
+    check_callbacks,
+    factory_name,
+    refuse_engine,
+)
 
 Callback = Callable[[Any, Mapping[str, Any]], Any]
 
@@ -60,7 +67,7 @@ class TensorTask(Task):
     def _may_have_margins(self) -> bool:
         return True
 
-    def _simulation(self, build: Build) -> Simulation:
+    def _simulation(self, build: SimulationOptions) -> Simulation:
         from .simulation import TensorSimulation
 
         refuse_engine(build, "TensorTask")

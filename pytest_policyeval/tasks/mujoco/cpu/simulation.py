@@ -9,13 +9,13 @@ from pytest_policyeval.schema.episode_result import TIME_LIMIT
 from pytest_policyeval.tasks.margins import NOT_FINITE
 from pytest_policyeval.tasks.mujoco.simulation import MujocoSimulation
 from pytest_policyeval.tasks.mujoco.task import MujocoTask
-from pytest_policyeval.tasks.protocol import Build, Evidence, Step
+from pytest_policyeval.tasks.protocol import Evidence, SimulationOptions, Step
 
 from .engine import CpuEngine
 
 
 class CpuSimulation(MujocoSimulation[CpuEngine]):
-    def __init__(self, task: MujocoTask, build: Build) -> None:
+    def __init__(self, task: MujocoTask, build: SimulationOptions) -> None:
         super().__init__(task, build, CpuEngine.arrays, "mujoco.batch")
         self._threads = build.threads
 

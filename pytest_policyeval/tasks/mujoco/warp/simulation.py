@@ -9,7 +9,7 @@ from pytest_policyeval.schema.episode_result import TIME_LIMIT
 from pytest_policyeval.tasks.margins import NOT_FINITE
 from pytest_policyeval.tasks.mujoco.simulation import MujocoSimulation
 from pytest_policyeval.tasks.mujoco.task import MujocoTask
-from pytest_policyeval.tasks.protocol import Build, DeviceStep, Evidence
+from pytest_policyeval.tasks.protocol import DeviceStep, Evidence, SimulationOptions
 
 from .arrays import DeviceArrays
 from .engine import WarpEngine
@@ -18,7 +18,7 @@ from .unsupported import buffer_sizes, put_model
 
 
 class WarpSimulation(MujocoSimulation[WarpEngine]):
-    def __init__(self, task: MujocoTask, build: Build) -> None:
+    def __init__(self, task: MujocoTask, build: SimulationOptions) -> None:
         device = open_device(build.device)
         self._tensors = DeviceArrays(device)
         # Workers may each have another GPU, and must agree on the name.
