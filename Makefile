@@ -17,13 +17,13 @@ demo: setup
 	$(BIN)/pytest examples/cartpole --policy=examples/cartpole/new.pt --compare=examples/cartpole/old.pt
 
 # An independent reader for the recordings. Its test skips without it.
-tests/mcap_reader/node_modules: tests/mcap_reader/package.json
-	if command -v npm; then cd tests/mcap_reader && npm install --no-package-lock --no-audit --no-fund; fi
+tests/support/mcap_reader/node_modules: tests/support/mcap_reader/package.json
+	if command -v npm; then cd tests/support/mcap_reader && npm install --no-package-lock --no-audit --no-fund; fi
 
-test: setup tests/mcap_reader/node_modules
+test: setup tests/support/mcap_reader/node_modules
 	$(PYTEST)
 
-test-all: setup tests/mcap_reader/node_modules
+test-all: setup tests/support/mcap_reader/node_modules
 	$(PYTEST) -m ""
 
 lint: setup

@@ -19,7 +19,7 @@ from pytest_policyeval.schema.significance import LEVEL
 from pytest_policyeval.stats import sample_size as planning
 from pytest_policyeval.stats.intervals import clopper_pearson
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from drawn import alike, disasters, drawn, fail_if_worse, judge, paired
 
 SIZES = ((5, 100), (10, 20), (50, 10))

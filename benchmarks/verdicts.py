@@ -19,7 +19,7 @@ from pytest_policyeval.stats.sample_size import episodes_for_tolerance
 from pytest_policyeval.stats.sequential.evaluation import follow_pairs
 
 ROOT = Path(__file__).parents[1]
-sys.path.insert(0, str(ROOT / "tests"))
+sys.path.insert(0, str(ROOT / "tests" / "support"))
 from drawn import alike, drawn, episodes_needed, judge, paired  # noqa: E402
 
 CARTPOLE = ROOT / "examples" / "cartpole"

@@ -121,7 +121,8 @@ def test_a_broken_tool_file_is_refused_unless_the_marker_lists_its_tools(source,
 
 
 def test_describing_tools_needs_no_heavy_library():
-    code = "import sys, pytest_policyeval.plugin.eval_tools.scoring; assert not {'numpy', 'torch', 'mujoco'} & set(sys.modules)"
+    code = "import sys, pytest_policyeval.plugin.eval_tools.scoring\n"
+    code += "assert not {'numpy', 'torch', 'mujoco'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

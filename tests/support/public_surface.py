@@ -1,4 +1,4 @@
-"""The public names, as lines of text. `python tests/public_surface.py` prints them."""
+"""The public names, as lines of text. `python tests/support/public_surface.py` prints them."""
 
 import argparse
 import inspect

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_ledger import PLAN, SIDES
-from test_markdown_summary import row
+from plans import PLAN, SIDES
+from summaries import row
 
 from pytest_policyeval.run.ledger import Ledger, pack_rows, unpack_rows
 from pytest_policyeval.schema.messages import (

@@ -83,7 +83,7 @@ def test_cartpole_success_rates_agree(warp):
 
 
 def test_a_pytest_run_with_an_adversary_is_quiet_and_records(project, warp):
-    shutil.copy(ROOT / "tests/warp_toys.py", project.path)
+    shutil.copy(ROOT / "tests/support/warp_toys.py", project.path)
     project.write("conftest.py", f"import warp\nvars(warp.config).update({QUICK_COMPILING})")
     project.write(
         "test_it.py",

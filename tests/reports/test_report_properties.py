@@ -16,7 +16,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import binomtest
-from test_markdown_summary import HOSTILE, MARKDOWN, evaluation_of, problem_row, row
+from summaries import HOSTILE, MARKDOWN, evaluation_of, problem_row, row
 
 from pytest_policyeval.reports.episodes_csv import episodes_csv
 from pytest_policyeval.reports.html.page import report_html

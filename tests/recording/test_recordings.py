@@ -110,9 +110,9 @@ def test_frames_and_video_show_movement(regressed):
 
 
 def test_an_independent_reader_agrees_and_checks_the_checksums(regressed, tmp_path):
-    reader = ROOT / "tests/mcap_reader"
+    reader = ROOT / "tests/support/mcap_reader"
     if not ((reader / "node_modules").exists() or os.environ.get("CI")):
-        pytest.skip("run npm install in tests/mcap_reader")
+        pytest.skip("run npm install in tests/support/mcap_reader")
     path = mcap_of(regressed, regressed.evaluation()["recordings"][0])
     counts = json.loads(subprocess.run(["node", reader / "read.js", path], capture_output=True, check=True).stdout)
     assert counts == {topic: len(found) for topic, found in messages(path).items()}

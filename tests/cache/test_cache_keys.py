@@ -22,7 +22,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from test_server import packed, server
+from policy_server import packed, server
 from toys import SLIDER
 
 from pytest_policyeval.cache.entries import Entry, read_entry, write_entry
@@ -105,7 +105,7 @@ class Ran:
         return self.surveys[role][-1].not_cached
 
 
-class TrialRunner:
+class Bench:
     def __init__(self, root, patch):
         self.root, self.folder, self.patch = root / "checkout", root / "cache", patch
         for name, text in FILES.items():
@@ -185,7 +185,7 @@ def finish(job):
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    bench = TrialRunner(tmp_path, monkeypatch)
+    bench = Bench(tmp_path, monkeypatch)
     yield bench
     bench.forget()
 

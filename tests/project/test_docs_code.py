@@ -8,8 +8,8 @@ import sys
 
 import stable_baselines3 as sb3
 import torch
+from doc_pages import EXAMPLES, PAGES
 from harness import ROOT, environment
-from test_docs import EXAMPLES, PAGES
 from toys import Slider
 
 from pytest_policyeval import GymTask, evaluate

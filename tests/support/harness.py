@@ -16,7 +16,8 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
+SUPPORT = ROOT / "tests" / "support"
 
 # Forking a process that has imported torch already saves two seconds a run.
 _LIBRARIES = (
@@ -49,6 +50,10 @@ def environment(PYTEST_ADDOPTS="--policy-record=0", **extra):
     }
 
 
+def _is_ours(folder):
+    return folder == ROOT or folder.is_relative_to(ROOT / "tests")
+
+
 def _pytest_main(folder, arguments, variables, log):
     os.setsid()
     # pytest collects garbage as it ends, and need not walk through all of torch for that.
@@ -56,7 +61,7 @@ def _pytest_main(folder, arguments, variables, log):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(variables)
-    sys.path[:] = [entry for entry in sys.path if entry and Path(entry) not in (ROOT, ROOT / "tests")]
+    sys.path[:] = [entry for entry in sys.path if entry and not _is_ours(Path(entry))]
     sys.dont_write_bytecode = True
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with open(log, "wb") as file:
@@ -104,7 +109,7 @@ class Project:
         self.path.mkdir()
         self._log = tmp_path / "output.txt"
         self.write("pytest.ini", "[pytest]\n")
-        shutil.copy(ROOT / "tests" / "toys.py", self.path)
+        shutil.copy(SUPPORT / "toys.py", self.path)
 
     def write(self, name, *parts):
         path = self.path / name

@@ -3,19 +3,11 @@
 import re
 
 import pytest
+from doc_pages import EXAMPLES, PAGES
 from harness import ROOT
 
 import pytest_policyeval
 from pytest_policyeval.plugin.options import OPTIONS
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = [
-    ("README.md", "cartpole/test_cartpole.py"),
-    ("docs/writing-evaluations.md", "gymnasium/test_gym_cartpole.py"),
-    ("docs/safety.md", "reach_avoid/test_reach_avoid.py"),
-    ("docs/recipes.md", "metaworld/test_metaworld.py"),
-    ("docs/recipes.md", "fetch/test_fetch.py"),
-]
 
 
 @pytest.mark.parametrize(("page", "example"), EXAMPLES)

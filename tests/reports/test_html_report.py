@@ -10,7 +10,7 @@ import pytest
 from harness import ROOT, Project
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
-from test_markdown_summary import HOSTILE, evaluation_of, named, problem_row, row, solving
+from summaries import HOSTILE, evaluation_of, named, problem_row, row, solving
 
 from pytest_policyeval.base.formatting import likely, percent, points, printable
 from pytest_policyeval.reports.advice import replay_command

@@ -4,13 +4,11 @@ import random
 from dataclasses import replace
 
 import pytest
+from plans import PLAN, SIDES
 
 from pytest_policyeval.run.ledger import Ledger
 from pytest_policyeval.schema.messages import Agree, Declare, Deliver, Fail, Need, Rows, Run
-from pytest_policyeval.schema.plan import CheckpointPlan, EvaluationPlan, RunPlan, episode_seed
-
-SIDES = {"policy": CheckpointPlan("new.pt", sha256="a"), "baseline": CheckpointPlan("old.pt", sha256="b")}
-PLAN = EvaluationPlan("task", "task", episodes=50, batch=8, seed=0, rules=("rule",), checkpoints=SIDES)
+from pytest_policyeval.schema.plan import CheckpointPlan, RunPlan, episode_seed
 
 
 def opened():

@@ -1,0 +1,12 @@
+"""The pages of the docs, and the examples that they show."""
+
+from harness import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = [
+    ("README.md", "cartpole/test_cartpole.py"),
+    ("docs/writing-evaluations.md", "gymnasium/test_gym_cartpole.py"),
+    ("docs/safety.md", "reach_avoid/test_reach_avoid.py"),
+    ("docs/recipes.md", "metaworld/test_metaworld.py"),
+    ("docs/recipes.md", "fetch/test_fetch.py"),
+]
