@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from types import FunctionType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from pytest_policyeval.cache.inputs.access_log import Watch
 from pytest_policyeval.cache.inputs.files import Files, NotCached, Signature, Unhashable, digest, process_start
@@ -15,12 +15,10 @@ from pytest_policyeval.cache.inputs.modules import files_of_name
 from pytest_policyeval.cache.inputs.values import Hasher, has_name
 from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.policies.references.resolve import Source, import_attribute
+from pytest_policyeval.rollout.job import Job
 from pytest_policyeval.schema.setup import PolicySetup
 from pytest_policyeval.tasks.gymnasium.task import GymTask
 from pytest_policyeval.tasks.protocol import Simulation
-
-if TYPE_CHECKING:
-    from pytest_policyeval.rollout.runner import Job
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,7 @@ def fixtures_part(caching: Caching, files: Files) -> Part:
     return _part(hasher)
 
 
-def task_part(job: "Job", caching: Caching, simulation: Simulation, files: Files) -> Part:
+def task_part(job: Job, caching: Caching, simulation: Simulation, files: Files) -> Part:
     """What both sides share. The evaluation's name and its number of episodes change no episode."""
     plan, task = job.plan, job.task
     model = getattr(task, "model", None)
@@ -95,7 +93,7 @@ def refuse_unkeyable(source: Source) -> None:
         raise NotCached("it is a live object. Save it to a file, or name it as module:attribute", lasting=True)
 
 
-def is_custom(job: "Job", source: Source, setup: PolicySetup) -> bool:
+def is_custom(job: Job, source: Source, setup: PolicySetup) -> bool:
     """Whether the policy may hold code other than a library's."""
     if source.path is None:
         return source.policy is not None
@@ -103,7 +101,7 @@ def is_custom(job: "Job", source: Source, setup: PolicySetup) -> bool:
 
 
 def policy_part(
-    job: "Job", caching: Caching, source: Source, driver: Driver, setup: PolicySetup, loading: Watch, files: Files
+    job: Job, caching: Caching, source: Source, driver: Driver, setup: PolicySetup, loading: Watch, files: Files
 ) -> Part:
     """Neither its role nor where its files lie."""
     if how := loading.policy_left or loading.task_left:

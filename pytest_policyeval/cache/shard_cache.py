@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from pytest_policyeval.arrays.seeding import seeded_globals
 from pytest_policyeval.cache.inputs.access_log import Watch
 from pytest_policyeval.cache.inputs.files import Files, NotCached, digest, signature
 from pytest_policyeval.cache.inputs.modules import imported_modules
 from pytest_policyeval.policies.calling.driver import Driver
+from pytest_policyeval.rollout.job import Finished, Job, Replay
 from pytest_policyeval.schema.diagnostics import NOT_CACHED, BatchDiagnostics
 from pytest_policyeval.schema.episode_result import EpisodeResult, are_same_rows
 from pytest_policyeval.schema.plan import ADVERSARY, Shard
@@ -22,16 +22,9 @@ from pytest_policyeval.tasks.protocol import Simulation
 from .entries import Entry, drop_entries, mark_used, read_entry, read_generation, write_entry
 from .keys import Caching, Part, fixtures_part, is_custom, policy_part, refuse_unkeyable, task_part
 
-if TYPE_CHECKING:
-    from pytest_policyeval.rollout.runner import Job
-
-Finished = tuple[list[EpisodeResult], BatchDiagnostics]
-# Runs some of a cached shard's episodes again. It gives None if they went otherwise.
-Replay = Callable[[Sequence[EpisodeResult], BatchDiagnostics], SpotCheck | None]
-
 
 class ShardCache:
-    def __init__(self, job: "Job", caching: Caching) -> None:
+    def __init__(self, job: Job, caching: Caching) -> None:
         self._job, self._caching = job, caching
         self._files = Files(caching.root, caching.since)
         # One for the runner's whole life: code may read a file in one shard, and remember it for the others.

@@ -1,23 +1,18 @@
 """Turns the shards of one evaluation into rows, in this process."""
 
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from pytest_policyeval.arrays.seeding import seed_globals
 from pytest_policyeval.arrays.trees import shapes
 from pytest_policyeval.base.errors import PolicyEvalError, error_context
 from pytest_policyeval.base.validation import MAX_NAMES
-from pytest_policyeval.cache.keys import Caching
-from pytest_policyeval.cache.shard_cache import ShardCache
 from pytest_policyeval.policies.calling.builtin import Noop
 from pytest_policyeval.policies.calling.driver import Driver
-from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
-from pytest_policyeval.policies.loading.open import Load, open_adversary, open_policy
-from pytest_policyeval.policies.references.resolve import Source
+from pytest_policyeval.policies.loading.open import open_adversary, open_policy
 from pytest_policyeval.rollout.batch.base import Batch, Observer
 from pytest_policyeval.rollout.spot_check.budget import Budget
 from pytest_policyeval.rollout.spot_check.checker import ON_GPU, SpotChecker
@@ -27,34 +22,14 @@ from pytest_policyeval.schema.plan import ADVERSARY, EvaluationPlan, Shard
 from pytest_policyeval.schema.setup import Setup
 from pytest_policyeval.schema.spot_checks import CACHED_EPISODES, SpotCheck
 from pytest_policyeval.tasks.open import open_simulation
-from pytest_policyeval.tasks.protocol import Simulation, SimulationOptions, Task
+from pytest_policyeval.tasks.protocol import Simulation, SimulationOptions
 
 from .adversary_check import refuse_idle_disturbance
 from .diagnostics import DiagnosticsObserver
 from .episode import Episode
+from .job import Job
 from .loop import Heartbeat, batch_seed, repeatable, roll_out
-from .rules import Rule, judge, refuse_optimized_python
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@dataclass(frozen=True)
-class Job:
-    """A plan, with the live objects that it names."""
-
-    plan: EvaluationPlan
-    task: Task
-    # By role, and the adversary if there is one.
-    sources: Mapping[str, Source]
-    rules: Sequence[Rule]
-    settings: LoadSettings
-    threads: int
-    load: Load | None = None
-    cache: Caching | None = None
-    # The user's own object, where `task` is a renamed copy of it.
-    original_task: Task | None = None
+from .rules import judge, refuse_optimized_python
 
 
 class Runner:
@@ -63,7 +38,7 @@ class Runner:
     def __init__(self, job: Job) -> None:
         refuse_optimized_python()
         self.job = job
-        self._cache = cache = None if job.cache is None else ShardCache(job, job.cache)
+        self._cache = cache = None if job.cache is None else job.cache(job)
         with cache.building() if cache else nullcontext():
             plan = job.plan
             build = SimulationOptions(

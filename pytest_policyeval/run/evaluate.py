@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
+from functools import partial
 from pathlib import Path
 
 from pytest_policyeval.arrays.seeding import seeded_globals
@@ -23,6 +24,7 @@ from pytest_policyeval.base.validation import (
     whole_number,
 )
 from pytest_policyeval.cache.keys import Caching
+from pytest_policyeval.cache.shard_cache import ShardCache
 from pytest_policyeval.gates.evaluation import Evaluation
 from pytest_policyeval.gates.pool import EpisodePool, EpisodeSource
 from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
@@ -32,8 +34,9 @@ from pytest_policyeval.reports.folder import ResultsFolder
 from pytest_policyeval.results.result import Result
 from pytest_policyeval.results.summary import EvaluationSummary, RunSummary
 from pytest_policyeval.rollout.episode import Episode
+from pytest_policyeval.rollout.job import Job, available_cores
 from pytest_policyeval.rollout.rules import Rule
-from pytest_policyeval.rollout.runner import Job, Runner, available_cores
+from pytest_policyeval.rollout.runner import Runner
 from pytest_policyeval.schema.diagnostics import BatchDiagnostics
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import ADVERSARY, BASELINE, POLICY, SHARED, EvaluationPlan, Shard, evaluation_name
@@ -111,7 +114,7 @@ def evaluate(
         )
         count = max(1, available_cores() // ranks.on_this_machine) if threads is None else threads
         settings = LoadSettings(device=device, trust=trust, sampled=actions == "sampled")
-        caching = None if cache is None else Caching(Path(cache).expanduser().absolute())
+        caching = None if cache is None else partial(ShardCache, caching=Caching(Path(cache).expanduser().absolute()))
         count = whole_number(count, "threads", 1, MAX_THREADS)
         return Job(plan, task, sources, named_rules, settings, count, load, cache=caching)
 

@@ -12,8 +12,8 @@ from pytest_policyeval.base.formatting import counted
 from pytest_policyeval.gates.pool import FAILED, PASSED, Verdict
 from pytest_policyeval.policies.calling.builtin import Noop, Random
 from pytest_policyeval.policies.references.resolve import locate
+from pytest_policyeval.rollout.job import Job
 from pytest_policyeval.rollout.loop import Heartbeat
-from pytest_policyeval.rollout.runner import Job
 from pytest_policyeval.schema.plan import ADVERSARY, POLICY, Shard
 from pytest_policyeval.tasks.vector.task import TensorTask
 

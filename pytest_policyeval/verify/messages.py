@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 
 from pytest_policyeval.base.formatting import counted
-from pytest_policyeval.rollout.runner import Job
+from pytest_policyeval.rollout.job import Job
 from pytest_policyeval.tasks.leak_cures import POLICY_FORGETS, POLICY_SEPARATES, cures_for
 
 from .trials import RULE, START, TASK, VALUE, Divergence

@@ -16,9 +16,10 @@ from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.policies.calling.per_episode import RowPolicy
 from pytest_policyeval.rollout.batch.base import Batch, Observer
+from pytest_policyeval.rollout.job import Job
 from pytest_policyeval.rollout.loop import Heartbeat, batch_seed, repeatable, roll_out
 from pytest_policyeval.rollout.rules import judge
-from pytest_policyeval.rollout.runner import Job, Runner
+from pytest_policyeval.rollout.runner import Runner
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import ADVERSARY, Shard
 

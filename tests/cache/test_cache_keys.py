@@ -30,8 +30,9 @@ from pytest_policyeval.cache.keys import Caching
 from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
 from pytest_policyeval.policies.references.resolve import locate
 from pytest_policyeval.results.cost import cost_of
+from pytest_policyeval.rollout.job import Job
 from pytest_policyeval.rollout.rules import Rule
-from pytest_policyeval.rollout.runner import Job, Runner
+from pytest_policyeval.rollout.runner import Runner
 from pytest_policyeval.schema.plan import EvaluationPlan
 from pytest_policyeval.tasks.open import as_task
 

@@ -17,8 +17,8 @@ from toys import RULE, Counter, Slider
 from pytest_policyeval import Checkpoint, GymTask, PerEpisode, PolicyEvalError, TensorTask
 from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
 from pytest_policyeval.policies.references.resolve import locate
+from pytest_policyeval.rollout.job import Job
 from pytest_policyeval.rollout.rules import Rule
-from pytest_policyeval.rollout.runner import Job
 from pytest_policyeval.schema.plan import EvaluationPlan
 from pytest_policyeval.verify import checks
 

@@ -41,7 +41,7 @@ class SessionSpec(NamedTuple):
 
 
 def order_for(config: pytest.Config, settings: Settings, planned: Iterable[Planned]) -> ClusterSpec:
-    from pytest_policyeval.rollout.runner import available_cores
+    from pytest_policyeval.rollout.job import available_cores
 
     cache = settings.path("cache")
     packer = Packer([settings.out, *filter(None, [cache])])

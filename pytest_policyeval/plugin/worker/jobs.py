@@ -11,13 +11,14 @@ from pytest_policyeval.arrays.devices import take_own_gpu
 from pytest_policyeval.base.errors import error_context
 from pytest_policyeval.base.project_code import file_of
 from pytest_policyeval.cache.keys import Caching
+from pytest_policyeval.cache.shard_cache import ShardCache
 from pytest_policyeval.plugin.collection.marker import MarkedNode, RuleDefinition
 from pytest_policyeval.plugin.collection.targets import Planned
 from pytest_policyeval.plugin.options import Settings
 from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
 from pytest_policyeval.rollout.episode import Episode
+from pytest_policyeval.rollout.job import Job, available_cores
 from pytest_policyeval.rollout.rules import Rule
-from pytest_policyeval.rollout.runner import Job, available_cores
 from pytest_policyeval.tasks.open import as_task
 from pytest_policyeval.tasks.protocol import Task
 
@@ -50,7 +51,7 @@ def job_for(config: pytest.Config, settings: Settings, planned: Planned, fixture
         # With -n auto and few shards, most workers simulate nothing, and their cores go to the others.
         threads=settings.get("threads") or max(1, available_cores() // min(worker.get("workercount", 1), shards)),
         load=scope.keywords.get("load"),
-        cache=None if folder is None else _caching(config, folder, scope, fixtures),
+        cache=None if folder is None else partial(ShardCache, caching=_caching(config, folder, scope, fixtures)),
         original_task=original,
     )
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError, import_extra
 from pytest_policyeval.recording.capture import Capture, spread
-from pytest_policyeval.rollout.runner import Job
+from pytest_policyeval.rollout.job import Job
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.tasks.gymnasium.task import GymTask
 from pytest_policyeval.tasks.mujoco_common.opengl import working_backend
