@@ -11,7 +11,7 @@ from harness import PLUGINS_OFF, Project, environment
 from machines import can_hide, free_port, python_without, results_of, serving, write_rail
 
 from pytest_policyeval import PolicyEvalError
-from pytest_policyeval.plugin.remote.consistency import Installed, Reference
+from pytest_policyeval.plugin.remote.consistency import ConsistencyCheck, Installed
 from pytest_policyeval.policies.references.resolve import locate
 from pytest_policyeval.schema.messages import Agree, Describe
 from pytest_policyeval.schema.plan import EvaluationPlan, RunPlan
@@ -135,7 +135,7 @@ def test_even_a_lone_worker_must_have_what_the_controller_has(machines, ssh_conf
 
 
 def test_a_worker_must_have_the_controllers_stamp_and_side_files(machines):
-    here, there, reference = machines.project.path, machines.checkout("checkout"), Reference()
+    here, there, reference = machines.project.path, machines.checkout("checkout"), ConsistencyCheck()
 
     def agree(key, mine):
         return reference.checked("gw0", Agree(key.replace(str(there), str(here)), mine), None).proposal
@@ -151,7 +151,7 @@ def test_a_worker_must_have_the_controllers_stamp_and_side_files(machines):
 
 
 def test_workers_may_have_another_build_of_torch_than_the_controller_but_not_than_each_other():
-    reference, release = Reference(), metadata.version("torch").partition("+")[0]
+    reference, release = ConsistencyCheck(), metadata.version("torch").partition("+")[0]
     reference.checked("gw0", Installed({"torch": f"{release}+cu128"}, {}), None)
     with pytest.raises(PolicyEvalError, match=r"gw1 has torch .*cu130, but gw0 has .*cu128"):
         reference.checked("gw1", Installed({"torch": f"{release}+cu130"}, {}), None)
