@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pytest_policyeval.policies.references.checkpoint import Checkpoint
     from pytest_policyeval.reports.leaderboard.eval_tool import EvalTool
     from pytest_policyeval.rollout.episode import Episode
-    from pytest_policyeval.run.evaluate import evaluate
+    from pytest_policyeval.run.api.evaluate import evaluate
     from pytest_policyeval.tasks.gymnasium.task import GymTask
     from pytest_policyeval.tasks.mujoco.task import MujocoTask
     from pytest_policyeval.tasks.placements import placements
@@ -62,7 +62,7 @@ _HOMES = {
     "SB3Callback": "pytest_policyeval.training.sb3_callback",
     "Suite": "pytest_policyeval.gates.evaluation",
     "TensorTask": "pytest_policyeval.tasks.vector.task",
-    "evaluate": "pytest_policyeval.run.evaluate",
+    "evaluate": "pytest_policyeval.run.api.evaluate",
     "from_fixture": "pytest_policyeval.plugin.collection.marker",
     "load_policy": "pytest_policyeval.policies.loading.load_policy",
     "placements": "pytest_policyeval.tasks.placements",

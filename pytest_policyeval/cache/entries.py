@@ -1,4 +1,4 @@
-"""One file for each shard: a line with the format and a checksum, then JSON. Reading one runs no code."""
+"""One file for each batch: a line with the format and a checksum, then JSON. Reading one runs no code."""
 
 import hashlib
 import json
@@ -24,8 +24,8 @@ _FORMAT = b"policyeval-cache 1"
 @dataclass(frozen=True)
 class Entry:
     rows: list[EpisodeResult]
-    survey: BatchDiagnostics
-    # What was read as the shard was made, and one hash of what all of it held.
+    diagnostics: BatchDiagnostics
+    # What was read as the batch was made, and one hash of what all of it held.
     files: list[str]
     variables: list[str]
     inputs: str
@@ -46,13 +46,15 @@ def read_entry(folder: Path, key: str) -> Entry | None:
             return None
         rows = [EpisodeResult(**_restored(row)) for row in stored["rows"]]
         starts = {Quantity(name, unit): array("f", values) for name, unit, values in stored["starts"]}
-        survey = BatchDiagnostics(
+        diagnostics = BatchDiagnostics(
             starts, dict(stored["constants"]), 0.0, array("f"), {}, cached=True, episodes=len(rows)
         )
-        survey = survey._replace(notices=tuple(Notice(kind, text) for kind, text in stored.get("notices", ())))
+        diagnostics = diagnostics._replace(
+            notices=tuple(Notice(kind, text) for kind, text in stored.get("notices", ()))
+        )
         checks = tuple(SpotCheck(*check) for check in stored.get("spot_checks", ()))
-        survey = survey._replace(spot_checks=checks, metered=bool(stored.get("metered")))
-        return Entry(rows, survey, list(stored["files"]), list(stored["variables"]), stored["inputs"])
+        diagnostics = diagnostics._replace(spot_checks=checks, metered=bool(stored.get("metered")))
+        return Entry(rows, diagnostics, list(stored["files"]), list(stored["variables"]), stored["inputs"])
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
 
@@ -88,11 +90,11 @@ def write_entry(folder: Path, key: str, entry: Entry) -> None:
         "variables": entry.variables,
         "inputs": entry.inputs,
         "rows": [{field.name: getattr(row, field.name) for field in fields(EpisodeResult)} for row in entry.rows],
-        "starts": [(*quantity, list(values)) for quantity, values in entry.survey.starts.items()],
-        "constants": entry.survey.constants,
-        "notices": [(notice.kind, notice.text) for notice in entry.survey.notices],
-        "spot_checks": entry.survey.spot_checks,
-        "metered": entry.survey.metered,
+        "starts": [(*quantity, list(values)) for quantity, values in entry.diagnostics.starts.items()],
+        "constants": entry.diagnostics.constants,
+        "notices": [(notice.kind, notice.text) for notice in entry.diagnostics.notices],
+        "spot_checks": entry.diagnostics.spot_checks,
+        "metered": entry.diagnostics.metered,
     }
     body = json.dumps(stored, separators=(",", ":"), default=_plain).encode()
     with suppress(FileExistsError):

@@ -23,7 +23,7 @@ from pytest_policyeval.tasks.protocol import Simulation
 
 @dataclass(frozen=True)
 class Caching:
-    """Where a job's shards are kept, and what shapes them that the job's callables hide."""
+    """Where a job's batches are kept, and what shapes them that the job's callables hide."""
 
     folder: Path
     # Paths below it are keyed by their relative names, so that the project can move.
@@ -40,10 +40,10 @@ class Caching:
 
 
 class Part(NamedTuple):
-    """Of a key."""
+    """One part of a key: the task's, the fixtures' or a player's."""
 
     sha256: str
-    # They count only for shards that opened files.
+    # They count only for batches that opened files.
     places: Sequence[str]
     signatures: Mapping[str, Signature]
 
@@ -63,24 +63,30 @@ def fixtures_part(caching: Caching, files: Files) -> Part:
 
 
 def task_part(job: Job, caching: Caching, simulation: Simulation, files: Files) -> Part:
-    """What both sides share. The evaluation's name and its number of episodes change no episode."""
+    """Return what both sides share. The evaluation's name and its number of episodes change no episode."""
     plan, task = job.plan, job.task
     model = getattr(task, "model", None)
-    hasher = Hasher(files, compiled=os.path.abspath(model) if isinstance(model, str | os.PathLike) else None)
+    compiled = None
+    if isinstance(model, str | os.PathLike):
+        compiled = os.path.abspath(model)
+    hasher = Hasher(files, compiled=compiled)
     hasher.add("the task", task)
     hasher.add("the task", simulation.parts.code)
-    # The environment as it was built, whoever chose its settings.
-    hasher.add("the task", dict(simulation.parts.parameters) if isinstance(task, GymTask) else None, strict=False)
-    functions = [rule.function for rule in job.rules] if caching.rules is None else caching.rules
+    if isinstance(task, GymTask):
+        # The environment as it was built, whoever chose its settings.
+        hasher.add("the task", dict(simulation.parts.parameters), strict=False)
+    functions = caching.rules
+    if functions is None:
+        functions = [rule.function for rule in job.rules]
     for rule, function in zip(job.rules, functions, strict=True):
         hasher.add(f"the rule {rule.name}", (rule.name, function))
     for module in caching.modules:
         hasher.add_file(module)
-    settings = (plan.task, plan.split, plan.batch, plan.seed, plan.actions, plan.engine, job.settings.sampled)
-    handling = (plan.seed_offset, plan.clip, plan.allow_infinite, plan.spot_check)
+    # The batch's own settings come from its spec.
+    settings = (job.settings.sampled, plan.spot_check)
     # The setup has the hash of the model as it was compiled, with its includes and meshes.
     built = (asdict(simulation.setup), accelerator(simulation.device))
-    return _part(hasher, settings, handling, built, files.name(os.getcwd()), machine(files))
+    return _part(hasher, settings, built, files.name(os.getcwd()), machine(files))
 
 
 def refuse_unkeyable(source: Source) -> None:
@@ -103,7 +109,7 @@ def is_custom(job: Job, source: Source, setup: PolicySetup) -> bool:
 def policy_part(
     job: Job, caching: Caching, source: Source, driver: Driver, setup: PolicySetup, loading: Watch, files: Files
 ) -> Part:
-    """Neither its role nor where its files lie."""
+    """Return one player's part, which holds neither its role nor where its files lie."""
     if how := loading.policy_left or loading.task_left:
         raise NotCached(f"loading it {how}")
     hasher, checkpoint = Hasher(files), source.checkpoint
@@ -112,9 +118,14 @@ def policy_part(
         for file in files_of_name(source.plan.reference.partition(":")[0], str(source.base)):
             hasher.add_file(file)
     elif source.path is not None:
-        load = import_attribute(checkpoint.load, source.base) if isinstance(checkpoint.load, str) else checkpoint.load
+        load = checkpoint.load
+        if isinstance(load, str):
+            load = import_attribute(load, source.base)
         hasher.add("its load function", load or job.load)
-        hasher.add("a loader plugin", tuple(job.settings.plugins if caching.loaders is None else caching.loaders))
+        loaders = caching.loaders
+        if loaders is None:
+            loaders = job.settings.plugins
+        hasher.add("a loader plugin", tuple(loaders))
     if is_custom(job, source, setup):
         # What was made of the file: a load function may go by its name, or pick a class that a config file names.
         hasher.add("it", driver, strict=False)
@@ -124,10 +135,15 @@ def policy_part(
         if found and not (os.path.isdir(path) or _in_checkpoint(path, source.path))
     }
     contents = [files.content(path) for path in opened]
-    normalize = checkpoint.normalize if checkpoint.normalize in ("auto", "none") else "file"
+    normalize = checkpoint.normalize
+    if normalize not in ("auto", "none"):
+        normalize = "file"
+    identity: str | None = source.plan.reference
+    if source.path is not None:
+        identity = source.plan.sha256
     part = _part(
         hasher,
-        source.plan.reference if source.path is None else source.plan.sha256,
+        identity,
         (checkpoint.weights, checkpoint.chunk, normalize, job.settings.trust),
         (setup.format, accelerator(setup.device), list(setup.files.values()), contents),
         {name: os.environ[name] for name in loading.variables & set(os.environ)},

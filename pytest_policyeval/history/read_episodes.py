@@ -8,7 +8,8 @@ from pathlib import Path
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.formatting import counted, episode_list
 from pytest_policyeval.reports.folder import EPISODES, REPORT
-from pytest_policyeval.schema.plan import BASELINE, POLICY, episode_seed
+from pytest_policyeval.schema.batch import episode_seed
+from pytest_policyeval.schema.plan import BASELINE, POLICY
 
 from .read_csv import RESTORE, Line, Names, Sheet
 from .read_report import Side, read_sides

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Generator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -13,8 +14,8 @@ from pytest_policyeval.base.errors import explain
 from pytest_policyeval.base.exit_status_file import VERDICT_FILE
 from pytest_policyeval.plugin.controller.session import Controller
 
-from . import hookspecs
-from . import spaced_flags as arguments
+from . import hookspecs, spaced_flags
+from .keys import CONTROLLER, ITEMS
 from .options import add_options, asks_for_evaluation, may_add_gates
 
 if TYPE_CHECKING:
@@ -44,9 +45,9 @@ def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None, object, object]:
     """Hold back the errors that pytest would exit on before any plugin could change the exit code."""
-    if arguments.needs_restart(early_config):
+    if spaced_flags.needs_restart(early_config):
         early_config.stash[_RESTART] = True
-        arguments.disarm(early_config, parser, args)
+        spaced_flags.disarm(early_config, parser, args)
     if not (asks_for_evaluation(early_config.known_args_namespace) or VERDICT_FILE in os.environ):
         return (yield)
     result = None
@@ -64,11 +65,13 @@ def pytest_load_initial_conftests(
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> int | None:
     if _RESTART in config.stash:
-        return arguments.restart(config)
+        return spaced_flags.restart(config)
     if hasattr(config, "workerinput"):
         return None
     controller = config.stash[_CONTROLLER]
-    return None if controller.accepts(config.stash.get(_REFUSAL, None)) else pytest.ExitCode.INTERRUPTED
+    if controller.accepts(config.stash.get(_REFUSAL, None)):
+        return None
+    return pytest.ExitCode.INTERRUPTED
 
 
 @pytest.hookimpl(wrapper=True, specname="pytest_cmdline_main")
@@ -96,7 +99,7 @@ def pytest_configure(config: pytest.Config) -> None:
     for line in _MARKERS.values():
         config.addinivalue_line("markers", line)
     if _CONTROLLER in config.stash:
-        config.pluginmanager.register(config.stash[_CONTROLLER], "policyeval-controller")
+        config.pluginmanager.register(config.stash[_CONTROLLER], CONTROLLER)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -123,11 +126,13 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 def _items(config: pytest.Config) -> Items:
     if _ITEMS not in config.stash:
-        from pytest_policyeval.plugin.worker.channel import connect
         from pytest_policyeval.plugin.worker.items import Items
 
-        config.stash[_ITEMS] = Items(config, connect(config, config.stash.get(_CONTROLLER, None)))
-        config.pluginmanager.register(config.stash[_ITEMS], "policyeval-items")
+        from .connect import connect, make_dispatcher
+
+        controller = config.stash.get(_CONTROLLER, None)
+        config.stash[_ITEMS] = Items(config, connect(config, controller), partial(make_dispatcher, config, controller))
+        config.pluginmanager.register(config.stash[_ITEMS], ITEMS)
     return config.stash[_ITEMS]
 
 

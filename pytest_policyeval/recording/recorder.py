@@ -15,7 +15,7 @@ from pytest_policyeval.rollout.episode import Episode
 from pytest_policyeval.rollout.loop import Heartbeat
 from pytest_policyeval.rollout.runner import Runner
 from pytest_policyeval.schema.episode_result import EpisodeResult
-from pytest_policyeval.schema.plan import POLICY, Shard
+from pytest_policyeval.schema.plan import POLICY
 from pytest_policyeval.schema.recordings import (
     RECORDINGS,
     ActionEffect,
@@ -52,7 +52,7 @@ def do_recording_job(
     if isinstance(chore, MeasureActionEffect):
         yield from _control(runner, heartbeat, timed)
         return
-    name, role = chore.shard.evaluation, chore.shard.role
+    name, role = chore.batch.evaluation, chore.batch.role
     waiting = {row.number: (row, reason) for row, reason in chore.episodes}
     why = _NOT_REPEATED
     try:
@@ -78,7 +78,7 @@ def _retake(runner: Runner, chore: RecordEpisodes, heartbeat: Heartbeat, timed: 
             break
         taper = CaptureObserver({number % width: row.steps for number, row in rows.items()})
         with timed():
-            episodes = runner.rerun(chore.shard, _bounded(runner, heartbeat), [taper], list(rows) if alone else None)
+            episodes = runner.rerun(chore.batch, _bounded(runner, heartbeat), [taper], list(rows) if alone else None)
         for episode in episodes:
             if episode.number in rows and episode._outcome.digest == rows[episode.number].digest:
                 takes[episode.number] = _with_signals(taper.takes[episode.number % width], episode)
@@ -129,14 +129,14 @@ def _recorded(
 
 def _control(runner: Runner, heartbeat: Heartbeat, timed: Timed) -> Iterator[ActionEffect]:
     plan = runner.job.plan
-    shard = Shard(plan.name, POLICY, 0)
-    numbers = plan.numbers(shard)[:_CONTROL_EPISODES]
+    spec = plan.batch_spec(POLICY, 0)
+    numbers = spec.numbers[:_CONTROL_EPISODES]
     tapers = [CaptureObserver(dict.fromkeys(numbers, runner.setup.task.max_steps or 0)) for _ in range(2)]
     try:
         with timed():
-            longest = max(each.steps for each in runner.rerun(shard, _bounded(runner, heartbeat), tapers[:1], numbers))
+            longest = max(each.steps for each in runner.rerun(spec, _bounded(runner, heartbeat), tapers[:1], numbers))
         with timed(), suppress(_Enough):
-            runner.rerun(shard, _bounded(runner, heartbeat, longest), tapers[1:], numbers, noop=True)
+            runner.rerun(spec, _bounded(runner, heartbeat, longest), tapers[1:], numbers, noop=True)
         largest = max(
             float(np.abs(action).max(initial=0)) for tape in tapers[0].takes.values() for action in tape.actions
         )

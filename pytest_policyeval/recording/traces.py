@@ -6,17 +6,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
 from pytest_policyeval.rollout.episode import Episode
+from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.episode_result import EpisodeResult
-from pytest_policyeval.schema.plan import Shard
 from pytest_policyeval.schema.recordings import Traces, traces_folder
 
 
-def traces_of(shard: Shard, episodes: Sequence[Episode], rows: Sequence[EpisodeResult], dt: float | None) -> Traces:
+def traces_of(spec: BatchSpec, episodes: Sequence[Episode], rows: Sequence[EpisodeResult], dt: float | None) -> Traces:
     contents = {}
     for episode, row in zip(episodes, rows, strict=True):
-        folder = f"{traces_folder(shard.evaluation)}/{shard.role}/episode-{row.number}"
+        folder = f"{traces_folder(batch.evaluation)}/{spec.role}/episode-{row.number}"
         facts = {name: value for name, value in asdict(row).items() if name in _RESULT}
-        result = {"evaluation": shard.evaluation, "role": shard.role, "episode": row.number, **facts}
+        result = {"evaluation": spec.evaluation, "role": spec.role, "episode": row.number, **facts}
         contents[f"{folder}/result.json"] = (json.dumps(result, indent=1, allow_nan=False) + "\n").encode()
         contents[f"{folder}/physics.jsonl"] = "".join(_lines(episode, dt)).encode()
     return Traces(contents)

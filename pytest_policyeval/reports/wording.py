@@ -7,8 +7,9 @@ from pytest_policyeval.results.certificate import Bin
 from pytest_policyeval.results.cost import Cost
 from pytest_policyeval.results.result import Comparison, FailureGroup, Result
 from pytest_policyeval.results.summary import AdversarySet, EvaluationSummary, Gated, SuiteSummary
+from pytest_policyeval.schema.batch import episode_seed
 from pytest_policyeval.schema.episode_result import EpisodeResult
-from pytest_policyeval.schema.plan import POLICY, episode_seed
+from pytest_policyeval.schema.plan import POLICY
 from pytest_policyeval.schema.significance import LEVEL
 from pytest_policyeval.stats.intervals import rate_lower_bound
 from pytest_policyeval.stats.paired.mcnemar import NO_CLEAR_DIFFERENCE

@@ -1,1 +1,1 @@
-"""The one loop: task + policy + rules + shard -> rows."""
+"""The one loop: task + policy + rules + batch -> rows."""

@@ -1,15 +1,14 @@
 """Whether a task takes any notice of its adversary. If not, a run would claim a robustness that was never tried."""
 
 import hashlib
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 
 from pytest_policyeval.arrays.trees import Array, Tree, row_bytes, to_host
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.policies.calling.builtin import Noop, Random
 from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.rollout.batch.base import Batch, Observer
-from pytest_policyeval.schema.plan import EvaluationPlan, Shard
+from pytest_policyeval.schema.plan import EvaluationPlan
 from pytest_policyeval.tasks.protocol import Simulation, Task
 
 from .episode import Outcome
@@ -19,25 +18,20 @@ from .loop import Heartbeat, batch_seed, repeatable, roll_out
 _FIRST_STEPS = 2
 
 
-class _Enough(Exception):
-    pass
-
-
 class _Course(Observer):
     """A hash of what a batch went through."""
 
     def __init__(self) -> None:
-        self.hash, self.steps = hashlib.blake2b(), 0
+        self.hash = hashlib.blake2b()
 
     def stepped(self, batch: Batch, action: Tree, disturbance: Tree | None, reward: Array) -> None:
-        self.steps += 1
         observation = batch.observation
         for row in batch.rows:
             self.hash.update(row_bytes(observation, row))
         self.hash.update(to_host(reward)[batch.live].tobytes())
 
     def ended(self, outcome: Outcome) -> None:
-        """Not its digest or its signals: they may hold a disturbance that was applied and moved nothing."""
+        """Add how an episode ended. Its digest and signals may hold a disturbance that moved nothing, so not those."""
         evidence = outcome.evidence
         parts = [evidence.trajectory.safety_margins, evidence.trajectory.target_margins]
         if evidence.mj_data is not None and not outcome.problem:
@@ -48,33 +42,31 @@ class _Course(Observer):
 
 
 def refuse_idle_disturbance(
-    plan: EvaluationPlan, sides: Sequence[tuple[str, Driver]], task: Task, simulation: Simulation, heartbeat: Heartbeat
+    plan: EvaluationPlan, sides: Mapping[str, Driver], task: Task, simulation: Simulation, heartbeat: Heartbeat
 ) -> None:
-    """Plays the first batch against no disturbance and against a random one, which must differ.
+    """Play the first batch against no disturbance and against a random one, which must differ.
 
-    `sides` are (role, driver). One is enough: another may end its episodes before the disturbance begins.
+    `sides` are by role. One that differs is enough: another may end its episodes before the disturbance begins.
     """
     space = simulation.disturbances
     assert space is not None
 
-    def course(role: str, driver: Driver, opponent: Noop | Random, most_steps: int | None) -> bytes:
-        seen, shard = _Course(), Shard(plan.name, role, 0)
-
-        def beat(_: float) -> None:
-            heartbeat(0.0)
-            if seen.steps == most_steps:
-                raise _Enough
-
-        adversary = Driver(opponent, task, space, chunk=None, sampled=False)
-        with suppress(_Enough), repeatable(batch_seed(plan, shard)):
-            for episode in roll_out(plan, shard, simulation, driver, beat, [seen], None, adversary):
+    def course(role: str, disturbance: Noop | Random, most_steps: int | None) -> bytes:
+        seen = _Course()
+        spec = plan.batch_spec(role, 0)
+        adversary = Driver(disturbance, task, space, chunk=None, sampled=False)
+        with repeatable(batch_seed(spec)):
+            episodes = roll_out(
+                plan, spec, simulation, sides[role], lambda _: heartbeat(0.0), [seen], None, adversary, most_steps
+            )
+            for episode in episodes:
                 seen.ended(episode._outcome)
         return seen.hash.digest()
 
     if all(
-        course(*side, Noop(space), most) == course(*side, Random(space, adversary=True), most)
-        for side in sides
-        for most in (_FIRST_STEPS, None)
+        course(role, Noop(space), most_steps) == course(role, Random(space, adversary=True), most_steps)
+        for role in sides
+        for most_steps in (_FIRST_STEPS, None)
     ):
         raise PolicyEvalError(
             f"the task {plan.task} takes no notice of its adversary: its first batch went exactly the same with a "

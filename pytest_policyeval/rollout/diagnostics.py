@@ -15,6 +15,8 @@ _MOST_STARTS = 96
 
 
 class DiagnosticsObserver(Observer):
+    """Gathers a batch's `BatchDiagnostics` as it runs."""
+
     def started(self, batch: Batch) -> None:
         self._simulation = batch.simulation
         self._rows = np.array(batch.rows)
@@ -26,8 +28,10 @@ class DiagnosticsObserver(Observer):
         self._names, self._first = names, values[0]
         self._constant: Array = np.flatnonzero((values == values[0]).all(axis=0))
         # On a device, what has changed is noted there and read at the end.
-        self._tensors = batch.tensors if isinstance(batch, DeviceBatch) else None
-        self._moved = None if self._tensors is None else map_leaves(_moved, *[self._tensors] * 2)
+        self._tensors: Tree = None
+        if isinstance(batch, DeviceBatch):
+            self._tensors = batch.tensors
+            self._moved = map_leaves(_moved, batch.tensors, batch.tensors)
 
     def stepped(self, batch: Batch, action: Tree, disturbance: Tree | None, reward: Array) -> None:
         # After a step or two, there is usually none left to watch.
@@ -39,7 +43,7 @@ class DiagnosticsObserver(Observer):
             values = columns(batch.observation, None)[1][:, self._constant][self._rows]
             self._constant = self._constant[(values == self._first[self._constant]).all(axis=0)]
 
-    def survey(self, wall_s: float, driver: Driver) -> BatchDiagnostics:
+    def diagnostics(self, wall_s: float, driver: Driver) -> BatchDiagnostics:
         if self._tensors is not None:
             moved = columns(to_host(self._moved), None)[1][self._rows].any(axis=0)
             self._constant = self._constant[~moved[self._constant]]
@@ -49,5 +53,7 @@ class DiagnosticsObserver(Observer):
 
 
 def _moved(now: Any, first: Any, before: Any = False) -> Any:
-    """Text stays as it is, so that it has no columns here either."""
-    return now if isinstance(now, np.ndarray) else (now != first) | before
+    """Return where a tensor has ever left its first value. Text stays as it is, so that it has no columns here."""
+    if isinstance(now, np.ndarray):
+        return now
+    return (now != first) | before

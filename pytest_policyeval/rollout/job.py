@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,9 +10,10 @@ from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
 from pytest_policyeval.policies.loading.open import Load
 from pytest_policyeval.policies.references.resolve import Source
+from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.diagnostics import BatchDiagnostics
 from pytest_policyeval.schema.episode_result import EpisodeResult
-from pytest_policyeval.schema.plan import EvaluationPlan, Shard
+from pytest_policyeval.schema.plan import EvaluationPlan
 from pytest_policyeval.schema.setup import Setup
 from pytest_policyeval.schema.spot_checks import SpotCheck
 from pytest_policyeval.tasks.protocol import Simulation, Task
@@ -54,8 +55,24 @@ class ResultStore(Protocol):
     def open(self, simulation: Simulation, drivers: Mapping[str, Driver], setup: Setup) -> Setup:
         """Work out the keys, and return the setup with a notice for each side that cannot be stored."""
 
-    def run(self, shard: Shard, simulate: Callable[[], Finished], replay: Replay | None, *, reuse: bool) -> Finished:
+    def run(self, spec: BatchSpec, simulate: Callable[[], Finished], replay: Replay | None, *, reuse: bool) -> Finished:
         """Return a stored batch, or simulate and store it."""
+
+
+class NoStore:
+    """The store of a run without a cache. It keeps nothing."""
+
+    def building(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def loading(self, role: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def open(self, simulation: Simulation, drivers: Mapping[str, Driver], setup: Setup) -> Setup:
+        return setup
+
+    def run(self, spec: BatchSpec, simulate: Callable[[], Finished], replay: Replay | None, *, reuse: bool) -> Finished:
+        return simulate()
 
 
 def available_cores() -> int:

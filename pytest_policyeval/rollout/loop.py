@@ -1,8 +1,9 @@
 """The rollout loop, the same for every kind of task and policy."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -14,7 +15,8 @@ from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.rollout.batch.base import Batch, Handling, Observer
 from pytest_policyeval.rollout.batch.device import DeviceBatch
 from pytest_policyeval.rollout.batch.host import HostBatch
-from pytest_policyeval.schema.plan import EvaluationPlan, Shard
+from pytest_policyeval.schema.batch import BatchSpec
+from pytest_policyeval.schema.plan import EvaluationPlan
 from pytest_policyeval.tasks.mujoco_common.health import no_log_file
 from pytest_policyeval.tasks.protocol import Simulation
 
@@ -37,21 +39,39 @@ def repeatable(seed: int) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def batch_seed(plan: EvaluationPlan, shard: Shard) -> int:
-    """For the global generators: the same for both sides, and apart from every episode's own stream."""
-    return Stream.GLOBAL_GENERATORS.integer(plan.seeds(shard)[0])
+def batch_seed(spec: BatchSpec) -> int:
+    """Return the seed of the global generators: the same for both sides, and apart from every episode's stream."""
+    return Stream.GLOBAL_GENERATORS.integer(spec.seeds[0])
 
 
-def clips_actions(plan: EvaluationPlan, simulation: Simulation, driver: Driver) -> bool:
+def clips_actions(spec: BatchSpec, simulation: Simulation, driver: Driver) -> bool:
     """Say whether a policy's actions are clipped. Bounds that a task states itself hold for every trainer."""
-    if plan.clip is not None:
-        return plan.clip
+    if spec.clip is not None:
+        return spec.clip
     return driver.trainer_clips or not simulation.setup.bounds_from_env
+
+
+class _Culprits(NamedTuple):
+    """How an error's message opens, by whose code raised it."""
+
+    task: str
+    policy: str
+    adversary: str
+    episodes: str
+
+    @classmethod
+    def of(cls, plan: EvaluationPlan, role: str, numbers: Sequence[int]) -> "_Culprits":
+        return cls(
+            task=f"the task {plan.task} broke",
+            policy=f"the {role} {plan.checkpoints[role].label} broke",
+            adversary=f"the adversary {plan.adversary and plan.adversary.label} broke",
+            episodes=f"episodes {numbers[0]} to {numbers[-1]}",
+        )
 
 
 def roll_out(
     plan: EvaluationPlan,
-    shard: Shard,
+    spec: BatchSpec,
     simulation: Simulation,
     driver: Driver,
     heartbeat: Heartbeat,
@@ -62,55 +82,78 @@ def roll_out(
 ) -> list[Episode]:
     """Run one batch to its end, inside `repeatable`. The episodes can be read until the simulation's next batch.
 
-    With `only`, the other episodes keep their rows, and do not count. Episodes that are still running after
-    `most_steps` are cut short.
+    `spec` says what runs, and `plan` only gives the players their names. With `only`, the other episodes keep their
+    rows, and do not count. Episodes that are still running after `most_steps` are cut short.
     """
-    numbers, seeds = plan.numbers(shard) if only is None else sorted(only), plan.seeds(shard)
-    in_task = f"the task {plan.task} broke"
-    in_policy = f"the {shard.role} {plan.checkpoints[shard.role].label} broke"
-    in_adversary = f"the adversary {plan.adversary and plan.adversary.label} broke"
-    where = f"episodes {numbers[0]} to {numbers[-1]}"
-    accounts: Callable[..., Batch] = HostBatch if simulation.device is None else DeviceBatch
-    handling = Handling(partial(clips_actions, plan, simulation, driver), plan.allow_infinite)
-    with error_context(f"{in_task} at the start of {where}"), simulation.running():
-        batch = accounts(simulation, seeds, [number % plan.batch for number in numbers], observers, handling)
+    numbers: Sequence[int] = spec.numbers
+    if only is not None:
+        numbers = sorted(only)
+    seeds = list(spec.seeds)
+    culprits = _Culprits.of(plan, spec.role, numbers)
+    make_batch: Callable[..., Batch] = HostBatch
+    if simulation.device is not None:
+        make_batch = DeviceBatch
+    handling = Handling(partial(clips_actions, spec, simulation, driver), spec.allow_infinite)
+    with error_context(f"{culprits.task} at the start of {culprits.episodes}"), simulation.running():
+        batch = make_batch(simulation, seeds, [number % spec.width for number in numbers], observers, handling)
     for observer in observers:
         observer.started(batch)
-    seed_globals(batch_seed(plan, shard))
-    with simulation.running(), driver.running(), nullcontext() if adversary is None else adversary.running():
-        with error_context(f"{in_policy} at the start of {where}"):
-            driver.reset(seeds)
-            values = driver.value(batch.observation, batch.live) if batch.running else None
+    seed_globals(batch_seed(spec))
+    with simulation.running(), driver.running(), ExitStack() as stack:
         if adversary is not None:
-            with error_context(f"{in_adversary} at the start of {where}"):
-                adversary.reset(seeds)
-        disturbance = None
+            stack.enter_context(adversary.running())
+        values = _reset_players(batch, seeds, driver, adversary, culprits)
         while batch.running:
-            culprit = in_policy
-            try:
-                action = batch.ask(driver)
-                if adversary is not None:
-                    culprit = in_adversary
-                    disturbance = batch.ask(adversary)
-                culprit = in_task
-                for observer in observers:
-                    observer.asked(action, disturbance)
-                batch.advance(action, driver.clipped, disturbance)
-                if batch.step == most_steps:
-                    batch.cut_short()
-            except KeyboardInterrupt:
-                raise
-            except BaseException as error:
-                given = (
-                    ""
-                    if culprit is in_task
-                    else f", given a batch of observations of shape {shapes(batch.observation)}"
-                )
-                raise explain(error, f"{culprit} at step {batch.step + 1} of {where}{given}") from error
+            _step(batch, driver, adversary, observers, culprits, most_steps)
             heartbeat(batch.done())
-    with error_context(f"{in_task} at the end of {where}"):
+    with error_context(f"{culprits.task} at the end of {culprits.episodes}"):
         outcomes = [
-            batch.outcome(row, number, seeds[row], None if values is None else float(values[row]))
-            for row, number in zip(batch.rows, numbers, strict=True)
+            batch.outcome(row, number, seeds[row], values[row]) for row, number in zip(batch.rows, numbers, strict=True)
         ]
-    return [Episode(outcome, plan.task, plan.split) for outcome in outcomes]
+    return [Episode(outcome, spec.task.task, spec.task.split) for outcome in outcomes]
+
+
+def _reset_players(
+    batch: Batch, seeds: list[int], driver: Driver, adversary: Driver | None, culprits: _Culprits
+) -> list[float | None]:
+    """Reset the players, and return the policy's value of each row's start, where it has one."""
+    values: list[float | None] = [None] * len(seeds)
+    with error_context(f"{culprits.policy} at the start of {culprits.episodes}"):
+        driver.reset(seeds)
+        if batch.running and (found := driver.value(batch.observation, batch.live)) is not None:
+            values = found.tolist()
+    if adversary is not None:
+        with error_context(f"{culprits.adversary} at the start of {culprits.episodes}"):
+            adversary.reset(seeds)
+    return values
+
+
+def _step(
+    batch: Batch,
+    driver: Driver,
+    adversary: Driver | None,
+    observers: Sequence[Observer],
+    culprits: _Culprits,
+    most_steps: int | None,
+) -> None:
+    # One try block, because entering an error context for each part would slow every step.
+    culprit = culprits.policy
+    try:
+        action = batch.ask(driver)
+        disturbance = None
+        if adversary is not None:
+            culprit = culprits.adversary
+            disturbance = batch.ask(adversary)
+        culprit = culprits.task
+        for observer in observers:
+            observer.asked(action, disturbance)
+        batch.advance(action, driver.clipped, disturbance)
+        if batch.step == most_steps:
+            batch.cut_short()
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        doing = f"{culprit} at step {batch.step + 1} of {culprits.episodes}"
+        if culprit is not culprits.task:
+            doing += f", given a batch of observations of shape {shapes(batch.observation)}"
+        raise explain(error, doing) from error

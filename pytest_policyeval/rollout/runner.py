@@ -1,8 +1,8 @@
-"""Turns the shards of one evaluation into rows, in this process."""
+"""Turns the batches of one evaluation into rows, in this process."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -15,21 +15,25 @@ from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.policies.loading.open import open_adversary, open_policy
 from pytest_policyeval.rollout.batch.base import Batch, Observer
 from pytest_policyeval.rollout.spot_check.budget import Budget
-from pytest_policyeval.rollout.spot_check.checker import ON_GPU, SpotChecker
+from pytest_policyeval.rollout.spot_check.checker import ON_GPU, SpotChecker, why_not_replayed
+from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.diagnostics import BatchDiagnostics
 from pytest_policyeval.schema.episode_result import EpisodeResult, are_same_rows
-from pytest_policyeval.schema.plan import ADVERSARY, EvaluationPlan, Shard
-from pytest_policyeval.schema.setup import Setup
+from pytest_policyeval.schema.plan import ADVERSARY, EvaluationPlan
+from pytest_policyeval.schema.setup import PolicySetup, Setup
 from pytest_policyeval.schema.spot_checks import CACHED_EPISODES, SpotCheck
 from pytest_policyeval.tasks.open import open_simulation
-from pytest_policyeval.tasks.protocol import Simulation, SimulationOptions
+from pytest_policyeval.tasks.protocol import SimulationOptions
 
 from .adversary_check import refuse_idle_disturbance
 from .diagnostics import DiagnosticsObserver
 from .episode import Episode
-from .job import Job
+from .job import Finished, Job, NoStore, ResultStore
 from .loop import Heartbeat, batch_seed, repeatable, roll_out
 from .rules import judge, refuse_optimized_python
+
+# Is called while a batch's episodes can still be read.
+OnJudged = Callable[[list[Episode], list[EpisodeResult]], None]
 
 
 class Runner:
@@ -38,107 +42,110 @@ class Runner:
     def __init__(self, job: Job) -> None:
         refuse_optimized_python()
         self.job = job
-        self._cache = cache = None if job.cache is None else job.cache(job)
-        with cache.building() if cache else nullcontext():
-            plan = job.plan
-            build = SimulationOptions(
-                plan.batch, job.threads, plan.split, plan.engine, job.settings.device, job.original_task
-            )
-            self._simulation = open_simulation(job.task, build)
-        self._drivers: dict[str, Driver] = {}
-        self._names: set[str] = set()
-        setups = {}
+        self._store: ResultStore = NoStore()
+        if job.cache is not None:
+            self._store = job.cache(job)
+        plan = job.plan
+        options = SimulationOptions(
+            plan.batch, job.threads, plan.split, plan.engine, job.settings.device, job.original_task
+        )
+        with self._store.building():
+            self.simulation = open_simulation(job.task, options)
+        self.drivers: dict[str, Driver] = {}
         with ExitStack() as undo:
             undo.callback(self.close)
-            for role, source in job.sources.items():
-                load = open_adversary if role == ADVERSARY else open_policy
-                with cache.loading(role) if cache else nullcontext():
-                    self._drivers[role], setups[role] = load(source, job.task, self._simulation, job.settings, job.load)
-            self.setup = Setup(self._simulation.setup, setups)
-            if cache:
-                self.setup = cache.open(self._simulation, self._drivers, self.setup)
+            setups = {role: self._load(role) for role in job.sources}
+            self.setup = self._store.open(self.simulation, self.drivers, Setup(self.simulation.setup, setups))
             undo.pop_all()
-        self._untried = [role for role, source in job.sources.items() if source.path and role != ADVERSARY]
-        self._disturbance_untried = ADVERSARY in job.sources
+        # Those of all checks and metrics so far.
+        self._names: set[str] = set()
+        self._untried_files = [role for role, source in job.sources.items() if source.path and role != ADVERSARY]
+        self._adversary_untried = ADVERSARY in job.sources
 
-    @property
-    def simulation(self) -> Simulation:
-        return self._simulation
+    def _load(self, role: str) -> PolicySetup:
+        job = self.job
+        load = open_policy
+        if role == ADVERSARY:
+            load = open_adversary
+        with self._store.loading(role):
+            self.drivers[role], setup = load(job.sources[role], job.task, self.simulation, job.settings, job.load)
+        return setup
 
-    @property
-    def drivers(self) -> Mapping[str, Driver]:
-        return self._drivers
-
-    def run(
-        self,
-        shard: Shard,
-        heartbeat: Heartbeat,
-        judged: Callable[[list[Episode], list[EpisodeResult]], None] | None = None,
-    ) -> tuple[list[EpisodeResult], BatchDiagnostics]:
-        """`judged` is called while the episodes can still be read, so with it they never come from the cache."""
-        simulate = partial(self._simulate, shard, heartbeat, judged)
-        if self._cache is None:
-            rows, survey = simulate()
-        else:
-            replay = partial(self._replay_cached, shard, heartbeat) if self.job.plan.spot_check else None
-            rows, survey = self._cache.run(shard, simulate, replay, reuse=judged is None)
-        self._names.update(*(row.checks for row in rows), *(row.metrics for row in rows))
+    def run(self, spec: BatchSpec, heartbeat: Heartbeat, on_judged: OnJudged | None = None) -> Finished:
+        """Return a batch's judged episodes. With `on_judged` they are simulated, and never come from the cache."""
+        simulate = partial(self._simulate, spec, heartbeat, on_judged)
+        replay = None
+        if self.job.plan.spot_check:
+            replay = partial(self._replay_stored, spec, heartbeat)
+        rows, diagnostics = self._store.run(spec, simulate, replay, reuse=on_judged is None)
+        for row in rows:
+            self._names.update(row.checks, row.metrics)
         if len(self._names) > MAX_NAMES:
             raise PolicyEvalError(
                 f"the checks and metrics of {self.job.plan.name} have over {MAX_NAMES:,} different names. Give each "
                 "the same name in every episode."
             )
-        return rows, survey
+        return rows, diagnostics
 
-    def _simulate(
-        self, shard: Shard, heartbeat: Heartbeat, judged: Callable[[list[Episode], list[EpisodeResult]], None] | None
-    ) -> tuple[list[EpisodeResult], BatchDiagnostics]:
-        plan, driver, surveyor = self.job.plan, self._drivers[shard.role], DiagnosticsObserver()
-        if self._disturbance_untried:
-            # All workers agree, whichever shard they were handed. The other side seldom needs to play.
-            sides = [(role, self._drivers[role]) for role in dict.fromkeys((shard.role, *plan.checkpoints))]
-            refuse_idle_disturbance(plan, sides, self.job.task, self._simulation, heartbeat)
-            self._disturbance_untried = False
-        others, self._untried = {role: self._drivers[role] for role in self._untried if role != shard.role}, []
-        checker = SpotChecker(self, shard) if plan.spot_check and shard.number == 0 else None
-        seed, started = batch_seed(plan, shard), time.perf_counter()
-        with repeatable(seed):
-            observers = (surveyor, _Fitting(plan, shard, others), *(checker.observers if checker else ()))
-            episodes = roll_out(
-                plan, shard, self._simulation, driver, heartbeat, observers, None, self._drivers.get(ADVERSARY)
-            )
-            with error_context(f"the {shard.role} {plan.checkpoints[shard.role].label} could not report its usage"):
-                survey = surveyor.survey(time.perf_counter() - started, driver)
-            seed_globals(seed)
+    def _simulate(self, spec: BatchSpec, heartbeat: Heartbeat, on_judged: OnJudged | None) -> Finished:
+        plan = self.job.plan
+        if self._adversary_untried:
+            # All workers agree, whichever batch they were handed. The other side seldom needs to play.
+            sides = {role: self.drivers[role] for role in (spec.role, *plan.checkpoints)}
+            refuse_idle_disturbance(plan, sides, self.job.task, self.simulation, heartbeat)
+            self._adversary_untried = False
+        checker = None
+        if plan.spot_check and spec == plan.batch_spec(spec.role, 0):
+            checker = SpotChecker(self, spec)
+        # The episodes hold the whole batch. They are freed as this returns, before a replay builds another.
+        rows, diagnostics = self._roll_out_and_judge(spec, heartbeat, on_judged, checker)
+        adversary = self.drivers.get(ADVERSARY)
+        metered = bool(diagnostics.usage) or (adversary is not None and bool(adversary.usage()))
+        diagnostics = diagnostics._replace(episodes=len(rows), metered=metered)
+        if checker is not None:
+            diagnostics = checker.check(rows, diagnostics)
+        return rows, diagnostics
+
+    def _roll_out_and_judge(
+        self, spec: BatchSpec, heartbeat: Heartbeat, on_judged: OnJudged | None, checker: SpotChecker | None
+    ) -> Finished:
+        plan = self.job.plan
+        driver = self.drivers[spec.role]
+        other_sides = {role: self.drivers[role] for role in self._untried_files if role != spec.role}
+        self._untried_files = []
+        watcher = DiagnosticsObserver()
+        observers = [watcher, _FirstCall(plan, spec, other_sides)]
+        if checker is not None:
+            observers += checker.observers
+        started = time.perf_counter()
+        with repeatable(batch_seed(spec)):
+            adversary = self.drivers.get(ADVERSARY)
+            episodes = roll_out(plan, spec, self.simulation, driver, heartbeat, observers, adversary=adversary)
+            with error_context(f"the {spec.role} {plan.checkpoints[spec.role].label} could not report its usage"):
+                diagnostics = watcher.diagnostics(time.perf_counter() - started, driver)
+            seed_globals(batch_seed(spec))
             rows = [judge(episode, self.job.rules) for episode in episodes]
-            if judged is not None:
-                judged(episodes, rows)
+            if on_judged is not None:
+                on_judged(episodes, rows)
             if checker is not None:
                 checker.read(episodes)
-        # They hold the whole batch, which must be freed before a replay builds another.
-        del episodes
-        metered = bool(survey.usage) or (ADVERSARY in self._drivers and bool(self._drivers[ADVERSARY].usage()))
-        survey = survey._replace(episodes=len(rows), metered=metered)
-        return rows, survey if checker is None else checker.check(rows, survey)
+        return rows, diagnostics
 
-    def _replay_cached(
-        self, shard: Shard, heartbeat: Heartbeat, rows: Sequence[EpisodeResult], survey: BatchDiagnostics
+    def _replay_stored(
+        self, spec: BatchSpec, heartbeat: Heartbeat, rows: Sequence[EpisodeResult], diagnostics: BatchDiagnostics
     ) -> SpotCheck | None:
         """Run a few cached episodes again, and judge them. Returns None if they differ."""
-        plan = self.job.plan
-        if why := ON_GPU if self.setup.task.on_gpu else self.why_not_replayed(shard.role, survey):
+        if self.setup.task.on_gpu:
+            return SpotCheck(CACHED_EPISODES, ON_GPU)
+        if why := why_not_replayed(self.job, spec.role, diagnostics):
             return SpotCheck(CACHED_EPISODES, why)
-        chosen = [rows[row] for row in Budget(plan, pays_by_row=True).rows(len(rows))]
-        episodes = self.rerun(shard, heartbeat, only=[row.number for row in chosen])
-        with repeatable(batch_seed(plan, shard)), self._simulation.running():
+        chosen = [rows[row] for row in Budget(self.job.plan, pays_by_row=True).rows(len(rows))]
+        episodes = self.rerun(spec, heartbeat, only=[row.number for row in chosen])
+        with repeatable(batch_seed(spec)), self.simulation.running():
             again = [judge(episode, self.job.rules) for episode in episodes]
-        return SpotCheck(CACHED_EPISODES) if are_same_rows(again, chosen) else None
-
-    def why_not_replayed(self, role: str, survey: BatchDiagnostics) -> str | None:
-        """Return why a side's players must get no calls beyond those of the episodes that count, if so."""
-        if any(source.is_server for each, source in self.job.sources.items() if each in (role, ADVERSARY)):
-            return "nothing extra is sent to a server"
-        return "nothing extra is sent to a policy that reports usage" if survey.metered else None
+        if are_same_rows(again, chosen):
+            return SpotCheck(CACHED_EPISODES)
+        return None
 
     def fresh(self, roles: Sequence[str]) -> "Runner":
         """Build the task anew, and load these players anew."""
@@ -146,42 +153,44 @@ class Runner:
 
     def rerun(
         self,
-        shard: Shard,
+        spec: BatchSpec,
         heartbeat: Heartbeat,
         observers: Sequence[Observer] = (),
         only: Sequence[int] | None = None,
         *,
         noop: bool = False,
     ) -> list[Episode]:
-        """A shard's episodes, unjudged. They can be read until the next run."""
-        plan, space = self.job.plan, self._simulation.actions
-        driver = (
-            Driver(Noop(space), self.job.task, space, chunk=None, sampled=False) if noop else self._drivers[shard.role]
-        )
-        with repeatable(batch_seed(plan, shard)):
-            return roll_out(
-                plan, shard, self._simulation, driver, heartbeat, observers, only, self._drivers.get(ADVERSARY)
-            )
+        """Return a batch's episodes, unjudged. They can be read until the next run."""
+        if noop:
+            space = self.simulation.actions
+            driver = Driver(Noop(space), self.job.task, space, chunk=None, sampled=False)
+        else:
+            driver = self.drivers[spec.role]
+        adversary = self.drivers.get(ADVERSARY)
+        with repeatable(batch_seed(spec)):
+            return roll_out(self.job.plan, spec, self.simulation, driver, heartbeat, observers, only, adversary)
 
     def close(self) -> None:
-        for driver in self._drivers.values():
+        for driver in self.drivers.values():
             driver.close()
         with error_context(f"the task {self.job.plan.task} could not be closed"):
-            self._simulation.close()
+            self.simulation.close()
 
 
-class _Fitting(Observer):
+class _FirstCall(Observer):
     """Tries the other side's checkpoint on the first observation, so that a misfit shows before any rollout."""
 
-    def __init__(self, plan: EvaluationPlan, shard: Shard, drivers: Mapping[str, Driver]) -> None:
-        self._plan, self._shard, self._drivers = plan, shard, drivers
+    def __init__(self, plan: EvaluationPlan, spec: BatchSpec, drivers: Mapping[str, Driver]) -> None:
+        self._plan = plan
+        self._spec = spec
+        self._drivers = drivers
 
     def started(self, batch: Batch) -> None:
-        for role, driver in self._drivers.items() if batch.running else ():
-            label, given = self._plan.checkpoints[role].label, shapes(batch.observation)
-            with (
-                error_context(f"the {role} {label} broke, given a batch of observations of shape {given}"),
-                driver.running(),
-            ):
-                driver.reset(self._plan.seeds(self._shard))
+        if not batch.running:
+            return
+        for role, driver in self._drivers.items():
+            player = f"the {role} {self._plan.checkpoints[role].label}"
+            doing = f"{player} broke, given a batch of observations of shape {shapes(batch.observation)}"
+            with error_context(doing), driver.running():
+                driver.reset(list(self._spec.seeds))
                 driver.act(batch.observation, batch.live)

@@ -1,45 +1,56 @@
-"""What workers and the ledger say to each other. Those that ask are answered."""
+"""The messages between workers and the coordinator. Those that ask something get one answer."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from .batch import BatchSpec
 from .diagnostics import BatchDiagnostics
-from .plan import RunPlan, Shard
+from .plan import RunPlan
 from .recordings import RecordingJob, RecordingResult
 from .setup import Setup
 
 
 class Agree(NamedTuple):
-    """Propose a value. The answer is the first one that any worker proposed for this key."""
+    """Proposes a value. The answer is the first one that any worker proposed for this key."""
 
     key: str
     proposal: str
 
 
 class Declare(NamedTuple):
+    """States the worker's plan, which must equal every other worker's."""
+
     plan: RunPlan
 
 
 class Describe(NamedTuple):
+    """States how the worker built an evaluation, which must equal how every other worker did."""
+
     evaluation: str
     setup: Setup
 
 
+class Submit(NamedTuple):
+    """Adds batches to the work, at any time. Those that are known already are not added again."""
+
+    batches: tuple[BatchSpec, ...]
+
+
 class Need(NamedTuple):
-    """Ask for rows. With no shards, offer to run any of the evaluation's that nobody has claimed."""
+    """Asks for the results of batches. With none, it offers to run any unclaimed batch of the evaluation."""
 
     evaluation: str
-    shards: tuple[Shard, ...]
+    batches: tuple[BatchSpec, ...]
 
 
 class Unclaimed(NamedTuple):
-    """Ask whether an evaluation has work left, without taking any."""
+    """Asks whether an evaluation has work left, without taking any."""
 
     evaluation: str
 
 
 class Reading(NamedTuple):
-    """A test that reads an evaluation which may stop early has begun, or is over. With no test, all are over."""
+    """Says that a gate of an evaluation which may stop early has begun or ended. With no gate, all have ended."""
 
     evaluation: str
     test: str | None
@@ -47,60 +58,69 @@ class Reading(NamedTuple):
 
 
 class Keep(NamedTuple):
-    """A gate needed this many of the evaluation's first episodes."""
+    """Says that a gate needed this many of the evaluation's first episodes."""
 
     evaluation: str
     episodes: int
 
 
 class Kept(NamedTuple):
-    """Ask how many of an evaluation's first episodes are known by now to be in the report."""
+    """Asks how many of an evaluation's first episodes are known by now to be in the report."""
 
     evaluation: str
 
 
 class Progress(NamedTuple):
-    shard: Shard
+    """Says what share of a batch is done."""
+
+    batch: BatchSpec
     fraction: float
 
 
 class Deliver(NamedTuple):
-    shard: Shard
+    """Hands in a batch's packed results."""
+
+    batch: BatchSpec
     rows: bytes
-    survey: BatchDiagnostics | None = None
+    diagnostics: BatchDiagnostics | None = None
 
 
 class Complete(NamedTuple):
-    """Ask whether an evaluation has all its rows, once no shard of it is running."""
+    """Asks whether an evaluation has all its results. The answer waits until none of its batches is running."""
 
     evaluation: str
 
 
 class NeedRecordingJob(NamedTuple):
-    """Ask for one of a complete evaluation's chores, or without `take`, whether any is left."""
+    """Asks for one of a complete evaluation's recording jobs, or without `take`, whether any is left."""
 
     evaluation: str
     take: bool
 
 
 class Fail(NamedTuple):
-    """The run can no longer give a valid result. The ledger answers with this from then on."""
+    """Says that the run can no longer give a valid result. It is the answer to everything from then on."""
 
     reason: str
 
 
 class Run(NamedTuple):
-    shard: Shard
+    """Answers a `Need` with a batch that the worker is to simulate first."""
+
+    batch: BatchSpec
 
 
 class Rows(NamedTuple):
-    shards: Mapping[Shard, bytes]
+    """Answers a `Need` with the packed results."""
+
+    batches: Mapping[BatchSpec, bytes]
 
 
 Message = (
     Agree
     | Declare
     | Describe
+    | Submit
     | Need
     | Unclaimed
     | Progress

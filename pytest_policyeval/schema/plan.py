@@ -1,14 +1,15 @@
 """What a run is going to do, known before anything is simulated."""
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import MAX_EPISODES
 
+from .batch import BatchSeeds, BatchSpec, EpisodeSet, PolicyRef, Seeded, TaskRef
 from .significance import EARLY_SHARE, LEVEL
 
 POLICY = "policy"
@@ -21,10 +22,6 @@ SHARED, INDEPENDENT = "shared", "independent"
 _OFFSETS = 2**31 - MAX_EPISODES
 
 
-def episode_seed(run_seed: int, number: int, offset: int = 0) -> int:
-    return (run_seed * MAX_EPISODES + offset + number) % 2**32
-
-
 def seed_offset(seeds: str, task: str, split: str | None) -> int:
     """Return where an evaluation's own seeds start. It leaves out the adversary, so that all meet the same starts."""
     if seeds == SHARED:
@@ -33,20 +30,19 @@ def seed_offset(seeds: str, task: str, split: str | None) -> int:
     return int.from_bytes(digest[:8]) % _OFFSETS
 
 
-def evaluation_name(task: str, split: str | None, opponent: str | None = None) -> str:
-    return task + ("" if split is None else f"-{split}") + ("" if opponent is None else f"-vs-{opponent}")
-
-
-class Shard(NamedTuple):
-    """One whole batch of one side of one evaluation."""
-
-    evaluation: str
-    role: str
-    number: int
+def evaluation_name(task: str, split: str | None, adversary: str | None = None) -> str:
+    name = task
+    if split is not None:
+        name += f"-{split}"
+    if adversary is not None:
+        name += f"-vs-{adversary}"
+    return name
 
 
 @dataclass(frozen=True)
 class CheckpointPlan:
+    """One checkpoint as it was named, with its options and its hash."""
+
     reference: str
     weights: str = "raw"
     sha256: str | None = None
@@ -57,8 +53,14 @@ class CheckpointPlan:
     @property
     def label(self) -> str:
         """The reference as it is typed on the command line."""
-        options = {"weights": self.weights != "raw" and self.weights, "load": self.load, "chunk": self.chunk}
-        return self.reference + "".join(f",{key}={value}" for key, value in options.items() if value)
+        parts = [self.reference]
+        if self.weights != "raw":
+            parts.append(f"weights={self.weights}")
+        if self.load:
+            parts.append(f"load={self.load}")
+        if self.chunk:
+            parts.append(f"chunk={self.chunk}")
+        return ",".join(parts)
 
 
 @dataclass(frozen=True)
@@ -79,12 +81,15 @@ class Replay:
         return ("pytest", self.owner, *kept, *changed)
 
     def command(self, number: int, rule: str | None = None) -> tuple[str, ...]:
-        node_id = self.node_ids[rule] if rule else next(iter(self.node_ids.values()))
+        """Return the command for one episode, under this rule or else the first."""
+        node_id = self.node_ids[rule or next(iter(self.node_ids))]
         return ("pytest", f"{node_id}{number}]", *self.flags)
 
 
 @dataclass(frozen=True)
 class EvaluationPlan:
+    """One task in one split, with the checkpoints that run it."""
+
     name: str
     task: str
     episodes: int
@@ -117,27 +122,76 @@ class EvaluationPlan:
 
     @property
     def players(self) -> Mapping[str, CheckpointPlan]:
-        """By role, and the adversary if there is one."""
-        return {**self.checkpoints, **({} if self.adversary is None else {ADVERSARY: self.adversary})}
-
-    def shards(self, episodes: range | None = None) -> list[Shard]:
-        """The shards that hold these episodes. The sides alternate, so that a broken baseline shows early."""
-        episodes = range(self.episodes) if episodes is None else episodes
-        numbers = range(episodes[0] // self.batch, episodes[-1] // self.batch + 1)
-        return [Shard(self.name, role, number) for number in numbers for role in self.checkpoints]
-
-    def numbers(self, shard: Shard) -> range:
-        """The episodes that a shard counts. The last shard's other rows only keep the width fixed."""
-        return range(shard.number * self.batch, min((shard.number + 1) * self.batch, self.episodes))
+        """The checkpoints by role, and the adversary if there is one."""
+        if self.adversary is None:
+            return self.checkpoints
+        return {**self.checkpoints, ADVERSARY: self.adversary}
 
     @property
     def seed_offset(self) -> int:
         return seed_offset(self.seeding, self.task, self.split)
 
-    def seeds(self, shard: Shard) -> list[int]:
-        """A seed for every row of the batch."""
-        first, offset = shard.number * self.batch, self.seed_offset
-        return [episode_seed(self.seed, first + row, offset) for row in range(self.batch)]
+    def batches(self, episodes: range | None = None, role: str | None = None) -> list[BatchSpec]:
+        """Return the planned batches that hold these episodes, or all, of one side or of both.
+
+        The sides alternate, so that a broken baseline shows early.
+        """
+        if episodes is None:
+            episodes = range(self.episodes)
+        roles = [each for each in self.checkpoints if role in (None, each)]
+        numbers = range(episodes[0] // self.batch, episodes[-1] // self.batch + 1)
+        return [self.batch_spec(each, number) for number in numbers for each in roles]
+
+    @property
+    def batch_count(self) -> int:
+        """How many batches are planned, of all sides."""
+        return math.ceil(self.episodes / self.batch) * len(self.checkpoints)
+
+    def batch_spec(self, role: str, number: int) -> BatchSpec:
+        """Return one planned batch. Beyond the plan's last, it counts no episode."""
+        planned = Seeded(self.seed, self.episodes, self.seed_offset)
+        return self._spec(role, number, planned.batch(number, self.batch))
+
+    def batches_of(self, role: str, episodes: EpisodeSet) -> list[BatchSpec]:
+        """Return the batches in which one side runs any set of episodes."""
+        return [self._spec(role, number, seeds) for number, seeds in enumerate(episodes.batches(self.batch))]
+
+    def contains(self, batch: BatchSpec) -> bool:
+        """Say whether a batch is one of the planned ones."""
+        return batch == self.batch_spec(batch.role, batch.number)
+
+    def can_run(self, batch: BatchSpec) -> bool:
+        """Say whether a batch needs only what this evaluation builds and loads."""
+        if batch.role not in self.checkpoints:
+            return False
+        own = self.batch_spec(batch.role, 0)
+        names = ("task", "policy", "adversary", "actions", "width")
+        return all(getattr(batch, name) == getattr(own, name) for name in names)
+
+    def _spec(self, role: str, number: int, seeds: BatchSeeds) -> BatchSpec:
+        players = _player_refs(self.players)
+        return BatchSpec(
+            task=TaskRef(self.name, self.task, self.split, self.engine, self.rules),
+            policy=players[role],
+            adversary=players.get(ADVERSARY),
+            seeds=seeds.seeds,
+            counted=seeds.counted,
+            number=number,
+            actions=self.actions,
+            clip=self.clip,
+            allow_infinite=self.allow_infinite,
+            role=role,
+        )
+
+
+def _player_refs(players: Mapping[str, CheckpointPlan]) -> dict[str, PolicyRef]:
+    refs: dict[str, PolicyRef] = {}
+    for role, checkpoint in players.items():
+        ref = PolicyRef(checkpoint.sha256, checkpoint.weights, checkpoint.chunk, checkpoint.load, occurrence=0)
+        while ref in refs.values():
+            ref = ref._replace(occurrence=ref.occurrence + 1)
+        refs[role] = ref
+    return refs
 
 
 def refuse_overlapping_seeds(pooled: Sequence[EvaluationPlan]) -> None:
@@ -152,7 +206,10 @@ def refuse_overlapping_seeds(pooled: Sequence[EvaluationPlan]) -> None:
 
 
 def worse_level(pooled: Sequence[EvaluationPlan]) -> float:
-    return pooled[0].level if len(pooled) == 1 else pooled[0].suite_level
+    """Return the level at which one evaluation, or a suite of several, is tested for `worse`."""
+    if len(pooled) == 1:
+        return pooled[0].level
+    return pooled[0].suite_level
 
 
 def horizon_share(pooled: Sequence[EvaluationPlan]) -> float:
@@ -164,6 +221,8 @@ def horizon_share(pooled: Sequence[EvaluationPlan]) -> float:
 
 @dataclass(frozen=True)
 class RunPlan:
+    """All that a run is going to do. Every worker must declare the same."""
+
     # The evaluations that this run completes and reports. Replays are not among them.
     evaluations: tuple[EvaluationPlan, ...] = ()
     # (evaluation, gate) for the gates that flags and ini settings ask for.

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .batch import BatchSpec
 from .episode_result import EpisodeResult
-from .plan import Shard
 
 RECORDINGS = "recordings"
 # Why an episode was chosen.
@@ -43,14 +43,18 @@ class Clip:
 
 
 class RecordEpisodes(NamedTuple):
-    """A chore: run these episodes of a shard again, and record them. Each comes with the reason for choosing it."""
+    """A job to run these episodes of a batch again, and record them. Each comes with the reason for choosing it."""
 
-    shard: Shard
+    batch: BatchSpec
     episodes: tuple[tuple[EpisodeResult, str], ...]
+
+    @property
+    def evaluation(self) -> str:
+        return self.batch.evaluation
 
 
 class MeasureActionEffect(NamedTuple):
-    """A chore: measure how differently a few episodes go with the policy and with `noop`."""
+    """A job to measure how differently a few episodes go with the policy and with `noop`."""
 
     evaluation: str
 
@@ -89,9 +93,11 @@ RecordingResult = Recorded | NotRecorded | ActionEffect | Traces
 
 
 def file_name(name: str) -> str:
-    """Safe on any system and in a JUnit attachment, and different for different names."""
+    """Return a name that is safe on any system and in a JUnit attachment, and different for different names."""
     safe = re.sub(r"[^A-Za-z0-9_.-]+", "_", name).lstrip(".-")[:60]
-    return safe if safe == name else f"{safe}{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:6]}"
+    if safe == name:
+        return name
+    return safe + hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
 
 
 def traces_folder(evaluation: str) -> str:

@@ -10,7 +10,7 @@ from pytest_policyeval.base.errors import PolicyEvalError, import_extra
 from pytest_policyeval.base.validation import MAX_RECORDED, whole_number
 from pytest_policyeval.gates.evaluation import Evaluation
 from pytest_policyeval.policies.loading.stamps import stamp
-from pytest_policyeval.run.evaluate import evaluate
+from pytest_policyeval.run.api.evaluate import evaluate
 from pytest_policyeval.tasks.open import as_task
 
 from .monitor import Monitor

@@ -14,7 +14,8 @@ from pytest_policyeval.policies.calling.builtin import Noop, Random
 from pytest_policyeval.policies.references.resolve import locate
 from pytest_policyeval.rollout.job import Job
 from pytest_policyeval.rollout.loop import Heartbeat
-from pytest_policyeval.schema.plan import ADVERSARY, POLICY, Shard
+from pytest_policyeval.schema.batch import BatchSpec
+from pytest_policyeval.schema.plan import ADVERSARY, POLICY
 from pytest_policyeval.tasks.vector.task import TensorTask
 
 from . import messages as findings
@@ -97,11 +98,11 @@ class _Checks:
             yield self._starts(next(iter(trials.values())))
             yield self._noop()
 
-    def _two_batches(self, role: str) -> list[tuple[Shard, Sequence[int]]]:
+    def _two_batches(self, role: str) -> list[tuple[BatchSpec, Sequence[int]]]:
         """Only planned episodes: a task may have no others. Where they fill one batch, the second is half of it."""
-        first, second = (Shard(self._plan.name, role, number) for number in range(2))
-        numbers = self._plan.numbers(first)
-        others = (second, later) if (later := self._plan.numbers(second)) else (first, numbers[len(numbers) // 2 :])
+        first, second = (self._plan.batch_spec(role, number) for number in range(2))
+        numbers = first.numbers
+        others = (second, later) if (later := second.numbers) else (first, numbers[len(numbers) // 2 :])
         return [(first, numbers), others]
 
     def _replay(self, trials: Sequence[Trial]) -> Outcome:
@@ -132,7 +133,7 @@ class _Checks:
         return Outcome(ALONE, HELD)
 
     def _rows(self, trial: Trial) -> Outcome:
-        label, misled = self._plan.checkpoints[trial.shard.role].label, False
+        label, misled = self._plan.checkpoints[trial.spec.role].label, False
         if self._plan.batch == 1:
             return Outcome(ROWS, HELD, "one row in a batch")
         for watched in _halves(trial.numbers):
@@ -164,15 +165,15 @@ class _Checks:
         plan = self._plan
         if plan.episodes == 1:
             return Outcome(STARTS, UNCHECKED, "there is one episode")
-        shards = self._first(max(_STARTED, 2 * plan.batch))
-        known = {trial.shard.number: trial.starts for trial in reversed(trials)}
-        starts = [each for shard in shards for each in (known.get(shard.number) or self._bench.starts(shard)).values()]
+        specs = self._first(max(_STARTED, 2 * plan.batch))
+        known = {trial.spec.number: trial.starts for trial in reversed(trials)}
+        starts = [each for spec in specs for each in (known.get(spec.number) or self._bench.starts(spec)).values()]
         seen = f"{len(set(starts)):,} distinct of {len(starts):,}"
         if not _are_copies(starts, plan.batch):
             return Outcome(STARTS, HELD, seen)
         # A seed may choose what no start shows, such as a mass or a gust. Under equal actions, that shows later.
         try:
-            courses = [course for shard in shards for course in self._courses(shard)]
+            courses = [course for spec in specs for course in self._courses(spec)]
         except PolicyEvalError as error:
             if not _is_users(error):
                 raise
@@ -181,9 +182,9 @@ class _Checks:
             return Outcome(STARTS, HELD, f"{seen}, but {len(set(courses)):,} go their own way under equal actions")
         return Outcome(STARTS, FOUND, findings.copies(self._job, starts))
 
-    def _courses(self, shard: Shard) -> Iterator[Hashable]:
+    def _courses(self, spec: BatchSpec) -> Iterator[Hashable]:
         stand_ins = dict.fromkeys((POLICY, ADVERSARY), _SharedRandom)
-        trial = self._bench.run(shard, self._plan.numbers(shard), stand_ins, judged=False)
+        trial = self._bench.run(spec, spec.numbers, stand_ins, judged=False)
         for number, row in trial.rows.items():
             seen = (call.seen[number % self._plan.batch] for call in trial.calls.values())
             yield hash((row.digest, *filter(None, seen)))
@@ -194,7 +195,7 @@ class _Checks:
         if ADVERSARY in self._served:
             return Outcome(NOOP, UNCHECKED, "the adversary is a server")
         try:
-            trials = [self._bench.run(each, self._plan.numbers(each), {POLICY: _Idle}) for each in self._first(_IDLED)]
+            trials = [self._bench.run(each, each.numbers, {POLICY: _Idle}) for each in self._first(_IDLED)]
         except PolicyEvalError as error:
             return Outcome(NOOP, UNCHECKED, f"running noop raised {_cause(error)}")
         rows = [row for trial in trials for row in trial.rows.values()]
@@ -205,8 +206,8 @@ class _Checks:
             return Outcome(NOOP, FOUND, findings.too_easy(self._job, solved, len(rows)))
         return Outcome(NOOP, HELD, f"it succeeded in {solved:,} of {counted(len(rows), 'episode')}")
 
-    def _first(self, episodes: int) -> list[Shard]:
-        return [each for each in self._plan.shards(range(min(episodes, self._plan.episodes))) if each.role == POLICY]
+    def _first(self, episodes: int) -> list[BatchSpec]:
+        return [each for each in self._plan.batches(range(min(episodes, self._plan.episodes))) if each.role == POLICY]
 
 
 class _SharedRandom(Random):

@@ -20,8 +20,9 @@ from pytest_policyeval.rollout.job import Job
 from pytest_policyeval.rollout.loop import Heartbeat, batch_seed, repeatable, roll_out
 from pytest_policyeval.rollout.rules import judge
 from pytest_policyeval.rollout.runner import Runner
+from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.episode_result import EpisodeResult
-from pytest_policyeval.schema.plan import ADVERSARY, Shard
+from pytest_policyeval.schema.plan import ADVERSARY
 
 # Wraps each piece of the user's code, which may hang.
 Timed = Callable[[], AbstractContextManager[object]]
@@ -54,7 +55,7 @@ class Divergence(NamedTuple):
 
 @dataclass
 class Trial:
-    shard: Shard
+    spec: BatchSpec
     numbers: Sequence[int]
     starts: dict[int, str] = field(default_factory=dict)
     # By (step, role).
@@ -224,30 +225,30 @@ class TrialRunner:
 
     def run(
         self,
-        shard: Shard,
+        spec: BatchSpec,
         numbers: Sequence[int],
         stand_ins: Mapping[str, Callable[[ActionSpace], RowPolicy]] | None = None,
         *,
         judged: bool = True,
     ) -> Trial:
         """`stand_ins` take the place of players, by role."""
-        return self._run(_Notes(Trial(shard, numbers), self._job.plan.batch), stand_ins, judged)
+        return self._run(_Notes(Trial(spec, numbers), self._job.plan.batch), stand_ins, judged)
 
-    def starts(self, shard: Shard) -> Mapping[int, str]:
-        return self._run(_Starts(Trial(shard, self._job.plan.numbers(shard)), self._job.plan.batch)).starts
+    def starts(self, spec: BatchSpec) -> Mapping[int, str]:
+        return self._run(_Starts(Trial(spec, spec.numbers), self._job.plan.batch)).starts
 
     def again(self, earlier: Trial) -> Trial:
-        trial = Trial(earlier.shard, earlier.numbers)
+        trial = Trial(earlier.spec, earlier.numbers)
         return self._run(_Replay(trial, self._job.plan.batch, earlier, earlier.numbers))
 
     def alone(self, earlier: Trial, watched: Sequence[int]) -> Trial:
         """The same actions in some episodes, with the others not running."""
-        return self._run(_Alone(Trial(earlier.shard, watched), self._job.plan.batch, earlier, watched))
+        return self._run(_Alone(Trial(earlier.spec, watched), self._job.plan.batch, earlier, watched))
 
     def misled(self, earlier: Trial, watched: Sequence[int]) -> Trial:
         """The same episodes, with the players shown something else in the rows that are not watched."""
         return self._run(
-            _OtherRowsReplaced(Trial(earlier.shard, earlier.numbers), self._job.plan.batch, earlier, watched)
+            _OtherRowsReplaced(Trial(earlier.spec, earlier.numbers), self._job.plan.batch, earlier, watched)
         )
 
     def _run(
@@ -257,10 +258,10 @@ class TrialRunner:
         judged: bool = True,
     ) -> Trial:
         job, simulation, trial = self._job, self.simulation, notes.trial
-        spaces = {trial.shard.role: simulation.actions}
+        spaces = {trial.spec.role: simulation.actions}
         if ADVERSARY in job.sources and simulation.disturbances is not None:
             spaces[ADVERSARY] = simulation.disturbances
-        seed = batch_seed(job.plan, trial.shard)
+        seed = batch_seed(trial.spec)
         try:
             with self._timed(), repeatable(seed), ExitStack() as stack:
                 taps = {}
@@ -270,9 +271,9 @@ class TrialRunner:
                         driver = Driver(stand_ins[role](space), job.task, space, chunk=None, sampled=False)
                     stack.enter_context(driver.running())
                     taps[role] = Driver(_Tap(role, driver, notes), job.task, space, chunk=None, sampled=False)
-                policy, adversary = taps[trial.shard.role], taps.get(ADVERSARY)
+                policy, adversary = taps[trial.spec.role], taps.get(ADVERSARY)
                 episodes = roll_out(
-                    job.plan, trial.shard, simulation, policy, self._heartbeat, [notes], trial.numbers, adversary
+                    job.plan, trial.spec, simulation, policy, self._heartbeat, [notes], trial.numbers, adversary
                 )
                 notes.ended()
                 seed_globals(seed)

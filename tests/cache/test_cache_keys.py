@@ -176,10 +176,10 @@ class Bench:
 def finish(job):
     rows, surveys = ({role: [] for role in job.plan.checkpoints} for _ in range(2))
     with closing(Runner(job)) as runner:
-        for shard in job.plan.shards():
-            found, survey = runner.run(shard, lambda fraction: None)
-            rows[shard.role] += found
-            surveys[shard.role].append(survey)
+        for spec in job.plan.batches():
+            found, survey = runner.run(spec, lambda fraction: None)
+            rows[spec.role] += found
+            surveys[spec.role].append(survey)
     return Ran(rows, surveys, runner.setup)
 
 
@@ -344,7 +344,7 @@ def test_a_file_that_compiled_code_opens_misses(bench, edit):
     bench.misses_after(lambda: bench.edit(f"assets/{edit[0]}", *edit[1:]))
 
 
-def test_a_file_read_once_counts_for_every_later_shard_of_both_sides(bench):
+def test_a_file_read_once_counts_for_every_later_batch_of_both_sides(bench):
     bench.patch.setenv("where", "limit")
     bench.write("limit", "1")
     bench.add(f"{READS_A_FILE['once']}\n{RECORDS}")
@@ -539,7 +539,7 @@ def test_yesterdays_policy_is_todays_baseline(bench):
     assert today.surveys["baseline"][0][:2] == yesterday.surveys["policy"][0][:2]
 
 
-def test_more_episodes_reuse_whole_shards(bench):
+def test_more_episodes_reuse_whole_batches(bench):
     bench.run(episodes=5)
     ran = bench.run(episodes=8)
     assert ran.cached() == [True, True, False, False]
@@ -596,7 +596,7 @@ def test_source_edited_after_it_was_imported_is_not_cached(bench):
     assert not bench.folder.exists()
 
 
-def test_data_edited_during_a_shard_is_not_cached(bench):
+def test_data_edited_during_a_batch_is_not_cached(bench):
     bench.write("limit", "1")
     bench.add("""
         def rule(episode):
@@ -701,7 +701,7 @@ def test_a_damaged_or_foreign_entry_is_a_miss_and_is_replaced(bench):
     with closing(Runner(job)) as runner:
         for content in bad:
             path.write_bytes(content)
-            rows, survey = runner.run(job.plan.shards()[0], lambda fraction: None)
+            rows, survey = runner.run(job.plan.batches()[0], lambda fraction: None)
             assert (rows, survey.cached, path.read_bytes()) == (expected["policy"], False, good)
     assert not Path("exploded").exists()
 

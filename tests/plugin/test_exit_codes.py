@@ -120,7 +120,7 @@ def test_an_error_that_a_test_swallows_still_ends_the_run(project):
     assert_refused(project, project.run("--policy=noop", "-k", "gate"), "the task Bad broke at step 4", "is no miss")
 
 
-def test_a_worker_killed_in_the_middle_of_a_shard(after_a_green_run):
+def test_a_worker_killed_in_the_middle_of_a_batch(after_a_green_run):
     misbehaving(after_a_green_run, "os.kill(os.getpid(), signal.SIGKILL)", marker="policy='noop'")
     run = after_a_green_run.run("-n", "2")
     assert_refused(after_a_green_run, run, "was lost while it simulated episodes 64 to 99 of Bad")

@@ -41,7 +41,7 @@ def test_every_batch_is_simulated_once(project, mode):
     )
 
 
-def test_a_worker_with_no_items_takes_shards_with_the_fixtures_that_they_need(project):
+def test_a_worker_with_no_items_takes_batches_with_the_fixtures_that_they_need(project):
     project.write(
         "test_eval.py",
         """

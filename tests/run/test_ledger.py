@@ -1,14 +1,16 @@
 """The ledger against scripted workers."""
 
 import random
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 from plans import PLAN, SIDES
 
-from pytest_policyeval.run.ledger import Ledger
+from pytest_policyeval.run.coordination.ledger import Ledger
+from pytest_policyeval.schema.batch import episode_seed
 from pytest_policyeval.schema.messages import Agree, Declare, Deliver, Fail, Need, Rows, Run
-from pytest_policyeval.schema.plan import CheckpointPlan, RunPlan, episode_seed
+from pytest_policyeval.schema.plan import CheckpointPlan, RunPlan
 
 
 def opened():
@@ -24,10 +26,10 @@ def ask(ledger, worker, message):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_any_order_of_requests_runs_each_shard_once_and_answers_everyone(seed):
+def test_any_order_of_requests_runs_each_batch_once_and_answers_everyone(seed):
     rng, ledger, simulated = random.Random(seed), opened(), []
-    shards = PLAN.shards()
-    needs = {w: [tuple(rng.sample(shards, rng.randint(1, 5))) for _ in range(3)] + [()] for w in "abcd"}
+    specs = PLAN.batches()
+    needs = {w: [tuple(rng.sample(specs, rng.randint(1, 5))) for _ in range(3)] + [()] for w in "abcd"}
     inbox = {worker: ask(ledger, worker, Need("task", needs[worker][0])) for worker in needs}
     while inbox:
         ready = [worker for worker in inbox if inbox[worker]]
@@ -35,18 +37,18 @@ def test_any_order_of_requests_runs_each_shard_once_and_answers_everyone(seed):
         worker = rng.choice(ready)
         (answer,) = inbox.pop(worker)
         if isinstance(answer, Run):
-            simulated.append(answer.shard)
-            ledger.handle(worker, Deliver(answer.shard, repr(answer.shard).encode()), None)
+            simulated.append(answer.batch)
+            ledger.handle(worker, Deliver(answer.batch, repr(answer.batch).encode()), None)
         else:
-            assert answer == Rows({shard: repr(shard).encode() for shard in needs[worker].pop(0)})
+            assert answer == Rows({spec: repr(spec).encode() for spec in needs[worker].pop(0)})
         if needs[worker]:
             inbox[worker] = ask(ledger, worker, Need("task", needs[worker][0]))
-    assert sorted(simulated) == sorted(shards)
-    assert len(shards) == 14
+    assert Counter(simulated) == Counter(specs)
+    assert len(specs) == 14
 
 
 def test_a_worker_that_waits_for_a_lost_one_is_told():
-    ledger, everything = opened(), tuple(PLAN.shards())
+    ledger, everything = opened(), tuple(PLAN.batches())
     for number in range(14):
         ask(ledger, f"runner {number}", Need("task", everything))
     waiting = ask(ledger, "late", Need("task", everything))

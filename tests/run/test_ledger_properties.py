@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from plans import PLAN, SIDES
 from summaries import row
 
-from pytest_policyeval.run.ledger import Ledger, pack_rows, unpack_rows
+from pytest_policyeval.run.connection import pack_rows, unpack_rows
+from pytest_policyeval.run.coordination.ledger import Ledger
 from pytest_policyeval.schema.messages import (
     Complete,
     Declare,
@@ -68,20 +69,20 @@ class Worker:
         yield from self._pull(plan, range(number, number + 1))
 
     def _pull(self, plan, episodes):
-        shards = tuple(plan.shards(episodes)) if episodes else ()
-        while isinstance(answer := (yield Need(plan.name, shards)), Run):
-            shard = answer.shard
-            self.simulated.append(shard)
-            yield Progress(shard, 0.5)
-            self.holds.remove(shard)
-            yield Deliver(shard, pack_rows(rows_of(plan, shard.role, plan.numbers(shard))))
-        assert {shard: unpack_rows(packed) for shard, packed in answer.shards.items()} == {
-            shard: rows_of(plan, shard.role, plan.numbers(shard)) for shard in shards
+        specs = tuple(plan.batches(episodes)) if episodes else ()
+        while isinstance(answer := (yield Need(plan.name, specs)), Run):
+            spec = answer.batch
+            self.simulated.append(spec)
+            yield Progress(spec, 0.5)
+            self.holds.remove(spec)
+            yield Deliver(spec, pack_rows(rows_of(plan, spec.role, spec.numbers)))
+        assert {spec: unpack_rows(packed) for spec, packed in answer.batches.items()} == {
+            spec: rows_of(plan, spec.role, spec.numbers) for spec in specs
         }
 
     def receive(self, answer):
         assert not self.inbox, "answered twice"
-        self.holds |= {answer.shard} if isinstance(answer, Run) else set()
+        self.holds |= {answer.batch} if isinstance(answer, Run) else set()
         self.inbox.append(answer)
 
 

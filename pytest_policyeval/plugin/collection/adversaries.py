@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,29 +18,45 @@ class Adversary(NamedTuple):
     base: Path
 
 
-def read_opponents(marked: Any, folder: Path, settings: Settings) -> dict[str | None, Adversary | None]:
-    """By what each adds to its evaluations' names. A single one adds nothing, and so does having none."""
-    candidates = (
-        (settings.flags.get("adversary"), settings.flag_base),
-        (marked if marked is None or isinstance(marked, list | tuple) else [marked], folder),
-        (settings.ini.get("adversary"), settings.ini_base),
-    )
-    values, base = next(((values, base) for values, base in candidates if values is not None), ([None], folder))
+def read_adversaries(marked: Any, folder: Path, settings: Settings) -> dict[str | None, Adversary | None]:
+    """Return the adversaries by what each adds to its evaluations' names. One, or none, adds nothing."""
+    values, base = _given(marked, folder, settings)
     if not values or (len(values) > 1 and any(value is None for value in values)):
         raise PolicyEvalError(f'adversary must list policies, not {values!r}. For no disturbance, list "noop".')
+    if values[0] is None:
+        return {None: None}
     if len(values) == 1:
-        return {None: None if values[0] is None else Adversary(values[0], base)}
-    if twice := [text for text, count in Counter(v for v in values if isinstance(v, str)).items() if count > 1]:
-        raise PolicyEvalError(f"the adversary {twice[0]} is given twice. Give each once.")
-    names = list(map(_short_name, values))
-    unique = [name if names.count(name) == 1 else f"{name}-{place}" for place, name in enumerate(names, 1)]
-    return {name: Adversary(value, base) for name, value in zip(unique, values, strict=True)}
+        return {None: Adversary(values[0], base)}
+    for text, count in Counter(value for value in values if isinstance(value, str)).items():
+        if count > 1:
+            raise PolicyEvalError(f"the adversary {text} is given twice. Give each once.")
+    names = [_short_name(value) for value in values]
+    adversaries: dict[str | None, Adversary | None] = {}
+    for place, (name, value) in enumerate(zip(names, values, strict=True), start=1):
+        if names.count(name) > 1:
+            name = f"{name}-{place}"
+        adversaries[name] = Adversary(value, base)
+    return adversaries
+
+
+def _given(marked: Any, folder: Path, settings: Settings) -> tuple[Sequence[Any], Path]:
+    """Return the list that counts, and the folder that its paths start from."""
+    if "adversary" in settings.flags:
+        return settings.flags["adversary"], settings.flag_base
+    if isinstance(marked, list | tuple):
+        return marked, folder
+    if marked is None and "adversary" in settings.ini:
+        return settings.ini["adversary"], settings.ini_base
+    return [marked], folder
 
 
 def _short_name(value: Any) -> str:
-    value = value.reference if isinstance(value, Checkpoint) else value
+    if isinstance(value, Checkpoint):
+        value = value.reference
     if isinstance(value, Mapping):
         return "adversary"
     if not isinstance(value, str | os.PathLike):
         return str(getattr(value, "__name__", type(value).__name__))
-    return Path(os.fspath(value).partition(",")[0].rpartition(":")[2]).stem.replace("{task}", "") or "adversary"
+    without_options = os.fspath(value).partition(",")[0]
+    last_part = without_options.rpartition(":")[2]
+    return Path(last_part).stem.replace("{task}", "") or "adversary"

@@ -1,4 +1,4 @@
-"""The fixtures that tasks and rules take. Whichever test asks for a shard, they must mean the same."""
+"""The fixtures that tasks and rules take. Whichever test asks for a batch, they must mean the same."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -22,9 +22,9 @@ class SteadyFixtures:
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> None:
         self._definitions[fixturedef.argname] = fixturedef
 
-    def values(self, request: pytest.FixtureRequest, scope: MarkedNode) -> dict[str, Any]:
+    def values(self, request: pytest.FixtureRequest, marked: MarkedNode) -> dict[str, Any]:
         values = {}
-        for name in sorted(scope.fixtures):
+        for name in sorted(marked.fixtures):
             with error_context(f"the fixture {name} could not be set up"):
                 try:
                     values[name] = request.getfixturevalue(name)
@@ -52,12 +52,12 @@ class SteadyFixtures:
             self._check(definition.argnames, parameters, (*through, name))
 
 
-def refuse_overrides(item: pytest.Function, scope: MarkedNode) -> None:
+def refuse_overrides(item: pytest.Function, marked: MarkedNode) -> None:
     """An unmarked class inside the marker's owner would give its own tests another value."""
     chain = item.listchain()
-    for node in chain[chain.index(scope.node) + 1 : -1]:
-        if own := [name for name in scope.fixtures if isinstance(node, pytest.Class) and hasattr(node.obj, name)]:
+    for node in chain[chain.index(marked.node) + 1 : -1]:
+        if own := [name for name in marked.fixtures if isinstance(node, pytest.Class) and hasattr(node.obj, name)]:
             raise PolicyEvalError(
-                f"{node.nodeid} defines the fixture {own[0]}, which a task or rule of {scope.node.nodeid} takes. "
+                f"{node.nodeid} defines the fixture {own[0]}, which a task or rule of {marked.node.nodeid} takes. "
                 "Define it beside the marker, or give this class a marker of its own."
             )

@@ -16,6 +16,7 @@ import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError, explain
 from pytest_policyeval.base.exit_status_file import VERDICT_FILE
+from pytest_policyeval.plugin.keys import CHANNEL, GATE, GUEST, MISSED, NO_POLICY, REPLAY, ROOT, STOPPED, UNTRUSTWORTHY
 from pytest_policyeval.plugin.options import (
     asks_for_evaluation,
     is_dry_run,
@@ -28,24 +29,18 @@ from pytest_policyeval.plugin.signals import Terminated, interrupt_on_sigterm
 if TYPE_CHECKING:
     from pytest_policyeval.plugin.remote.consistency import ConsistencyCheck
     from pytest_policyeval.reports.folder import ResultsFolder
-    from pytest_policyeval.run.ledger import Ledger, Reply
-    from pytest_policyeval.run.recording_queue import RecordingQueue
+    from pytest_policyeval.run.connection import Reply
+    from pytest_policyeval.run.coordination.coordinator import Coordinator
+    from pytest_policyeval.run.coordination.ledger import Ledger
     from pytest_policyeval.schema.messages import Answer, Message
 
-    from .finish import Conclusion
+    from .conclusion import Conclusion
     from .progress import ProgressBar
-
-# In a worker's input: its line to the ledger, and for one on another machine, the controller's rootdir.
-CHANNEL, ROOT = "policyeval_channel", "policyeval_root"
-# The plugin that makes a pytest run a Ray worker.
-GUEST = "policyeval-guest"
-NO_POLICY = "no policy to evaluate: run with --policy=PATH, or give the marker a policy"
-# Attributes that items put on their reports.
-GATE, MISSED, REPLAY = "policyeval_gate", "policyeval_missed", "policyeval_replay"
-UNTRUSTWORTHY = pytest.ExitCode.INTERRUPTED
 
 
 class Controller:
+    """A plugin. What it needs only for an evaluation is made on first use, so that other runs pay nothing."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         # Taken out of the environment, so that a pytest that some test starts does not answer for this one.
@@ -63,18 +58,21 @@ class Controller:
         self._unprinted = True
 
     @cached_property
+    def _coordinator(self) -> Coordinator:
+        from pytest_policyeval.run.coordination.coordinator import Coordinator
+
+        try:
+            record = read_settings(self._config, ("record",)).get("record")
+        except PolicyEvalError:
+            # `accepts` refuses the run, and needs a coordinator to tell.
+            record = 0
+        coordinator = Coordinator(record)
+        self._config.add_cleanup(coordinator.close)
+        return coordinator
+
+    @property
     def _ledger(self) -> Ledger:
-        from pytest_policyeval.run.ledger import Ledger
-
-        return Ledger()
-
-    @cached_property
-    def _desk(self) -> RecordingQueue:
-        from pytest_policyeval.run.recording_queue import RecordingQueue
-
-        desk = RecordingQueue(read_settings(self._config, ("record",)).get("record"))
-        self._config.add_cleanup(desk.close)
-        return desk
+        return self._coordinator.ledger
 
     @cached_property
     def _folder(self) -> ResultsFolder:
@@ -83,7 +81,7 @@ class Controller:
         return ResultsFolder(read_settings(self._config, ("out",)).out)
 
     @cached_property
-    def _reference(self) -> ConsistencyCheck:
+    def _consistency(self) -> ConsistencyCheck:
         from pytest_policyeval.plugin.remote.consistency import ConsistencyCheck
 
         return ConsistencyCheck()
@@ -99,26 +97,14 @@ class Controller:
             return False
         if self.asked or self._reports:
             return True
-        ledger = vars(self).get("_ledger")
-        return ledger is not None and (ledger.error is not None or bool(ledger.plan and ledger.plan.evaluations))
+        if "_coordinator" not in vars(self):
+            return False
+        return self.error is not None or bool(self._coordinator.plan.evaluations)
 
     # The ledger
 
     def handle(self, worker: str, message: Message, reply: Reply) -> None:
-        from pytest_policyeval.schema.messages import NeedRecordingJob
-        from pytest_policyeval.schema.recordings import RecordingResult
-
-        if isinstance(message, NeedRecordingJob):
-            plans = {plan.name: plan for plan in self._ledger.plan.evaluations} if self._ledger.plan else {}
-            plan = plans[message.evaluation]
-            reply(self._ledger.error is None and self._desk.chore(plan, partial(self._ledger.rows, plan), message.take))
-        elif isinstance(message, RecordingResult):
-            try:
-                self._desk.accept(message)
-            except OSError as error:
-                self._ledger.fail(f"the traces could not be stored in the temporary folder: {error.strerror}.")
-        else:
-            self._ledger.handle(worker, message, reply)
+        self._coordinator.handle(worker, message, reply)
         if self._ledger.error is not None:
             self._tell_workers()
         elif self._bar is not None:
@@ -127,7 +113,7 @@ class Controller:
     def handle_remote(self, worker: str, name: str, message: Any, reply: Reply) -> None:
         """A message from another machine, which `name` tells the user."""
         try:
-            message = self._reference.checked(name, message, self._ledger.plan)
+            message = self._consistency.checked(name, message, self._ledger.plan)
         except PolicyEvalError as error:
             self._fail(str(error))
         else:
@@ -155,7 +141,7 @@ class Controller:
                 refuse_path_arguments(self._config)
             except PolicyEvalError as error:
                 self._fail(str(error))
-                pytest.exit("policyeval stopped the run", UNTRUSTWORTHY)
+                pytest.exit(STOPPED, UNTRUSTWORTHY)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -167,9 +153,11 @@ class Controller:
             from pytest_policyeval.plugin.remote.consistency import enter_copy
 
             node.workerinput[ROOT] = str(self._config.rootpath)
-            host = spec.ssh.split()[-1] if spec.ssh else spec.socket or spec.via or spec.chdir
+            host = spec.socket or spec.via or spec.chdir
+            if spec.ssh:
+                host = spec.ssh.split()[-1]
             self._remote[node.gateway.id] = f"worker {node.gateway.id} ({host})"
-            _ = self._reference
+            _ = self._consistency
             if self.involved and spec.chdir:
                 enter_copy(self._config, node.gateway)
         # The ledger is made here, and not by the first of several threads to need it.
@@ -201,7 +189,7 @@ class Controller:
             self._ledger.leave(node.gateway.id)
             self._fail(f"worker {node.gateway.id} was lost: {str(error).strip().splitlines()[-1]}")
             # xdist would start another worker, which could only find that the run is over.
-            pytest.exit("policyeval stopped the run", UNTRUSTWORTHY)
+            pytest.exit(STOPPED, UNTRUSTWORTHY)
 
     # Starting
 
@@ -238,11 +226,9 @@ class Controller:
     @property
     def _pytest_junit(self) -> Path | None:
         given = self._config.getoption("xmlpath", None)
-        return (
-            (self._config.invocation_params.dir / os.path.expanduser(os.path.expandvars(given))).resolve()
-            if given
-            else None
-        )
+        if not given:
+            return None
+        return (self._config.invocation_params.dir / os.path.expanduser(os.path.expandvars(given))).resolve()
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self) -> None:
@@ -251,8 +237,6 @@ class Controller:
             from .progress import ProgressBar
 
             self._start()
-            # Made here, and not by the first of several threads to need it.
-            _ = self._desk
             if ProgressBar.fits(self._config):
                 self._bar = ProgressBar(self._config)
                 self._config.pluginmanager.register(self._bar)
@@ -284,7 +268,9 @@ class Controller:
     def pytest_report_teststatus(
         self, report: pytest.TestReport
     ) -> tuple[str, str, tuple[str, dict[str, bool]]] | None:
-        return ("missed", "m", ("MISSED", {"yellow": True})) if hasattr(report, MISSED) and report.passed else None
+        if hasattr(report, MISSED) and report.passed:
+            return "missed", "m", ("MISSED", {"yellow": True})
+        return None
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         error = excinfo.value
@@ -304,7 +290,7 @@ class Controller:
             from .finish import conclude
 
             self._conclusion = conclude(
-                session, self._ledger, self._desk, self._reports, self.asked, self._folder, self._pytest_junit
+                session, self._coordinator, self._reports, self.asked, self._folder, self._pytest_junit
             )
             session.exitstatus = self._conclusion.code
         return result
@@ -323,15 +309,19 @@ class Controller:
     def crashed(self, error: Exception) -> None:
         """pytest itself raised, as when its output or its JUnit file meets a full disk. Python would exit with 1."""
         doing = "pytest could not finish"
-        self._ledger.fail(f"{doing}: {error}." if isinstance(error, OSError) else str(explain(error, doing)))
+        if isinstance(error, OSError):
+            self._ledger.fail(f"{doing}: {error}.")
+        else:
+            self._ledger.fail(str(explain(error, doing)))
         self._conclusion, self._unprinted = None, True
 
     def leave(self, code: int) -> int:
         """The process's exit code, given pytest's."""
         if not self.involved:
             return code
-        error = self._conclusion.error if self._conclusion else self._ledger.error
+        error = self._ledger.error
         if self._conclusion is not None:
+            error = self._conclusion.error
             # Something, such as --max-warnings, may have failed the run since.
             code = self._conclusion.code or int(code != pytest.ExitCode.OK)
         elif error is not None or not is_dry_run(self._config):
@@ -341,7 +331,9 @@ class Controller:
         reports_here = not (is_dry_run(self._config) or (replayed_ids(self._config) and not self._started))
         if self._verdict_file is not None:
             try:
-                verdict = {"code": int(code), "results": str(self._folder.path) if reports_here else None}
+                verdict: dict[str, object] = {"code": int(code), "results": None}
+                if reports_here:
+                    verdict["results"] = str(self._folder.path)
                 Path(self._verdict_file).write_text(json.dumps(verdict))
             except (OSError, PolicyEvalError):
                 code = UNTRUSTWORTHY

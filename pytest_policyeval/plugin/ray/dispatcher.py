@@ -1,21 +1,21 @@
-"""`--policy-ray`: threads that take shards from the ledger, as workers of their own, and have Ray run them."""
+"""`--policy-ray`: threads that take batches from the ledger, as workers of their own, and have Ray run them."""
 
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from dataclasses import fields
+from functools import cached_property, partial
+from typing import Any, Protocol
 
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError, explain
 from pytest_policyeval.plugin.collection.collector import Collection
-from pytest_policyeval.plugin.controller.session import Controller
 from pytest_policyeval.plugin.options import Settings
-from pytest_policyeval.plugin.worker.channel import Link, local_link
-from pytest_policyeval.schema.messages import Answer, Declare, Fail, Need, NeedRecordingJob, Rows, Run
+from pytest_policyeval.run.connection import Connection, Reply, local_connection
+from pytest_policyeval.schema.messages import Answer, Declare, Fail, Message, Need, NeedRecordingJob, Run
 from pytest_policyeval.schema.plan import EvaluationPlan
-from pytest_policyeval.schema.recordings import MeasureActionEffect, RecordEpisodes
+from pytest_policyeval.schema.recordings import RecordingJob
 
 from .job_spec import order_for
 from .pool import PoolStopped, RayPool
@@ -23,35 +23,63 @@ from .pool import PoolStopped, RayPool
 _POLL_SECONDS = 0.1
 
 
-class RaySlots:
-    """A slot goes on with its shard when the caller has what it asked for, and then takes up the newest request."""
+class MessageHandler(Protocol):
+    """The controller, as the dispatcher needs it."""
+
+    @property
+    def error(self) -> str | None: ...
+
+    def handle(self, worker: str, message: Message, reply: Reply) -> None: ...
+
+    def handle_remote(self, worker: str, name: str, message: Any, reply: Reply) -> None: ...
+
+
+class RayDispatcher:
+    """Each thread finishes its batch even after `ask()` has returned, and then serves the latest request."""
 
     def __init__(
-        self, config: pytest.Config, settings: Settings, controller: Controller, collection: Collection
+        self, config: pytest.Config, settings: Settings, controller: MessageHandler, collection: Collection
     ) -> None:
+        self._config = config
+        self._settings = settings
         self._controller = controller
+        self._collection = collection
         self._plans = {each.plan.name: each.plan for each in collection.reported}
         self._changed = threading.Condition()
         self._request: Need | NeedRecordingJob | None = None
         self._answer: Answer | None = None
-        self._slots = self._busy = 0
+        self._threads = 0
+        self._busy = 0
         self._closed = False
-        order = order_for(config, settings, collection.planned.values())
-        self._pool = RayPool(order, self._hear)
-        config.add_cleanup(partial(self._shut, gently=False))
+
+    @cached_property
+    def _pool(self) -> RayPool:
+        """The workers. They start at the first request, which a run that is skipped never makes."""
+        pool = RayPool(order_for(self._config, self._settings, self._collection.planned.values()), self._hear)
+        self._config.add_cleanup(partial(self._shut, gently=False))
+        return pool
 
     def ask(self, request: Need | NeedRecordingJob) -> Answer:
-        """The ledger's last answer to this, once the work that it handed out on the way is done or under way."""
-        with suppress(PoolStopped):
-            for number in range(self._slots, self._pool.grow(len(self._plans[request.evaluation].shards()))):
-                link = local_link(self._controller, f"ray{number}")
-                threading.Thread(target=self._serve, args=(link,), daemon=True).start()
-                self._slots += 1
+        """Return the ledger's last answer, once the work that it handed out on the way is done or under way."""
+        if self._controller.error is None:
+            self._start_threads(request)
         with self._changed:
             self._request, self._answer = request, None
             self._changed.notify_all()
         self._wait(lambda: self._answer is not None)
-        return Fail(error) if (error := self._controller.error) is not None else self._answer or False
+        if (error := self._controller.error) is not None:
+            return Fail(error)
+        return self._answer or False
+
+    def _start_threads(self, request: Need | NeedRecordingJob) -> None:
+        wanted = self._plans[request.evaluation].batch_count
+        if isinstance(request, Need):
+            wanted = max(wanted, len(request.batches))
+        with suppress(PoolStopped):
+            for number in range(self._threads, self._pool.grow(wanted)):
+                connection = local_connection(self._controller.handle, f"ray{number}")
+                threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
+                self._threads += 1
 
     def settle(self) -> None:
         """Wait for the work that is under way."""
@@ -67,7 +95,7 @@ class RaySlots:
         with self._changed:
             closed, self._closed = self._closed, True
             self._changed.notify_all()
-        if not closed:
+        if not closed and "_pool" in vars(self):
             self._pool.close(gently)
 
     def _wait(self, done: Callable[[], bool]) -> None:
@@ -75,7 +103,7 @@ class RaySlots:
             while not done() and self._controller.error is None:
                 self._changed.wait(_POLL_SECONDS)
 
-    def _serve(self, link: Link) -> None:
+    def _serve(self, connection: Connection) -> None:
         try:
             while True:
                 with self._changed:
@@ -83,7 +111,7 @@ class RaySlots:
                     if self._closed or (request := self._request) is None:
                         return
                     self._busy += 1
-                answer = link.call(request)
+                answer = connection.call(request)
                 worked = self._work(answer)
                 with self._changed:
                     self._busy -= 1
@@ -93,16 +121,15 @@ class RaySlots:
         except PoolStopped:
             pass
         except Exception as error:
-            link.send(Fail(str(explain(error, "the work could not be given to Ray"))))
+            connection.send(Fail(str(explain(error, "the work could not be given to Ray"))))
 
     def _work(self, answer: Answer) -> bool:
+        """Have Ray do what the answer hands out. Returns whether there was anything."""
         if isinstance(answer, Run):
-            name = answer.shard.evaluation
-            numbers = self._plans[name].numbers(answer.shard)
-            self._pool.do(answer, f"the batch of episodes {numbers[0]} to {numbers[-1]} of {name}")
-        elif isinstance(answer, RecordEpisodes | MeasureActionEffect):
+            self._pool.do(answer, f"the batch of {answer.batch.label}")
+        elif isinstance(answer, RecordingJob):
             self._pool.do(answer, "a replay for the recordings")
-        return not isinstance(answer, Rows | Fail | bool)
+        return isinstance(answer, Run | RecordingJob)
 
     def _hear(self, worker: str, message: Any, reply: Callable[[Answer], None]) -> None:
         try:
@@ -119,8 +146,9 @@ class RaySlots:
         for name, plan in self._plans.items():
             if name not in theirs:
                 raise PolicyEvalError(f"{worker} collected no evaluation named {name}. Leave out --lf and --sw.")
-            for key, ours in vars(plan).items():
-                if plan.__dataclass_fields__[key].compare and (other := getattr(theirs[name], key)) != ours:
+            for key in (field.name for field in fields(plan) if field.compare):
+                ours, other = getattr(plan, key), getattr(theirs[name], key)
+                if other != ours:
                     raise PolicyEvalError(
                         f"{worker} disagrees on the {key} of {name}: it has {other}, and this machine has {ours}. A "
                         "checkpoint changed while the run started, or a policy is built with unseeded random weights."

@@ -1,4 +1,4 @@
-"""On a Ray worker: the user's pytest run again, in a copy of the project, doing shards in place of tests.
+"""On a Ray worker: the user's pytest run again, in a copy of the project, running batches in place of tests.
 
 Collecting there, and not pickling the job, is what gives a worker the same fixtures, conftest files, loader plugins
 and rewritten asserts as a serial run.
@@ -14,20 +14,21 @@ import sys
 import threading
 from collections.abc import Generator
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
 import pytest
 
-from pytest_policyeval.plugin.collection.targets import Planned
-from pytest_policyeval.plugin.controller.session import GUEST
+from pytest_policyeval.plugin.keys import GUEST, ITEMS
 from pytest_policyeval.plugin.path_mapping import moved
 from pytest_policyeval.plugin.remote.consistency import installed
-from pytest_policyeval.plugin.worker.channel import Link
-from pytest_policyeval.plugin.worker.session import ITEMS
+from pytest_policyeval.plugin.worker.context import ItemContext
+from pytest_policyeval.plugin.worker.items import Items
 from pytest_policyeval.policies.references.resolve import SHIPPED
+from pytest_policyeval.run import connection
 from pytest_policyeval.schema.messages import Agree, Declare, Describe, Fail, Run
-from pytest_policyeval.schema.recordings import MeasureActionEffect
+from pytest_policyeval.schema.recordings import RecordingJob
 
 from .actor import Fetch
 from .job_spec import SessionSpec
@@ -44,12 +45,12 @@ _OFF: dict[str, Any] = {
 _UNMOVED = ("--policy", "--compare", "--policy-adversary", "--policy-cache")
 
 
-class Guest:
-    """A plugin."""
+class WorkerSession:
+    """A plugin that takes over the loop of tests, and talks to its actor over `line`."""
 
     def __init__(self, line: Connection, copy: str, stand_ins: set[str]) -> None:
         self.__name__ = GUEST
-        self.link = Link(self._send)
+        self.connection = connection.Connection(self._send)
         self._line, self._copy, self._stand_ins = line, copy, stand_ins
         self._sending, self._fetching = threading.Lock(), threading.Lock()
         self._fetched: queue.SimpleQueue[bool] = queue.SimpleQueue()
@@ -82,7 +83,10 @@ class Guest:
         with suppress(EOFError, OSError):
             while True:
                 answer = self._line.recv()
-                self._fetched.put(True) if answer is True else self.link.receive(answer)
+                if answer is True:
+                    self._fetched.put(True)
+                else:
+                    self.connection.receive(answer)
         # The actor has gone, and nothing else knows of this process or its files.
         shutil.rmtree(os.path.dirname(self._copy), ignore_errors=True)
         os.killpg(os.getpid(), signal.SIGKILL)
@@ -116,52 +120,61 @@ class Guest:
         items: Any = session.config.pluginmanager.get_plugin(ITEMS)
         if items is not None and not self._failed:
             self._serve(items)
-        # Only the slots ask the ledger for work.
-        self.link.stopped = "this worker is done."
+        # Only the dispatcher asks the ledger for work.
+        self.connection.stopped = "this worker is done."
         return True
 
-    def _serve(self, items: Any) -> None:
-        planned = {each.plan.name: each for each in items._collection.planned.values()}
+    def _serve(self, items: Items) -> None:
+        planned = {each.plan.name: each for each in items.collection.planned.values()}
         self._send(installed())
-        self._work = self.link.call(Idle())  # type: ignore[arg-type]
+        self._take_work()
         while self._work and not self._failed:
             work = self._work
-            items._without_item(planned[_evaluation(work)], lambda request, each: self._do(items, request, each))
+            items.run_without_item(planned[_evaluation_of(work)], partial(self._work_on, items))
             if self._work is work and not self._failed:
                 where = f"the Ray worker on {os.uname().nodename}"
-                self._send(Fail(f"a fixture of {_evaluation(work)} skips on {where}, but not on this machine."))
+                self._send(Fail(f"a fixture of {_evaluation_of(work)} skips on {where}, but not on this machine."))
 
-    def _do(self, items: Any, request: pytest.FixtureRequest, planned: Planned) -> None:
-        """As long as the work is this evaluation's, its fixtures and its runner stay."""
-        while self._work and _evaluation(self._work) == planned.plan.name:
+    def _work_on(self, items: Items, context: ItemContext) -> None:
+        """Go on while the work is this evaluation's, so that its fixtures and its runner stay."""
+        while self._work and _evaluation_of(self._work) == context.plan.name:
             if isinstance(self._work, Run):
-                items._working.simulate(request, planned, self._work.shard)
+                items.worker.simulate(context, self._work.batch)
             else:
-                items._working.do_recording_job(request, planned, self._work)
-            self._work = self.link.call(Idle())  # type: ignore[arg-type]
+                items.worker.record(context, self._work)
+            self._take_work()
+
+    def _take_work(self) -> None:
+        self._work = self.connection.call(Idle())  # type: ignore[arg-type]
 
 
-def _evaluation(work: Any) -> str:
-    return str(work.evaluation if isinstance(work, MeasureActionEffect) else work.shard.evaluation)
+def _evaluation_of(work: Run | RecordingJob) -> str:
+    if isinstance(work, Run):
+        return work.batch.evaluation
+    return work.evaluation
 
 
-def _in_copy(argument: str, briefing: SessionSpec, copy: str) -> str:
-    flag, equals, value = argument.partition("=") if argument.startswith("-") else ("", "", argument)
-    inside = any(os.path.join(value, "").startswith((f"{root}/", f"{root}::")) for root in briefing.roots)
-    moves = (inside or flag == "--config-file") and os.path.isabs(value) and flag not in _UNMOVED
-    return f"{flag}{equals}{copy}{value}" if moves else argument
+def _in_copy(argument: str, spec: SessionSpec, copy: str) -> str:
+    """Return an argument with its path moved into this worker's copy of the project."""
+    flag, equals, value = "", "", argument
+    if argument.startswith("-"):
+        flag, equals, value = argument.partition("=")
+    inside = any(os.path.join(value, "").startswith((f"{root}/", f"{root}::")) for root in spec.roots)
+    if (inside or flag == "--config-file") and os.path.isabs(value) and flag not in _UNMOVED:
+        return f"{flag}{equals}{copy}{value}"
+    return argument
 
 
 def main() -> int:
     line, copy = Connection(int(sys.argv[1])), sys.argv[2]
     os.set_inheritable(line.fileno(), False)
     packed, stand_ins = line.recv()
-    briefing: SessionSpec = pickle.loads(packed)
-    os.chdir(copy + briefing.folder)
-    os.environ[SHIPPED] = f"{copy}\n{briefing.home}"
-    sys.path[:0] = [copy + entry for entry in briefing.import_path]
-    arguments = [_in_copy(argument, briefing, copy) for argument in briefing.arguments]
-    return pytest.main(arguments, plugins=[Guest(line, copy, stand_ins)])
+    spec: SessionSpec = pickle.loads(packed)
+    os.chdir(copy + spec.folder)
+    os.environ[SHIPPED] = f"{copy}\n{spec.home}"
+    sys.path[:0] = [copy + entry for entry in spec.import_path]
+    arguments = [_in_copy(argument, spec, copy) for argument in spec.arguments]
+    return pytest.main(arguments, plugins=[WorkerSession(line, copy, stand_ins)])
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ from typing import Any
 
 import pytest
 
-from pytest_policyeval.plugin.controller.session import GATE
 from pytest_policyeval.plugin.eval_tools.transport import with_tools_moved
+from pytest_policyeval.plugin.keys import GATE
 from pytest_policyeval.plugin.path_mapping import moved
 from pytest_policyeval.schema.messages import Agree, Declare, Describe, Fail, Message
 

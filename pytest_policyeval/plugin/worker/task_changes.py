@@ -42,7 +42,7 @@ class TaskChanges:
             return
         arguments = getattr(item, "funcargs", {})
         for planned in evaluations:
-            names = planned.target.scope.fixtures & arguments.keys()
+            names = planned.target.marked.fixtures & arguments.keys()
             self._note_fixtures(planned, {name: arguments[name] for name in names})
             self._at_start[planned] = self._read(planned)
 
@@ -99,10 +99,10 @@ class TaskChanges:
         return [key for key, text in after.items() if before.get(key, text) != text and key not in self._volatile]
 
     def _read(self, planned: Planned) -> _Values:
-        scope, name = planned.target.scope, planned.plan.name
-        task = scope.tasks[planned.target.task]
+        marked, name = planned.target.marked, planned.plan.name
+        task = marked.tasks[planned.target.task]
         roots: dict[str, object] = {name: task} if isinstance(task, Task) else {}
-        for rule in scope.rules:
+        for rule in marked.rules:
             roots[f"the rule {rule.name}"] = getattr(rule.holder, rule.path[-1])
             if isinstance(rule.holder, type):
                 roots[rule.holder.__qualname__] = rule.holder

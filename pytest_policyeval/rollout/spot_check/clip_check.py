@@ -21,11 +21,11 @@ def notice_of_clipping(playback: Playback, lengths: list[int], steps: int) -> No
         clipped = playback.play([row], steps, alone=True).course
         difference = free.difference(clipped)
         if difference and clipped.difference(playback.play([row], difference.step, alone=True).course) is None:
-            plan, shard = playback.plan, playback.shard
+            plan, spec = playback.plan, playback.spec
             return Notice(
                 "clipping",
-                f"Clipping the actions of {plan.checkpoints[shard.role].label} to the environment's declared bounds "
-                f"changed episode {plan.numbers(shard)[row]} at step {difference.step}. If its trainer did not clip "
+                f"Clipping the actions of {plan.checkpoints[spec.role].label} to the environment's declared bounds "
+                f"changed episode {spec.numbers[row]} at step {difference.step}. If its trainer did not clip "
                 "them, set clip=False. If it did, clip=True ends this notice.",
             )
     return None

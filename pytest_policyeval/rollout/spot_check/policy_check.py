@@ -15,7 +15,8 @@ from pytest_policyeval.rollout.loop import batch_seed, repeatable
 from pytest_policyeval.rollout.spot_check.replay.generator_states import fingerprint, global_generators
 from pytest_policyeval.rollout.spot_check.replay.snapshot import Snapshot
 from pytest_policyeval.rollout.spot_check.replay.tape import Answers, Tape
-from pytest_policyeval.schema.plan import ADVERSARY, EvaluationPlan, Shard
+from pytest_policyeval.schema.batch import BatchSpec
+from pytest_policyeval.schema.plan import ADVERSARY, EvaluationPlan
 from pytest_policyeval.schema.spot_checks import POLICY_BATCHES, POLICY_ROWS
 from pytest_policyeval.tasks.leak_cures import POLICY_FORGETS, POLICY_SEPARATES
 
@@ -46,7 +47,7 @@ class _Replay(NamedTuple):
 @dataclass
 class PolicyCheck:
     plan: EvaluationPlan
-    shard: Shard
+    spec: BatchSpec
     tape: Tape
     drivers: Drivers
     # The players before the taped batch, and after it.
@@ -153,15 +154,15 @@ class PolicyCheck:
     def _replay(self, drivers: Drivers | None = None, decoys: Decoys | None = None) -> _Replay:
         """Call the players as the rollout loop does."""
         drivers = drivers or self.drivers
-        policy, adversary = drivers[self.shard.role], drivers.get(ADVERSARY)
-        seeds, answers = self.plan.seeds(self.shard), []
+        policy, adversary = drivers[self.spec.role], drivers.get(ADVERSARY)
+        seeds, answers = list(self.spec.seeds), []
         shown = [view.observation for view in self.tape.views]
         if decoys is not None:
             shown = [decoys.placed_in(observation) for observation in shown]
         self.before.restore_generators()
         with (
             error_context("a replay of the policy broke"),
-            repeatable(batch_seed(self.plan, self.shard)),
+            repeatable(batch_seed(self.spec)),
             ExitStack() as stack,
         ):
             untouched = fingerprint(global_generators())
@@ -186,7 +187,7 @@ class PolicyCheck:
         return None
 
     def _gave(self, other: _Other) -> str:
-        episode = self.plan.numbers(self.shard)[other.row]
+        episode = self.spec.numbers[other.row]
         player = f"the {other.role} {self.plan.players[other.role].label}"
         return f"{player} gave another action at step {other.step} of episode {episode}"
 

@@ -119,7 +119,7 @@ class TaskCheck:
 
     def _episode(self, row: int) -> str:
         plan = self.playback.plan
-        return f"episode {plan.numbers(self.playback.shard)[row]} of {plan.name}"
+        return f"episode {self.playback.spec.numbers[row]} of {plan.name}"
 
 
 def _how(difference: Difference) -> str:

@@ -12,7 +12,8 @@ from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.policies.calling.per_episode import RowPolicy
 from pytest_policyeval.rollout.batch.base import Observer
 from pytest_policyeval.rollout.loop import batch_seed, repeatable, roll_out
-from pytest_policyeval.schema.plan import EvaluationPlan, Shard
+from pytest_policyeval.schema.batch import BatchSpec
+from pytest_policyeval.schema.plan import EvaluationPlan
 from pytest_policyeval.tasks.protocol import Simulation, Task
 
 from .generator_states import fingerprint, global_generators
@@ -48,9 +49,11 @@ class Played(NamedTuple):
 
 @dataclass(frozen=True)
 class Playback:
-    # Its `clip` says what the taped batch did.
+    """Replays the task of one taped batch."""
+
     plan: EvaluationPlan
-    shard: Shard
+    # Its `clip` says what the taped batch did.
+    spec: BatchSpec
     task: Task
     simulation: Simulation
     tape: Tape
@@ -59,10 +62,14 @@ class Playback:
 
     def play(self, rows: Sequence[int], steps: int, *, alone: bool, clip: bool | None = None) -> Played:
         """Follow `rows` for at most `steps` steps. With `alone`, the batch's other episodes do not run."""
-        plan = self.plan if clip is None else replace(self.plan, clip=clip)
+        plan, spec = self.plan, self.spec
+        if clip is not None:
+            spec = replace(spec, clip=clip)
         steps = min(steps, len(self.tape.answers))
         simulation, course, draws = self.simulation, Course(rows, steps), _Draws()
-        only = [plan.numbers(self.shard)[row] for row in rows] if alone else None
+        only = None
+        if alone:
+            only = [spec.numbers[row] for row in rows]
         # Their actions change too, so that a sum over the batch shows.
         idle = ~np.isin(np.arange(plan.batch), rows) & alone
         policy = self._driver([each.action for each in self.tape.answers], simulation.actions, idle)
@@ -71,8 +78,8 @@ class Playback:
             adversary = self._driver([each.disturbance for each in self.tape.answers], simulation.disturbances, idle)
         self.before.restore_generators()
         own = fingerprint(self.before.generators)
-        with repeatable(batch_seed(plan, self.shard)):
-            episodes = roll_out(plan, self.shard, simulation, policy, _ignore, [course, draws], only, adversary, steps)
+        with repeatable(batch_seed(self.spec)):
+            episodes = roll_out(plan, spec, simulation, policy, _ignore, [course, draws], only, adversary, steps)
             course.read_signals(episodes, plan.batch)
             drew_globally = draws.at_first_step not in (None, fingerprint(global_generators()))
         return Played(course, drew_globally or fingerprint(self.before.generators) != own)

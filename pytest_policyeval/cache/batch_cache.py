@@ -1,4 +1,4 @@
-"""Finds and keeps the shards of one runner. Nothing that goes wrong here costs a result."""
+"""Finds and keeps the batches of one runner. Nothing that goes wrong here costs a result."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,9 +12,10 @@ from pytest_policyeval.cache.inputs.files import Files, NotCached, digest, signa
 from pytest_policyeval.cache.inputs.modules import imported_modules
 from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.rollout.job import Finished, Job, Replay
+from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.diagnostics import NOT_CACHED, BatchDiagnostics
 from pytest_policyeval.schema.episode_result import EpisodeResult, are_same_rows
-from pytest_policyeval.schema.plan import ADVERSARY, Shard
+from pytest_policyeval.schema.plan import ADVERSARY
 from pytest_policyeval.schema.setup import Notice, PolicySetup, Setup
 from pytest_policyeval.schema.spot_checks import CACHED_EPISODES, SpotCheck
 from pytest_policyeval.tasks.protocol import Simulation
@@ -23,11 +24,13 @@ from .entries import Entry, drop_entries, mark_used, read_entry, read_generation
 from .keys import Caching, Part, fixtures_part, is_custom, policy_part, refuse_unkeyable, task_part
 
 
-class ShardCache:
+class BatchCache:
+    """The `ResultStore` of `--policy-cache`. A key is the batch's spec, and the contents of all that it names."""
+
     def __init__(self, job: Job, caching: Caching) -> None:
         self._job, self._caching = job, caching
         self._files = Files(caching.root, caching.since)
-        # One for the runner's whole life: code may read a file in one shard, and remember it for the others.
+        # One for the runner's whole life: code may read a file in one batch, and remember it for the others.
         self._running = Watch()
         self._loading = {role: Watch(imports=False) for role in job.sources}
         # By role: its key, or why it has none.
@@ -48,7 +51,7 @@ class ShardCache:
         """Work out each side's key.
 
         The setup that comes back says what cannot be cached by its nature. Workers may differ on any other cause, and
-        must agree on the setup, so those go with each shard's survey.
+        must agree on the setup, so those go with each batch's diagnostics.
         """
         job, caching, files = self._job, self._caching, self._files
         policies = dict(setup.policies)
@@ -67,7 +70,10 @@ class ShardCache:
                 continue
             lasting = [(each, cause) for each, cause in causes if cause.lasting]
             culprit, cause = (lasting or causes)[0]
-            self._keys[role] = why = ("of its adversary: " if culprit == ADVERSARY else "") + cause.text
+            why = cause.text
+            if culprit == ADVERSARY:
+                why = f"of its adversary: {why}"
+            self._keys[role] = why
             if lasting:
                 notice = Notice(NOT_CACHED, self._sentence(role, why))
                 policies[role] = replace(policies[role], notices=(*policies[role].notices, notice))
@@ -78,39 +84,41 @@ class ShardCache:
         refuse_unkeyable(source)
         return policy_part(self._job, self._caching, source, driver, setup, self._loading[role], self._files)
 
-    def run(self, shard: Shard, simulate: Callable[[], Finished], replay: Replay | None, *, reuse: bool) -> Finished:
-        """Return a shard from the cache, or simulate and keep it. `replay` tries the first entry of each side."""
-        parts, environment = self._keys[shard.role], dict(os.environ)
+    def run(self, spec: BatchSpec, simulate: Callable[[], Finished], replay: Replay | None, *, reuse: bool) -> Finished:
+        """Return a batch from the cache, or simulate and keep it. `replay` tries the first entry of each side."""
+        parts, environment = self._keys[spec.role], dict(os.environ)
         if isinstance(parts, str):
             with self._watching():
-                rows, survey = simulate()
-            return rows, survey._replace(not_cached=self._sentence(shard.role, parts))
-        key = self._key(shard, parts)
-        entry = self._find(key, parts, environment) if reuse and shard.role not in self._stale else None
-        if entry is None or [row.number for row in entry.rows] != [*self._job.plan.numbers(shard)]:
+                rows, diagnostics = simulate()
+            return rows, diagnostics._replace(not_cached=self._sentence(spec.role, parts))
+        key = self._key(spec, parts)
+        entry = None
+        if reuse and spec.role not in self._stale:
+            entry = self._find(key, parts, environment)
+        if entry is None or [row.number for row in entry.rows] != [*spec.numbers]:
             with self._watching():
-                rows, survey = simulate()
-            return self._keep(shard, rows, survey, parts, environment)
+                rows, diagnostics = simulate()
+            return self._keep(spec, rows, diagnostics, parts, environment)
         mark_used(self._caching.folder, key)
-        if replay is None or shard.role in self._replayed:
-            return entry.rows, entry.survey
-        self._replayed.add(shard.role)
+        if replay is None or spec.role in self._replayed:
+            return entry.rows, entry.diagnostics
+        self._replayed.add(spec.role)
         with self._watching():
-            if check := replay(entry.rows, entry.survey):
-                return entry.rows, entry.survey._replace(spot_checks=(*entry.survey.spot_checks, check))
+            if check := replay(entry.rows, entry.diagnostics):
+                return entry.rows, entry.diagnostics._replace(spot_checks=(*entry.diagnostics.spot_checks, check))
             # Episodes that share a random generator go otherwise alone, so only the whole batch can tell.
-            rows, survey = simulate()
-        survey = survey._replace(spot_checks=(*survey.spot_checks, SpotCheck(CACHED_EPISODES)))
+            rows, diagnostics = simulate()
+        diagnostics = diagnostics._replace(spot_checks=(*diagnostics.spot_checks, SpotCheck(CACHED_EPISODES)))
         if are_same_rows(rows, entry.rows):
-            return rows, survey
-        self._stale.add(shard.role)
+            return rows, diagnostics
+        self._stale.add(spec.role)
         drop_entries(self._caching.folder, _side(parts))
-        rows, survey = self._keep(shard, rows, survey, parts, environment)
-        return rows, survey._replace(notices=(*survey.notices, self._stale_notice(shard.role)))
+        rows, diagnostics = self._keep(spec, rows, diagnostics, parts, environment)
+        return rows, diagnostics._replace(notices=(*diagnostics.notices, self._stale_notice(spec.role)))
 
-    def _key(self, shard: Shard, parts: Sequence[Part]) -> str:
-        numbers = self._job.plan.numbers(shard)
-        return digest(_side(parts), read_generation(self._caching.folder, _side(parts)), numbers.start, numbers.stop)
+    def _key(self, spec: BatchSpec, parts: Sequence[Part]) -> str:
+        side = _side(parts)
+        return digest(side, read_generation(self._caching.folder, side), spec.settings_digest())
 
     def _stale_notice(self, role: str) -> Notice:
         return Notice(
@@ -122,21 +130,21 @@ class ShardCache:
 
     def _keep(
         self,
-        shard: Shard,
+        spec: BatchSpec,
         rows: list[EpisodeResult],
-        survey: BatchDiagnostics,
+        diagnostics: BatchDiagnostics,
         parts: Sequence[Part],
         environment: Mapping[str, str],
     ) -> Finished:
-        key = self._key(shard, parts)
+        key = self._key(spec, parts)
         try:
-            write_entry(self._caching.folder, key, self._entry(shard.role, rows, survey, parts, environment))
+            write_entry(self._caching.folder, key, self._entry(spec.role, rows, diagnostics, parts, environment))
         except NotCached as error:
-            return rows, survey._replace(not_cached=self._sentence(shard.role, str(error)))
+            return rows, diagnostics._replace(not_cached=self._sentence(spec.role, str(error)))
         except (OSError, TypeError, ValueError) as error:
             why = f"{self._caching.folder} cannot be written to ({getattr(error, 'strerror', None) or error})"
-            return rows, survey._replace(not_cached=self._sentence(shard.role, why))
-        return rows, survey
+            return rows, diagnostics._replace(not_cached=self._sentence(spec.role, why))
+        return rows, diagnostics
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
@@ -149,16 +157,17 @@ class ShardCache:
         entry = read_entry(self._caching.folder, key)
         try:
             self._refuse_changes(parts)
-            current = entry and entry.inputs == self._inputs(entry.files, entry.variables, parts, environment)
+            if entry and entry.inputs == self._inputs(entry.files, entry.variables, parts, environment):
+                return entry
         except NotCached:
-            return None
-        return entry if current else None
+            pass
+        return None
 
     def _entry(
         self,
         role: str,
         rows: list[EpisodeResult],
-        survey: BatchDiagnostics,
+        diagnostics: BatchDiagnostics,
         parts: Sequence[Part],
         environment: Mapping[str, str],
     ) -> Entry:
@@ -173,13 +182,15 @@ class ShardCache:
         files, variables = sorted({*running.read, *self._late_modules}), sorted(running.variables)
         inputs = self._inputs(files, variables, parts, environment)
         self._refuse_changes(parts)
-        return Entry(rows, survey, files, variables, inputs)
+        return Entry(rows, diagnostics, files, variables, inputs)
 
     def _inputs(
         self, files: Sequence[str], variables: Sequence[str], parts: Sequence[Part], environment: Mapping[str, str]
     ) -> str:
         # The same code in another checkout would open that checkout's files, not these.
-        places = [part.places for part in parts] if files else None
+        places = None
+        if files:
+            places = [part.places for part in parts]
         contents = [self._files.content(path) for path in files]
         return digest(files, contents, places, {name: environment.get(name) for name in variables})
 
@@ -198,10 +209,14 @@ def _side(parts: Sequence[Part]) -> str:
 
 
 class _Cause:
+    """Why a side has no key."""
+
     def __init__(self, error: Exception) -> None:
-        ours = isinstance(error, NotCached)
-        self.text = str(error) if ours else f"its key could not be made ({type(error).__name__}: {error})"
-        self.lasting = isinstance(error, NotCached) and error.lasting
+        self.text = f"its key could not be made ({type(error).__name__}: {error})"
+        self.lasting = False
+        if isinstance(error, NotCached):
+            self.text = str(error)
+            self.lasting = error.lasting
 
 
 def _attempt(make: Callable[[], Part]) -> Part | _Cause:

@@ -13,23 +13,35 @@ from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.policies.calling.state.modules import evaluating
 from pytest_policyeval.policies.calling.state.reach import Reach, Reached
 
+from .timeout import TimedOut
+
 _Value = TypeVar("_Value")
+RANKS_DISAGREE = (
+    "the ranks disagree on the weights, the task or the arguments. Give every rank the same, seed included, "
+    "or let each evaluate its own with distributed=False."
+)
 
 
 class Ranks:
-    """Outside a process group, this is one rank."""
+    """This process's place among the ranks. Outside a process group, it is the only one."""
 
     def __init__(self, enabled: bool) -> None:
-        grouped = enabled and dist.is_available() and dist.is_initialized()
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if grouped else (0, 1)
-        self.on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", self.size)) if grouped else 1
+        self.rank = 0
+        self.size = 1
+        self.on_this_machine = 1
+        if enabled and dist.is_available() and dist.is_initialized():
+            self.rank = dist.get_rank()
+            self.size = dist.get_world_size()
+            self.on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
 
     def gather(self, work: Callable[[], _Value]) -> list[_Value]:
-        """Every rank's result. An error on one is raised on all, so that none waits for ever."""
+        """Return every rank's result. An error on one is raised on all, so that none waits for ever."""
         if self.size == 1:
             return [work()]
         try:
             mine: tuple[Any, str | None] = (work(), None)
+        except TimedOut:
+            mine = (None, f"rank {self.rank} timed out. If it is slow and not stuck, raise timeout.")
         except Exception as error:
             mine = (None, f"on rank {self.rank}, {error}")
         everyone: list[Any] = [None] * self.size
@@ -40,7 +52,7 @@ class Ranks:
 
     @contextmanager
     def replica(self, policy: object) -> Iterator[object]:
-        """The same policy on every rank, with no communication in its forward pass."""
+        """Yield the same policy on every rank, with no communication in its forward pass."""
         if isinstance(policy, torch.nn.parallel.DistributedDataParallel):
             policy = policy.module
         if self.size == 1:

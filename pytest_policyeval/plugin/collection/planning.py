@@ -1,0 +1,107 @@
+"""From a target and the settings to its plan, with the commands that replay it."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import pytest
+
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.plugin.eval_tools.scoring import describe_tools
+from pytest_policyeval.plugin.options import OPTIONS, Settings
+from pytest_policyeval.policies.references.checkpoint import typed_options
+from pytest_policyeval.policies.references.resolve import Source, locate
+from pytest_policyeval.run.planning import EpisodeOptions, plan_evaluation
+from pytest_policyeval.schema.plan import ADVERSARY, POLICY, SHARED, Replay, evaluation_name
+
+from .marker import MarkedNode
+from .targets import Planned, Target, long_name, reference
+
+_FLAGS_THAT_CHANGE_EPISODES = ("episodes", "batch", "seed", "actions", "device", "engine")
+
+
+def plan_target(
+    target: Target,
+    name: str,
+    roles: Iterable[str],
+    levels: tuple[float, float],
+    settings: Settings,
+    agree: Callable[[str, str], str],
+) -> Planned:
+    """Find and hash the players of `roles`, and any adversary, and plan the evaluation."""
+    marked = target.marked
+    given = {role: found for role in (*roles, ADVERSARY) if (found := reference(target, role, settings))}
+    if POLICY not in given:
+        raise PolicyEvalError(f"{name} has no policy to evaluate. Give one with --policy=new.pt.")
+    sources = {role: locate(each.value, each.base, target.task, agree) for role, each in given.items()}
+    rules = [rule.name for rule in marked.rules]
+    plan = plan_evaluation(name, target.task, target.split, rules, sources, _episode_options(marked, settings), levels)
+    if target.adversary:
+        plan = replace(plan, contest=name.removesuffix(evaluation_name("", None, target.adversary)))
+    tools = describe_tools(marked.keywords.get("tools"), marked.node.path)
+    plan = replace(plan, tools=tools, replay=_replay(target, settings, sources[POLICY]))
+    return Planned(target, plan, sources)
+
+
+def _episode_options(marked: MarkedNode, settings: Settings) -> EpisodeOptions:
+    keywords = marked.keywords
+    return EpisodeOptions(
+        episodes=settings.get("episodes", keywords.get("episodes")),
+        batch=settings.get("batch", keywords.get("batch")),
+        seed=settings.get("seed"),
+        actions=settings.get("actions"),
+        engine=settings.get("engine"),
+        early_stop=bool(settings.get("early_stop")),
+        spot_check=settings.get("spot_check"),
+        seeds=keywords.get("seeds") or SHARED,
+        clip=keywords.get("clip"),
+        allow_infinite=bool(keywords.get("allow_infinite")),
+    )
+
+
+def _replay(target: Target, settings: Settings, source: Source) -> Replay:
+    marked = target.marked
+    owner = long_name(marked)
+    # pytest would take these for a flag, or for a file of arguments.
+    if owner.startswith(("-", "@")):
+        owner = f"./{owner}"
+    node_ids = {rule.name: "::".join([owner, *rule.path]) + f"[{target.id_prefix}episode-" for rule in marked.rules}
+    flags = _policy_flag(settings, source) + _episode_flags(marked.node.config, settings)
+    return Replay(node_ids, tuple(flags), owner, tuple(_whole_run_flags(marked.node.config, settings)))
+
+
+def _policy_flag(settings: Settings, source: Source) -> list[str]:
+    if "policy" in settings.flags:
+        return [f"--policy={source.typed}"]
+    checkpoint = source.checkpoint
+    names_a_run = str(checkpoint.reference).endswith((":best", ":latest"))
+    if names_a_run and source.path and not callable(checkpoint.load):
+        # By the time of the replay, training may have saved a later one.
+        return [f"--policy={os.path.relpath(source.path, settings.flag_base)}{typed_options(checkpoint)}"]
+    return []
+
+
+def _episode_flags(config: pytest.Config, settings: Settings) -> list[str]:
+    given = settings.flags
+    flags = [f"{OPTIONS[key].flag}={given[key]}" for key in _FLAGS_THAT_CHANGE_EPISODES if key in given]
+    if "split" in given:
+        flags.append(f"--policy-split={','.join(given['split'])}")
+    flags += [f"--policy-adversary={each}" for each in given.get("adversary", ())]
+    if settings.get("trust"):
+        flags.append("--policy-trust")
+    if config.option.inifilename:
+        flags.append(f"--config-file={config.option.inifilename}")
+    return flags + [f"--override-ini={text}" for text in config.option.override_ini or () if "=" in text]
+
+
+def _whole_run_flags(config: pytest.Config, settings: Settings) -> list[str]:
+    """Return the baseline and the gates. Without its gates, running a red evaluation again would turn it green."""
+    flags = []
+    if "compare" in settings.flags:
+        flags.append(f"--compare={settings.flags['compare']}")
+    for key in ("require_success", "tolerance"):
+        if key in settings.flags:
+            flags.append(f"{OPTIONS[key].flag}={config.getoption(f'policyeval_{key}')}")
+    if config.getoption("policyeval_fail_if_worse"):
+        flags.append("--fail-if-worse")
+    return flags

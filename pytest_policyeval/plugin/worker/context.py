@@ -1,0 +1,60 @@
+"""An evaluation as the worker sees it from one pytest item, whose request provides the fixtures."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_policyeval.plugin.collection.fixture_scopes import SteadyFixtures
+from pytest_policyeval.plugin.collection.targets import Planned
+from pytest_policyeval.plugin.options import Settings
+from pytest_policyeval.schema.plan import EvaluationPlan
+
+from .task_changes import TaskChanges
+
+if TYPE_CHECKING:
+    from pytest_policyeval.rollout.job import Job
+
+
+@dataclass(frozen=True)
+class SessionState:
+    """What all of one process's items share."""
+
+    config: pytest.Config
+    settings: Settings
+    fixtures: SteadyFixtures
+    changes: TaskChanges
+    # Of the whole run.
+    batch_count: int
+
+
+@dataclass(frozen=True)
+class ItemContext:
+    """The worker's `EvaluationContext` under pytest."""
+
+    session: SessionState
+    request: pytest.FixtureRequest
+    planned: Planned
+
+    @property
+    def plan(self) -> EvaluationPlan:
+        return self.planned.plan
+
+    def prepare(self) -> Mapping[str, Any]:
+        return self.session.fixtures.values(self.request, self.planned.target.marked)
+
+    def job(self) -> Job:
+        from .jobs import job_for
+
+        session = self.session
+        return job_for(session.config, session.settings, self.planned, self.prepare(), session.batch_count)
+
+    def confirm(self) -> None:
+        self.session.changes.confirm(self.planned, self.prepare())
+
+    def running(self) -> AbstractContextManager[object]:
+        return self.session.changes.running(self.planned)

@@ -1,0 +1,1 @@
+"""`evaluate()`: a run without pytest."""

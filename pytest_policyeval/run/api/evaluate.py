@@ -1,0 +1,165 @@
+"""`evaluate`: the engine of a pytest run, as a function."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pytest_policyeval.base.validation import (
+    MAX_BATCH,
+    MAX_EPISODES,
+    MAX_SEED,
+    action_mode,
+    engine_name,
+    on_or_off,
+    seeding,
+    switch,
+    whole_number,
+)
+from pytest_policyeval.policies.loading.open import Load
+from pytest_policyeval.run.execution.torch_distributed import Ranks
+from pytest_policyeval.run.planning import EpisodeOptions, JobOptions, refuse_early_leaderboard
+from pytest_policyeval.schema.plan import SHARED
+
+from . import arguments
+from .arguments import Request, RuleFunction
+from .local_run import LocalRun
+
+_Path = str | os.PathLike[str]
+
+
+def evaluate(
+    policy: object,
+    task: object,
+    *,
+    rules: Iterable[RuleFunction] | RuleFunction = (),
+    episodes: int = 100,
+    batch: int = 64,
+    seed: int = 0,
+    split: str | None = None,
+    compare: object = None,
+    adversary: object = None,
+    out: _Path | None = None,
+    record: int | Sequence[int] = 10,
+    cache: _Path | None = None,
+    load: Load | None = None,
+    device: str | None = None,
+    engine: str = "cpu",
+    actions: str = "deterministic",
+    trust: bool = False,
+    threads: int | None = None,
+    distributed: bool = True,
+    seeds: str = SHARED,
+    clip: bool | None = None,
+    allow_infinite: bool = False,
+    spot_check: bool | str = True,
+    splits: Sequence[str] | None = None,
+    gates: Iterable[Callable[[Any], object]] = (),
+    require_success: float | None = None,
+    fail_if_worse: bool = False,
+    tolerance: float | None = None,
+    early_stop: bool = False,
+    verify: bool = False,
+    timeout: float | None = None,
+    traces: bool = False,
+    prices: _Path | None = None,
+    leaderboard: _Path | None = None,
+    tools: Sequence[object] = (),
+) -> Any:
+    """Run a policy through seeded episodes, and judge each one.
+
+    Training is not disturbed: a module's mode and buffers, and the global random generators, are left as they were.
+    What a report would open with, such as a changed task, is issued as a warning.
+
+    Args:
+        policy: A reference such as a path, a `Checkpoint` or a live policy. For several tasks, also a dict by name.
+        task: A task or a Gymnasium id, or a dict of name to these.
+        rules: Functions of an episode, which say what success is.
+        episodes: How many episodes each evaluation has.
+        batch: How many episodes are simulated together.
+        seed: Chooses another set of episodes.
+        split: One of the task's `splits`.
+        compare: The baseline, which runs the same episodes. It is given as `policy` is.
+        adversary: One policy that plays against both sides.
+        out: A folder for the reports and recordings. Without it, nothing is written.
+        record: How many episodes to record in `out`, or a list of their numbers.
+        cache: A folder in which finished batches are kept and reused.
+        load: Makes a policy from a `CheckpointFile`, for files that hold only weights.
+        device: The policy's torch device. Without it, a module stays on its own.
+        engine: "cpu" or "warp": what runs a `MujocoTask`'s physics.
+        actions: "deterministic" or "sampled".
+        trust: Whether a checkpoint's pickled code may run.
+        threads: Physics threads. The default is this rank's share of the cores.
+        distributed: Whether the ranks of `torch.distributed` share the batches. All of them must then call this.
+        seeds: "shared", or "independent" to give each evaluation seeds of its own.
+        clip: Whether actions are clipped to the task's bounds. The default follows the policy's trainer.
+        allow_infinite: Whether an infinite observation is a reading, and not a simulation problem.
+        spot_check: Whether a little of each evaluation is replayed, to find state that leaks.
+        splits: Several of the task's `splits`, in place of `split`.
+        gates: Functions of the result, called before this returns. Only these can stop a run early.
+        require_success: Gates each evaluation on this success rate, from 0 to 1.
+        fail_if_worse: Gates each evaluation, and their suite, on not being clearly worse than the baseline.
+        tolerance: Gates each evaluation on being shown to lose at most this rate, such as 0.05 for 5 points.
+        early_stop: Whether to simulate only until every gate is decided.
+        verify: Whether to check the evaluation itself first, as a gate.
+        timeout: Seconds for one batch, or for loading.
+        traces: Whether each episode's `physics.jsonl` and `result.json` are written to `out`.
+        prices: A JSON table of what tokens cost.
+        leaderboard: A JSON file to append the run's score to. It needs `out`.
+        tools: `EvalTool`s to run on the finished results. They need `out`.
+
+    Returns:
+        An `Evaluation`, or for a dict of tasks or for `splits`, a `Suite`.
+
+    Raises:
+        GateFailed: A gate was missed. The other gates have run, and the reports are written.
+        PolicyEvalError: There is no valid result.
+    """
+    ranks = Ranks(distributed)
+    episode_options = EpisodeOptions(
+        episodes=whole_number(episodes, "episodes", 1, MAX_EPISODES),
+        batch=whole_number(batch, "batch", 1, MAX_BATCH),
+        seed=whole_number(seed, "seed", 0, MAX_SEED),
+        actions=action_mode(actions, "actions"),
+        engine=engine_name(engine, "engine"),
+        early_stop=switch(early_stop, "early_stop"),
+        spot_check=on_or_off(spot_check, "spot_check"),
+        seeds=seeding(seeds, "seeds"),
+        clip=arguments.optional(switch, clip, "clip"),
+        allow_infinite=switch(allow_infinite, "allow_infinite"),
+    )
+    job_options = JobOptions(
+        device=device,
+        trust=trust,
+        timeout=arguments.timeout(timeout),
+        threads=arguments.threads(threads, ranks.on_this_machine),
+        verify=switch(verify, "verify"),
+        load=load,
+    )
+    refuse_early_leaderboard(early_stop, leaderboard is not None)
+    arguments.refuse_without_out(out, traces=traces, leaderboard=leaderboard, tools=tools)
+    request = Request(
+        tasks=arguments.tasks(task),
+        splits=arguments.splits(split, splits),
+        is_suite=isinstance(task, Mapping) or splits is not None,
+        players=arguments.players(policy, compare, adversary),
+        rules=arguments.named_rules(rules),
+        episode_options=episode_options,
+        job_options=job_options,
+        asked=arguments.asked_gates(require_success, fail_if_worse, tolerance, verify),
+        gates=arguments.named_gates(gates),
+        out=arguments.optional(lambda folder, _: Path(folder).absolute(), out, "out"),
+        record=arguments.recorded(record),
+        traces=switch(traces, "traces"),
+        cache=arguments.path(cache),
+        prices=arguments.path(prices),
+        leaderboard=arguments.path(leaderboard),
+        tools=tools,
+    )
+    outcome = LocalRun(request, ranks).run()
+    for text in outcome.notices:
+        warnings.warn(text, stacklevel=2)
+    if outcome.failure is not None:
+        raise outcome.failure
+    return outcome.result

@@ -1,0 +1,45 @@
+"""Runs the gates of one call of `evaluate()`, and notes how each went."""
+
+from collections.abc import Callable
+
+from pytest_policyeval.base.errors import GateFailed
+from pytest_policyeval.gates.evaluation import Evaluation, Suite
+from pytest_policyeval.gates.pool import EpisodePool, Verdict
+from pytest_policyeval.results.summary import Gate
+from pytest_policyeval.run.asked_gates import GateFunction
+from pytest_policyeval.run.gate_record import GateRecord
+
+
+class LocalGates:
+    """Calls gates as pytest would call tests: a miss is kept, and the next gate still runs."""
+
+    def __init__(self) -> None:
+        #: By the name of an evaluation or a suite.
+        self.gates: dict[str, list[Gate]] = {}
+        self.first_failure: AssertionError | None = None
+
+    def run(self, name: str, gate: GateFunction, pool: EpisodePool) -> None:
+        verdicts: list[Verdict] = []
+        subject: Evaluation | Suite = Evaluation(pool, verdicts)
+        if pool.is_suite:
+            subject = Suite(pool, verdicts)
+        self._judge(pool.name, name, verdicts, lambda: gate(subject))
+
+    def note_verdict(self, owner: str, name: str, verdict: Verdict) -> None:
+        """Note a gate that was judged elsewhere."""
+
+        def raise_if_failed() -> None:
+            if verdict.status == "failed":
+                raise GateFailed(verdict.message)
+
+        self._judge(owner, name, [verdict], raise_if_failed)
+
+    def _judge(self, owner: str, name: str, verdicts: list[Verdict], call: Callable[[], object]) -> None:
+        try:
+            call()
+        except AssertionError as error:
+            self.first_failure = self.first_failure or error
+            record = GateRecord.of_error(owner, name, "failed", str(error), verdicts)
+        else:
+            record = GateRecord.of_return(owner, name, verdicts)
+        self.gates.setdefault(owner, []).append(record.as_gate())

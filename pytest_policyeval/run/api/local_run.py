@@ -1,0 +1,253 @@
+"""One run in this process: a coordinator and a worker, as under pytest with no other workers."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from operator import methodcaller
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_policyeval.arrays.seeding import seeded_globals
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.cache.keys import Caching
+from pytest_policyeval.gates.evaluation import Evaluation, Suite
+from pytest_policyeval.gates.pool import EpisodePool
+from pytest_policyeval.policies.references.resolve import Source, locate
+from pytest_policyeval.reports.folder import ResultsFolder
+from pytest_policyeval.results.summary import RunSummary
+from pytest_policyeval.rollout.job import Job
+from pytest_policyeval.run.asked_gates import SUITE_GATE, GateFunction
+from pytest_policyeval.run.connection import RunStopped, local_connection
+from pytest_policyeval.run.coordination.coordinator import Coordinator
+from pytest_policyeval.run.execution.episode_source import WorkerEpisodeSource
+from pytest_policyeval.run.execution.rank_worker import RankWorker
+from pytest_policyeval.run.execution.timeout import TimedOut, Timeout, interrupting_signal
+from pytest_policyeval.run.execution.torch_distributed import RANKS_DISAGREE, Ranks
+from pytest_policyeval.run.execution.worker import Worker
+from pytest_policyeval.run.planning import make_job, plan_evaluation
+from pytest_policyeval.schema.messages import Declare, Fail, Kept, Reading
+from pytest_policyeval.schema.plan import (
+    BASELINE,
+    POLICY,
+    VERIFY_GATE,
+    EvaluationPlan,
+    RunPlan,
+    evaluation_name,
+    refuse_overlapping_seeds,
+)
+from pytest_policyeval.schema.prices import Prices, read_prices
+from pytest_policyeval.schema.significance import shared_levels
+
+from .arguments import Request, player_for
+from .finished import SUITE_NAME, finished
+from .local_gates import LocalGates
+
+# To the ledger, all of a call's gates are one reader.
+_GATES = "the gates"
+
+
+class RunOutcome(NamedTuple):
+    result: Evaluation | Suite
+    notices: list[str]
+    # The error of the first gate that was missed.
+    failure: AssertionError | None
+
+
+class _PlannedGate(NamedTuple):
+    name: str
+    function: GateFunction
+    # None for a gate on the suite.
+    evaluation: EvaluationPlan | None
+
+
+@dataclass(frozen=True)
+class _Context:
+    """An evaluation whose objects were passed to `evaluate()`."""
+
+    plan: EvaluationPlan
+    sources: Mapping[str, Source]
+    request: Request
+
+    def prepare(self) -> Mapping[str, object]:
+        return {}
+
+    def job(self) -> Job:
+        request = self.request
+        caching = None
+        if request.cache is not None:
+            caching = Caching(request.cache)
+        task = request.tasks[self.plan.task]
+        return make_job(self.plan, task, self.sources, request.rules, request.job_options, caching)
+
+    def confirm(self) -> None:
+        """Do nothing: the caller is the only one who can change these objects during the call."""
+
+    def running(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+
+class LocalRun:
+    """Plans, simulates, gates and reports one `Request`."""
+
+    def __init__(self, request: Request, ranks: Ranks) -> None:
+        self._request = request
+        self._ranks = ranks
+        self._folder: ResultsFolder | None = None
+        record: int | Sequence[int] = 0
+        if request.out is not None and ranks.rank == 0:
+            self._folder = ResultsFolder(request.out)
+            record = request.record
+        self._coordinator = Coordinator(record)
+        self._connection = local_connection(self._coordinator.handle, "main")
+        self._contexts: list[_Context] = []
+        self._planned_gates: list[_PlannedGate] = []
+        self._prices: Prices = {}
+
+    def run(self) -> RunOutcome:
+        with seeded_globals(0), ExitStack() as stack:
+            stack.callback(self._coordinator.close)
+            try:
+                return self._run(stack)
+            except (TimedOut, RunStopped):
+                raise PolicyEvalError(self._coordinator.ledger.error) from None
+
+    def _run(self, stack: ExitStack) -> RunOutcome:
+        players = self._replicas(stack)
+        plans = self._ranks.gather(lambda: self._prepare(players, stack))
+        if any(plan != plans[0] for plan in plans):
+            raise PolicyEvalError(RANKS_DISAGREE)
+        self._connection.send(Declare(plans[self._ranks.rank]))
+        worker = stack.enter_context(closing(self._make_worker(stack)))
+        gates = self._run_gates(worker)
+        for context in self._contexts:
+            self._complete(worker, context)
+        for context in self._contexts:
+            if worker.has_recording_jobs(context.plan):
+                worker.record_all(context)
+        run = self._summarise(gates)
+        notices = [notice.text for gated in run.gated for notice in gated.notices]
+        if self._folder is not None:
+            self._coordinator.write_reports(run, self._folder, Path.cwd())
+            notices += self._score(run, self._folder)
+        return RunOutcome(finished(run, self._request.is_suite), notices, gates.first_failure)
+
+    def _replicas(self, stack: ExitStack) -> dict[tuple[str, str], object]:
+        """Return each task's players, by (task, role), made equal on all ranks."""
+        request = self._request
+        replicas: dict[int, object] = {}
+        players = {}
+        for task, (role, given) in product(request.tasks, request.players.items()):
+            player = player_for(given, role, task, request.tasks)
+            if id(player) not in replicas:
+                replicas[id(player)] = stack.enter_context(self._ranks.replica(player))
+            players[task, role] = replicas[id(player)]
+        return players
+
+    def _prepare(self, players: Mapping[tuple[str, str], object], stack: ExitStack) -> RunPlan:
+        """Refuse what can be refused before any episode, and return the plan."""
+        request = self._request
+        if self._folder is not None:
+            stack.callback(self._folder.release)
+            self._folder.prepare()
+        if request.prices is not None:
+            self._prices = read_prices(request.prices)
+        self._plan_evaluations(players)
+        self._plan_gates()
+        plans = tuple(context.plan for context in self._contexts)
+        refuse_overlapping_seeds(plans)
+        names = tuple(plan.name for plan in plans)
+        if len(set(names)) < len(names):
+            raise PolicyEvalError("two evaluations have one name. Rename a task or a split.")
+        readers = {}
+        if request.episode_options.early_stop:
+            if not self._planned_gates:
+                raise PolicyEvalError("early_stop stops once the gates are decided, and there is none. Add gates=.")
+            readers = dict.fromkeys(names, frozenset([_GATES]))
+        suites = {}
+        if request.is_suite:
+            suites[SUITE_NAME] = names
+        return RunPlan(plans, readers=readers, suites=suites)
+
+    def _plan_evaluations(self, players: Mapping[tuple[str, str], object]) -> None:
+        request = self._request
+        compared = 0
+        if BASELINE in request.players:
+            compared = len(request.tasks) * len(request.splits)
+        levels = shared_levels(compared, int(compared > 1))
+        rules = [rule.name for rule in request.rules]
+        for task in request.tasks:
+            sources = {role: locate(players[task, role], Path.cwd(), task) for role in request.players}
+            for split in request.splits:
+                name = evaluation_name(task, split)
+                plan = plan_evaluation(name, task, split, rules, sources, request.episode_options, levels)
+                self._contexts.append(_Context(plan, sources, request))
+
+    def _plan_gates(self) -> None:
+        request = self._request
+        pooled = request.asked.gate_suite(len(self._contexts))
+        for context in self._contexts:
+            may_have_margins = request.tasks[context.plan.task]._may_have_margins
+            asked = request.asked.for_evaluation(context.plan, may_have_margins=may_have_margins, pooled=pooled)
+            self._planned_gates += [_PlannedGate(name, gate, context.plan) for name, gate in asked.items()]
+        if pooled:
+            self._planned_gates.append(_PlannedGate(SUITE_GATE, methodcaller("require_not_worse"), None))
+        subject = None
+        if not request.is_suite:
+            subject = self._contexts[0].plan
+        self._planned_gates += [_PlannedGate(name, gate, subject) for name, gate in request.gates.items()]
+
+    def _make_worker(self, stack: ExitStack) -> Worker:
+        seconds = self._request.job_options.timeout
+        interrupt = None
+        if seconds is not None:
+            interrupt = stack.enter_context(interrupting_signal())
+        timeout = Timeout(seconds, self._stop, "timeout", interrupt)
+        if self._ranks.size > 1:
+            return RankWorker(self._connection, timeout, self._ranks, traces=self._request.traces)
+        return Worker(self._connection, timeout, traces=self._request.traces)
+
+    def _stop(self, reason: str) -> None:
+        self._connection.send(Fail(reason))
+        self._connection.stopped = reason
+
+    def _run_gates(self, worker: Worker) -> LocalGates:
+        gates = LocalGates()
+        plans = [context.plan for context in self._contexts]
+        if self._request.asked.verify:
+            for context in self._contexts:
+                # Rank 0's verdict holds for all, so that they go on alike.
+                verdicts = self._ranks.gather(partial(worker.verify, context))
+                gates.note_verdict(context.plan.name, VERIFY_GATE, verdicts[0])
+        source = WorkerEpisodeSource(worker, self._contexts, known={})
+        for gate in self._planned_gates:
+            if gate.evaluation is None:
+                pool = EpisodePool(SUITE_NAME, plans, source, plans, is_suite=True)
+            else:
+                pool = EpisodePool(gate.evaluation.name, [gate.evaluation], source, plans)
+            gates.run(gate.name, gate.function, pool)
+        for plan in plans:
+            self._connection.send(Reading(plan.name, None, running=False))
+        return gates
+
+    def _complete(self, worker: Worker, context: _Context) -> None:
+        """Simulate the episodes that the report holds, where no gate has asked for them."""
+        kept = self._connection.call(Kept(context.plan.name))
+        if not isinstance(kept, int):
+            raise RunStopped(self._connection.stopped)
+        worker.rows(context, context.plan.batches(range(kept)), POLICY)
+        worker.forget_rows()
+
+    def _summarise(self, gates: LocalGates) -> RunSummary:
+        if self._coordinator.ledger.error is not None:
+            raise PolicyEvalError(self._coordinator.ledger.error)
+        passed = gates.first_failure is None
+        run, _ = self._coordinator.summarise(
+            gates.gates, passed=passed, prices=self._prices, traced=self._request.traces
+        )
+        assert run is not None
+        return run
+
+    def _score(self, run: RunSummary, folder: ResultsFolder) -> list[str]:
+        return []

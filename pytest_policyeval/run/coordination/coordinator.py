@@ -1,0 +1,115 @@
+"""The coordinator answers the workers, and turns what they delivered into a summary and its reports."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from pytest_policyeval.base.errors import error_context
+from pytest_policyeval.run.connection import Reply
+from pytest_policyeval.schema.messages import Answer, Message, NeedRecordingJob
+from pytest_policyeval.schema.plan import EvaluationPlan, RunPlan
+from pytest_policyeval.schema.prices import Prices
+from pytest_policyeval.schema.recordings import RecordingResult
+
+from .ledger import Ledger
+from .recording_queue import RecordingQueue
+
+# These import numpy, which a run that evaluates nothing must not pay for.
+if TYPE_CHECKING:
+    from pytest_policyeval.reports.folder import ResultsFolder
+    from pytest_policyeval.results.summary import EvaluationSummary, Gate, RunSummary
+
+
+class Summarised(NamedTuple):
+    # None if no evaluation was finished.
+    run: RunSummary | None
+    # The names of the evaluations that lack episodes.
+    unfinished: list[str]
+
+
+class Coordinator:
+    """Keeps one run's ledger and recordings. `record` is how many episodes to record, or their numbers."""
+
+    def __init__(self, record: int | Sequence[int]) -> None:
+        self.ledger = Ledger()
+        self._recordings = RecordingQueue(record)
+
+    @property
+    def plan(self) -> RunPlan:
+        return self.ledger.plan or RunPlan()
+
+    def handle(self, worker: str, message: Message, reply: Reply) -> None:
+        if isinstance(message, NeedRecordingJob):
+            reply(self._recording_job(message))
+        elif isinstance(message, RecordingResult):
+            try:
+                self._recordings.accept(message)
+            except OSError as error:
+                self.ledger.fail(f"the traces could not be stored in the temporary folder: {error.strerror}.")
+        else:
+            self.ledger.handle(worker, message, reply)
+
+    def _recording_job(self, message: NeedRecordingJob) -> Answer:
+        if self.ledger.error is not None:
+            return False
+        plan = next(each for each in self.plan.evaluations if each.name == message.evaluation)
+        return self._recordings.next_job(plan, partial(self.ledger.rows, plan), message.take)
+
+    def summarise(
+        self, gates: Mapping[str, Sequence[Gate]], *, passed: bool, prices: Prices, traced: bool
+    ) -> Summarised:
+        """Summarise the finished evaluations and suites. `gates` are by the name of an evaluation or a suite."""
+        from pytest_policyeval.results.summary import RunSummary, SuiteSummary
+
+        finished = {}
+        unfinished = []
+        for plan in self.plan.evaluations:
+            summary = self._summarise_evaluation(plan, gates, prices, traced)
+            if summary is None:
+                unfinished.append(plan.name)
+            else:
+                finished[plan.name] = summary
+        if not finished:
+            return Summarised(None, unfinished)
+        suites = []
+        for name, members in self.plan.suites.items():
+            if finished.keys() >= set(members):
+                suites.append(SuiteSummary(name, [finished[member] for member in members], gates.get(name, [])))
+        return Summarised(RunSummary(list(finished.values()), passed, suites), unfinished)
+
+    def _summarise_evaluation(
+        self, plan: EvaluationPlan, gates: Mapping[str, Sequence[Gate]], prices: Prices, traced: bool
+    ) -> EvaluationSummary | None:
+        from pytest_policyeval.results.result import Result
+        from pytest_policyeval.results.summary import EvaluationSummary
+
+        results = {}
+        for role in plan.checkpoints:
+            rows = self.ledger.rows(plan, role)
+            if rows is None:
+                return None
+            results[role] = Result(rows, plan.rules, stopped=len(rows) < plan.episodes)
+        suites = [name for name, members in self.plan.suites.items() if plan.name in members]
+        summary = EvaluationSummary(
+            plan,
+            self.ledger.setups[plan.name],
+            results,
+            gates.get(plan.name, []),
+            surveys=self.ledger.diagnostics(plan),
+            prices=prices,
+            traced=traced,
+            in_gated_suite=any(gates.get(name) for name in suites),
+        )
+        return self._recordings.with_recordings(summary)
+
+    def write_reports(self, run: RunSummary, folder: ResultsFolder, started_in: Path) -> None:
+        from pytest_policyeval.reports.write import write_reports
+
+        with error_context("the reports could not be written"):
+            write_reports(run, folder, self._recordings.files_of(run), started_in)
+
+    def close(self) -> None:
+        self._recordings.close()

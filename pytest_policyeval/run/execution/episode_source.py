@@ -1,0 +1,71 @@
+"""Episodes for gates, and batches beyond the plan, through this process's worker."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.results.result import Result
+from pytest_policyeval.schema.batch import BatchSpec, EpisodeSet
+from pytest_policyeval.schema.episode_result import EpisodeResult
+from pytest_policyeval.schema.messages import Keep, Submit
+from pytest_policyeval.schema.plan import EvaluationPlan
+
+from .worker import EvaluationContext, Worker
+
+# By (evaluation, role).
+KnownResults = dict[tuple[str, str], Result]
+
+
+@dataclass(frozen=True)
+class PendingBatch:
+    """A batch that was submitted. Any worker may be simulating it."""
+
+    spec: BatchSpec
+    _worker: Worker
+    _context: EvaluationContext
+
+    def result(self) -> list[EpisodeResult]:
+        """Wait for the batch's episodes. This worker simulates batches meanwhile."""
+        return self._worker.rows(self._context, [self.spec], self.spec.role)
+
+
+class WorkerEpisodeSource:
+    """Simulates episodes as they are asked for. `known` holds the results that earlier gates have read."""
+
+    def __init__(self, worker: Worker, contexts: Sequence[EvaluationContext], known: KnownResults) -> None:
+        self._worker = worker
+        self._contexts = {context.plan.name: context for context in contexts}
+        self._known = known
+
+    def result(self, plan: EvaluationPlan, role: str) -> Result:
+        if (plan.name, role) not in self._known:
+            self.keep(plan, plan.episodes)
+            self._known[plan.name, role] = Result(self._rows(plan, plan.batches(), role), plan.rules)
+        return self._known[plan.name, role]
+
+    def batch(self, plan: EvaluationPlan, number: int) -> Mapping[str, Sequence[EpisodeResult]]:
+        batches = [plan.batch_spec(role, number) for role in plan.checkpoints]
+        return {role: self._rows(plan, batches, role) for role in plan.checkpoints}
+
+    def keep(self, plan: EvaluationPlan, episodes: int) -> None:
+        self._worker.connection.send(Keep(plan.name, episodes))
+
+    def confirm(self, plan: EvaluationPlan) -> None:
+        self._worker.confirm(self._contexts[plan.name])
+
+    def submit(self, batches: Sequence[BatchSpec]) -> list[PendingBatch]:
+        """Add batches to the run, at any time. One that equals an earlier one is not simulated again."""
+        for batch in batches:
+            if not self._contexts[batch.evaluation].plan.can_run(batch):
+                raise PolicyEvalError(f"{batch.label} need another task, policy or width than the evaluation has.")
+        self._worker.connection.send(Submit(tuple(batches)))
+        return [PendingBatch(batch, self._worker, self._contexts[batch.evaluation]) for batch in batches]
+
+    def run(self, plan: EvaluationPlan, role: str, episodes: EpisodeSet) -> Result:
+        """Return one side's result on any set of episodes. It has intervals only if the set is a sample."""
+        batches = plan.batches_of(role, episodes)
+        self.submit(batches)
+        return Result(self._rows(plan, batches, role), plan.rules, stopped=not episodes.is_sample)
+
+    def _rows(self, plan: EvaluationPlan, batches: Sequence[BatchSpec], role: str) -> list[EpisodeResult]:
+        return self._worker.rows(self._contexts[plan.name], batches, role)

@@ -1,0 +1,58 @@
+"""How one gate went, in plain values that can cross between processes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from pytest_policyeval.gates.pool import Verdict
+    from pytest_policyeval.results.summary import Gate
+
+
+class GateRecord(NamedTuple):
+    """A gate is one test or function. It may have called several `require_*` methods, each with a verdict."""
+
+    # The name of its evaluation or suite.
+    owner: str
+    name: str
+    status: str
+    message: str
+    # The success rates that it required.
+    rates: Sequence[float]
+    # If it passed: what it showed that the report's own numbers do not.
+    note: str = ""
+    # Whether it was missed in a test that caught the error, or that is expected to fail.
+    excused: bool = False
+
+    @classmethod
+    def of_return(cls, owner: str, name: str, verdicts: Sequence[Verdict]) -> GateRecord:
+        """Return the record of a gate that raised nothing."""
+        rates = _rates(verdicts)
+        note = " ".join(verdict.note for verdict in verdicts if verdict.note)
+        missed = [verdict.message for verdict in verdicts if verdict.status == "failed"]
+        if missed:
+            message = f"The test caught this, and so passed: {' '.join(missed)}"
+            return cls(owner, name, "caught", message, rates, note, excused=True)
+        message = " ".join(verdict.message for verdict in verdicts)
+        if are_all_skipped(verdicts):
+            return cls(owner, name, "skipped", message, rates)
+        return cls(owner, name, "passed", message, rates, note)
+
+    @classmethod
+    def of_error(cls, owner: str, name: str, status: str, message: str, verdicts: Sequence[Verdict]) -> GateRecord:
+        """Return the record of a gate that failed or skipped."""
+        return cls(owner, name, status, message, _rates(verdicts))
+
+    def as_gate(self) -> Gate:
+        from pytest_policyeval.results.summary import Gate
+
+        return Gate(self.name, self.status, self.message, tuple(self.rates), self.note, self.excused)
+
+
+def are_all_skipped(verdicts: Sequence[Verdict]) -> bool:
+    return bool(verdicts) and all(verdict.status == "skipped" for verdict in verdicts)
+
+
+def _rates(verdicts: Sequence[Verdict]) -> list[float]:
+    return [verdict.rate for verdict in verdicts if verdict.rate is not None]

@@ -1,0 +1,122 @@
+"""From a run's options to an evaluation's plan and its job. pytest and `evaluate()` both come through here."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.schema.plan import ADVERSARY, SHARED, EvaluationPlan
+
+if TYPE_CHECKING:
+    from pytest_policyeval.cache.keys import Caching
+    from pytest_policyeval.policies.references.resolve import Source
+    from pytest_policyeval.rollout.job import Job
+    from pytest_policyeval.rollout.rules import Rule
+    from pytest_policyeval.tasks.protocol import Task
+
+
+@dataclass(frozen=True)
+class EpisodeOptions:
+    """The checked options that decide which episodes run, and how."""
+
+    episodes: int
+    batch: int
+    seed: int
+    actions: str
+    engine: str
+    early_stop: bool
+    spot_check: bool
+    seeds: str = SHARED
+    clip: bool | None = None
+    allow_infinite: bool = False
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    """The checked options that decide how one process loads and runs an evaluation."""
+
+    device: str | None
+    trust: bool
+    # Seconds.
+    timeout: float | None
+    threads: int
+    verify: bool
+    # The marker's load function.
+    load: Callable[..., Any] | None = None
+    loader_plugins: tuple[Callable[..., Any], ...] = ()
+
+
+def plan_evaluation(
+    name: str,
+    task: str,
+    split: str | None,
+    rules: Sequence[str],
+    sources: Mapping[str, Source],
+    options: EpisodeOptions,
+    levels: tuple[float, float],
+) -> EvaluationPlan:
+    """Return an evaluation's plan. `levels` are those at which it, and its suite, are tested for `worse`."""
+    checkpoints = {role: source.plan for role, source in sources.items()}
+    adversary = checkpoints.pop(ADVERSARY, None)
+    return EvaluationPlan(
+        name=name,
+        task=task,
+        split=split,
+        rules=tuple(rules),
+        checkpoints=checkpoints,
+        adversary=adversary,
+        episodes=options.episodes,
+        batch=options.batch,
+        seed=options.seed,
+        actions=options.actions,
+        engine=options.engine,
+        early_stop=options.early_stop,
+        spot_check=options.spot_check,
+        seeding=options.seeds,
+        clip=options.clip,
+        allow_infinite=options.allow_infinite,
+        level=levels[0],
+        suite_level=levels[1],
+    )
+
+
+def make_job(
+    plan: EvaluationPlan,
+    task: Task,
+    sources: Mapping[str, Source],
+    rules: Sequence[Rule],
+    options: JobOptions,
+    caching: Caching | None,
+) -> Job:
+    """Return the job of a plan and its live objects."""
+    from pytest_policyeval.cache.batch_cache import BatchCache
+    from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
+    from pytest_policyeval.rollout.job import Job
+
+    # Loaders and per-episode policies see the name that the plan gives the task.
+    renamed = copy.copy(task)
+    renamed.name = plan.task
+    cache = None
+    # Verifying runs the user's code first, and the cache would miss a file that it read then and remembered.
+    if caching is not None and not options.verify:
+        cache = partial(BatchCache, caching=caching)
+    settings = LoadSettings(
+        device=options.device,
+        trust=options.trust,
+        sampled=plan.actions == "sampled",
+        timeout=options.timeout,
+        plugins=options.loader_plugins,
+    )
+    return Job(plan, renamed, sources, rules, settings, options.threads, options.load, cache, original_task=task)
+
+
+def refuse_early_leaderboard(early_stop: bool, has_leaderboard: bool) -> None:
+    if early_stop and has_leaderboard:
+        raise PolicyEvalError(
+            "a run that stops early ends on a lucky or unlucky streak, so its rate is no score for a leaderboard. "
+            "Leave out --policy-early-stop or --policy-leaderboard."
+        )

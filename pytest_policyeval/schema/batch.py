@@ -1,0 +1,159 @@
+"""A batch that describes itself. The ledger, the cache and replays all take its identity from here."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from typing import NamedTuple, Protocol
+
+from pytest_policyeval.base.validation import MAX_EPISODES
+
+_SEED_LIMIT = 2**32
+
+
+class TaskRef(NamedTuple):
+    """Names a task, with the rules that judge it."""
+
+    # A run knows a task's live objects, and the fixtures of its rules, only by this name.
+    evaluation: str
+    task: str
+    split: str | None
+    engine: str
+    rules: tuple[str, ...]
+
+
+class PolicyRef(NamedTuple):
+    """Names a policy by its content. It holds no path, so all machines agree on it."""
+
+    # None for what cannot be hashed: a server, a function or most objects.
+    sha256: str | None
+    weights: str
+    chunk: int | None
+    load: str | None
+    # Counts the evaluation's earlier players that agree in all of the above. Their companion files, arguments or
+    # live state may still differ, and comparing a checkpoint with itself is meant to run it twice.
+    occurrence: int
+
+
+@dataclass(frozen=True)
+class BatchSpec:
+    """Everything in a run's settings that can change one batch's results. Equal specs are simulated once."""
+
+    task: TaskRef
+    policy: PolicyRef
+    adversary: PolicyRef | None
+    # One for each row, the padding included. The width is part of the result.
+    seeds: Sequence[int]
+    # The first this many rows are stepped and judged. The others only keep the width fixed.
+    counted: int
+    # Row `i` is episode `number * width + i`, which rules can read.
+    number: int
+    actions: str
+    # None: as under the policy's own trainer.
+    clip: bool | None
+    allow_infinite: bool
+    # What reports call the policy. It is no part of the identity.
+    role: str = field(compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "seeds", _compact(self.seeds))
+
+    @property
+    def evaluation(self) -> str:
+        return self.task.evaluation
+
+    @property
+    def width(self) -> int:
+        return len(self.seeds)
+
+    @property
+    def numbers(self) -> range:
+        """The numbers of the episodes that count."""
+        first = self.number * self.width
+        return range(first, first + self.counted)
+
+    @property
+    def label(self) -> str:
+        """The batch's name in messages."""
+        return f"episodes {self.numbers[0]} to {self.numbers[-1]} of {self.evaluation}"
+
+    def settings_digest(self) -> str:
+        """Hash every field but the names that hold only within this run.
+
+        A store that outlives the run adds the contents of the task, the rules and the players in their place.
+        """
+        values = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
+        del values["policy"], values["adversary"]
+        values["task"] = self.task._replace(evaluation="")
+        values["seeds"] = list(self.seeds)
+        return hashlib.sha256(json.dumps(values).encode()).hexdigest()
+
+
+class BatchSeeds(NamedTuple):
+    """The seeds of one batch of an `EpisodeSet`."""
+
+    seeds: Sequence[int]
+    counted: int
+
+
+class EpisodeSet(Protocol):
+    """Some episodes, in order."""
+
+    @property
+    def is_sample(self) -> bool:
+        """Whether they are independent draws. Only then may a rate have a confidence interval."""
+
+    def batches(self, width: int) -> Iterator[BatchSeeds]:
+        """Yield them in batches of `width` rows, the last one padded."""
+
+
+@dataclass(frozen=True)
+class Seeded:
+    """The `count` episodes of a run's seed."""
+
+    seed: int
+    count: int
+    # Where an evaluation's own seeds start.
+    offset: int = 0
+    is_sample = True
+
+    def batches(self, width: int) -> Iterator[BatchSeeds]:
+        for number in range(-(-self.count // width)):
+            yield self.batch(number, width)
+
+    def batch(self, number: int, width: int) -> BatchSeeds:
+        start = number * width
+        first = episode_seed(self.seed, start, self.offset)
+        seeds: Sequence[int] = range(first, first + width)
+        if seeds[-1] >= _SEED_LIMIT:
+            seeds = [seed % _SEED_LIMIT for seed in seeds]
+        return BatchSeeds(seeds, counted=max(0, min(width, self.count - start)))
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """Episodes whose seeds were picked, perhaps from earlier results."""
+
+    seeds: tuple[int, ...]
+    is_sample = False
+
+    def batches(self, width: int) -> Iterator[BatchSeeds]:
+        for start in range(0, len(self.seeds), width):
+            seeds = self.seeds[start : start + width]
+            padding = seeds[-1:] * (width - len(seeds))
+            yield BatchSeeds(seeds + padding, counted=len(seeds))
+
+
+def episode_seed(run_seed: int, number: int, offset: int = 0) -> int:
+    return (run_seed * MAX_EPISODES + offset + number) % _SEED_LIMIT
+
+
+def _compact(seeds: Sequence[int]) -> Sequence[int]:
+    """Return consecutive seeds as a range. That keeps a large plan small, and gives equal seeds one form."""
+    if isinstance(seeds, range) and seeds.step == 1:
+        return seeds
+    plain = tuple(int(seed) for seed in seeds)
+    consecutive = range(plain[0], plain[0] + len(plain))
+    if plain == tuple(consecutive):
+        return consecutive
+    return plain
