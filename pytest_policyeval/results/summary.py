@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import metadata
 
+from pytest_policyeval.base.libraries import REPORTED_LIBRARIES
 from pytest_policyeval.schema.diagnostics import BatchDiagnostics
 from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS
 from pytest_policyeval.schema.plan import BASELINE, POLICY, VERIFY_GATE, EvaluationPlan, worse_level
@@ -22,8 +23,6 @@ from .copies import refuse_shared_starts
 from .cost import Cost, cost_of
 from .notices import of_evaluation, of_suite
 from .result import Comparison, Result, pooled
-
-_LIBRARIES = ("pytest-policyeval", "pytest", "mujoco", "mujoco-warp", "gymnasium", "numpy", "scipy", "torch")
 
 
 @dataclass(frozen=True)
@@ -205,7 +204,7 @@ class AdversarySet:
 
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
-    for library in _LIBRARIES:
+    for library in REPORTED_LIBRARIES:
         try:
             versions[library] = metadata.version(library)
         except metadata.PackageNotFoundError:

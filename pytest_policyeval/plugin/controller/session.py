@@ -149,7 +149,7 @@ class Controller:
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_setupnodes(self, specs: Any) -> None:
         if self.involved and any(spec.chdir for spec in specs):
-            from pytest_policyeval.plugin.remote.consistency import refuse_path_arguments
+            from pytest_policyeval.plugin.remote.xdist_paths import refuse_path_arguments
 
             try:
                 refuse_path_arguments(self._config)
@@ -164,7 +164,7 @@ class Controller:
         self._channels.append(channel)
         # xdist gives every worker but a plain local one a folder.
         if (spec := node.gateway.spec).chdir or spec.via:
-            from pytest_policyeval.plugin.remote.consistency import enter_copy
+            from pytest_policyeval.plugin.remote.xdist_paths import enter_copy
 
             node.workerinput[ROOT] = str(self._config.rootpath)
             host = spec.ssh.split()[-1] if spec.ssh else spec.socket or spec.via or spec.chdir

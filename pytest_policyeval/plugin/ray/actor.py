@@ -1,6 +1,7 @@
-"""A Ray actor that keeps a copy of the project, runs one guest process in it, and carries that guest's messages.
+"""The Ray actor keeps a copy of the project, runs one worker process in it, and relays its messages.
 
-The guest is a process of its own so that it starts clean, and so that its crash or hang leaves something to say why.
+The worker is a separate process so that it starts clean, and so that the actor can still report
+why when it crashes or hangs.
 """
 
 import os
@@ -17,108 +18,137 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from typing import NamedTuple
 
-from .project_files import FileChunk, FileManifest, unpack
+from .processes import read_log_tail
+from .project_files import FileChunk, FileManifest, write_chunk
 
-_LISTEN_SECONDS = 5.0
-_LEAVE_SECONDS = 5.0
-_TAIL_BYTES = 4000
+_RECEIVE_SECONDS = 5.0
+_TEARDOWN_SECONDS = 5.0
+_TERMINATE_SECONDS = 1.0
 
 
-class Guest(NamedTuple):
-    """What to run on each worker: `python -m MODULE DESCRIPTOR COPY`. It is first sent `briefing` and the stand-ins."""
+class WorkerCommand(NamedTuple):
+    """A command says how to start a worker process: `python -m MODULE DESCRIPTOR COPY`.
+
+    Attributes:
+        module: The module to run.
+        session_spec: A pickled `SessionSpec`. The process's first message is this and the set of
+            placeholder files.
+        variables: Environment variables to add to the node's own.
+    """
 
     module: str
-    briefing: bytes
+    session_spec: bytes
     variables: Mapping[str, str]
 
 
 class Fetch(NamedTuple):
-    """From a guest: fill this stand-in. The answer is True."""
+    """A worker sends this to have a placeholder file filled. The answer is True."""
 
     path: str
 
 
-class Ended(NamedTuple):
-    """A guest is gone. It has no exit code where its actor or its machine went with it."""
+class WorkerExit(NamedTuple):
+    """This message says that a worker process is gone.
+
+    Attributes:
+        code: The exit code, or minus the signal's number. None if the actor or its node was lost.
+        output: The end of what the process printed, or Ray's error.
+    """
 
     code: int | None
-    why: str
+    output: str
 
 
 class WorkerActor:
-    def __init__(self, shipment: FileManifest) -> None:
+    """Ray runs one of these for each worker. The driver calls its methods.
+
+    Args:
+        manifest: The files to create. They are empty until `store` fills them.
+    """
+
+    def __init__(self, manifest: FileManifest) -> None:
         self._folder = os.path.realpath(tempfile.mkdtemp(prefix="policyeval-"))
         self._copy = os.path.join(self._folder, "copy")
-        self._stand_ins = shipment.files.keys() - shipment.at_once
-        self._said: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._log = os.path.join(self._folder, "output")
+        self._placeholders = manifest.placeholders()
+        self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._process: subprocess.Popen[bytes] | None = None
-        shipment.lay_out(self._copy)
+        manifest.create_empty_copy(self._copy)
 
-    def machine(self) -> str:
+    def hostname(self) -> str:
+        """Return the name of the machine on which Ray placed this actor."""
         return os.uname().nodename
 
-    def store(self, parcel: FileChunk) -> None:
-        unpack(parcel, self._copy)
+    def store(self, chunk: FileChunk) -> None:
+        """Write file contents into the copy of the project."""
+        write_chunk(chunk, self._copy)
 
-    def start(self, guest: Guest) -> None:
-        self._line, theirs = Pipe()
-        with open(os.path.join(self._folder, "output"), "wb") as output, theirs:
+    def start(self, command: WorkerCommand) -> None:
+        """Start the worker process."""
+        self._connection, child_end = Pipe()
+        with open(self._log, "wb") as log, child_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", guest.module, str(theirs.fileno()), self._copy],
-                env={**os.environ, **guest.variables},
+                [sys.executable, "-P", "-m", command.module, str(child_end.fileno()), self._copy],
+                env={**os.environ, **command.variables},
                 stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=[theirs.fileno()],
+                stdout=log,
+                stderr=log,
+                pass_fds=[child_end.fileno()],
                 start_new_session=True,
             )
-        threading.Thread(target=self._read, args=(self._process,), daemon=True).start()
-        threading.Thread(target=self._end_with, args=(self._process,), daemon=True).start()
-        self.tell(pickle.dumps((guest.briefing, self._stand_ins)))
+        threading.Thread(target=self._read_messages, args=(self._process,), daemon=True).start()
+        threading.Thread(target=_kill_group_on_exit, args=(self._process,), daemon=True).start()
+        self.send(pickle.dumps((command.session_spec, self._placeholders)))
 
-    def tell(self, packed: bytes) -> None:
-        # If the guest has gone, listen says so.
+    def send(self, pickled: bytes) -> None:
+        """Pass a pickled message to the worker process."""
+        # If the process has gone, `receive` reports that.
         with suppress(OSError):
-            self._line.send_bytes(packed)
+            self._connection.send_bytes(pickled)
 
-    def listen(self) -> list[bytes]:
-        said = []
+    def receive(self) -> list[bytes]:
+        """Return the worker's new pickled messages, waiting a few seconds for the first."""
+        messages = []
         with suppress(queue.Empty):
-            said.append(self._said.get(timeout=_LISTEN_SECONDS))
+            messages.append(self._outbox.get(timeout=_RECEIVE_SECONDS))
             while True:
-                said.append(self._said.get_nowait())
-        return said
+                messages.append(self._outbox.get_nowait())
+        return messages
 
     def stop(self, gently: bool) -> None:
-        """Gently, the guest tears its fixtures down and closes its simulations first."""
+        """End the worker process, and delete the copy of the project.
+
+        Args:
+            gently: Whether the worker may first tear down its fixtures and close its simulations.
+        """
         if self._process is not None:
             if gently:
-                self.tell(pickle.dumps(False))
+                # False tells the worker that there is no more work.
+                self.send(pickle.dumps(False))
+                seconds = _TEARDOWN_SECONDS
             else:
                 self._process.terminate()
+                seconds = _TERMINATE_SECONDS
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_LEAVE_SECONDS if gently else 1)
+                self._process.wait(seconds)
             self._process.kill()
-            self._end_with(self._process)
+            _kill_group_on_exit(self._process)
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _end_with(self, process: "subprocess.Popen[bytes]") -> None:
-        """What the guest started would otherwise stay, and hold its line open."""
-        process.wait()
-        with suppress(OSError):
-            os.killpg(process.pid, signal.SIGKILL)
-
-    def _read(self, process: "subprocess.Popen[bytes]") -> None:
+    def _read_messages(self, process: "subprocess.Popen[bytes]") -> None:
         with suppress(EOFError, OSError):
             while True:
-                self._said.put(self._line.recv_bytes())
-        code, output = process.wait(), ""
+                self._outbox.put(self._connection.recv_bytes())
+        code = process.wait()
+        output = ""
         with suppress(OSError):
-            output = tail(os.path.join(self._folder, "output")).replace(self._copy, "")
-        self._said.put(pickle.dumps(Ended(code, output)))
+            # Without the copy's prefix, paths read as they do on the user's machine.
+            output = read_log_tail(self._log).replace(self._copy, "")
+        self._outbox.put(pickle.dumps(WorkerExit(code, output)))
 
 
-def tail(log: str) -> str:
-    with open(log, "rb") as file:
-        file.seek(max(0, os.path.getsize(log) - _TAIL_BYTES))
-        return file.read().decode(errors="replace").strip()
+def _kill_group_on_exit(process: "subprocess.Popen[bytes]") -> None:
+    """Wait for a process, then kill its children, which would keep its connection open."""
+    process.wait()
+    with suppress(OSError):
+        os.killpg(process.pid, signal.SIGKILL)

@@ -1,7 +1,8 @@
-"""The only process that talks to Ray. `RayPool` starts it, and it ends when that closes its line or dies.
+"""The driver is the only process of a run that talks to Ray.
 
-Ray takes over signal handlers, waits minutes for a cluster that does not answer, and exits the process when one goes
-away. None of that may happen to the process that decides the exit code.
+Ray takes over signal handlers, waits minutes for a cluster that does not answer, and exits the
+process when a cluster goes away. None of that may happen to the process that decides the exit code.
+So `RayPool` starts the driver as a child, which ends when the pool closes the connection or dies.
 """
 
 import os
@@ -9,10 +10,9 @@ import pickle
 import queue
 import secrets
 import shutil
-import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
@@ -21,218 +21,281 @@ from typing import Any, NamedTuple
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.schema.messages import Fail
 
-from .actor import Ended, Fetch, Guest, WorkerActor
-from .project_files import FileManifest, parcels_of
+from .actor import Fetch, WorkerActor, WorkerCommand, WorkerExit
+from .local_cluster import LOCAL, LOOPBACK, start_local, stay_off_the_network, stop_local
+from .processes import end_session
+from .project_files import FileManifest, read_chunks
 
-LOCAL = "local"
-_LOOPBACK = "127.0.0.1"
 _STOP_SECONDS = 8.0
-_STORE_BYTES = 2**29
+# An actor's `receive` blocks, and `send` and `stop` must be able to run beside it.
+_ACTOR_THREADS = 3
 
 
 class ClusterSpec(NamedTuple):
+    """The spec is the pool's first message to the driver, and describes the whole job.
+
+    Attributes:
+        address: The value of `--policy-ray`.
+        manifest: The files that each worker needs.
+        command: How to start a worker process.
+        cores_per_worker: The number of CPUs that each worker holds.
+        device: The value of `--policy-device`, if it was given.
+        local_cores: The number of CPUs of the cluster that `local` starts.
+    """
+
     address: str
-    shipment: FileManifest
-    guest: Guest
-    # For each worker.
-    cores: int
+    manifest: FileManifest
+    command: WorkerCommand
+    cores_per_worker: int
     device: str | None
-    # For the cluster that `local` starts.
     local_cores: int
 
 
+class StartWorker(NamedTuple):
+    """The pool sends this to have a worker started under a new number."""
+
+    number: int
+
+
+class ToWorker(NamedTuple):
+    """The pool sends this to have a pickled message passed to a worker."""
+
+    number: int
+    pickled: bytes
+
+
+class Shutdown(NamedTuple):
+    """The pool sends this to end the run gently. Just closing the connection ends it at once."""
+
+
+class FromWorker(NamedTuple):
+    """The driver sends this with a pickled message from a worker, or about one."""
+
+    number: int
+    pickled: bytes
+
+
 class Connected(NamedTuple):
-    capacity: int
+    """The driver sends this once it has joined the cluster."""
+
+    max_workers: int
 
 
 class Placed(NamedTuple):
-    machine: str
+    """This message says that Ray has found a machine for a worker."""
+
+    hostname: str
 
 
-def capacity(nodes: Iterable[dict[str, float]], cores: int, device: str | None) -> tuple[int, int]:
-    """How many workers fit on nodes with these resources, and the GPUs that each takes."""
-    sizes = [(int(node.get("CPU", 0) // cores), int(node.get("GPU", 0))) for node in nodes]
-    with_gpu = sum(map(min, sizes))
-    if not any(by_cores for by_cores, _ in sizes):
-        raise PolicyEvalError(
-            f"no node of the Ray cluster has {'a CPU' if cores == 1 else f'{cores} CPUs'} for a worker. "
-            f"Start worker nodes{'' if cores == 1 else ', or lower --policy-threads'}."
-        )
-    if device is not None and device.startswith("cuda") and not with_gpu:
-        raise PolicyEvalError(
-            f"the device is {device}, but no node of the Ray cluster has a GPU and a CPU for a worker. "
-            "Add such a node, or give --policy-device=cpu."
-        )
-    if with_gpu and (device is None or device.startswith("cuda")):
-        return with_gpu, 1
-    return sum(by_cores for by_cores, _ in sizes), 0
+class Capacity(NamedTuple):
+    """The capacity is how many workers fit on a cluster, and how many GPUs each one holds."""
+
+    workers: int
+    gpus_per_worker: int
 
 
-def start_local(folder: str, cores: int, **settings: Any) -> Any:
-    """A head node on loopback. Call this before Ray is imported.
+def capacity(nodes: Iterable[dict[str, float]], cores: int, device: str | None) -> Capacity:
+    """Count the workers that fit on a cluster.
 
-    `ray.init()` would start the API server even with the dashboard and usage statistics off, and that asks three
-    clouds' metadata addresses where it runs.
+    Args:
+        nodes: The resources of each node, as Ray lists them.
+        cores: The number of CPUs that each worker holds.
+        device: The value of `--policy-device`. With None, GPUs are used if there are any.
+
+    Raises:
+        PolicyEvalError: Not even one worker fits.
     """
-    stay_off_the_network()
-    node_class: Any = import_module("ray._private.node").Node
-    quiet = type("Node", (node_class,), {"start_api_server": lambda *_, **__: None})
-    parameters = import_module("ray._private.parameter").RayParams(
-        node_ip_address=_LOOPBACK,
-        num_cpus=cores,
-        temp_dir=folder,
-        object_store_memory=_STORE_BYTES,
-        include_dashboard=False,
-        include_log_monitor=False,
-        no_monitor=True,
-        dashboard_agent_listen_port=0,
-        **settings,
-    )
-    return quiet(parameters, head=True, shutdown_at_exit=False, spawn_reaper=True)
+    cpu_workers = 0
+    gpu_workers = 0
+    for node in nodes:
+        workers = int(node.get("CPU", 0) // cores)
+        cpu_workers += workers
+        gpu_workers += min(workers, int(node.get("GPU", 0)))
 
-
-def stay_off_the_network() -> None:
-    # Despite its name, the second holds on Linux too. Without it, Ray swaps a loopback address for the one that
-    # routes to 8.8.8.8.
-    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
-
-
-def end_session(leader: int) -> None:
-    """Kill a process that leads a session, with all that it started there. Ray gives workers groups of their own."""
-    for name in os.listdir("/proc") if os.path.isdir("/proc") else ():
-        with suppress(OSError):
-            if name.isdecimal() and os.getsid(int(name)) == leader != os.getpgid(int(name)):
-                os.kill(int(name), signal.SIGKILL)
-    with suppress(OSError):
-        os.killpg(leader, signal.SIGKILL)
+    if cpu_workers == 0 and cores == 1:
+        raise PolicyEvalError("no node of the Ray cluster has a CPU for a worker. Start worker nodes.")
+    if cpu_workers == 0:
+        raise PolicyEvalError(
+            f"no node of the Ray cluster has {cores} CPUs for a worker. Start worker nodes, or lower --policy-threads."
+        )
+    needs_gpu = device is not None and device.startswith("cuda")
+    if needs_gpu and gpu_workers == 0:
+        raise PolicyEvalError(
+            f"the device is {device}, but no node of the Ray cluster has a GPU and a CPU for a "
+            "worker. Add such a node, or give --policy-device=cpu."
+        )
+    if gpu_workers > 0 and (needs_gpu or device is None):
+        return Capacity(gpu_workers, gpus_per_worker=1)
+    return Capacity(cpu_workers, gpus_per_worker=0)
 
 
 class _Driver:
-    def __init__(self, line: Connection, order: ClusterSpec, folder: str) -> None:
-        self._line, self._order, self._folder = line, order, folder
-        self._sending, self._packing = threading.Lock(), threading.Lock()
-        self._node: Any = None
-        self._hosts: dict[int, Any] = {}
+    """The driver starts actors, and relays messages between them and the pool."""
+
+    def __init__(self, connection: Connection, spec: ClusterSpec, folder: str) -> None:
+        self.requests: queue.SimpleQueue[StartWorker | ToWorker] = queue.SimpleQueue()
+        self._connection = connection
+        self._spec = spec
+        self._folder = folder
+        self._send_lock = threading.Lock()
+        self._upload_lock = threading.Lock()
+        self._local_node: Any = None
+        self._actors: dict[int, Any] = {}
         self._placed: set[int] = set()
-        self._parcels: dict[str | None, list[Any]] = {}
+        # References to the uploaded chunks of each file. None stands for all that is sent at the start.
+        self._uploads: dict[str | None, list[Any]] = {}
 
-    def say(self, number: int | None, message: object) -> None:
-        with self._sending, suppress(OSError):
-            self._line.send((number, message if isinstance(message, bytes) else pickle.dumps(message)))
+    def serve(self) -> None:
+        """Join the cluster, then carry out the pool's requests until the process ends."""
+        try:
+            self._connect()
+            while True:
+                request = self.requests.get()
+                if isinstance(request, StartWorker):
+                    self._start_worker(request.number)
+                else:
+                    self._send_to_worker(request.number, request.pickled)
+        except PolicyEvalError as error:
+            self._send_to_pool(Fail(str(error)))
+        except Exception as error:
+            reason = f"Ray could not be started or joined: {type(error).__name__}: {error}"
+            self._send_to_pool(Fail(reason))
 
-    def connect(self) -> None:
-        order, address = self._order, self._order.address
+    def close(self, gently: bool) -> None:
+        """Stop the workers, then leave the cluster, or stop it if it is the local one."""
+        with suppress(Exception):
+            self._stop_workers(gently)
+        if self._local_node is not None:
+            stop_local(self._local_node)
+        elif self._actors:
+            self._ray.shutdown()
+
+    def _connect(self) -> None:
         stay_off_the_network()
+        address = self._spec.address
+        own_address = None
         if address == LOCAL:
             # Other users of this machine can reach loopback too.
             os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
-            self._node = start_local(self._folder, order.local_cores)
-            address = self._node.gcs_address
+            self._local_node = start_local(self._folder, self._spec.local_cores)
+            address = self._local_node.gcs_address
+            own_address = LOOPBACK
         self._ray = import_module("ray")
-        # By default, this process's folders would come first on the workers' import path.
+        # Ray puts this process's working directory first on the workers' import path.
         os.chdir(self._folder)
-        self._ray.init(address, log_to_driver=False, _node_ip_address=_LOOPBACK if self._node else None)
+        self._ray.init(address, log_to_driver=False, _node_ip_address=own_address)
+
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
-        count, self._gpus = capacity(nodes, order.cores, order.device)
-        self._shipment = self._ray.put(order.shipment)
-        self.say(None, Connected(count))
+        self._capacity = capacity(nodes, self._spec.cores_per_worker, self._spec.device)
+        self._manifest_reference = self._ray.put(self._spec.manifest)
+        self._send_to_pool(Connected(self._capacity.workers))
 
-    def start_worker(self, number: int) -> None:
-        actor = self._ray.remote(num_cpus=self._order.cores, num_gpus=self._gpus, max_concurrency=3)(WorkerActor)
-        self._hosts[number] = actor.remote(self._shipment)
-        threading.Thread(target=self._attend, args=(number, self._hosts[number]), daemon=True).start()
+    def _start_worker(self, number: int) -> None:
+        as_actor = self._ray.remote(
+            num_cpus=self._spec.cores_per_worker,
+            num_gpus=self._capacity.gpus_per_worker,
+            max_concurrency=_ACTOR_THREADS,
+        )
+        actor = as_actor(WorkerActor).remote(self._manifest_reference)
+        self._actors[number] = actor
+        threading.Thread(target=self._supervise, args=(number, actor), daemon=True).start()
 
-    def tell(self, number: int, packed: bytes) -> None:
-        if (host := self._hosts.get(number)) is not None:
-            host.tell.remote(packed)
-
-    def _attend(self, number: int, host: Any) -> None:
-        ray, guest = self._ray, self._order.guest
+    def _supervise(self, number: int, actor: Any) -> None:
+        """Follow one worker from its placement to its exit. Each worker has a thread for this."""
         try:
-            self.say(number, Placed(ray.get(host.machine.remote())))
+            hostname = self._ray.get(actor.hostname.remote())
+            self._send_to_pool(FromWorker(number, pickle.dumps(Placed(hostname))))
             self._placed.add(number)
-            self._ship(host, None)
-            # A worker that took no GPU must not find one, or the run would mix devices.
-            hidden = {} if self._gpus else {"CUDA_VISIBLE_DEVICES": ""}
-            ray.get(host.start.remote(guest._replace(variables={**guest.variables, **hidden})))
-            ended = self._carry(number, host)
-            ray.get(host.stop.remote(False))
+            self._send_files(actor, None)
+            self._ray.get(actor.start.remote(self._worker_command()))
+            worker_exit = self._relay_until_exit(number, actor)
+            self._ray.get(actor.stop.remote(gently=False))
         except PolicyEvalError as error:
-            self.say(None, Fail(str(error)))
+            self._send_to_pool(Fail(str(error)))
             return
         except Exception as error:
-            ended = Ended(None, str(error).strip())
-        self._hosts.pop(number, None)
-        ray.kill(host)
-        self.say(number, ended)
+            worker_exit = WorkerExit(None, str(error).strip())
+        self._actors.pop(number, None)
+        self._ray.kill(actor)
+        self._send_to_pool(FromWorker(number, pickle.dumps(worker_exit)))
 
-    def _carry(self, number: int, host: Any) -> Ended:
+    def _worker_command(self) -> WorkerCommand:
+        command = self._spec.command
+        if self._capacity.gpus_per_worker > 0:
+            return command
+        # A worker that holds no GPU must not find one, or the run would mix devices.
+        return command._replace(variables={**command.variables, "CUDA_VISIBLE_DEVICES": ""})
+
+    def _relay_until_exit(self, number: int, actor: Any) -> WorkerExit:
         while True:
-            for packed in self._ray.get(host.listen.remote()):
-                message = pickle.loads(packed)
-                if isinstance(message, Ended):
+            for pickled in self._ray.get(actor.receive.remote()):
+                message = pickle.loads(pickled)
+                if isinstance(message, WorkerExit):
                     return message
                 if isinstance(message, Fetch):
-                    self._ship(host, message.path)
-                    self.tell(number, pickle.dumps(True))
+                    self._send_files(actor, message.path)
+                    self._send_to_worker(number, pickle.dumps(True))
                 else:
-                    self.say(number, packed)
+                    self._send_to_pool(FromWorker(number, pickled))
 
-    def _ship(self, host: Any, path: str | None) -> None:
-        """A stand-in's content, or all that is sent at once. A file is read once, so every worker gets the same."""
-        shipment = self._order.shipment
-        if path is not None and path not in shipment.files:
+    def _send_files(self, actor: Any, path: str | None) -> None:
+        """Fill one placeholder, or with None, every file that is sent at the start."""
+        manifest = self._spec.manifest
+        if path is None:
+            paths = sorted(manifest.sent_at_start)
+        elif path in manifest.files:
+            paths = [path]
+        else:
             raise PolicyEvalError(f"a Ray worker asked for {path}, which is not among the files that are sent.")
-        with self._packing:
-            if path not in self._parcels:
-                paths = sorted(shipment.at_once) if path is None else [path]
-                self._parcels[path] = [self._ray.put(parcel) for parcel in parcels_of(paths)]
-        for parcel in self._parcels[path]:
-            self._ray.get(host.store.remote(parcel))
+        # Each file is read only once, so that every worker gets the same content.
+        with self._upload_lock:
+            if path not in self._uploads:
+                self._uploads[path] = [self._ray.put(chunk) for chunk in read_chunks(paths)]
+        for reference in self._uploads[path]:
+            self._ray.get(actor.store.remote(reference))
 
-    def close(self, gently: bool) -> None:
-        with suppress(Exception):
-            stops = [host.stop.remote(gently) for number, host in [*self._hosts.items()] if number in self._placed]
-            if stops:
-                self._ray.wait(stops, num_returns=len(stops), timeout=_STOP_SECONDS)
-        if self._node is not None:
-            self._node.kill_all_processes(check_alive=False, wait=True)
-        elif self._hosts:
-            self._ray.shutdown()
+    def _stop_workers(self, gently: bool) -> None:
+        # Other threads remove actors, so this walks a copy.
+        actors = list(self._actors.items())
+        calls = [actor.stop.remote(gently) for number, actor in actors if number in self._placed]
+        if calls:
+            self._ray.wait(calls, num_returns=len(calls), timeout=_STOP_SECONDS)
 
+    def _send_to_worker(self, number: int, pickled: bytes) -> None:
+        actor = self._actors.get(number)
+        if actor is not None:
+            actor.send.remote(pickled)
 
-def _in_background(work: Callable[[], None], driver: _Driver) -> None:
-    def run() -> None:
-        try:
-            work()
-        except PolicyEvalError as error:
-            driver.say(None, Fail(str(error)))
-        except Exception as error:
-            driver.say(None, Fail(f"Ray could not be started or joined: {type(error).__name__}: {error}"))
-
-    threading.Thread(target=run, daemon=True).start()
+    def _send_to_pool(self, message: Connected | FromWorker | Fail) -> None:
+        with self._send_lock, suppress(OSError):
+            self._connection.send(message)
 
 
 def main() -> None:
-    line, folder = Connection(int(sys.argv[1])), sys.argv[2]
-    os.set_inheritable(line.fileno(), False)
-    driver, gently = _Driver(line, line.recv(), folder), False
-    requests: queue.SimpleQueue[tuple[int, bytes | None]] = queue.SimpleQueue()
+    """Run the driver. Its arguments are its connection's descriptor and its temporary folder."""
+    connection = Connection(int(sys.argv[1]))
+    folder = sys.argv[2]
+    os.set_inheritable(connection.fileno(), False)
+    driver = _Driver(connection, connection.recv(), folder)
 
-    def serve() -> None:
-        driver.connect()
-        while True:
-            number, packed = requests.get()
-            driver.start_worker(number) if packed is None else driver.tell(number, packed)
-
-    # This thread only listens, so that it can end the process wherever Ray hangs.
-    _in_background(serve, driver)
-    with suppress(EOFError, OSError):
-        while (request := line.recv()) is not None:
-            requests.put(request)
-        gently = True
+    # The main thread never calls Ray, so that it can end the process wherever Ray hangs.
+    threading.Thread(target=driver.serve, daemon=True).start()
+    gently = _queue_requests(connection, driver)
     closing = threading.Thread(target=driver.close, args=(gently,), daemon=True)
     closing.start()
     closing.join(2 * _STOP_SECONDS)
+
     shutil.rmtree(folder, ignore_errors=True)
     end_session(os.getpid())
+
+
+def _queue_requests(connection: Connection, driver: _Driver) -> bool:
+    """Pass on the pool's requests until they end. Return whether they ended with `Shutdown`."""
+    while True:
+        try:
+            request = connection.recv()
+        except (EOFError, OSError):
+            return False
+        if isinstance(request, Shutdown):
+            return True
+        driver.requests.put(request)

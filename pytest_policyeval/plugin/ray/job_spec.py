@@ -1,12 +1,10 @@
-"""What Ray's workers are sent: the project's files, and how to start the same pytest run in a copy of them."""
+"""This module decides what Ray's workers are sent: files, pytest arguments and environment variables."""
 
 import os
 import pickle
 import re
 import shlex
-import site
 import sys
-import sysconfig
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -14,105 +12,186 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_policyeval.base.package import PACKAGE_FOLDER
 from pytest_policyeval.plugin.collection.targets import Planned
 from pytest_policyeval.plugin.options import Settings
+from pytest_policyeval.plugin.remote.project_modules import project_modules
 
-from .actor import Guest
+from .actor import WorkerCommand
 from .driver import ClusterSpec
-from .project_files import Packer
+from .project_files import ManifestBuilder
 
-# These describe a machine or a process, so a worker keeps its own.
-_OWN_VARIABLES = re.compile(
-    r"PATH|HOME|USER|PWD|TMPDIR|DISPLAY|HOSTNAME|VIRTUAL_ENV|MUJOCO_GL|PYOPENGL_PLATFORM|PYTHON(PATH|HOME)"
-    r"|(CUDA|RAY|LD|CONDA|XDG|PYTEST)_.*"
+# This is a name and not an import, because that module imports this one.
+_WORKER_MODULE = f"{__package__}.worker_session"
+# These describe a machine or a process, so a worker keeps its own values.
+_MACHINE_VARIABLES = re.compile(
+    r"PATH|HOME|USER|PWD|TMPDIR|DISPLAY|HOSTNAME|VIRTUAL_ENV|MUJOCO_GL|PYOPENGL_PLATFORM"
+    r"|PYTHON(PATH|HOME)|(CUDA|RAY|LD|CONDA|XDG|PYTEST)_.*"
 )
+_QUOTED_NAME = re.compile(r"""["'](\w+)["']""")
 
 
 class SessionSpec(NamedTuple):
-    """Paths are this machine's."""
+    """The spec tells a worker how to start the same pytest run. Its paths are the controller's.
+
+    Attributes:
+        arguments: The command line for pytest.
+        folder: The folder in which pytest was started.
+        home: The user's home folder.
+        roots: The folders of code that are sent.
+        import_path: The entries of `sys.path` that lead to that code.
+    """
 
     arguments: list[str]
     folder: str
     home: str
-    # The folders that are sent.
     roots: list[str]
     import_path: list[str]
 
 
+class _CodeLocation(NamedTuple):
+    """A location is a folder of the project's code, and the `sys.path` entry that leads to it."""
+
+    root: Path
+    import_entry: Path
+
+
+class _ProjectCode(NamedTuple):
+    """This is where the project's code is, and which files there have been imported."""
+
+    roots: list[Path]
+    import_path: list[Path]
+    imported_files: list[Path]
+
+
 def order_for(config: pytest.Config, settings: Settings, planned: Iterable[Planned]) -> ClusterSpec:
+    """Describe this run for Ray's driver.
+
+    Args:
+        config: The configuration of the pytest run that the workers repeat.
+        settings: The plugin's settings.
+        planned: The evaluations, whose checkpoints are sent.
+    """
     from pytest_policyeval.rollout.job import available_cores
 
-    cache = settings.path("cache")
-    packer = Packer([settings.out, *filter(None, [cache])])
-    modules = project_modules()
-    roots, import_path = _code(config, modules)
-    for root in roots:
-        packer.add_code(root)
-    sent = [file for file in modules.values() if any(map(file.is_relative_to, roots))]
-    for file in filter(None, [*sent, config.inipath]):
-        packer.add_whole(file)
-    for source in (source for each in planned for source in each.sources.values() if source.path is not None):
-        assert source.path is not None
-        packer.add_checkpoint(source.path)
-        if source.checkpoint.normalize not in ("auto", "none"):
-            packer.add_whole(source.base / os.path.expanduser(source.checkpoint.normalize))
-    packer.shipment.folders.add(os.path.realpath(config.invocation_params.dir))
-
+    code = _find_project_code(config)
     cores = settings.get("threads") or 1
-    given = [*shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), *map(str, config.invocation_params.args)]
-    ours = [f"--rootdir={config.rootpath}", f"--policy-threads={cores}", "--color=no", "--quiet"]
-    ours += [f"--config-file={config.inipath}"] if config.inipath else []
-    ours += [f"--policy-cache={cache}"] if cache else []
-    ours += ["--no-cov"] if config.pluginmanager.has_plugin("_cov") else []
-    end = given.index("--") if "--" in given else len(given)
-    briefing = SessionSpec(
-        [*given[:end], *ours, *given[end:]],
-        str(config.invocation_params.dir),
-        os.path.expanduser("~"),
-        [*map(str, roots)],
-        import_path,
+    cache = settings.path("cache")
+
+    excluded = [settings.out]
+    if cache:
+        excluded.append(cache)
+    builder = ManifestBuilder(excluded)
+    _add_project(builder, config, code)
+    _add_checkpoints(builder, planned)
+
+    session = SessionSpec(
+        arguments=_worker_arguments(config, cores, cache),
+        folder=str(config.invocation_params.dir),
+        home=os.path.expanduser("~"),
+        roots=[str(root) for root in code.roots],
+        import_path=[str(entry) for entry in code.import_path],
     )
-    guest = Guest("pytest_policyeval.plugin.ray.worker_session", pickle.dumps(briefing), _variables(sent))
-    return ClusterSpec(settings.get("ray"), packer.shipment, guest, cores, settings.get("device"), available_cores())
+    variables = _worker_variables(code.imported_files)
+    return ClusterSpec(
+        address=settings.get("ray"),
+        manifest=builder.manifest,
+        command=WorkerCommand(_WORKER_MODULE, pickle.dumps(session), variables),
+        cores_per_worker=cores,
+        device=settings.get("device"),
+        local_cores=available_cores(),
+    )
 
 
-def project_modules() -> dict[str, Path]:
-    """The files of the imported modules that no installer put in place."""
-    libraries = [*map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")), site.getusersitepackages()]
-    installed = tuple(os.path.join(folder, "") for folder in (*libraries, str(PACKAGE_FOLDER)))
-    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in [*sys.modules.items()]}
-    return {
-        name: Path(file)
-        for name, file in files.items()
-        if isinstance(file, str) and os.path.isabs(file) and not name.startswith("__")
-        if not file.startswith(installed) and not re.search(r"/(site|dist)-packages/", file)
-    }
-
-
-def _code(config: pytest.Config, modules: dict[str, Path]) -> tuple[list[Path], list[str]]:
-    """The folders that hold the project's code, and the entries of the import path that lead to it."""
-    search = [Path(os.path.abspath(entry)) for entry in sys.path]
-    roots, entries = [config.rootpath], [entry for entry in search if entry.is_relative_to(config.rootpath)]
-    roots += config.getini("pythonpath")
+def _find_project_code(config: pytest.Config) -> _ProjectCode:
+    modules = project_modules()
+    search_path = [Path(os.path.abspath(entry)) for entry in sys.path]
+    roots = [config.rootpath, *config.getini("pythonpath")]
+    entries = [entry for entry in search_path if entry.is_relative_to(config.rootpath)]
     for name, file in modules.items():
-        if file.stem == "__init__" and "." not in name:
-            # A package, perhaps of an editable install, which needs no entry.
-            roots.append(file.parent)
-            entries.append(file.parent.parent)
-        elif entry := next((each for each in search if file == each.joinpath(*name.split(".")[:-1], file.name)), None):
-            roots.append(entry / name.partition(".")[0] if "." in name else entry)
-            entries.append(entry)
-    entries.sort(key=lambda entry: search.index(entry) if entry in search else len(search))
-    return list(dict.fromkeys(Path(os.path.abspath(root)) for root in roots)), [*map(str, dict.fromkeys(entries))]
+        location = _locate_module(name, file, search_path)
+        if location is not None:
+            roots.append(location.root)
+            entries.append(location.import_entry)
+
+    # Entries keep the order of sys.path, and those that are not on it come last.
+    import_path = [entry for entry in search_path if entry in entries] + entries
+    roots = _without_repeats(Path(os.path.abspath(root)) for root in roots)
+    imported_files = [file for file in modules.values() if any(map(file.is_relative_to, roots))]
+    return _ProjectCode(roots, _without_repeats(import_path), imported_files)
 
 
-def _variables(files: Iterable[Path]) -> dict[str, str]:
-    """Those that the project's code names. Others may be secrets that a cluster has no business with."""
-    named: set[str] = set()
+def _locate_module(name: str, file: Path, search_path: Iterable[Path]) -> _CodeLocation | None:
+    packages = name.split(".")[:-1]
+    if file.stem == "__init__" and not packages:
+        # This is a top-level package. If it is an editable install, it may not be on sys.path.
+        return _CodeLocation(root=file.parent, import_entry=file.parent.parent)
+    for entry in search_path:
+        if file != entry.joinpath(*packages, file.name):
+            continue
+        if packages:
+            return _CodeLocation(root=entry / packages[0], import_entry=entry)
+        return _CodeLocation(root=entry, import_entry=entry)
+    return None
+
+
+def _without_repeats(paths: Iterable[Path]) -> list[Path]:
+    return list(dict.fromkeys(paths))
+
+
+def _add_project(builder: ManifestBuilder, config: pytest.Config, code: _ProjectCode) -> None:
+    for root in code.roots:
+        builder.add_code(root)
+    for file in code.imported_files:
+        builder.add_whole(file)
+    if config.inipath:
+        builder.add_whole(config.inipath)
+    builder.manifest.folders.add(os.path.realpath(config.invocation_params.dir))
+
+
+def _add_checkpoints(builder: ManifestBuilder, planned: Iterable[Planned]) -> None:
+    for evaluation in planned:
+        for source in evaluation.sources.values():
+            if source.path is None:
+                continue
+            builder.add_checkpoint(source.path)
+            normalize = source.checkpoint.normalize
+            if normalize not in ("auto", "none"):
+                builder.add_whole(source.base / os.path.expanduser(normalize))
+
+
+def _worker_arguments(config: pytest.Config, cores: int, cache: Path | None) -> list[str]:
+    """Return the user's arguments, followed by the flags that a worker must have."""
+    given = shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))
+    given += [str(argument) for argument in config.invocation_params.args]
+
+    added = [f"--rootdir={config.rootpath}", f"--policy-threads={cores}", "--color=no", "--quiet"]
+    if config.inipath:
+        added.append(f"--config-file={config.inipath}")
+    if cache:
+        added.append(f"--policy-cache={cache}")
+    if config.pluginmanager.has_plugin("_cov"):
+        added.append("--no-cov")
+
+    if "--" not in given:
+        return given + added
+    # Whatever follows "--" is taken for a path.
+    end_of_flags = given.index("--")
+    return given[:end_of_flags] + added + given[end_of_flags:]
+
+
+def _worker_variables(files: Iterable[Path]) -> dict[str, str]:
+    """Return the environment variables that the project's code names. Others may be secrets."""
+    quoted_names: set[str] = set()
     for file in files:
         with suppress(OSError):
-            named.update(re.findall(r"""["'](\w+)["']""", file.read_text(errors="replace")))
-    variables = {name: os.environ[name] for name in named & os.environ.keys() if not _OWN_VARIABLES.fullmatch(name)}
-    for_pytest = ("PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD")
-    return variables | {name: os.environ.get(name, "") for name in for_pytest} | {"PYTEST_ADDOPTS": ""}
+            quoted_names.update(_QUOTED_NAME.findall(file.read_text(errors="replace")))
+
+    variables = {}
+    for name, value in os.environ.items():
+        if name in quoted_names and not _MACHINE_VARIABLES.fullmatch(name):
+            variables[name] = value
+    for name in ("PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD"):
+        variables[name] = os.environ.get(name, "")
+    # The controller's value is already among the arguments, and the node's must not apply.
+    variables["PYTEST_ADDOPTS"] = ""
+    return variables

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import pytest
 
-from pytest_policyeval.plugin.controller.session import CHANNEL, GUEST, ROOT, Controller
+from pytest_policyeval.plugin.controller.session import CHANNEL, GATE, GUEST, ROOT, Controller
 from pytest_policyeval.schema.messages import Answer, Fail, Message
 
 
@@ -54,7 +54,7 @@ def connect(config: pytest.Config, controller: Controller | None) -> Link:
     if ROOT in given:
         from pytest_policyeval.plugin.remote.xdist_worker import RemotePathMapper
 
-        afar = RemotePathMapper(config.rootpath, given[ROOT], given["testrunuid"])
+        afar = RemotePathMapper(config.rootpath, given[ROOT], given["testrunuid"], GATE)
         config.pluginmanager.register(afar)
     remote = Link(send)
     channel.setcallback(

@@ -14,14 +14,15 @@ from machines import free_port, processes_with, python_without, results_of, serv
 from toys import RULE
 
 from pytest_policyeval import PolicyEvalError
-from pytest_policyeval.plugin.ray import project_files as shipment
-from pytest_policyeval.plugin.ray.driver import capacity, end_session
+from pytest_policyeval.plugin.ray import project_files
+from pytest_policyeval.plugin.ray.driver import capacity
+from pytest_policyeval.plugin.ray.processes import end_session
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 HEAD = """
 import sys
-from pytest_policyeval.plugin.ray.driver import start_local
+from pytest_policyeval.plugin.ray.local_cluster import start_local
 node = start_local(sys.argv[1], 2)
 print("up at", node.gcs_address, flush=True)
 sys.stdin.read()
@@ -245,7 +246,7 @@ def test_workers_are_counted_by_node_and_take_a_gpu_for_cuda():
 
 
 def test_the_copy_has_links_and_side_files_but_no_secrets_or_installed_packages(tmp_path, monkeypatch):
-    monkeypatch.setattr(shipment, "_CHUNK_BYTES", 2**19)
+    monkeypatch.setattr(project_files, "_CHUNK_BYTES", 2**19)
     large = bytes(range(256)) * 5000
     files = {
         **dict.fromkeys(("project/.env", "project/env/pyvenv.cfg", "project/out/report.json", "runs/a/b/deep"), b"no"),
@@ -259,12 +260,12 @@ def test_the_copy_has_links_and_side_files_but_no_secrets_or_installed_packages(
         (tmp_path / name).write_bytes(content)
     (tmp_path / "project/best.onnx").symlink_to("../runs/policy.onnx")
     (tmp_path / "project/loop").symlink_to(".")
-    packer, copy = shipment.Packer([tmp_path / "project/out"]), str(tmp_path / "copy")
-    packer.add_code(tmp_path / "project")
-    packer.add_checkpoint(tmp_path / "project/best.onnx")
-    packer.shipment.lay_out(copy)
-    for parcel in shipment.parcels_of(packer.shipment.at_once):
-        shipment.unpack(parcel, copy)
+    builder, copy = project_files.ManifestBuilder([tmp_path / "project/out"]), str(tmp_path / "copy")
+    builder.add_code(tmp_path / "project")
+    builder.add_checkpoint(tmp_path / "project/best.onnx")
+    builder.manifest.create_empty_copy(copy)
+    for chunk in project_files.read_chunks(builder.manifest.sent_at_start):
+        project_files.write_chunk(chunk, copy)
 
     root = Path(copy + str(tmp_path))
     assert {name: (root / name).read_bytes() for name in files if (root / name).exists()} == {

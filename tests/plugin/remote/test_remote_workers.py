@@ -117,7 +117,7 @@ def test_rsyncdir_copies_the_project_to_a_worker_that_has_nothing(serial, machin
     [
         ("run/model_2.pt", None, ["on worker gw0 (robot): the checkpoint run/model_2.pt could not be read"]),
         ("run/model_2.pt", "0", ["on worker gw0 (robot): workers disagree on", "model_2.pt: its SHA-256 is"]),
-        ("toys.py", "Slider.time_limit = 2.0", ["worker gw0 (robot) has another", "toys.py than this machine"]),
+        ("toys.py", "Slider.time_limit = 2.0", ["worker gw0 (robot) has a different", "toys.py than this machine"]),
     ],
     ids=["missing", "different", "other code"],
 )
@@ -135,26 +135,26 @@ def test_even_a_lone_worker_must_have_what_the_controller_has(machines, ssh_conf
 
 
 def test_a_worker_must_have_the_controllers_stamp_and_side_files(machines):
-    here, there, reference = machines.project.path, machines.checkout("checkout"), ConsistencyCheck()
+    here, there, check = machines.project.path, machines.checkout("checkout"), ConsistencyCheck()
 
     def agree(key, mine):
-        return reference.checked("gw0", Agree(key.replace(str(there), str(here)), mine), None).proposal
+        return check.checked("gw0", Agree(key.replace(str(there), str(here)), mine), None).proposal
 
     source = locate("run/model_2.pt", there, "Rail", agree)
     plan = RunPlan((EvaluationPlan("Rail", "Rail", 1, 1, 0, (), {"policy": source.plan}),))
     setup = Setup(None, {"policy": PolicySetup("any", files={"statistics.npy": "another hash"})})
-    with pytest.raises(PolicyEvalError, match=r"gw0 has another .*statistics\.npy"):
-        reference.checked("gw0", Describe("Rail", setup), plan)
+    with pytest.raises(PolicyEvalError, match=r"gw0 has a different .*statistics\.npy"):
+        check.checked("gw0", Describe("Rail", setup), plan)
     (there / "run/model_2.pt.stamp.json").unlink()
     with pytest.raises(PolicyEvalError, match=r"stamp\.json: its SHA-256 is none here"):
         locate("run/model_2.pt", there, "Rail", agree)
 
 
 def test_workers_may_have_another_build_of_torch_than_the_controller_but_not_than_each_other():
-    reference, release = ConsistencyCheck(), metadata.version("torch").partition("+")[0]
-    reference.checked("gw0", Installed({"torch": f"{release}+cu128"}, {}), None)
+    check, release = ConsistencyCheck(), metadata.version("torch").partition("+")[0]
+    check.checked("gw0", Installed({"torch": f"{release}+cu128"}, {}), None)
     with pytest.raises(PolicyEvalError, match=r"gw1 has torch .*cu130, but gw0 has .*cu128"):
-        reference.checked("gw1", Installed({"torch": f"{release}+cu130"}, {}), None)
+        check.checked("gw1", Installed({"torch": f"{release}+cu130"}, {}), None)
 
 
 def test_a_path_that_xdist_cannot_pass_on_is_refused_with_the_way_round(machines):
