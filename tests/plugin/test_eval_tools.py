@@ -11,7 +11,7 @@ import pytest
 from harness import slow
 
 from pytest_policyeval import PolicyEvalError
-from pytest_policyeval.plugin.eval_tools.scoring import describe_tools
+from pytest_policyeval.plugin.eval_tools.discovery import describe_tools
 from pytest_policyeval.reports.leaderboard.eval_tool import EvalTool, ToolResult, parse_result
 
 
@@ -120,7 +120,7 @@ def test_a_broken_tool_file_is_refused_unless_the_marker_lists_its_tools(source,
     assert describe_tools([], project.path / "test_it.py") == ()
 
 
-def test_describing_tools_needs_no_heavy_library():
+def test_finding_and_scoring_tools_imports_no_heavy_library():
     code = "import sys, pytest_policyeval.plugin.eval_tools.scoring\n"
     code += "assert not {'numpy', 'torch', 'mujoco'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

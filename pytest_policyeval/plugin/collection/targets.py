@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.plugin.eval_tools.scoring import describe_tools
+from pytest_policyeval.plugin.eval_tools.discovery import describe_tools
 from pytest_policyeval.plugin.options import OPTIONS, Settings
 from pytest_policyeval.policies.references.checkpoint import typed_options
 from pytest_policyeval.policies.references.resolve import Source, locate

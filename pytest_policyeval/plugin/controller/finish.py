@@ -179,7 +179,7 @@ def _report(
                 [("The run is incomplete, so it was not scored.", True)] if settings.get("leaderboard") else []
             )
         else:
-            conclusion.scores = score_run(conclusion.run, folder.path, settings.path("leaderboard"))
+            conclusion.scores = list(score_run(conclusion.run, folder.path, settings.path("leaderboard")))
         append_step_summary(folder)
         relative = os.path.relpath(folder.path, session.config.invocation_params.dir)
         conclusion.folder = str(folder.path) if relative.startswith("..") else relative

@@ -1,4 +1,9 @@
-"""Takes an EvalTool from the process that collected it to the one that runs it, perhaps on another machine."""
+"""This module takes an EvalTool from the process that collected it to the one that runs it.
+
+Classes and functions travel as references to their files, and are imported again at the other end.
+Pickling them by value, as cloudpickle does, would bring along a remote worker's paths in `__file__`
+and other globals, fail on a global such as a lock, and give one tool different bytes in each worker.
+"""
 
 import importlib.util
 import inspect
@@ -9,103 +14,131 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager, suppress
 from dataclasses import replace
-from functools import reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.project_code import is_project_file
 from pytest_policyeval.plugin.path_mapping import moved
 from pytest_policyeval.schema.plan import RunPlan
 
 
-class Described(NamedTuple):
-    # The metric's name, unless the tool gives one.
+class ProjectRoots(NamedTuple):
+    """The roots are the project's folder on a remote worker and on the controller."""
+
+    worker: str
+    controller: str
+
+
+class PackedTool(NamedTuple):
+    """A packed tool holds all that another process needs to build the tool again.
+
+    Attributes:
+        name: The metric's name, unless the tool gives its own.
+        pickled: The class or instance, from `pickle_tool`.
+        search_path: `sys.path` as collection left it. The controller's lacks the test folders.
+        roots: The project's two folders, if the tool comes from a remote worker.
+    """
+
     name: str
     pickled: bytes
-    # sys.path as collection left it. The controller's lacks the folders of the test files.
     search_path: tuple[str, ...]
-    # From a remote worker: the project's folder there, and on the controller.
-    move: tuple[str, str] | None = None
+    roots: ProjectRoots | None = None
 
 
-def with_tools_moved(plan: RunPlan, old: str, new: str) -> RunPlan:
-    """A remote worker's plan, with tools that the controller builds from its own copy of the project."""
+class _Reference(NamedTuple):
+    """A reference says where a class or a function is defined."""
 
-    def move(packed: bytes) -> bytes:
-        tool: Described = pickle.loads(packed)
-        own = (entry for entry in tool.search_path if Path(entry).is_relative_to(old))
-        return pickle.dumps(tool._replace(search_path=moved(tuple(own), old, new), move=(old, new)))
-
-    return replace(plan, evaluations=tuple(replace(e, tools=tuple(map(move, e.tools))) for e in plan.evaluations))
+    module: str
+    file: str
+    qualname: str
 
 
-def class_name(tool: object) -> str:
-    return (tool if isinstance(tool, type) else type(tool)).__name__
+def tool_class_name(tool: object) -> str:
+    """Return the name of a tool's class. The tool may be that class or an instance of it."""
+    if isinstance(tool, type):
+        return tool.__name__
+    return type(tool).__name__
 
 
-def pickled(tool: object) -> bytes:
+def pickle_tool(tool: object) -> bytes:
+    """Pickle a tool's class or instance, for `unpickle_tool`."""
     buffer = io.BytesIO()
     try:
         _Pickler(buffer).dump(tool)
     except Exception as error:
         raise PolicyEvalError(
-            f"the tool {class_name(tool)} cannot be sent to the process that runs it: {error}. Define its class at "
-            "the top of a module, and keep only what can be pickled on an instance."
+            f"the tool {tool_class_name(tool)} cannot be sent to the process that runs it: {error}. "
+            "Define its class at the top of a module, and keep only what can be pickled on an instance."
         ) from None
     return buffer.getvalue()
 
 
-class _Pickler(pickle.Pickler):
-    """Names classes and functions by their file too: a test module's name alone may not be importable, or unique."""
-
-    def persistent_id(self, thing: Any) -> tuple[str, str, str] | None:
-        if not (isinstance(thing, type) or inspect.isfunction(thing)):
-            return None
-        module = sys.modules.get(thing.__module__)
-        if (file := getattr(module, "__file__", None)) is None:
-            return None
-        if _member(module, thing.__qualname__) is not thing:
-            raise pickle.PicklingError(f"{thing.__qualname__} cannot be imported from {thing.__module__}")
-        return thing.__module__, file, thing.__qualname__
+def unpickle_tool(tool: PackedTool) -> Any:
+    """Return the class or instance that was packed. Call this inside `tool_environment`."""
+    return _Unpickler(tool).load()
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, described: Described) -> None:
-        super().__init__(io.BytesIO(described.pickled))
-        self._move = described.move
-
-    def persistent_load(self, reference: tuple[str, str, str]) -> object:
-        name, file, qualname = reference
-        if self._move is None:
-            module = module_in(name, file)
-        elif Path(file).is_relative_to(self._move[0]) and "site-packages" not in file:
-            module = module_in(name, file := moved(file, *self._move))
-        else:
-            module = importlib.import_module(name)
-        if (found := _member(module, qualname)) is None:
-            raise PolicyEvalError(f"{file} no longer defines {qualname}.")
-        return found
+def with_tools_moved(plan: RunPlan, worker_root: str, controller_root: str) -> RunPlan:
+    """Return a remote worker's plan, with tools that the controller builds from its own files."""
+    roots = ProjectRoots(worker_root, controller_root)
+    evaluations = []
+    for evaluation in plan.evaluations:
+        tools = tuple(_move_tool(tool, roots) for tool in evaluation.tools)
+        evaluations.append(replace(evaluation, tools=tools))
+    return replace(plan, evaluations=tuple(evaluations))
 
 
-def _member(module: object, qualname: str) -> object:
-    return reduce(lambda holder, name: getattr(holder, name, None), qualname.split("."), module)
+def _move_tool(pickled: bytes, roots: ProjectRoots) -> bytes:
+    tool: PackedTool = pickle.loads(pickled)
+    in_project = tuple(entry for entry in tool.search_path if Path(entry).is_relative_to(roots.worker))
+    search_path = moved(in_project, roots.worker, roots.controller)
+    return pickle.dumps(tool._replace(search_path=search_path, roots=roots))
 
 
-def module_in(name: str, file: str) -> ModuleType:
-    """The module in this file: by its name where that leads to the file, and otherwise from the file itself."""
-    taken, origin = name in sys.modules, getattr(sys.modules.get(name), "__file__", None)
-    with suppress(ImportError):
-        if not taken and (found := importlib.util.find_spec(name)) is not None:
-            taken, origin = True, found.origin
+@contextmanager
+def tool_environment(search_path: Sequence[str]) -> Iterator[None]:
+    """Make imports work as they did in the test file, and restore the working directory afterwards.
+
+    Otherwise, a tool that changes directory would change where the leaderboard is written.
+    """
+    original = list(sys.path)
+    sys.path[:] = dict.fromkeys([*search_path, *original])
+    try:
+        with chdir(os.curdir):
+            yield
+    finally:
+        sys.path[:] = original
+
+
+def import_file(name: str, file: str) -> ModuleType:
+    """Return the module in a file, by an ordinary import if the name leads to that file.
+
+    If the name belongs to a different module, underscores are appended until it is free.
+    """
+    name_is_taken = name in sys.modules
+    origin = getattr(sys.modules.get(name), "__file__", None)
+    if not name_is_taken:
+        with suppress(ImportError):
+            spec = importlib.util.find_spec(name)
+            if spec is not None:
+                name_is_taken = True
+                origin = spec.origin
+
     if origin and os.path.realpath(origin) == os.path.realpath(file):
         return importlib.import_module(name)
-    if taken:
-        return module_in(f"{name}_", file)
+    if name_is_taken:
+        return import_file(f"{name}_", file)
+    return _execute_file(name, file)
+
+
+def _execute_file(name: str, file: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, file)
     if spec is None or spec.loader is None:
         raise PolicyEvalError(f"{file} is not a Python module.")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     try:
         spec.loader.exec_module(module)
     except BaseException:
@@ -114,17 +147,48 @@ def module_in(name: str, file: str) -> ModuleType:
     return module
 
 
-@contextmanager
-def as_collected(search_path: Sequence[str]) -> Iterator[None]:
-    """Imports work as they did in the test file, and a tool that changes folder does not move the leaderboard."""
-    before = sys.path[:]
-    sys.path[:] = dict.fromkeys([*search_path, *before])
-    try:
-        with chdir(os.curdir):
-            yield
-    finally:
-        sys.path[:] = before
+class _Pickler(pickle.Pickler):
+    """This pickler records files too, as a test module's name may not be importable or unique."""
+
+    def persistent_id(self, value: Any) -> tuple[str, ...] | None:
+        if not (isinstance(value, type) or inspect.isfunction(value)):
+            return None
+        module = sys.modules.get(value.__module__)
+        file = getattr(module, "__file__", None)
+        if file is None:
+            return None
+        if _find_member(module, value.__qualname__) is not value:
+            raise pickle.PicklingError(f"{value.__qualname__} cannot be imported from {value.__module__}")
+        # A named tuple's class would need a reference of its own, without end.
+        return tuple(_Reference(value.__module__, file, value.__qualname__))
 
 
-def unpickled(described: Described) -> Any:
-    return _Unpickler(described).load()
+class _Unpickler(pickle.Unpickler):
+    """This unpickler imports what `_Pickler` referred to, from this machine's files."""
+
+    def __init__(self, tool: PackedTool) -> None:
+        super().__init__(io.BytesIO(tool.pickled))
+        self._roots = tool.roots
+
+    def persistent_load(self, persistent_id: tuple[str, ...]) -> object:
+        reference = _Reference(*persistent_id)
+        file = reference.file
+        if self._roots is None:
+            module = import_file(reference.module, file)
+        elif Path(file).is_relative_to(self._roots.worker) and is_project_file(file):
+            file = moved(file, self._roots.worker, self._roots.controller)
+            module = import_file(reference.module, file)
+        else:
+            # A library may be installed anywhere on this machine.
+            module = importlib.import_module(reference.module)
+        member = _find_member(module, reference.qualname)
+        if member is None:
+            raise PolicyEvalError(f"{file} no longer defines {reference.qualname}.")
+        return member
+
+
+def _find_member(module: object, qualname: str) -> object:
+    member = module
+    for name in qualname.split("."):
+        member = getattr(member, name, None)
+    return member
