@@ -1,4 +1,4 @@
-"""Hooks that other plugins and conftest files can implement."""
+"""This module declares the hooks that other plugins and conftest files can implement."""
 
 from __future__ import annotations
 
@@ -12,7 +12,13 @@ if TYPE_CHECKING:
 
 @pytest.hookspec(firstresult=True)
 def pytest_policyeval_load(file: CheckpointFile) -> Any:
-    """Load a checkpoint format of your own: return the policy, or None for a file that is not yours.
+    """Load a checkpoint in a format of your own.
 
-    This is tried after the marker's `load` and before the built-in formats.
+    This hook is tried after the marker's `load` and before the built-in formats.
+
+    Args:
+        file: The checkpoint to load.
+
+    Returns:
+        The policy, or None if the file is not in your format.
     """

@@ -1,6 +1,4 @@
-"""SIGTERM as an interruption, so that a cancelled CI job ends like Ctrl-C and not like a crash."""
-
-from __future__ import annotations
+"""This module makes SIGTERM an interruption, so that a cancelled CI job ends as after Ctrl-C."""
 
 import signal
 import threading
@@ -10,21 +8,28 @@ import pytest
 
 
 class Terminated(KeyboardInterrupt):
-    pass
+    """This is raised in the main thread when the process receives SIGTERM."""
 
 
 def interrupt_on_sigterm(config: pytest.Config) -> bool:
-    """Until pytest ends. False where that cannot be done, which is outside the main thread."""
+    """Make SIGTERM raise `Terminated` until pytest ends.
+
+    Returns:
+        Whether the handler was installed. Only the main thread can install one.
+    """
     if threading.current_thread() is not threading.main_thread():
         return False
+    previous = signal.signal(signal.SIGTERM, _raise_terminated)
+    if previous is None:
+        # The previous handler was not installed from Python, so it cannot be put back.
+        previous = signal.SIG_DFL
 
-    def interrupt(number: int, frame: FrameType | None) -> None:
-        raise Terminated("SIGTERM")
+    def restore() -> None:
+        signal.signal(signal.SIGTERM, previous)
 
-    before = signal.signal(signal.SIGTERM, interrupt)
-    config.add_cleanup(lambda: _restore(before))
+    config.add_cleanup(restore)
     return True
 
 
-def _restore(handler: signal._HANDLER) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL if handler is None else handler)
+def _raise_terminated(number: int, frame: FrameType | None) -> None:
+    raise Terminated("SIGTERM")
