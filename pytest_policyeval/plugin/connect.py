@@ -11,13 +11,13 @@ from pytest_policyeval.run.connection import Connection, local_connection
 from pytest_policyeval.run.execution.worker import Dispatcher
 from pytest_policyeval.schema.messages import Fail, Message
 
-from .keys import CHANNEL, GUEST, ROOT
+from .keys import CHANNEL, GATE, RAY_SESSION, ROOT
 from .options import read_settings
 
 
 def connect(config: pytest.Config, controller: Controller | None) -> Connection:
     """Return the connection of a Ray worker, of a serial run or of an xdist worker."""
-    ray_session: Any = config.pluginmanager.get_plugin(GUEST)
+    ray_session: Any = config.pluginmanager.get_plugin(RAY_SESSION)
     if ray_session is not None:
         return cast(Connection, ray_session.connection)
     if controller is not None:
@@ -32,7 +32,7 @@ def _connect_xdist_worker(config: pytest.Config) -> Connection:
     if ROOT in worker_input:
         from pytest_policyeval.plugin.remote.xdist_worker import RemotePathMapper
 
-        mapper = RemotePathMapper(config.rootpath, worker_input[ROOT], worker_input["testrunuid"])
+        mapper = RemotePathMapper(config.rootpath, worker_input[ROOT], worker_input["testrunuid"], GATE)
         config.pluginmanager.register(mapper)
 
     def send(message: Message) -> None:
@@ -54,7 +54,7 @@ def _connect_xdist_worker(config: pytest.Config) -> Connection:
 def make_dispatcher(config: pytest.Config, controller: Controller | None, collection: Collection) -> Dispatcher | None:
     """Return what has the batches simulated on Ray, or None where this process simulates them."""
     settings = read_settings(config)
-    if controller is None or not settings.get("ray") or config.pluginmanager.has_plugin(GUEST):
+    if controller is None or not settings.get("ray") or config.pluginmanager.has_plugin(RAY_SESSION):
         return None
     from pytest_policyeval.plugin.ray.dispatcher import RayDispatcher
 

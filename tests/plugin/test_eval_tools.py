@@ -11,8 +11,8 @@ import pytest
 from harness import slow
 
 from pytest_policyeval import PolicyEvalError
-from pytest_policyeval.plugin.eval_tools.discovery import describe_tools
 from pytest_policyeval.reports.leaderboard.eval_tool import EvalTool, ToolResult, parse_result
+from pytest_policyeval.run.eval_tools.discovery import describe_tools
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_a_broken_tool_file_is_refused_unless_the_marker_lists_its_tools(source,
 
 
 def test_finding_and_scoring_tools_imports_no_heavy_library():
-    code = "import sys, pytest_policyeval.plugin.eval_tools.scoring\n"
+    code = "import sys, pytest_policyeval.run.eval_tools.scoring\n"
     code += "assert not {'numpy', 'torch', 'mujoco'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.plugin.eval_tools.scoring import describe_tools
 from pytest_policyeval.plugin.options import OPTIONS, Settings
 from pytest_policyeval.policies.references.checkpoint import typed_options
 from pytest_policyeval.policies.references.resolve import Source, locate
+from pytest_policyeval.run.eval_tools.discovery import describe_tools
 from pytest_policyeval.run.planning import EpisodeOptions, plan_evaluation
 from pytest_policyeval.schema.plan import ADVERSARY, POLICY, SHARED, Replay, evaluation_name
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.plugin.eval_tools.scoring import score_run
 from pytest_policyeval.plugin.keys import GATE, MISSED, REPLAY, UNTRUSTWORTHY
 from pytest_policyeval.plugin.options import Settings, is_dry_run, read_settings
 from pytest_policyeval.reports.folder import ResultsFolder
 from pytest_policyeval.run.coordination.coordinator import Coordinator
+from pytest_policyeval.run.eval_tools.scoring import score_run
 from pytest_policyeval.run.gate_record import GateRecord
 from pytest_policyeval.run.planning import refuse_early_leaderboard
 from pytest_policyeval.schema.plan import RunPlan

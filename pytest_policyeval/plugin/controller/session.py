@@ -16,7 +16,17 @@ import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError, explain
 from pytest_policyeval.base.exit_status_file import VERDICT_FILE
-from pytest_policyeval.plugin.keys import CHANNEL, GATE, GUEST, MISSED, NO_POLICY, REPLAY, ROOT, STOPPED, UNTRUSTWORTHY
+from pytest_policyeval.plugin.keys import (
+    CHANNEL,
+    GATE,
+    MISSED,
+    NO_POLICY,
+    RAY_SESSION,
+    REPLAY,
+    ROOT,
+    STOPPED,
+    UNTRUSTWORTHY,
+)
 from pytest_policyeval.plugin.options import (
     asks_for_evaluation,
     is_dry_run,
@@ -93,7 +103,7 @@ class Controller:
     @property
     def involved(self) -> bool:
         """Whether this run is one of ours. Nothing about any other is changed."""
-        if self._config.pluginmanager.has_plugin(GUEST):
+        if self._config.pluginmanager.has_plugin(RAY_SESSION):
             return False
         if self.asked or self._reports:
             return True

@@ -17,7 +17,7 @@ from pytest_policyeval.schema.messages import Answer, Declare, Fail, Message, Ne
 from pytest_policyeval.schema.plan import EvaluationPlan
 from pytest_policyeval.schema.recordings import RecordingJob
 
-from .job_spec import order_for
+from .job_spec import cluster_spec
 from .pool import PoolStopped, RayPool
 
 _POLL_SECONDS = 0.1
@@ -55,7 +55,7 @@ class RayDispatcher:
     @cached_property
     def _pool(self) -> RayPool:
         """The workers. They start at the first request, which a run that is skipped never makes."""
-        pool = RayPool(order_for(self._config, self._settings, self._collection.planned.values()), self._hear)
+        pool = RayPool(cluster_spec(self._config, self._settings, self._collection.planned.values()), self._hear)
         self._config.add_cleanup(partial(self._shut, gently=False))
         return pool
 

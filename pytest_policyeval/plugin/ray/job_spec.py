@@ -63,7 +63,7 @@ class _ProjectCode(NamedTuple):
     imported_files: list[Path]
 
 
-def order_for(config: pytest.Config, settings: Settings, planned: Iterable[Planned]) -> ClusterSpec:
+def cluster_spec(config: pytest.Config, settings: Settings, planned: Iterable[Planned]) -> ClusterSpec:
     """Describe this run for Ray's driver.
 
     Args:

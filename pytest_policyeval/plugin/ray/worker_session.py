@@ -20,8 +20,8 @@ from typing import Any
 
 import pytest
 
-from pytest_policyeval.plugin.keys import GUEST, ITEMS
-from pytest_policyeval.plugin.path_mapping import moved
+from pytest_policyeval.base.path_mapping import moved
+from pytest_policyeval.plugin.keys import ITEMS, RAY_SESSION
 from pytest_policyeval.plugin.remote.consistency import installed
 from pytest_policyeval.plugin.worker.context import ItemContext
 from pytest_policyeval.plugin.worker.items import Items
@@ -49,7 +49,7 @@ class WorkerSession:
     """A plugin that takes over the loop of tests, and talks to its actor over `line`."""
 
     def __init__(self, line: Connection, copy: str, stand_ins: set[str]) -> None:
-        self.__name__ = GUEST
+        self.__name__ = RAY_SESSION
         self.connection = connection.Connection(self._send)
         self._line, self._copy, self._stand_ins = line, copy, stand_ins
         self._sending, self._fetching = threading.Lock(), threading.Lock()

@@ -6,9 +6,8 @@ from typing import Any
 
 import pytest
 
-from pytest_policyeval.plugin.eval_tools.transport import with_tools_moved
-from pytest_policyeval.plugin.keys import GATE
-from pytest_policyeval.plugin.path_mapping import moved
+from pytest_policyeval.base.path_mapping import moved
+from pytest_policyeval.run.eval_tools.transport import with_tools_moved
 from pytest_policyeval.schema.messages import Agree, Declare, Describe, Fail, Message
 
 from .consistency import installed

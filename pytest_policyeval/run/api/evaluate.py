@@ -155,7 +155,7 @@ def evaluate(
         cache=arguments.path(cache),
         prices=arguments.path(prices),
         leaderboard=arguments.path(leaderboard),
-        tools=tools,
+        tools=tools or (),
     )
     outcome = LocalRun(request, ranks).run()
     for text in outcome.notices:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from operator import methodcaller
@@ -16,11 +16,14 @@ from pytest_policyeval.gates.evaluation import Evaluation, Suite
 from pytest_policyeval.gates.pool import EpisodePool
 from pytest_policyeval.policies.references.resolve import Source, locate
 from pytest_policyeval.reports.folder import ResultsFolder
+from pytest_policyeval.reports.leaderboard.file import check_leaderboard
 from pytest_policyeval.results.summary import RunSummary
 from pytest_policyeval.rollout.job import Job
 from pytest_policyeval.run.asked_gates import SUITE_GATE, GateFunction
 from pytest_policyeval.run.connection import RunStopped, local_connection
 from pytest_policyeval.run.coordination.coordinator import Coordinator
+from pytest_policyeval.run.eval_tools.discovery import describe_tools
+from pytest_policyeval.run.eval_tools.scoring import score_run
 from pytest_policyeval.run.execution.episode_source import WorkerEpisodeSource
 from pytest_policyeval.run.execution.rank_worker import RankWorker
 from pytest_policyeval.run.execution.timeout import TimedOut, Timeout, interrupting_signal
@@ -153,6 +156,8 @@ class LocalRun:
             self._folder.prepare()
         if request.prices is not None:
             self._prices = read_prices(request.prices)
+        if request.leaderboard is not None and self._folder is not None:
+            check_leaderboard(request.leaderboard)
         self._plan_evaluations(players)
         self._plan_gates()
         plans = tuple(context.plan for context in self._contexts)
@@ -177,12 +182,13 @@ class LocalRun:
             compared = len(request.tasks) * len(request.splits)
         levels = shared_levels(compared, int(compared > 1))
         rules = [rule.name for rule in request.rules]
+        tools = describe_tools(request.tools, Path.cwd())
         for task in request.tasks:
             sources = {role: locate(players[task, role], Path.cwd(), task) for role in request.players}
             for split in request.splits:
                 name = evaluation_name(task, split)
                 plan = plan_evaluation(name, task, split, rules, sources, request.episode_options, levels)
-                self._contexts.append(_Context(plan, sources, request))
+                self._contexts.append(_Context(replace(plan, tools=tools), sources, request))
 
     def _plan_gates(self) -> None:
         request = self._request
@@ -250,4 +256,9 @@ class LocalRun:
         return run
 
     def _score(self, run: RunSummary, folder: ResultsFolder) -> list[str]:
+        """Run the tools and append to the leaderboard. Returns what went wrong."""
+        if not any(each.stopped_early for each in run.evaluations):
+            return [line.text for line in score_run(run, folder.path, self._request.leaderboard) if line.failed]
+        if self._request.tools:
+            return ["The run stopped early, so it was not scored."]
         return []

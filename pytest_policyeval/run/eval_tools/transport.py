@@ -19,8 +19,8 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.path_mapping import moved
 from pytest_policyeval.base.project_code import is_project_file
-from pytest_policyeval.plugin.path_mapping import moved
 from pytest_policyeval.schema.plan import RunPlan
 
 
