@@ -1,44 +1,88 @@
-"""episodes.csv. It holds no timings, so equal runs give equal bytes."""
+"""This module writes episodes.csv. The file holds no timings, so equal runs give equal bytes."""
 
 import csv
 import io
 
-from pytest_policyeval.results.summary import RunSummary
+from pytest_policyeval.results.summary import EvaluationSummary, RunSummary
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.metric_kinds import ROW_METRICS
 
 from .wording import NOT_RECORDED
 
 COLUMNS = (
-    *("evaluation", "role", "checkpoint", "episode", "seed", "success", "ended_by", "steps", "duration_s"),
-    *("total_reward", "problem", "start", "digest", "recording"),
+    "evaluation",
+    "role",
+    "checkpoint",
+    "episode",
+    "seed",
+    "success",
+    "ended_by",
+    "steps",
+    "duration_s",
+    "total_reward",
+    "problem",
+    "start",
+    "digest",
+    "recording",
 )
-# Spreadsheets run a cell that starts with one of these. The apostrophe is here so that the escape can be undone.
+# Spreadsheets run a cell that starts with one of these, so such a cell is escaped with an
+# apostrophe. The apostrophe itself is in the list so that the escape can be undone.
 _FORMULA_STARTS = tuple("=+-@\t\r\n'")
 
 
 def episodes_csv(run: RunSummary) -> str:
-    checks = list({name: None for evaluation in run.evaluations for name in evaluation.check_names})
-    metrics = list({name: None for each in run.evaluations for name in each.metric_names if name not in ROW_METRICS})
+    """Return the text of episodes.csv, in which the baseline's row follows the policy's."""
+    checks: dict[str, str] = {}
+    metrics: dict[str, str] = {}
+    for evaluation in run.evaluations:
+        for name in evaluation.check_names:
+            checks[name] = f"check:{name}"
+        for name in evaluation.metric_names:
+            if name not in ROW_METRICS:
+                metrics[name] = f"metric:{name}"
+
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([*COLUMNS, *(f"check:{name}" for name in checks), *(f"metric:{name}" for name in metrics)])
+    writer.writerow([*COLUMNS, *checks.values(), *metrics.values()])
     for evaluation in run.evaluations:
-        for rows in zip(*(result.rows for result in evaluation.results.values()), strict=True):
-            for role, row in zip(evaluation.results, rows, strict=True):
-                values = (
-                    *(evaluation.plan.name, role, evaluation.label(role), row.number, row.seed, row.success),
-                    *(row.ending, row.steps, row.duration, row.total_reward, row.problem, row.start, row.digest),
-                    recording.files["mcap"] if (recording := evaluation.recording(role, row.number)) else NOT_RECORDED,
-                    *map(row.checks.get, checks),
-                    *map(row.metrics.get, metrics),
-                )
+        rows_by_role = [result.rows for result in evaluation.results.values()]
+        for same_episode in zip(*rows_by_role, strict=True):
+            for role, row in zip(evaluation.results, same_episode, strict=True):
+                values = _fixed_values(evaluation, role, row)
+                values.extend(map(row.checks.get, checks))
+                values.extend(map(row.metrics.get, metrics))
                 writer.writerow(map(_cell, values))
     return text.getvalue()
 
 
+def _fixed_values(evaluation: EvaluationSummary, role: str, row: EpisodeResult) -> list[object]:
+    """Return the episode's value for each of `COLUMNS`."""
+    recording = evaluation.recording(role, row.number)
+    return [
+        evaluation.plan.name,
+        role,
+        evaluation.label(role),
+        row.number,
+        row.seed,
+        row.success,
+        row.ending,
+        row.steps,
+        row.duration,
+        row.total_reward,
+        row.problem,
+        row.start,
+        row.digest,
+        recording.files["mcap"] if recording else NOT_RECORDED,
+    ]
+
+
 def _cell(value: object) -> object:
     if isinstance(value, bool):
-        return "true" if value else "false"
-    if isinstance(value, str) and (value.startswith(_FORMULA_STARTS) or value.lstrip().startswith(_FORMULA_STARTS)):
+        return str(value).lower()
+    if isinstance(value, str) and _looks_like_a_formula(value):
         return "'" + value
     return value
+
+
+def _looks_like_a_formula(text: str) -> bool:
+    return text.startswith(_FORMULA_STARTS) or text.lstrip().startswith(_FORMULA_STARTS)

@@ -1,4 +1,7 @@
-"""The results folder. Files appear whole or not at all, and only files of ours are replaced."""
+"""This module manages the results folder.
+
+Files appear whole or not at all, and only files that policyeval wrote are replaced.
+"""
 
 import errno
 import json
@@ -15,49 +18,56 @@ from pytest_policyeval.base.atomic_write import replacing
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.schema.recordings import RECORDINGS, traces_folder
 
+from .write import PAGE, REPORT, REPORTS
+
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
-REPORT, EPISODES, JUNIT = "report.json", "episodes.csv", "junit.xml"
-PAGE, SUMMARY = "report.html", "summary.md"
+__all__ = ["PAGE", "STALE", "ResultsFolder"]
 
-# How each of our files begins. A list of files would not survive being copied between CI jobs.
-_SIGNATURES = {
-    REPORT: rb'"schema_version":\s*\d+,\s*"run_id"',
-    EPISODES: rb"evaluation\W{1,3}role\W{1,3}checkpoint",
-    JUNIT: rb'<testsuites[^>]* name="policyeval"',
-    PAGE: rb'<meta name="generator" content="policyeval">',
-    SUMMARY: rb"<!-- policyeval -->",
-}
-_STALE = ".stale"
-_LOCK, _STAGING = ".policyeval.lock", ".policyeval-writing-"
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# The suffix of an earlier run's files while a later run is in progress.
+STALE = ".stale"
+
+_SIGNATURES = {report.file_name: report.signature for report in REPORTS}
+_SIGNATURE_BYTES = 512
+_LOCK_FILE = ".policyeval.lock"
+_STAGING_PREFIX = ".policyeval-writing-"
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class ResultsFolder:
-    """One run holds it from `prepare` to `release`, so that no other run's files can pass for its own."""
+    """A results folder holds the reports and recordings of one run.
+
+    A run locks it from `prepare` to `release`, so that no other run's files are taken for its own.
+
+    Args:
+        path: The folder. It need not exist yet.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock: BaseFileLock | None = None
 
     def retire(self) -> None:
-        """Rename an earlier run's files, so that they neither pass for this run's nor are lost if it fails."""
-        with self._errors(), ExitStack() as stack:
+        """Mark an earlier run's files as stale.
+
+        They are then neither taken for this run's nor lost if this run fails.
+        """
+        with self._explaining_errors(), ExitStack() as stack:
             if not any(map(self._is_ours, _SIGNATURES)):
                 return
             if self._lock is None:
-                self._claim()
+                self._acquire_lock()
                 stack.callback(self.release)
             for name in _SIGNATURES:
-                if self._is_ours(name) and self._is_free(name + _STALE):
-                    (self.path / name).replace(self.path / (name + _STALE))
+                if self._is_ours(name) and self._is_free(name + STALE):
+                    (self.path / name).replace(self.path / (name + STALE))
 
     def prepare(self) -> None:
-        """Find out now, not after the episodes, if the results could not be written."""
-        with self._errors():
+        """Lock the folder, and check that it can be written before any episode runs."""
+        with self._explaining_errors():
             self.path.mkdir(parents=True, exist_ok=True)
-            self._claim()
+            self._acquire_lock()
             self.retire()
             for name in _SIGNATURES:
                 if os.path.lexists(self.path / name):
@@ -65,41 +75,50 @@ class ResultsFolder:
                         f"{self.path / name} is in the way, and is not replaced because policyeval may not have "
                         "written it. Move it, or choose another --policy-out."
                     )
-            for left_by_a_kill in self.path.glob(f"{_STAGING}*") if self._lock else ():
-                shutil.rmtree(left_by_a_kill, ignore_errors=True)
+            if self._lock is not None:
+                # With the lock held, a staging folder can only be left from a run that was killed.
+                for leftover in self.path.glob(f"{_STAGING_PREFIX}*"):
+                    shutil.rmtree(leftover, ignore_errors=True)
             with tempfile.TemporaryFile(dir=self.path, buffering=0) as probe:
                 # A full disk still takes an empty file.
                 probe.write(b"\n")
 
     def publish(self, reports: Mapping[str, bytes], recordings: Mapping[str, Path]) -> None:
-        """Write every file before showing any, and show report.json last."""
-        with self._errors():
+        """Write every file to a staging folder, then move them into place, report.json last.
+
+        Args:
+            reports: The content of each report, by its file name.
+            recordings: Temporary files to move here, by their path within the folder.
+        """
+        with self._explaining_errors():
             self.path.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self.path, prefix=_STAGING) as staging:
-                drafts = {name: Path(staging, str(index)) for index, name in enumerate([*recordings, *reports])}
+            with tempfile.TemporaryDirectory(dir=self.path, prefix=_STAGING_PREFIX) as staging:
+                names = [*recordings, *reports]
+                drafts = {name: Path(staging, str(index)) for index, name in enumerate(names)}
                 for name, source in recordings.items():
                     shutil.move(source, drafts[name])
                 for name, content in reports.items():
                     with replacing(drafts[name]) as draft:
                         draft.write_bytes(content)
                 self._remove_stale()
-                # After a kill from here on, this tells the next run which recordings to remove.
-                if self._is_free(REPORT + _STALE):
-                    drafts[REPORT] = drafts[REPORT].replace(self.path / (REPORT + _STALE))
+                # If the run is killed below, this tells the next run which recordings to remove.
+                if self._is_free(REPORT + STALE):
+                    drafts[REPORT] = drafts[REPORT].replace(self.path / (REPORT + STALE))
                 for name in sorted(drafts, key=lambda name: name == REPORT):
                     (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                     drafts[name].replace(self.path / name)
 
     def release(self) -> None:
+        """Unlock the folder."""
         if self._lock is not None:
             self._lock.release()
             self._lock = None
 
-    def _claim(self) -> None:
-        """The system releases the lock of a process that dies."""
+    def _acquire_lock(self) -> None:
+        """Take the lock. The operating system releases it if this process dies."""
         from filelock import FileLock, Timeout
 
-        lock = FileLock(self.path / _LOCK, timeout=0, thread_local=False)
+        lock = FileLock(self.path / _LOCK_FILE, timeout=0, thread_local=False)
         try:
             lock.acquire()
         except Timeout:
@@ -107,52 +126,63 @@ class ResultsFolder:
                 f"another run is writing to {self.path}. Wait for it, or give each run its own --policy-out."
             ) from None
         except (OSError, NotImplementedError):
-            # Some file systems have no locks. One that takes no files either is found out by what is written next.
+            # Some file systems have no locks. If this one is not writable, the next write fails.
             return
         self._lock = lock
 
     def _remove_stale(self) -> None:
-        """The earlier report names its own recordings. Other files in that folder stay."""
-        if self._is_ours(REPORT + _STALE):
+        """Remove the earlier run's reports, recordings and traces."""
+        if self._is_ours(REPORT + STALE):
             with suppress(ValueError, KeyError, TypeError):
-                report = json.loads((self.path / (REPORT + _STALE)).read_bytes())
-                for recording in (each for evaluation in report["evaluations"] for each in evaluation["recordings"]):
-                    for name in recording["files"].values():
-                        (self.path / RECORDINGS / Path(name).name).unlink(missing_ok=True)
-                for evaluation in report["evaluations"]:
-                    if evaluation["traces"]:
-                        self._remove_traces(self.path / traces_folder(evaluation["name"]))
+                self._remove_files_named_in(self.path / (REPORT + STALE))
             with suppress(OSError):
                 (self.path / RECORDINGS).rmdir()
         for name in _SIGNATURES:
-            if self._is_ours(name + _STALE):
-                (self.path / (name + _STALE)).unlink()
+            if self._is_ours(name + STALE):
+                (self.path / (name + STALE)).unlink()
+
+    def _remove_files_named_in(self, report: Path) -> None:
+        """Remove the recordings and traces that a report names. Other files beside them stay."""
+        evaluations = json.loads(report.read_bytes())["evaluations"]
+        for evaluation in evaluations:
+            for recording in evaluation["recordings"]:
+                for name in recording["files"].values():
+                    (self.path / RECORDINGS / Path(name).name).unlink(missing_ok=True)
+        for evaluation in evaluations:
+            if evaluation["traces"]:
+                self._remove_traces(self.path / traces_folder(evaluation["name"]))
 
     def _remove_traces(self, root: Path) -> None:
         episodes = list(root.glob("*/episode-*"))
         for episode in episodes:
             for name in ("physics.jsonl", "result.json"):
                 (episode / name).unlink(missing_ok=True)
-        for folder in (*episodes, *{episode.parent for episode in episodes}, root, root.parent):
+        roles = {episode.parent for episode in episodes}
+        for folder in (*episodes, *roles, root, root.parent):
             with suppress(OSError):
                 folder.rmdir()
 
     def _is_free(self, name: str) -> bool:
+        """Return whether writing to this name would destroy no file of the user's."""
         return not os.path.lexists(self.path / name) or self._is_ours(name)
 
     def _is_ours(self, name: str) -> bool:
         if not (self.path / name).is_file():
             return False
         with open(self.path / name, "rb") as file:
-            return re.search(_SIGNATURES[name.removesuffix(_STALE)], file.read(512)) is not None
+            head = file.read(_SIGNATURE_BYTES)
+        return re.search(_SIGNATURES[name.removesuffix(STALE)], head) is not None
 
     @contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            earlier = " The report there is an earlier run's." if os.path.isfile(self.path / REPORT) else ""
-            cure = "Free some space, or choose" if error.errno in _NO_ROOM else "Choose"
-            raise PolicyEvalError(
-                f"the results cannot be written to {self.path}: {error.strerror}.{earlier} {cure} another --policy-out."
-            ) from None
+            message = f"the results cannot be written to {self.path}: {error.strerror}."
+            if os.path.isfile(self.path / REPORT):
+                message += " The report there is an earlier run's."
+            if error.errno in _DISK_FULL:
+                message += " Free some space, or choose another --policy-out."
+            else:
+                message += " Choose another --policy-out."
+            raise PolicyEvalError(message) from None

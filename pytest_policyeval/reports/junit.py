@@ -1,4 +1,4 @@
-"""junit.xml, and the same facts added to the file that pytest writes for `--junitxml`."""
+"""This module writes junit.xml, and adds the same facts to pytest's own `--junitxml` file."""
 
 import os
 import re
@@ -13,114 +13,190 @@ from pytest_policyeval.gates.pool import FAILED, PASSED, SKIPPED
 from pytest_policyeval.results.summary import EvaluationSummary, Gate, Gated, RunSummary, SuiteSummary
 from pytest_policyeval.schema.plan import POLICY
 
-from .folder import PAGE
-from .report_json import known
+from .report_json import nan_to_none
 from .wording import violation_bound
+from .write import PAGE
 
-_WORKSPACES = ("CI_PROJECT_DIR", "WORKSPACE", "GITHUB_WORKSPACE")
+# GitLab, Jenkins and GitHub Actions name the job's directory in these variables.
+_WORKSPACE_VARIABLES = ("CI_PROJECT_DIR", "WORKSPACE", "GITHUB_WORKSPACE")
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
 def junit_xml(run: RunSummary, results: Path, started_in: Path) -> str:
-    """A suite for each evaluation and a case for each gate."""
+    """Return the text of junit.xml: a test suite for each evaluation, and a case for each gate.
+
+    Args:
+        run: The finished run.
+        results: The results folder, which holds the attachments.
+        started_in: The directory that attachments' paths start from outside a CI job.
+    """
     root = ElementTree.Element("testsuites", name="policyeval")
     for evaluation in run.gated:
-        cases = []
-        for gate in evaluation.gates:
-            output = gate_output(gate, evaluation, results, started_in)
-            cases.append(case := TestCase(gate.name, classname=evaluation.name, stdout=output))
-            if gate.status == FAILED:
-                case.add_failure_info(gate.message or FAILED, gate.message)
-            elif gate.status != PASSED:
-                case.add_skipped_info(gate.message or SKIPPED)
-        suite = TestSuite(evaluation.name, cases, properties=_counts(evaluation)).build_xml_doc()
+        cases = [_test_case(gate, evaluation, results, started_in) for gate in evaluation.gates]
+        suite = TestSuite(evaluation.name, cases, properties=_properties(evaluation)).build_xml_doc()
         # Jenkins's schema has no such attribute.
         del suite.attrib["disabled"]
         root.append(suite)
     for total in ("tests", "failures", "errors"):
         root.set(total, str(sum(int(suite.attrib[total]) for suite in root)))
     ElementTree.indent(root)
-    return _serialised(root)
+    return _serialise(root)
+
+
+def _test_case(gate: Gate, evaluation: Gated, results: Path, started_in: Path) -> TestCase:
+    output = gate_output(gate, evaluation, results, started_in)
+    case = TestCase(gate.name, classname=evaluation.name, stdout=output)
+    if gate.status == FAILED:
+        case.add_failure_info(gate.message or FAILED, gate.message)
+    elif gate.status != PASSED:
+        case.add_skipped_info(gate.message or SKIPPED)
+    return case
 
 
 def gate_output(gate: Gate, evaluation: Gated, results: Path, started_in: Path) -> str:
-    """A gate's message and, if it failed, its attachments: paths from the CI job's workspace."""
+    """Return a gate's message and, if it failed, its attachments.
+
+    Args:
+        gate: The gate.
+        evaluation: The evaluation or suite that it judged.
+        results: The results folder, which holds the attachments.
+        started_in: The directory that attachments' paths start from outside a CI job. In one,
+            they start from the job's workspace.
+    """
     if gate.status != FAILED:
         return gate.message
-    workspace = next(filter(None, map(os.environ.get, _WORKSPACES)), started_in)
+    workspace = _ci_workspace() or started_in
+    # A message must not be read as an attachment.
+    lines = [gate.message.replace("[[ATTACHMENT|", "[ [ATTACHMENT|")]
+    for name in _attachments(evaluation):
+        path = Path(os.path.relpath(results / name, workspace)).as_posix()
+        # These characters would end the attachment early.
+        if not re.search(r"[|\]\r\n]", path):
+            lines.append(f"[[ATTACHMENT|{path}]]")
+    return "\n".join(lines)
+
+
+def _ci_workspace() -> str | None:
+    for variable in _WORKSPACE_VARIABLES:
+        if os.environ.get(variable):
+            return os.environ[variable]
+    return None
+
+
+def _attachments(evaluation: Gated) -> list[str]:
+    # GitLab shows only the first attachment, so that is the page, which plays every recording.
+    names = [PAGE]
     members = evaluation.members if isinstance(evaluation, SuiteSummary) else [evaluation]
-    recordings = [recording for member in members for recording in member.recordings]
-    # GitLab shows only the first, so that is the page, which plays them all.
-    names = [
-        PAGE,
-        *(each.files[kind] for each in recordings for kind in ("mp4", "mcap") if kind in each.files),
-    ]
-    paths = (Path(os.path.relpath(results / name, workspace)).as_posix() for name in names)
-    # A message must not pass for an attachment, and these characters would end one.
-    lines = [f"[[ATTACHMENT|{path}]]" for path in paths if not re.search(r"[|\]\r\n]", path)]
-    return "\n".join([gate.message.replace("[[ATTACHMENT|", "[ [ATTACHMENT|"), *lines])
+    for member in members:
+        for recording in member.recordings:
+            names += [recording.files[kind] for kind in ("mp4", "mcap") if kind in recording.files]
+    return names
 
 
 def amend_pytest_junit(path: Path, run: RunSummary | None, output: Mapping[str, str], error: str | None) -> None:
-    """Add each evaluation's counts, the `output` of tests by node id, and a case for a run that cannot be trusted."""
+    """Add policyeval's results to the file that pytest wrote for `--junitxml`.
+
+    Args:
+        path: The file, which is rewritten.
+        run: The run whose counts become properties, or None if there is no result.
+        output: Text to add to each test's output, by node id.
+        error: Why the run cannot be trusted, if it cannot. It becomes a test case of its own.
+    """
     root = ElementTree.parse(path).getroot()
     suite = next(root.iter("testsuite"))
     if run is not None:
-        properties = suite.find("properties")
-        if properties is None:
-            suite.insert(0, properties := ElementTree.Element("properties"))
-        for evaluation in run.gated:
-            for name, value in _counts(evaluation).items():
-                ElementTree.SubElement(properties, "property", name=f"{evaluation.name}.{name}", value=value)
-    cases: dict[str, list[ElementTree.Element]] = {}
+        _add_properties(suite, run)
+    _add_output(suite, output)
+    if error is not None:
+        _add_error_case(suite, error)
+    with replacing(path) as draft:
+        draft.write_text(_serialise(root), encoding="utf-8")
+
+
+def _add_properties(suite: ElementTree.Element, run: RunSummary) -> None:
+    properties = suite.find("properties")
+    if properties is None:
+        properties = ElementTree.Element("properties")
+        suite.insert(0, properties)
+    for evaluation in run.gated:
+        for name, value in _properties(evaluation).items():
+            ElementTree.SubElement(properties, "property", name=f"{evaluation.name}.{name}", value=value)
+
+
+def _add_output(suite: ElementTree.Element, output: Mapping[str, str]) -> None:
+    cases_by_name: dict[str, list[ElementTree.Element]] = {}
     for case in suite.iter("testcase"):
-        cases.setdefault(case.get("name", ""), []).append(case)
+        cases_by_name.setdefault(case.get("name", ""), []).append(case)
     for node_id, text in output.items():
         address, bracket, parameters = node_id.partition("[")
         file, *classes, name = address.split("::")
         classname = ".".join([file.removesuffix(".py").replace("/", "."), *classes])
-        for case in cases.get(name + bracket + parameters, ()):
-            # --junit-prefix goes in front.
-            if f".{case.get('classname')}".endswith(f".{classname}"):
-                out = case.find("system-out")
-                out = ElementTree.SubElement(case, "system-out") if out is None else out
-                out.text = f"{out.text or ''}{text}\n"
-    if error is not None:
-        case = ElementTree.SubElement(suite, "testcase", classname="policyeval", name="valid result")
-        ElementTree.SubElement(case, "error", message=error.partition("\n")[0]).text = error
-        for total in ("tests", "errors"):
-            suite.set(total, str(int(suite.get(total, 0)) + 1))
-    with replacing(path) as draft:
-        draft.write_text(_serialised(root), encoding="utf-8")
+        for case in cases_by_name.get(name + bracket + parameters, ()):
+            # Only the end is compared, because --junit-prefix goes in front.
+            if not f".{case.get('classname')}".endswith(f".{classname}"):
+                continue
+            element = case.find("system-out")
+            if element is None:
+                element = ElementTree.SubElement(case, "system-out")
+            element.text = f"{element.text or ''}{text}\n"
 
 
-def _counts(evaluation: Gated) -> dict[str, str]:
-    counts: dict[str, object] = {}
-    for role, result in evaluation.results.items():
-        own: dict[str, object] = {"checkpoint": evaluation.label(role), "episodes": len(result.rows)}
-        if (success := result.success) is not None:
-            own |= {"succeeded": success.count, "rate": success.rate, "low": success.low, "high": success.high}
-        if result.safe is not None:
-            own |= {"safe": result.safe.count, "violation_bound": violation_bound(result)}
-        if result.reach_avoid is not None:
-            own["reach_avoid"] = result.reach_avoid.count
-        if (certificate := evaluation.certificates.get(role)) is not None:
-            own |= {"precision": certificate.precision.rate, "false_safe": certificate.false_safe.rate}
-        own["problems"] = len(result.problems)
-        for name, mean in result.metrics.items():
-            own |= {f"metric:{name}": mean.mean, f"metric:{name}:low": mean.low, f"metric:{name}:high": mean.high}
-        counts |= {name if role == POLICY else f"{role}_{name}": value for name, value in own.items()}
-    if (comparison := evaluation.comparison) is not None:
-        counts |= {"verdict": comparison.verdict, "difference": comparison.difference, "p_value": comparison.p_value}
-        counts |= {"improved": len(comparison.improved), "regressed": len(comparison.regressed)}
-        counts["level"] = comparison.level
+def _add_error_case(suite: ElementTree.Element, error: str) -> None:
+    case = ElementTree.SubElement(suite, "testcase", classname="policyeval", name="valid result")
+    ElementTree.SubElement(case, "error", message=error.partition("\n")[0]).text = error
+    for total in ("tests", "errors"):
+        suite.set(total, str(int(suite.get(total, 0)) + 1))
+
+
+def _properties(evaluation: Gated) -> dict[str, str]:
+    """Return an evaluation's numbers by name, without those that are unknown."""
+    values: dict[str, object] = {}
+    for role in evaluation.results:
+        prefix = "" if role == POLICY else f"{role}_"
+        for name, value in _role_properties(evaluation, role).items():
+            values[prefix + name] = value
+    comparison = evaluation.comparison
+    if comparison is not None:
+        values["verdict"] = comparison.verdict
+        values["difference"] = comparison.difference
+        values["p_value"] = comparison.p_value
+        values["improved"] = len(comparison.improved)
+        values["regressed"] = len(comparison.regressed)
+        values["level"] = comparison.level
     if evaluation.stopped_early:
-        counts["stopped_early"] = "true"
+        values["stopped_early"] = "true"
     if isinstance(evaluation, EvaluationSummary) and evaluation.plan.adversary:
-        counts["adversary"] = evaluation.plan.adversary.label
-    return {name: str(value) for name, value in counts.items() if known(value) is not None}
+        values["adversary"] = evaluation.plan.adversary.label
+    return {name: str(value) for name, value in values.items() if nan_to_none(value) is not None}
 
 
-def _serialised(root: ElementTree.Element) -> str:
-    text = _NOT_XML.sub(lambda match: ascii(match[0])[1:-1], ElementTree.tostring(root, encoding="unicode"))
+def _role_properties(evaluation: Gated, role: str) -> dict[str, object]:
+    result = evaluation.results[role]
+    values: dict[str, object] = {"checkpoint": evaluation.label(role), "episodes": len(result.rows)}
+    if result.success is not None:
+        values["succeeded"] = result.success.count
+        values["rate"] = result.success.rate
+        values["low"] = result.success.low
+        values["high"] = result.success.high
+    if result.safe is not None:
+        values["safe"] = result.safe.count
+        values["violation_bound"] = violation_bound(result)
+    if result.reach_avoid is not None:
+        values["reach_avoid"] = result.reach_avoid.count
+    certificate = evaluation.certificates.get(role)
+    if certificate is not None:
+        values["precision"] = certificate.precision.rate
+        values["false_safe"] = certificate.false_safe.rate
+    values["problems"] = len(result.problems)
+    for name, mean in result.metrics.items():
+        values[f"metric:{name}"] = mean.mean
+        values[f"metric:{name}:low"] = mean.low
+        values[f"metric:{name}:high"] = mean.high
+    return values
+
+
+def _serialise(root: ElementTree.Element) -> str:
+    """Return the document as text, with the characters that XML forbids spelled out."""
+    text = ElementTree.tostring(root, encoding="unicode")
+    text = _NOT_XML.sub(lambda match: ascii(match[0])[1:-1], text)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'

@@ -1,4 +1,4 @@
-"""report.json. report.schema.json, beside this file, describes it."""
+"""This module writes report.json, which report.schema.json beside it describes."""
 
 import json
 import math
@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_policyeval.results.certificate import Certificate
 from pytest_policyeval.results.result import Rate
-from pytest_policyeval.results.summary import EvaluationSummary, Gated, RunSummary, SuiteSummary
+from pytest_policyeval.results.summary import AdversarySet, EvaluationSummary, Gated, RunSummary, SuiteSummary
 from pytest_policyeval.schema.plan import ADVERSARY, BASELINE, POLICY
 from pytest_policyeval.schema.recordings import traces_folder
 
@@ -16,18 +16,31 @@ from .wording import violation_bound
 
 SCHEMA_VERSION = 1
 
+_TASK_FIELDS_LEFT_OUT = ("labels", "has_stages", "has_margins", "on_gpu", "bounds_from_env")
+_COMPARISON_FIELDS = (
+    "verdict",
+    "improved",
+    "regressed",
+    "difference",
+    "low",
+    "high",
+    "p_value",
+    "level",
+    "approximate",
+)
+_MEAN_FIELDS = ("mean", "low", "high", "n", "better")
+
 
 def report_json(run: RunSummary) -> str:
+    """Return the text of report.json."""
+    # The results folder recognises the file by its first two keys.
     report = {
         "schema_version": SCHEMA_VERSION,
         "run_id": run.run_id,
         "passed": run.passed,
         "evaluations": [_evaluation(evaluation) for evaluation in run.evaluations],
         "suites": [_suite(suite) for suite in run.suites],
-        "adversaries": [
-            {"name": each.name, "evaluations": [one.name for one in each.members], "strongest": each.strongest.name}
-            for each in run.contests
-        ],
+        "adversaries": [_adversary_set(adversaries) for adversaries in run.contests],
         "versions": run.versions,
     }
     return json.dumps(report, indent=2, allow_nan=False) + "\n"
@@ -40,24 +53,7 @@ def _evaluation(evaluation: EvaluationSummary) -> dict[str, Any]:
         "task": plan.task,
         "split": plan.split,
         "labels": evaluation.setup.task.labels,
-        "tested": {
-            **{
-                name: value
-                for name, value in asdict(evaluation.setup.task).items()
-                if name not in ("labels", "has_stages", "has_margins", "on_gpu", "bounds_from_env")
-            },
-            "episodes": evaluation.episodes,
-            "batch": plan.batch,
-            "seed": plan.seed,
-            "seeds": plan.seeding,
-            "seed_offset": plan.seed_offset,
-            "actions": plan.actions,
-            "clip": plan.clip,
-            "allow_infinite": plan.allow_infinite,
-            "spot_check": plan.spot_check,
-            "rules": plan.rules,
-            "adversary": _checkpoint(evaluation, ADVERSARY) if plan.adversary else None,
-        },
+        "tested": _tested(evaluation),
         "planned": plan.episodes,
         "stopped_early": evaluation.stopped_early,
         "result": _result(evaluation, POLICY),
@@ -69,10 +65,37 @@ def _evaluation(evaluation: EvaluationSummary) -> dict[str, Any]:
     }
 
 
+def _tested(evaluation: EvaluationSummary) -> dict[str, Any]:
+    plan = evaluation.plan
+    task = asdict(evaluation.setup.task)
+    return {
+        **{name: value for name, value in task.items() if name not in _TASK_FIELDS_LEFT_OUT},
+        "episodes": evaluation.episodes,
+        "batch": plan.batch,
+        "seed": plan.seed,
+        "seeds": plan.seeding,
+        "seed_offset": plan.seed_offset,
+        "actions": plan.actions,
+        "clip": plan.clip,
+        "allow_infinite": plan.allow_infinite,
+        "spot_check": plan.spot_check,
+        "rules": plan.rules,
+        "adversary": _checkpoint(evaluation, ADVERSARY) if plan.adversary else None,
+    }
+
+
+def _adversary_set(adversaries: AdversarySet) -> dict[str, Any]:
+    return {
+        "name": adversaries.name,
+        "evaluations": [member.name for member in adversaries.members],
+        "strongest": adversaries.strongest.name,
+    }
+
+
 def _suite(suite: SuiteSummary) -> dict[str, Any]:
     return {
         "name": suite.name,
-        "evaluations": [each.name for each in suite.members],
+        "evaluations": [member.name for member in suite.members],
         "stopped_early": suite.stopped_early,
         "result": _counts(suite, POLICY),
         "baseline": _counts(suite, BASELINE) if suite.baseline else None,
@@ -81,9 +104,11 @@ def _suite(suite: SuiteSummary) -> dict[str, Any]:
 
 
 def _verdicts(gated: Gated) -> dict[str, Any]:
-    keys = ("verdict", "improved", "regressed", "difference", "low", "high", "p_value", "level", "approximate")
+    comparison = None
+    if gated.comparison:
+        comparison = _fields(gated.comparison, _COMPARISON_FIELDS)
     return {
-        "comparison": {key: known(getattr(gated.comparison, key)) for key in keys} if gated.comparison else None,
+        "comparison": comparison,
         "gates": [{"name": gate.name, "status": gate.status, "message": gate.message} for gate in gated.gates],
         "notices": [asdict(notice) for notice in gated.notices],
     }
@@ -110,13 +135,22 @@ def _checkpoint(evaluation: EvaluationSummary, role: str) -> dict[str, Any]:
     }
 
 
-def known(value: Any) -> Any:
-    """None for a NaN, such as an interval's end after an early stop."""
-    return None if isinstance(value, float) and math.isnan(value) else value
+def nan_to_none(value: Any) -> Any:
+    """Return the value, or None for a NaN, such as an interval's end after an early stop."""
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    return value
 
 
 def rate_json(rate: Rate | None) -> dict[str, Any] | None:
-    return None if rate is None else {key: known(value) for key, value in asdict(rate).items()}
+    """Return a rate as a JSON object, in which an unknown number is null."""
+    if rate is None:
+        return None
+    return {key: nan_to_none(value) for key, value in asdict(rate).items()}
+
+
+def _fields(source: object, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: nan_to_none(getattr(source, name)) for name in names}
 
 
 def _certificate(certificate: Certificate) -> dict[str, Any]:
@@ -131,24 +165,28 @@ def _certificate(certificate: Certificate) -> dict[str, Any]:
 
 
 def _counts(gated: Gated, role: str) -> dict[str, Any]:
-    result, certificate = gated.results[role], gated.certificates.get(role)
-    success = result.success
-    return {
+    result = gated.results[role]
+    counts: dict[str, Any] = {
         "episodes": len(result.rows),
-        "succeeded": success and success.count,
-        "rate": success and success.rate,
-        "low": success and known(success.low),
-        "high": success and known(success.high),
+        "succeeded": None,
+        "rate": None,
+        "low": None,
+        "high": None,
         "safe": rate_json(result.safe),
-        "violation_bound": known(violation_bound(result)) if result.safe else None,
+        "violation_bound": None,
         "reach_avoid": rate_json(result.reach_avoid),
-        "certificate": _certificate(certificate) if certificate else None,
-        "checks": {name: {"count": rate.count, "n": rate.n} for name, rate in result.checks.items()},
+        "certificate": None,
+        "checks": {name: _fields(rate, ("count", "n")) for name, rate in result.checks.items()},
         "endings": result.endings,
-        "metrics": {
-            name: {key: known(getattr(mean, key)) for key in ("mean", "low", "high", "n", "better")}
-            for name, mean in result.metrics.items()
-        },
+        "metrics": {name: _fields(mean, _MEAN_FIELDS) for name, mean in result.metrics.items()},
         "problems": len(result.problems),
         "clipped": result.clipped,
     }
+    if result.success:
+        counts["succeeded"] = result.success.count
+        counts.update(_fields(result.success, ("rate", "low", "high")))
+    if result.safe:
+        counts["violation_bound"] = nan_to_none(violation_bound(result))
+    if role in gated.certificates:
+        counts["certificate"] = _certificate(gated.certificates[role])
+    return counts

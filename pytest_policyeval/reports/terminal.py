@@ -1,4 +1,4 @@
-"""The report that ends a run on the terminal."""
+"""This module writes the report that ends a run on the terminal."""
 
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -13,19 +13,21 @@ from pytest_policyeval.schema.plan import POLICY
 from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
 
 from .advice import next_steps, replay_command
+from .columns import aligned_lines
 from .headline import gate_outcome, gate_reason
 from .wording import (
     NOT_RECORDED,
+    adversary_cell,
     adversary_of,
     bin_range,
     comparison_caveat,
     comparison_headline,
-    contest_cell,
     early_stop_phrase,
     how_it_ended,
     level_phrase,
     metric_range,
     missed_phrase,
+    other_failures_phrase,
     safety_phrases,
     shown_metrics,
     strongest_phrase,
@@ -34,183 +36,250 @@ from .wording import (
 
 _FAILURES_SHOWN = 3
 _GROUPS_SHOWN = 6
+_MIN_WIDTH = 40
+_ROLE_STYLES = {POLICY: "bold"}
+_VERDICT_STYLES = {BETTER: "green", WORSE: "red"}
+_GATE_STYLES = {PASSED: "green", FAILED: "red"}
 
 
 class Line(NamedTuple):
+    """A line of the report has a style, which is a keyword of pytest's terminal writer."""
+
     text: str
-    # A keyword of pytest's terminal writer.
     style: str | None = None
 
 
+_BLANK = Line("")
+
+
 def terminal_report(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
-    """Sentences are wrapped to `width`. Commands never are, so that they can be copied."""
-    yield from _notices(evaluation, width)
+    """Yield the report of one evaluation.
+
+    Args:
+        evaluation: The finished evaluation.
+        width: The terminal's width in columns. Sentences are wrapped to it. Commands never are, so
+            that they can be copied.
+    """
+    notices = list(_notices(evaluation, width))
+    yield from notices
     sections = {
-        "RESULT": _result(evaluation, width),
-        "WHAT WAS TESTED": _tested(evaluation, width),
-        "WENT WRONG": _went_wrong(evaluation, width),
-        "NEXT": _next(evaluation, width),
+        "RESULT": list(_result(evaluation, width)),
+        "WHAT WAS TESTED": list(_tested(evaluation, width)),
+        "WENT WRONG": list(_went_wrong(evaluation, width)),
+        "NEXT": list(_next_steps(evaluation, width)),
     }
-    for title, section in sections.items():
-        if lines := list(section):
-            if title != "RESULT" or evaluation.notices:
-                yield Line("")
-            yield Line(title, "bold")
-            yield from lines
-    for why in dict.fromkeys(each.no_video for each in evaluation.recordings if each.no_video):
-        yield Line("")
-        yield from _wrapped(f"Recordings have no video: {why}", width, 0, 2)
+    for title, lines in sections.items():
+        if not lines:
+            continue
+        if title != "RESULT" or notices:
+            yield _BLANK
+        yield Line(title, "bold")
+        yield from lines
+    reasons = [recording.no_video for recording in evaluation.recordings if recording.no_video]
+    for reason in dict.fromkeys(reasons):
+        yield _BLANK
+        yield from _wrap(f"Recordings have no video: {reason}", width, indent=0)
 
 
 def suite_report(suite: SuiteSummary, width: int) -> Iterator[Line]:
+    """Yield the report of a suite: each member's rates, then the pooled rates and the gates.
+
+    Args:
+        suite: The finished suite.
+        width: The terminal's width in columns.
+    """
     yield from _notices(suite, width)
-    size = max(len(each.name) for each in suite.members)
-    for each in suite.members:
-        rates = " against ".join(str(side.success) for side in each.results.values() if side.success)
-        yield from _wrapped(f"{each.name:<{size}}  {rates}", width, 2, size + 4)
-    yield Line("")
+    name_width = max(len(member.name) for member in suite.members)
+    for member in suite.members:
+        rates = [str(result.success) for result in member.results.values() if result.success]
+        text = f"{member.name:<{name_width}}  {' against '.join(rates)}"
+        yield from _wrap(text, width, hanging=name_width + 2)
+    yield _BLANK
     yield from _rates(suite, width)
     if suite.comparison:
-        yield from _wrapped(level_phrase(suite), width, 2, 4)
+        yield from _wrap(level_phrase(suite), width)
     yield from _gates(suite, width)
 
 
-def contest_report(contest: AdversarySet) -> Iterator[Line]:
-    sides = contest.members[0].results
-    rows = [[adversary_of(each), *(contest_cell(each, role) for role in sides)] for each in contest.members]
-    yield from _aligned([["adversary", *map(contest.members[0].label, sides)], *rows], "<")
-    yield Line(f"  {printable(strongest_phrase(contest))}", "bold")
+def contest_report(adversaries: AdversarySet) -> Iterator[Line]:
+    """Yield a table of the results against each adversary, and name the strongest."""
+    first = adversaries.members[0]
+    rows = [["adversary", *map(first.label, first.results)]]
+    for member in adversaries.members:
+        cells = [adversary_cell(member, role) for role in first.results]
+        rows.append([adversary_of(member), *cells])
+    yield from _table(rows)
+    yield Line(f"  {printable(strongest_phrase(adversaries))}", "bold")
 
 
 def _notices(evaluation: Gated, width: int) -> Iterator[Line]:
     for notice in evaluation.notices:
-        yield from _wrapped(f"NOTICE  {notice.text}", width, 0, 8, "yellow")
+        yield from _wrap(f"NOTICE  {notice.text}", width, indent=0, hanging=8, style="yellow")
 
 
 def _result(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
     yield from _rates(evaluation, width)
     yield from _calibration(evaluation)
-    yield Line("")
-    yield from _table(evaluation)
+    yield _BLANK
+    yield from _checks_and_metrics(evaluation)
     yield from _failure_groups(evaluation.policy, width)
     yield from _gates(evaluation, width)
 
 
 def _rates(evaluation: Gated, width: int) -> Iterator[Line]:
-    for role, side in evaluation.results.items():
-        label, success = evaluation.label(role), side.success
-        if success is None:
-            text = f"{label} ran {counted(len(side.rows), 'episode')}; with no rule, there is no success rate"
-        else:
-            text = f"{label} succeeded in {success.count:,} of {success.n:,}: {percent(success.rate)}{success._range}"
-        yield from _wrapped(text, width, 2, 4, "bold" if role == POLICY else None)
-    if (comparison := evaluation.comparison) is not None:
-        style = {BETTER: "green", WORSE: "red"}.get(comparison.verdict)
-        yield from _wrapped(comparison_headline(comparison), width, 2, 4, style)
+    for role, result in evaluation.results.items():
+        text = f"{evaluation.label(role)} {_success_phrase(result)}"
+        yield from _wrap(text, width, style=_ROLE_STYLES.get(role))
+    comparison = evaluation.comparison
+    if comparison is not None:
+        style = _VERDICT_STYLES.get(comparison.verdict)
+        yield from _wrap(comparison_headline(comparison), width, style=style)
         if caveat := comparison_caveat(comparison):
-            yield from _wrapped(caveat, width, 4, 4)
+            yield from _wrap(caveat, width, indent=4, hanging=0)
     if stopped := early_stop_phrase(evaluation):
-        yield from _wrapped(stopped, width, 2, 2, "yellow")
+        yield from _wrap(stopped, width, hanging=0, style="yellow")
     for role in evaluation.results:
-        if phrases := safety_phrases(evaluation, role):
-            yield Line("")
-            yield from _wrapped(
-                f"{evaluation.label(role)} {phrases[0]}", width, 2, 4, "bold" if role == POLICY else None
-            )
-        for phrase in phrases[1:]:
-            yield from _wrapped(phrase, width, 4, 6)
+        yield from _safety(evaluation, role, width)
+
+
+def _success_phrase(result: Result) -> str:
+    success = result.success
+    if success is None:
+        return f"ran {counted(len(result.rows), 'episode')}; with no rule, there is no success rate"
+    return f"succeeded in {success.count:,} of {success.n:,}: {percent(success.rate)}{success._range}"
+
+
+def _safety(evaluation: Gated, role: str, width: int) -> Iterator[Line]:
+    phrases = safety_phrases(evaluation, role)
+    if not phrases:
+        return
+    yield _BLANK
+    yield from _wrap(f"{evaluation.label(role)} {phrases[0]}", width, style=_ROLE_STYLES.get(role))
+    for phrase in phrases[1:]:
+        yield from _wrap(phrase, width, indent=4)
 
 
 def _calibration(evaluation: EvaluationSummary) -> Iterator[Line]:
-    if (certificate := evaluation.certificates.get(POLICY)) and certificate.calibration:
-        yield Line("")
-        rows = [[bin_range(each), str(each.success)] for each in certificate.calibration]
-        yield from _aligned([["value at the start", "succeeded"], *rows], "<")
+    certificate = evaluation.certificates.get(POLICY)
+    if certificate is None or not certificate.calibration:
+        return
+    rows = [["value at the start", "succeeded"]]
+    for value_bin in certificate.calibration:
+        rows.append([bin_range(value_bin), str(value_bin.success)])
+    yield _BLANK
+    yield from _table(rows)
 
 
 def _failure_groups(result: Result, width: int) -> Iterator[Line]:
-    if result.failure_groups:
-        yield Line("")
-    for group in result.failure_groups[:_GROUPS_SHOWN]:
-        yield from _wrapped(f"{len(group.rows):,} {missed_phrase(group)}: {episode_list(group.episodes)}", width, 2, 4)
-    if rest := result.failure_groups[_GROUPS_SHOWN:]:
-        yield Line(f"  {sum(len(group.rows) for group in rest):,} failed in {counted(len(rest), 'other way')}")
+    groups = result.failure_groups
+    if groups:
+        yield _BLANK
+    for group in groups[:_GROUPS_SHOWN]:
+        text = f"{len(group.rows):,} {missed_phrase(group)}: {episode_list(group.episodes)}"
+        yield from _wrap(text, width)
+    if len(groups) > _GROUPS_SHOWN:
+        yield Line(f"  {other_failures_phrase(groups[_GROUPS_SHOWN:])}")
 
 
 def _gates(evaluation: Gated, width: int) -> Iterator[Line]:
     if evaluation.gates:
-        yield Line("")
+        yield _BLANK
     for gate in evaluation.gates:
-        why = f": {gate_reason(gate)}" if gate_reason(gate) else ""
-        style = {PASSED: "green", FAILED: "red"}.get(gate.status, "yellow")
-        yield from _wrapped(f"{gate_outcome(gate).upper()} {gate.name}{why}", width, 2, 4, style)
+        text = f"{gate_outcome(gate).upper()} {gate.name}"
+        if reason := gate_reason(gate):
+            text += f": {reason}"
+        yield from _wrap(text, width, style=_GATE_STYLES.get(gate.status, "yellow"))
 
 
-def _table(evaluation: EvaluationSummary) -> Iterator[Line]:
-    sides = list(evaluation.results.values())
+def _checks_and_metrics(evaluation: EvaluationSummary) -> list[Line]:
+    results = list(evaluation.results.values())
+    rows = []
+    if evaluation.baseline:
+        rows.append(["", *evaluation.results])
+    for name in evaluation.check_names:
+        rows.append([name, *(_check_count(result, name) for result in results)])
+    for name in shown_metrics(evaluation):
+        rows.append([name, *(metric_range(result, name) for result in results)])
+    if any(result.clipped for result in results):
+        rows.append(["steps clipped", *(percent(result.clipped) for result in results)])
+    return _table(rows, right_from=1)
 
-    def held(side: Result, name: str) -> str:
-        return f"{rate.count:,}/{rate.n:,}" if (rate := side.checks.get(name)) else "-"
 
-    rows = [["", *evaluation.results]] if evaluation.baseline else []
-    rows += [[name, *(held(side, name) for side in sides)] for name in evaluation.check_names]
-    rows += [[name, *(metric_range(side, name) for side in sides)] for name in shown_metrics(evaluation)]
-    if any(side.clipped for side in sides):
-        rows += [["steps clipped", *(percent(side.clipped) for side in sides)]]
-    yield from _aligned(rows, ">")
-
-
-def _aligned(texts: Sequence[Sequence[str]], side: str) -> Iterator[Line]:
-    rows = [list(map(printable, row)) for row in texts]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for name, *cells in rows:
-        rest = "".join(f"   {cell:{side}{width}}" for cell, width in zip(cells, widths[1:], strict=True))
-        yield Line(f"  {name:<{widths[0]}}{rest}".rstrip())
+def _check_count(result: Result, name: str) -> str:
+    rate = result.checks.get(name)
+    if rate is None:
+        return "-"
+    return f"{rate.count:,}/{rate.n:,}"
 
 
 def _tested(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
     for name, fact in tested_facts(evaluation).items():
-        yield from _wrapped(f"{name:<12}{fact}", width, 2, 14)
+        yield from _wrap(f"{name:<12}{fact}", width, hanging=12)
 
 
 def _went_wrong(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
-    groups = evaluation.policy.failure_groups[:_GROUPS_SHOWN]
-    # The worst of each kind, then the second worst of each, and so on.
-    ranked = [group.rows[rank] for rank in range(_FAILURES_SHOWN) for group in groups if rank < len(group.rows)]
-    regressed = set(evaluation.comparison.regressed if evaluation.comparison else ())
-    for row in ranked[: max(_FAILURES_SHOWN, len(groups))]:
-        solved = "; the baseline solved it" if row.number in regressed else ""
-        yield from _wrapped(f"episode {row.number}: {how_it_ended(row)}{solved}", width, 2, 4)
+    regressed: set[int] = set()
+    if evaluation.comparison:
+        regressed.update(evaluation.comparison.regressed)
+    for row in _failures_to_show(evaluation.policy):
+        text = f"episode {row.number}: {how_it_ended(row)}"
+        if row.number in regressed:
+            text += "; the baseline solved it"
+        yield from _wrap(text, width)
         if row.checks:
-            yield from _wrapped(_checks(row), width, 4, 4)
-        recording = evaluation.recording(POLICY, row.number)
-        yield Line(f"    {recording.files['mcap'] if recording else NOT_RECORDED}")
+            yield from _wrap(_check_outcomes(row), width, indent=4, hanging=0)
+        if recording := evaluation.recording(POLICY, row.number):
+            yield Line(f"    {recording.files['mcap']}")
+        else:
+            yield Line(f"    {NOT_RECORDED}")
         if command := replay_command(evaluation, row):
             yield Line(f"    {command}", "cyan")
 
 
-def _checks(row: EpisodeResult) -> str:
+def _failures_to_show(result: Result) -> list[EpisodeResult]:
+    """Return the worst failure of each kind, then the second worst of each, while there is room."""
+    groups = result.failure_groups[:_GROUPS_SHOWN]
+    ranked = []
+    for rank in range(_FAILURES_SHOWN):
+        ranked += [group.rows[rank] for group in groups if rank < len(group.rows)]
+    return ranked[: max(_FAILURES_SHOWN, len(groups))]
+
+
+def _check_outcomes(row: EpisodeResult) -> str:
+    """Return each check's outcome. One that failed the episode is in capitals."""
     notes = dict(row.notes)
-    return ", ".join(
-        f"{name}: {'yes' if held else 'NO' if name in row.missed else 'no'}"
-        + (f" ({notes[name]})" if name in notes else "")
-        for name, held in row.checks.items()
-    )
+    parts = []
+    for name, held in row.checks.items():
+        if held:
+            part = f"{name}: yes"
+        elif name in row.missed:
+            part = f"{name}: NO"
+        else:
+            part = f"{name}: no"
+        if name in notes:
+            part += f" ({notes[name]})"
+        parts.append(part)
+    return ", ".join(parts)
 
 
-def _next(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
+def _next_steps(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
     for step in next_steps(evaluation):
-        yield from _wrapped(step.text, width, 2, 2)
+        yield from _wrap(step.text, width, hanging=0)
         if step.command:
             yield Line(f"    {step.command}", "cyan")
 
 
-def _wrapped(text: str, width: int, first: int, rest: int, style: str | None = None) -> Sequence[Line]:
+def _table(rows: Sequence[Sequence[str]], right_from: int | None = None) -> list[Line]:
+    return [Line(f"  {line}") for line in aligned_lines(rows, gap=3, right_from=right_from)]
+
+
+def _wrap(text: str, width: int, *, indent: int = 2, hanging: int = 2, style: str | None = None) -> list[Line]:
+    """Wrap a paragraph. Its later lines are indented by `hanging` more spaces than its first."""
     lines = textwrap.wrap(
         printable(text),
-        max(width, 40),
-        initial_indent=" " * first,
-        subsequent_indent=" " * rest,
+        max(width, _MIN_WIDTH),
+        initial_indent=" " * indent,
+        subsequent_indent=" " * (indent + hanging),
         break_long_words=False,
         break_on_hyphens=False,
     )

@@ -1,9 +1,10 @@
-"""Sentences that several reports share."""
+"""This module holds the sentences that several reports share."""
 
 import math
+from collections.abc import Sequence
 
 from pytest_policyeval.base.formatting import bound, counted, number, one_sided, possible_drop
-from pytest_policyeval.results.certificate import Bin
+from pytest_policyeval.results.certificate import Bin, Certificate
 from pytest_policyeval.results.cost import Cost
 from pytest_policyeval.results.result import Comparison, FailureGroup, Result
 from pytest_policyeval.results.summary import AdversarySet, EvaluationSummary, Gated, SuiteSummary
@@ -17,11 +18,14 @@ NOT_RECORDED = "not recorded"
 
 
 def comparison_headline(comparison: Comparison) -> str:
-    joint = "from" if comparison.verdict == NO_CLEAR_DIFFERENCE else "than"
-    return f"{comparison.verdict} {joint} the baseline: {comparison}"
+    """Return the comparison's verdict, followed by its numbers."""
+    if comparison.verdict == NO_CLEAR_DIFFERENCE:
+        return f"{comparison.verdict} from the baseline: {comparison}"
+    return f"{comparison.verdict} than the baseline: {comparison}"
 
 
 def comparison_caveat(comparison: Comparison) -> str | None:
+    """Return a warning that no clear difference does not mean equal, where that is the verdict."""
     if comparison.verdict != NO_CLEAR_DIFFERENCE:
         return None
     if math.isnan(comparison.low):
@@ -30,87 +34,132 @@ def comparison_caveat(comparison: Comparison) -> str | None:
 
 
 def early_stop_phrase(evaluation: Gated) -> str | None:
+    """Return what an early stop means for the numbers, or None if there was none."""
     if not evaluation.stopped_early:
         return None
     if isinstance(evaluation, SuiteSummary):
-        what = (
-            f"These are the first {counted(len(evaluation.policy.rows) // len(evaluation.members), 'episode')} of each"
-        )
+        per_member = len(evaluation.policy.rows) // len(evaluation.members)
+        extent = f"These are the first {counted(per_member, 'episode')} of each"
     else:
-        what = f"Stopped early, after {evaluation.episodes:,} of {counted(evaluation.plan.episodes, 'episode')}"
-    return f"{what}. The outcomes chose that moment, so there are no likely ranges, and the rates are only rough."
+        planned = counted(evaluation.plan.episodes, "episode")
+        extent = f"Stopped early, after {evaluation.episodes:,} of {planned}"
+    return (
+        f"{extent}. The outcomes chose that moment, so there are no confidence intervals, and the rates are only rough."
+    )
 
 
 def safety_phrases(evaluation: Gated, role: str) -> list[str]:
-    """Each follows the checkpoint's name."""
-    result, certificate = evaluation.results[role], evaluation.certificates.get(role)
-    if (safe := result.safe) is None:
+    """Return what is known of one role's safety, in phrases that follow its checkpoint's name."""
+    result = evaluation.results[role]
+    safe = result.safe
+    if safe is None:
         return []
-    phrases = [f"stayed safe in {safe}"]
     if safe.count == safe.n and not result.stopped:
         highest = bound(violation_bound(result), up=True)
         phrases = [f"stayed safe in all {safe.n:,}: its violation rate is likely at most {highest}"]
-    phrases += [f"reached the target and stayed safe in {result.reach_avoid}"] if result.reach_avoid else []
-    if certificate is not None:
-        precision, false_safe = certificate.precision, certificate.false_safe
-        phrases += [f"certificate precision: {precision} succeeded" if precision.n else "certified no episode"]
-        phrases += [f"false-safe rate: {false_safe} failures were certified"] if false_safe.n else []
-        phrases += [f"had no finite value in {counted(len(certificate.ungraded), 'episode')}"] * bool(
-            certificate.ungraded
-        )
+    else:
+        phrases = [f"stayed safe in {safe}"]
+    if result.reach_avoid:
+        phrases.append(f"reached the target and stayed safe in {result.reach_avoid}")
+    if role in evaluation.certificates:
+        phrases += _certificate_phrases(evaluation.certificates[role])
+    return phrases
+
+
+def _certificate_phrases(certificate: Certificate) -> list[str]:
+    if certificate.precision.n:
+        phrases = [f"certificate precision: {certificate.precision} succeeded"]
+    else:
+        phrases = ["certified no episode"]
+    if certificate.false_safe.n:
+        phrases.append(f"false-safe rate: {certificate.false_safe} failures were certified")
+    if certificate.ungraded:
+        phrases.append(f"had no finite value in {counted(len(certificate.ungraded), 'episode')}")
     return phrases
 
 
 def violation_bound(result: Result) -> float:
-    """The exact upper bound, which `require_safe(proven=True)` uses too."""
+    """Return the exact upper confidence bound on the violation rate, or NaN after an early stop.
+
+    `require_safe(proven=True)` uses the same bound.
+    """
     assert result.safe is not None
     if result.stopped:
         return math.nan
     return 1 - rate_lower_bound(result.sample([bool(row.safe) for row in result.rows]))
 
 
-def bin_range(each: Bin) -> str:
-    return f"{each.low:.3g}" if each.low == each.high else f"{each.low:.3g} to {each.high:.3g}"
+def bin_range(value_bin: Bin) -> str:
+    """Return the range of values in one bin of a certificate's calibration."""
+    if value_bin.low == value_bin.high:
+        return f"{value_bin.low:.3g}"
+    return f"{value_bin.low:.3g} to {value_bin.high:.3g}"
 
 
-def contest_cell(evaluation: EvaluationSummary, role: str) -> str:
-    if (result := evaluation.results.get(role)) is None:
+def adversary_cell(evaluation: EvaluationSummary, role: str) -> str:
+    """Return how one role did against the evaluation's adversary, for a table's cell."""
+    result = evaluation.results.get(role)
+    if result is None:
         return "-"
     if result.success is None:
         return f"reward {metric_range(result, 'total_reward')}"
-    return str(result.success) + (f", safe in {result.safe.count:,}" if result.safe else "")
+    if result.safe:
+        return f"{result.success}, safe in {result.safe.count:,}"
+    return str(result.success)
 
 
 def adversary_of(evaluation: EvaluationSummary) -> str:
-    return "" if evaluation.plan.adversary is None else evaluation.plan.adversary.label
+    """Return the name of the evaluation's adversary, or an empty string if it has none."""
+    if evaluation.plan.adversary is None:
+        return ""
+    return evaluation.plan.adversary.label
 
 
-def strongest_phrase(contest: AdversarySet) -> str:
-    text = f"The strongest opponent of {contest.strongest.label(POLICY)} was {adversary_of(contest.strongest)}"
-    stopped = any(each.stopped_early for each in contest.members)
-    return text + (", by rates that are only rough after an early stop." if stopped else ".")
+def strongest_phrase(adversaries: AdversarySet) -> str:
+    """Return the sentence that names the adversary against which the policy did worst."""
+    strongest = adversaries.strongest
+    text = f"The strongest opponent of {strongest.label(POLICY)} was {adversary_of(strongest)}"
+    if any(member.stopped_early for member in adversaries.members):
+        text += ", by rates that are only rough after an early stop"
+    return f"{text}."
 
 
 def level_phrase(evaluation: Gated) -> str:
-    shared = "" if evaluation.level == LEVEL else f", its share of the run's {one_sided(LEVEL)}"
-    return f"worse is tested at {one_sided(evaluation.level)}, one-sided{shared}"
+    """Return the significance level at which the verdict "worse" is tested."""
+    text = f"worse is tested at {one_sided(evaluation.level)}, one-sided"
+    if evaluation.level != LEVEL:
+        text += f", its share of the run's {one_sided(LEVEL)}"
+    return text
 
 
 def tested_facts(evaluation: EvaluationSummary) -> dict[str, str]:
-    plan, task = evaluation.plan, evaluation.setup.task
-    facts = {}
-    for role, checkpoint in plan.players.items():
-        loaded = evaluation.setup.policies[role]
-        details = [loaded.format, *(f"with {name}" for name in loaded.files), f"on {loaded.device}"]
-        details += [f"sha256 {checkpoint.sha256[:12]}"] if checkpoint.sha256 else []
-        facts[role] = f"{checkpoint.label} ({', '.join(details)})"
-    limit = f", up to {counted(task.max_steps, 'step')}" if task.max_steps else ""
-    period = f" of {task.dt:.4g} s" if task.dt and limit else ""
-    facts["task"] = f"{task.source} on {task.engine}{limit}{period}"
-    first, last = (episode_seed(plan.seed, number, plan.seed_offset) for number in (0, evaluation.episodes - 1))
-    facts["episodes"] = f"{evaluation.episodes:,}, seeds {first} to {last}, in batches of {plan.batch:,}"
-    facts["actions"] = plan.actions + (", not clipped" if plan.clip is False else "")
-    facts["rules"] = ", ".join(plan.rules) or ("the task's margins" if task.has_margins else "none")
+    """Return the lines of the section on what was tested, by their titles."""
+    plan = evaluation.plan
+    task = evaluation.setup.task
+    facts = {role: _checkpoint_phrase(evaluation, role) for role in plan.players}
+
+    facts["task"] = f"{task.source} on {task.engine}"
+    if task.max_steps:
+        facts["task"] += f", up to {counted(task.max_steps, 'step')}"
+        if task.dt:
+            facts["task"] += f" of {task.dt:.4g} s"
+
+    first_seed = episode_seed(plan.seed, 0, plan.seed_offset)
+    last_seed = episode_seed(plan.seed, evaluation.episodes - 1, plan.seed_offset)
+    seeds = f"seeds {first_seed} to {last_seed}"
+    facts["episodes"] = f"{evaluation.episodes:,}, {seeds}, in batches of {plan.batch:,}"
+
+    facts["actions"] = plan.actions
+    if plan.clip is False:
+        facts["actions"] += ", not clipped"
+
+    if plan.rules:
+        facts["rules"] = ", ".join(plan.rules)
+    elif task.has_margins:
+        facts["rules"] = "the task's margins"
+    else:
+        facts["rules"] = "none"
+
     optional = {
         "level": evaluation.comparison and level_phrase(evaluation),
         "split": plan.split,
@@ -121,52 +170,96 @@ def tested_facts(evaluation: EvaluationSummary) -> dict[str, str]:
     return facts | {name: fact for name, fact in optional.items() if fact}
 
 
+def _checkpoint_phrase(evaluation: EvaluationSummary, role: str) -> str:
+    checkpoint = evaluation.plan.players[role]
+    loaded = evaluation.setup.policies[role]
+    details = [loaded.format]
+    details += [f"with {name}" for name in loaded.files]
+    details.append(f"on {loaded.device}")
+    if checkpoint.sha256:
+        details.append(f"sha256 {checkpoint.sha256[:12]}")
+    return f"{checkpoint.label} ({', '.join(details)})"
+
+
 def spot_check_phrase(evaluation: EvaluationSummary) -> str:
+    """Return what the spot checks found, and why any of them was not made."""
     if not evaluation.plan.spot_check:
         return "off"
-    checks = [check for side in evaluation.spot_checks.values() for check in side]
-    not_made: dict[str, dict[str, None]] = {}
+    checks = [check for of_role in evaluation.spot_checks.values() for check in of_role]
+    skipped_by_reason: dict[str, list[str]] = {}
     for check in checks:
         if check.why_not is not None:
-            not_made.setdefault(check.why_not, {})[check.name] = None
-    parts = ["no leak found"] if any(check.why_not is None for check in checks) else []
-    parts += [f"not checked: {' and '.join(names)}, as {why}" for why, names in not_made.items()]
+            skipped_by_reason.setdefault(check.why_not, []).append(check.name)
+    parts = []
+    if any(check.why_not is None for check in checks):
+        parts.append("no leak found")
+    for reason, names in skipped_by_reason.items():
+        parts.append(f"not checked: {' and '.join(dict.fromkeys(names))}, as {reason}")
     return "; ".join(parts)
 
 
 def missed_phrase(group: FailureGroup) -> str:
-    return (
-        "had a simulation problem"
-        if group.rows[0].problem
-        else "missed " + " and ".join(f'"{name}"' for name in group.missed)
-    )
+    """Return how the episodes of a group failed."""
+    if group.rows[0].problem:
+        return "had a simulation problem"
+    return "missed " + " and ".join(f'"{name}"' for name in group.missed)
+
+
+def other_failures_phrase(groups: Sequence[FailureGroup]) -> str:
+    """Return one line for the groups of failures that a report has no room for."""
+    episodes = sum(len(group.rows) for group in groups)
+    return f"{episodes:,} failed in {counted(len(groups), 'other way')}"
 
 
 def how_it_ended(row: EpisodeResult) -> str:
-    problem = f" ({row.problem})" if row.problem else ""
-    duration = "" if row.duration is None else f" ({row.duration:.4g} s)"
-    return f"{row.ending}{problem} after {counted(row.steps, 'step')}{duration}, reward {number(row.total_reward)}"
+    """Return an episode's ending, length and reward."""
+    text = row.ending
+    if row.problem:
+        text += f" ({row.problem})"
+    text += f" after {counted(row.steps, 'step')}"
+    if row.duration is not None:
+        text += f" ({row.duration:.4g} s)"
+    return f"{text}, reward {number(row.total_reward)}"
 
 
 def shown_metrics(evaluation: EvaluationSummary) -> list[str]:
-    """Safety has its own lines. Without stages, progress only repeats the success rate, and the speed the time."""
-    repeats = ["safe", "reach_avoid", *(() if evaluation.setup.task.has_stages else ("progress", "execution_speed"))]
-    return [name for name in evaluation.metric_names if name not in repeats]
+    """Return the names of the metrics that do not repeat another line of the report."""
+    # Safety has its own lines.
+    hidden = ["safe", "reach_avoid"]
+    if not evaluation.setup.task.has_stages:
+        # Progress then only repeats the success rate, and the speed only repeats the time.
+        hidden += ["progress", "execution_speed"]
+    return [name for name in evaluation.metric_names if name not in hidden]
 
 
 def metric_range(result: Result, name: str) -> str:
-    """The mean with its interval, and how many episodes have it where some do not."""
-    if (mean := result.metrics.get(name)) is None:
+    """Return a metric's mean and confidence interval, and its count if some episodes lack it."""
+    mean = result.metrics.get(name)
+    if mean is None:
         return "-"
-    span = "" if not mean.low < mean.high else f" [{number(mean.low)}, {number(mean.high)}]"
-    return f"{number(mean.mean)}{span}" + (f" n={mean.n:,}" if mean.n < len(result.rows) else "")
+    text = number(mean.mean)
+    if mean.low < mean.high:
+        text += f" [{number(mean.low)}, {number(mean.high)}]"
+    if mean.n < len(result.rows):
+        text += f" n={mean.n:,}"
+    return text
 
 
 def cost_phrase(cost: Cost) -> str:
+    """Return the time, latency, tokens and price of one role's episodes, where each is known."""
     parts = [f"{cost.wall_s:,.2f} s"]
-    parts += [f"{counted(cost.cached_episodes, 'episode')} from the cache"] if cost.cached_episodes else []
+    if cost.cached_episodes:
+        parts.append(f"{counted(cost.cached_episodes, 'episode')} from the cache")
     if cost.latency_median_s is not None and cost.latency_p99_s is not None:
-        parts.append(f"{cost.latency_median_s * 1000:.3g} ms a call (99%: {cost.latency_p99_s * 1000:.3g} ms)")
-    tokens = {"prompt": cost.prompt_tokens, "completion": cost.completion_tokens, "cached": cost.cached_tokens}
+        median_ms = cost.latency_median_s * 1000
+        p99_ms = cost.latency_p99_s * 1000
+        parts.append(f"{median_ms:.3g} ms a call (99%: {p99_ms:.3g} ms)")
+    tokens = {
+        "prompt": cost.prompt_tokens,
+        "completion": cost.completion_tokens,
+        "cached": cost.cached_tokens,
+    }
     parts += [f"{count:,} {kind} tokens" for kind, count in tokens.items() if count is not None]
-    return ", ".join([*parts, *([] if cost.dollars is None else [f"${number(cost.dollars)}"])])
+    if cost.dollars is not None:
+        parts.append(f"${number(cost.dollars)}")
+    return ", ".join(parts)

@@ -1,1 +1,1 @@
-"""report.html: its templates, scripts and charts."""
+"""This package makes report.html, and holds its templates, scripts and charts."""

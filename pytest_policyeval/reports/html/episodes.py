@@ -1,4 +1,7 @@
-"""The episodes as columns for the page's scripts. Every number is worded here, so the scripts only arrange them."""
+"""This module turns episodes into columns of data for the page's scripts.
+
+Every number is formatted here, so the scripts only arrange them.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -11,7 +14,7 @@ from pytest_policyeval.reports.advice import replay_command
 from pytest_policyeval.results.summary import EvaluationSummary
 from pytest_policyeval.schema.episode_result import EpisodeResult
 
-# An assert's message can differ in every episode, and would then outweigh the rest of a large page.
+# An assert's message can differ in every episode, and would then make up most of a large page.
 _EPISODES_WITH_NOTES = 2000
 _LONGEST_NOTE = 300
 
@@ -19,94 +22,121 @@ _Value = TypeVar("_Value", bound=Hashable)
 
 
 def episode_data(evaluation: EvaluationSummary) -> dict[str, Any]:
+    """Return what static/episodes.js reads about one evaluation."""
     rows = evaluation.policy.rows
     marks = _marks(evaluation)
-    sides = evaluation.results.values()
-    problems = sorted({row.number for side in sides for row in side.problems})
+    results = evaluation.results.values()
+    problems = sorted({row.number for result in results for row in result.problems})
+    commands = [_command_pieces(evaluation, row) for row in rows]
     recorded = {recording.episode for recording in evaluation.recordings}
     counts = {**Counter(marks), "problem": len(problems), "recorded": len(recorded)}
     return {
         "seeds": [row.seed for row in rows],
-        "marks": _coded(marks, str),
+        "marks": _dictionary_encode(marks, str),
         "problems": problems,
         "counts": {name: f"{count:,}" for name, count in counts.items() if count},
         "checkNames": [printable(name) for name in evaluation.check_names],
         "sides": [_side(evaluation, role) for role in evaluation.results],
-        "commands": _coded((_command_pieces(evaluation, row) for row in rows), lambda pieces: pieces),
+        "commands": _dictionary_encode(commands, lambda pieces: pieces),
         "first": _first_shown(evaluation),
         "timed": evaluation.setup.task.dt is not None,
     }
 
 
-def _coded(values: Iterable[_Value], word: Callable[[_Value], object]) -> dict[str, Any]:
-    """A column that holds each distinct value once."""
-    known: dict[_Value, int] = {}
-    codes = [known.setdefault(value, len(known)) for value in values]
-    return {"values": [word(value) for value in known], "codes": codes}
+def _dictionary_encode(values: Iterable[_Value], display: Callable[[_Value], object]) -> dict[str, Any]:
+    """Return a column as its distinct values, and an index into them for each episode."""
+    indices: dict[_Value, int] = {}
+    codes = [indices.setdefault(value, len(indices)) for value in values]
+    return {"values": [display(value) for value in indices], "codes": codes}
 
 
 def _marks(evaluation: EvaluationSummary) -> list[str]:
+    """Return how the grid marks each episode."""
     marks = [_outcome(row) for row in evaluation.policy.rows]
     if comparison := evaluation.comparison:
-        for mark, numbers in (("improved", comparison.improved), ("regressed", comparison.regressed)):
-            for episode in numbers:
-                marks[episode] = mark
+        for episode in comparison.improved:
+            marks[episode] = "improved"
+        for episode in comparison.regressed:
+            marks[episode] = "regressed"
     return marks
 
 
 def _outcome(row: EpisodeResult) -> str:
-    return "ran" if row.success is None else "succeeded" if row.success else "failed"
+    if row.success is None:
+        return "ran"
+    if row.success:
+        return "succeeded"
+    return "failed"
 
 
 def _side(evaluation: EvaluationSummary, role: str) -> dict[str, Any]:
-    rows, names = evaluation.results[role].rows, evaluation.check_names
+    rows = evaluation.results[role].rows
+    names = evaluation.check_names
+    # Rewards that are displayed alike still sort by their exact values.
+    _, reward_ranks = np.unique([row.total_reward for row in rows], return_inverse=True)
+    check_letters = ["".join(_check_letter(row, name) for name in names) for row in rows]
     return {
         "role": role,
         "label": printable(evaluation.label(role)),
-        "outcomes": _coded(map(_outcome, rows), str),
-        "endings": _coded((row.ending for row in rows), printable),
-        "causes": _coded((row.problem or "" for row in rows), printable),
-        "steps": _coded((row.steps for row in rows), lambda steps: [steps, f"{steps:,}"]),
-        "rewards": _coded((number(row.total_reward) for row in rows), str),
-        # Rewards that are worded alike still sort by their exact values.
-        "rewardRanks": np.unique([row.total_reward for row in rows], return_inverse=True)[1].tolist(),
-        "checks": _coded(("".join(_check_letter(row, name) for name in names) for row in rows), str),
+        "outcomes": _dictionary_encode(map(_outcome, rows), str),
+        "endings": _dictionary_encode((row.ending for row in rows), printable),
+        "causes": _dictionary_encode((row.problem or "" for row in rows), printable),
+        "steps": _dictionary_encode((row.steps for row in rows), lambda steps: [steps, f"{steps:,}"]),
+        "rewards": _dictionary_encode((number(row.total_reward) for row in rows), str),
+        "rewardRanks": reward_ranks.tolist(),
+        "checks": _dictionary_encode(check_letters, str),
         "notes": _notes(evaluation, role, names),
     }
 
 
 def _check_letter(row: EpisodeResult, name: str) -> str:
-    """Held (y), missed (N), did not hold but was not required (n), or was not made (-)."""
+    """Return y if the check held, N if it was missed, n if it was optional, or - if not made."""
     held = row.checks.get(name)
-    return "-" if held is None else "y" if held else "N" if name in row.missed else "n"
+    if held is None:
+        return "-"
+    if held:
+        return "y"
+    if name in row.missed:
+        return "N"
+    return "n"
 
 
 def _notes(evaluation: EvaluationSummary, role: str, names: Sequence[str]) -> dict[int, dict[int, str]]:
-    """Episode -> the check's position -> its note."""
-    noted = [row for row in evaluation.results[role].rows if row.notes]
-    noted.sort(key=lambda row: evaluation.recording(role, row.number) is None)
-    return {
-        row.number: {names.index(name): _shortened(note) for name, note in row.notes if name in names}
-        for row in noted[:_EPISODES_WITH_NOTES]
-    }
+    """Return the checks' notes, by episode and then by the check's index in `names`."""
+    rows = [row for row in evaluation.results[role].rows if row.notes]
+    # Recorded episodes come first, so that their notes are always kept.
+    rows.sort(key=lambda row: evaluation.recording(role, row.number) is None)
+    notes = {}
+    for row in rows[:_EPISODES_WITH_NOTES]:
+        notes[row.number] = {names.index(name): _shorten(note) for name, note in row.notes if name in names}
+    return notes
 
 
-def _shortened(note: str) -> str:
-    return printable(note if len(note) <= _LONGEST_NOTE else f"{note[:_LONGEST_NOTE]}…")
+def _shorten(note: str) -> str:
+    if len(note) > _LONGEST_NOTE:
+        note = f"{note[:_LONGEST_NOTE]}…"
+    return printable(note)
 
 
 def _command_pieces(evaluation: EvaluationSummary, row: EpisodeResult) -> tuple[str, ...] | None:
-    """Joining the pieces with the episode's number gives the command back, so no script quotes for a shell."""
+    """Return the replay command, split at the episode's number.
+
+    Episodes can then share the pieces, and a script joins them without quoting for a shell.
+    """
     command = replay_command(evaluation, row)
-    return tuple(command.split(str(row.number))) if command else None
+    if not command:
+        return None
+    return tuple(command.split(str(row.number)))
 
 
 def _first_shown(evaluation: EvaluationSummary) -> int:
-    if recordings := evaluation.recordings:
-        # Two sides playing together show more than one.
+    """Return the episode that the page opens on."""
+    if evaluation.recordings:
+        # An episode with clips of both the policy and the baseline shows the most.
         clips = Counter(episode for _, episode in evaluation.clips)
-        return max(recordings, key=lambda recording: clips[recording.episode]).episode
+        return max(evaluation.recordings, key=lambda recording: clips[recording.episode]).episode
     if evaluation.comparison and evaluation.comparison.regressed:
         return evaluation.comparison.regressed[0]
-    groups = evaluation.policy.failure_groups
-    return groups[0].rows[0].number if groups else 0
+    if evaluation.policy.failure_groups:
+        return evaluation.policy.failure_groups[0].rows[0].number
+    return 0

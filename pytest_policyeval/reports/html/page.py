@@ -1,4 +1,7 @@
-"""report.html: one page that needs no network, and no scripts for its verdict and numbers."""
+"""This module renders report.html.
+
+The page needs no network, and it shows its verdict and numbers without scripts.
+"""
 
 import base64
 import hashlib
@@ -8,52 +11,64 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from pytest_policyeval.base import formatting as text
-from pytest_policyeval.reports import advice
-from pytest_policyeval.reports import headline as verdict
-from pytest_policyeval.reports import wording as phrases
+from pytest_policyeval.base import formatting
+from pytest_policyeval.reports import advice, headline, wording
 from pytest_policyeval.results.summary import RunSummary
 
-from . import charts as html_charts
-from . import episodes as html_episodes
-from . import recordings as html_recordings
+from . import charts, episodes, recordings
 
 # One script is made of these, so that each can use what the earlier ones define.
 _SCRIPTS = ("dom.js", "episodes.js", "grid.js", "plots.js", "player.js", "viewer.js", "table.js", "main.js")
 _STYLES = ("page.css", "results.css", "episodes.css")
 
+# The templates can call these by name.
 _HELPERS = (
     advice.next_steps,
-    html_charts.calibration_chart,
-    html_charts.difference_axis,
-    html_charts.rate_axis,
-    html_charts.reward_chart,
-    html_recordings.file_links,
-    verdict.failed_gates,
-    verdict.gate_tally,
-    verdict.heading,
-    verdict.verdict_reason,
-    phrases.comparison_caveat,
-    phrases.comparison_headline,
-    phrases.adversary_of,
-    phrases.bin_range,
-    phrases.contest_cell,
-    phrases.early_stop_phrase,
-    phrases.level_phrase,
-    phrases.safety_phrases,
-    phrases.strongest_phrase,
-    phrases.tested_facts,
-    phrases.metric_range,
-    phrases.missed_phrase,
-    phrases.shown_metrics,
-    text.number,
-    text.counted,
-    text.episode_list,
-    text.percent,
+    charts.calibration_axis,
+    charts.difference_axis,
+    charts.rate_axis,
+    charts.reward_chart,
+    recordings.file_links,
+    headline.failed_gates,
+    headline.gate_tally,
+    headline.heading,
+    headline.verdict_reason,
+    wording.comparison_caveat,
+    wording.comparison_headline,
+    wording.adversary_of,
+    wording.bin_range,
+    wording.adversary_cell,
+    wording.early_stop_phrase,
+    wording.level_phrase,
+    wording.safety_phrases,
+    wording.strongest_phrase,
+    wording.tested_facts,
+    wording.metric_range,
+    wording.missed_phrase,
+    wording.shown_metrics,
+    formatting.number,
+    formatting.counted,
+    formatting.episode_list,
+    formatting.percent,
 )
 
 
 def report_html(run: RunSummary) -> str:
+    """Return the text of report.html, with its styles, script and data inside it."""
+    script = '"use strict";\n' + _read_static(_SCRIPTS)
+    # The page's Content-Security-Policy allows only the script with this hash.
+    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    template = _environment().get_template("report.html")
+    return template.render(
+        run=run,
+        style=Markup(_read_static(_STYLES)),
+        script=Markup(script),
+        script_hash=script_hash,
+        data=Markup(_script_data(run)),
+    )
+
+
+def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader(__package__, "templates"),
         autoescape=True,
@@ -65,24 +80,27 @@ def report_html(run: RunSummary) -> str:
     )
     environment.globals.update({helper.__name__: helper for helper in _HELPERS})
     environment.filters["grouped"] = "{:,}".format
-    script = '"use strict";\n' + _joined(_SCRIPTS)
-    data = [
-        {**html_episodes.episode_data(each), "recordings": recordings}
-        for each, recordings in zip(run.evaluations, html_recordings.recording_data(run.evaluations), strict=True)
-    ]
-    return environment.get_template("report.html").render(
-        run=run,
-        style=Markup(_joined(_STYLES)),
-        script=Markup(script),
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        # Only "<" can end a script element.
-        data=Markup(json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")),
-    )
+    return environment
 
 
-def _joined(names: tuple[str, ...]) -> str:
-    return "\n".join((files(__package__) / "static" / name).read_text(encoding="utf-8") for name in names)
+def _script_data(run: RunSummary) -> str:
+    """Return the JSON that the page's script reads, safe to put in a script element."""
+    data = []
+    recorded = recordings.recording_data(run.evaluations)
+    for evaluation, its_recordings in zip(run.evaluations, recorded, strict=True):
+        data.append({**episodes.episode_data(evaluation), "recordings": its_recordings})
+    text = json.dumps(data, separators=(",", ":"), allow_nan=False)
+    # Only "<" can end a script element.
+    return text.replace("<", "\\u003c")
+
+
+def _read_static(names: tuple[str, ...]) -> str:
+    folder = files(__package__) / "static"
+    return "\n".join((folder / name).read_text(encoding="utf-8") for name in names)
 
 
 def _printable(value: object) -> object:
-    return text.printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+    """Spell out the control characters in any text that a template inserts."""
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return formatting.printable(value)
+    return value

@@ -1,1 +1,1 @@
-"""Leaderboard files, and the tools that score a run for them."""
+"""This package holds the leaderboard file, its ranking, and the tools that score a run for it."""

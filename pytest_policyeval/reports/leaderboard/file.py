@@ -1,4 +1,7 @@
-"""leaderboard.json: an array of entries in CORNET's form, to which many processes may append at once."""
+"""This module reads and appends to leaderboard.json.
+
+The file is an array of entries in CORNET's format. Many processes may append to it at once.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pytest_policyeval.base.atomic_write import replacing
 from pytest_policyeval.base.errors import PolicyEvalError
@@ -32,44 +35,68 @@ Entry = dict[str, Any]
 
 @dataclass(frozen=True)
 class Score:
-    """One number about some of a run's evaluations."""
+    """A score is one number about some of a run's evaluations.
+
+    Attributes:
+        name: The metric's name on the leaderboard.
+        value: The number, in the metric's own unit.
+        better: "higher", "lower", or None if that is not known.
+        evaluations: The evaluations that it is about.
+        tool: The class that computed it, or None for the success rate.
+        interval: The ends of its 95% confidence interval, if it has one.
+        details: Any further text that the tool returned.
+    """
 
     name: str
     value: float
     better: str | None
     evaluations: Sequence[EvaluationSummary]
-    # The class that computed it. None for the success rate.
     tool: str | None = None
     interval: tuple[float, float] | None = None
     details: str = ""
 
 
+class _Contents(NamedTuple):
+    text: str
+    entries: list[Entry]
+
+
 def entry_of(score: Score, run: RunSummary, results: Path) -> Entry:
-    # Not at the top, where it would import numpy before any evaluation needs it.
+    """Return the leaderboard's entry for a score.
+
+    Args:
+        score: The score.
+        run: The run that it is about.
+        results: The run's results folder.
+    """
+    # At the top of the module, this would import numpy before any evaluation needs it.
     from pytest_policyeval.reports.headline import heading
 
-    evaluations = sorted(score.evaluations, key=lambda each: each.plan.name)
-    hashes = {each.plan.checkpoints[POLICY].sha256 for each in evaluations}
+    evaluations = sorted(score.evaluations, key=lambda evaluation: evaluation.plan.name)
+    hashes = {evaluation.plan.checkpoints[POLICY].sha256 for evaluation in evaluations}
+    labels = dict.fromkeys(evaluation.label(POLICY) for evaluation in evaluations)
     meta = {
         "better": score.better,
         "tool": score.tool,
         "run_id": run.run_id,
         "sha256": hashes.pop() if len(hashes) == 1 else None,
-        "evaluations": [each.plan.name for each in evaluations],
-        "episodes": sum(len(each.policy.rows) for each in evaluations),
+        "evaluations": [evaluation.plan.name for evaluation in evaluations],
+        "episodes": sum(len(evaluation.policy.rows) for evaluation in evaluations),
         "interval": score.interval,
         "passed": run.passed,
         "verdict": heading(run).words,
-        "tested": {each.plan.name: _tested(each) for each in evaluations},
+        "tested": {evaluation.plan.name: _tested(evaluation) for evaluation in evaluations},
     }
+    if score.details:
+        meta["eval_details"] = score.details
     return {
         "timestamp": datetime.now(UTC).isoformat(timespec="seconds"),
-        "variant_id": " + ".join(dict.fromkeys(each.label(POLICY) for each in evaluations)),
+        "variant_id": " + ".join(labels),
         "status": "SUCCESS",
         "metric": score.value,
         "output_dir": str(results),
         "primary_metric": score.name,
-        "meta": meta | ({"eval_details": score.details} if score.details else {}),
+        "meta": meta,
     }
 
 
@@ -86,7 +113,7 @@ def _tested(evaluation: EvaluationSummary) -> dict[str, Any]:
         "seed": plan.seed,
         "actions": plan.actions,
     }
-    # These are left out at their defaults, so that an entry still equals those that do not know them.
+    # These are left out at their defaults, so that an entry still equals older ones without them.
     if plan.adversary:
         tested["adversary"] = plan.adversary.sha256 or plan.adversary.label
     if plan.seed_offset:
@@ -99,43 +126,54 @@ def _tested(evaluation: EvaluationSummary) -> dict[str, Any]:
 
 
 def read_leaderboard(path: Path) -> list[Entry]:
-    """Needs no lock, because the file is only ever replaced whole."""
-    with _errors(path, "read"):
+    """Return the entries. This needs no lock, because the file is only ever replaced whole."""
+    with _explaining_errors(path, "read"):
         if not path.exists():
             raise PolicyEvalError(
                 f"there is no leaderboard at {path}. Write one with pytest --policy-leaderboard=FILE."
             )
-        return _read(path)[1]
+        return _read(path).entries
 
 
 def check_leaderboard(path: Path) -> None:
-    """Find out now, not after the episodes, if an entry could not be appended."""
-    with _errors(path, "written"):
-        target = _writable(path)
+    """Check that an entry can be appended, before any episode runs."""
+    with _explaining_errors(path, "written"):
+        target = _writable_target(path)
         _read(path)
-        tempfile.TemporaryFile(dir=next(folder for folder in target.parents if folder.exists())).close()
+        nearest_folder = next(folder for folder in target.parents if folder.exists())
+        tempfile.TemporaryFile(dir=nearest_folder).close()
         if target.parent.exists():
             with _locked(target):
                 pass
 
 
 def append_entries(path: Path, entries: Sequence[Entry]) -> None:
-    """Add all of the entries or none. The text already there is kept as it is, with whatever others put in it."""
+    """Append all of the entries or none.
+
+    The text already there is kept as it is, with whatever other programs put in it.
+
+    Args:
+        path: The leaderboard. It is created if it does not exist.
+        entries: The entries to append.
+    """
     if not entries:
         return
-    added = ",\n".join(textwrap.indent(json.dumps(entry, indent=2, allow_nan=False), "  ") for entry in entries)
-    with _errors(path, "written"):
-        target = _writable(path)
+    texts = [json.dumps(entry, indent=2, allow_nan=False) for entry in entries]
+    added = textwrap.indent(",\n".join(texts), "  ")
+    with _explaining_errors(path, "written"):
+        target = _writable_target(path)
         target.parent.mkdir(parents=True, exist_ok=True)
         with _locked(target):
-            text, present = _read(path)
-            head = text.rstrip().removesuffix("]").rstrip() + "," if present else "["
+            existing = _read(path)
+            head = "["
+            if existing.entries:
+                head = existing.text.rstrip().removesuffix("]").rstrip() + ","
             with replacing(target, sole_writer=True) as draft:
                 draft.write_bytes(f"{head}\n{added}\n]\n".encode())
 
 
-def _writable(path: Path) -> Path:
-    """The file behind any links, so that a link stays a link and every name of the file shares one lock."""
+def _writable_target(path: Path) -> Path:
+    """Return the file behind any links, so that a link stays a link and all names share one lock."""
     target = Path(os.path.realpath(path))
     if os.path.lexists(target):
         _require_file(path)
@@ -162,14 +200,14 @@ def _locked(target: Path) -> Iterator[None]:
         ) from None
 
 
-def _read(path: Path) -> tuple[str, list[Entry]]:
+def _read(path: Path) -> _Contents:
     if not path.exists():
-        return "", []
+        return _Contents("", [])
     _require_file(path)
     content = path.read_bytes()
     try:
         text = content.decode(json.detect_encoding(content))
-        return text, _entries(text)
+        return _Contents(text, _parse(text))
     except UnicodeDecodeError as error:
         fault = f"byte {error.start} is not {error.encoding.upper()} text"
     except json.JSONDecodeError as error:
@@ -179,8 +217,10 @@ def _read(path: Path) -> tuple[str, list[Entry]]:
     raise PolicyEvalError(f"the leaderboard {path} is damaged, and was left as it is: {fault}. Mend it or move it.")
 
 
-def _entries(text: str) -> list[Entry]:
-    entries = json.loads(text, object_pairs_hook=_without_repeats) if text.strip() else []
+def _parse(text: str) -> list[Entry]:
+    if not text.strip():
+        return []
+    entries = json.loads(text, object_pairs_hook=_refuse_repeated_keys)
     if not isinstance(entries, list):
         raise ValueError("it is not a JSON array of entries")
     for number, entry in enumerate(entries, 1):
@@ -191,17 +231,18 @@ def _entries(text: str) -> list[Entry]:
     return entries
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A bad merge runs two entries together, and json would keep only the second."""
+def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Catch a bad merge that ran two entries together, of which json would keep only the second."""
     members = dict(pairs)
     if len(members) < len(pairs):
-        raise ValueError(f"one object has the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} twice")
+        [(repeated, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"one object has the key {repeated!r} twice")
     return members
 
 
 @contextmanager
-def _errors(path: Path, done: str) -> Iterator[None]:
+def _explaining_errors(path: Path, action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise PolicyEvalError(f"the leaderboard {path} cannot be {done}: {error.strerror or error}.") from None
+        raise PolicyEvalError(f"the leaderboard {path} cannot be {action}: {error.strerror or error}.") from None
