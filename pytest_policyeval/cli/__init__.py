@@ -1,1 +1,1 @@
-"""The policyeval command."""
+"""This package is the `policyeval` command, with one module for each subcommand."""

@@ -1,4 +1,4 @@
-"""The `policyeval` command."""
+"""This module is the entry point of the `policyeval` command."""
 
 import argparse
 import os
@@ -14,21 +14,29 @@ _BAD_INPUT = 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    """Run a subcommand, and return the exit code.
+
+    Args:
+        arguments: The words after `policyeval`. By default, they are taken from `sys.argv`.
+    """
+    if arguments is None:
+        arguments = sys.argv[1:]
+    is_run = bool(arguments) and arguments[0] == "run"
     try:
-        if arguments[:1] == ["run"]:
-            # Everything after the command is pytest's, --help included.
+        if is_run:
+            # Everything after the subcommand is pytest's, --help included.
             return run_pytest(arguments[1:])
         parsed = _parser().parse_args(arguments)
         code: int = parsed.main(parsed)
         sys.stdout.flush()
     except PolicyEvalError as error:
-        print("policyeval: ERROR:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        message = "\n".join(printable(line) for line in str(error).split("\n"))
+        print(f"policyeval: ERROR: {message}", file=sys.stderr)
         return _BAD_INPUT
     except OSError as error:
-        # Python would try to flush again as it exits.
+        # Python flushes standard output as it exits, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if isinstance(error, BrokenPipeError) and arguments[:1] != ["run"]:
+        if isinstance(error, BrokenPipeError) and not is_run:
             # The reader, such as head, has seen enough.
             return 0
         print(f"policyeval: ERROR: {printable(str(error))}", file=sys.stderr)
@@ -37,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    # Imported here, so that `run` does not wait for numpy and scipy.
+    # These are imported here, so that `run` does not wait for numpy and scipy.
     from . import init, leaderboard, report
 
     parser = argparse.ArgumentParser(prog="policyeval", description="Evaluate robot policies as tests.")

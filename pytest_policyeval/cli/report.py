@@ -1,8 +1,6 @@
-"""`policyeval report`: one table over many results folders."""
+"""`policyeval report` prints one table over many results folders."""
 
 import argparse
-import sys
-from collections.abc import Iterable
 from pathlib import Path
 
 from pytest_policyeval.base.errors import PolicyEvalError
@@ -14,8 +12,11 @@ from pytest_policyeval.history.table.as_text import table_text
 from pytest_policyeval.history.table.grouping import KEYS
 from pytest_policyeval.history.table.table import ALL_METRICS, make_table
 
+from .output import write_output
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the subcommand's arguments to its parser."""
     parser.add_argument(
         "folders", nargs="+", type=_path, metavar="DIR", help="a results folder, or a folder with some below it"
     )
@@ -43,33 +44,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    """Print the table, draw the chart if one was asked for, and return the exit code."""
+    episodes = []
     try:
-        episodes = [each for folder in results_folders(arguments.folders) for each in read_episodes(folder)]
+        for folder in results_folders(arguments.folders):
+            episodes += read_episodes(folder)
     except OSError as error:
         raise PolicyEvalError(f"{error.filename} cannot be read: {error.strerror}.") from None
-    by = _once(arguments.by or ["checkpoint"])
-    table = make_table(episodes, by, arguments.metrics or [], sorted(set(arguments.pass_at or [])))
+    table = make_table(
+        episodes,
+        by=list(dict.fromkeys(arguments.by or ["checkpoint"])),
+        metrics=arguments.metrics or [],
+        ks=sorted(set(arguments.pass_at or [])),
+    )
     if arguments.svg:
         _write_chart(arguments.svg, table_svg(table))
-    text = table_json(table) if arguments.json else table_text(table)
-    encoding = sys.stdout.encoding or "utf-8"
-    sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    if arguments.json:
+        write_output(table_json(table))
+    else:
+        write_output(table_text(table))
     return 0
 
 
 def _write_chart(path: Path, svg: str) -> None:
     try:
-        # A slip on the command line must not cost a result or a checkpoint.
+        # A typing mistake must not overwrite a result or a checkpoint.
         if path.suffix.lower() != ".svg" and path.is_file():
             raise PolicyEvalError(f"--svg would replace {path}, which is not an .svg file. Choose another name.")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(svg, encoding="utf-8")
     except OSError as error:
         raise PolicyEvalError(f"{path} cannot be written: {error.strerror}. Choose another --svg.") from None
-
-
-def _once(names: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(names))
 
 
 def _path(text: str) -> Path:
@@ -79,12 +84,14 @@ def _path(text: str) -> Path:
 
 
 def _names(text: str) -> list[str]:
-    if names := [name.strip() for name in text.split(",") if name.strip()]:
-        return names
-    raise argparse.ArgumentTypeError(f"{text!r} names nothing")
+    names = [name.strip() for name in text.split(",") if name.strip()]
+    if not names:
+        raise argparse.ArgumentTypeError(f"{text!r} names nothing")
+    return names
 
 
 def _counts(text: str) -> list[int]:
-    if all(name.isdecimal() and int(name) > 0 for name in _names(text)):
-        return [int(name) for name in _names(text)]
-    raise argparse.ArgumentTypeError(f"K must be a whole number from 1 up, not {text!r}")
+    words = _names(text)
+    if not all(word.isdecimal() and int(word) > 0 for word in words):
+        raise argparse.ArgumentTypeError(f"K must be a whole number from 1 up, not {text!r}")
+    return [int(word) for word in words]

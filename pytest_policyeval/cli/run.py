@@ -1,4 +1,7 @@
-"""`policyeval run`: pytest as a child, so that the exit code is 2 even where no plugin is left to set it."""
+"""`policyeval run` runs pytest as a child process.
+
+The exit code is then 2 even after a crash that leaves no plugin to set it.
+"""
 
 import json
 import os
@@ -10,6 +13,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.exit_status_file import VERDICT_FILE
@@ -21,36 +25,73 @@ _FORWARD_AFTER_SECONDS = 1.0
 _KILL_AFTER_SECONDS = 15.0
 
 
+class _Exit(NamedTuple):
+    code: int
+    # Whether this process was asked to stop while the child ran.
+    cancelled: bool
+
+
+class _StopRequest(NamedTuple):
+    signal_number: int
+    received_at: float
+
+
 def run_pytest(arguments: Sequence[str]) -> int:
+    """Run pytest, and return its exit code if the plugin confirmed that code, or else 2.
+
+    Args:
+        arguments: pytest's command-line arguments.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "verdict.json")
+        status_file = Path(folder, "verdict.json")
         # -P keeps the working directory off the import path, as the pytest command does.
         command = [sys.executable, "-P", "-m", "pytest", *arguments]
-        code, cancelled = _wait(subprocess.Popen(command, env={**os.environ, VERDICT_FILE: str(file)}))
-        verdict = json.loads(file.read_text() or "{}") if file.exists() else {}
-    if code == verdict.get("code") and (code == _UNTRUSTWORTHY or not cancelled):
+        child = subprocess.Popen(command, env={**os.environ, VERDICT_FILE: str(status_file)})
+        code, cancelled = _wait(child)
+        status = _read_status(status_file)
+    confirmed = code == status.get("code")
+    if confirmed and (code == _UNTRUSTWORTHY or not cancelled):
         return code
-    if verdict.get("results"):
+
+    if status.get("results"):
         with suppress(PolicyEvalError):
-            ResultsFolder(Path(verdict["results"])).retire()
-    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-    print(f"policyeval: ERROR: pytest {how} without giving a valid result.", file=sys.stderr)
+            ResultsFolder(Path(status["results"])).retire()
+    if code < 0:
+        ending = f"was killed by {signal.Signals(-code).name}"
+    else:
+        ending = f"exited with {code}"
+    print(f"policyeval: ERROR: pytest {ending} without giving a valid result.", file=sys.stderr)
     return _UNTRUSTWORTHY
 
 
-def _wait(child: "subprocess.Popen[bytes]") -> tuple[int, bool]:
-    """The child's exit code, and whether this process was asked to stop."""
-    requests: list[tuple[int, float]] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, frame: requests.append((number, time.monotonic())))
+def _read_status(path: Path) -> dict[str, Any]:
+    """Return what the plugin wrote about the run, which is nothing if it never got that far."""
+    if not path.exists():
+        return {}
+    status: dict[str, Any] = json.loads(path.read_bytes() or b"{}")
+    return status
+
+
+def _wait(child: "subprocess.Popen[bytes]") -> _Exit:
+    """Wait for the child, and pass on any request to stop."""
+    requests: list[_StopRequest] = []
+
+    def note_request(signal_number: int, frame: object) -> None:
+        requests.append(_StopRequest(signal_number, time.monotonic()))
+
+    signal.signal(signal.SIGINT, note_request)
+    signal.signal(signal.SIGTERM, note_request)
     forwarded = False
     while True:
         with suppress(subprocess.TimeoutExpired):
-            return child.wait(0.1), bool(requests)
-        if requests:
-            waited = time.monotonic() - requests[0][1]
-            if not forwarded and (requests[0][0] == signal.SIGTERM or waited > _FORWARD_AFTER_SECONDS):
-                forwarded = True
-                child.terminate()
-            if waited > _KILL_AFTER_SECONDS:
-                child.kill()
+            return _Exit(child.wait(0.1), cancelled=bool(requests))
+        if not requests:
+            continue
+        first = requests[0]
+        waited = time.monotonic() - first.received_at
+        should_forward = first.signal_number == signal.SIGTERM or waited > _FORWARD_AFTER_SECONDS
+        if should_forward and not forwarded:
+            forwarded = True
+            child.terminate()
+        if waited > _KILL_AFTER_SECONDS:
+            child.kill()
