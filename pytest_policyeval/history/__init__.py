@@ -1,1 +1,1 @@
-"""Earlier runs, read back from their results folders."""
+"""This package reads earlier runs back from their results folders, and compares them."""

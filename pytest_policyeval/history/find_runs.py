@@ -1,4 +1,4 @@
-"""Finding the results folders in and below the folders that a user names."""
+"""This module finds the results folders in and below the folders that a user names."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -6,20 +6,20 @@ from pathlib import Path
 from typing import NoReturn
 
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.reports.folder import EPISODES, REPORT
+from pytest_policyeval.reports.folder import STALE
+from pytest_policyeval.reports.write import EPISODES, REPORT
 
 # Other programs use these file names too. Ours hold these words near their start.
-_WORDS = {REPORT: (b"schema_version", b"run_id"), EPISODES: (b"evaluation", b"ended_by")}
-_STALE = ".stale"
+_MARKERS = {REPORT: (b"schema_version", b"run_id"), EPISODES: (b"evaluation", b"ended_by")}
 
 
 def results_folders(named: Sequence[Path]) -> list[Path]:
-    """Each folder once, in an order that does not depend on that of the arguments."""
+    """Return each results folder once, in an order that does not depend on that of `named`."""
     found: dict[Path, Path] = {}
     for top in sorted(named):
         if not top.is_dir():
-            what = "is a file" if top.exists() else "does not exist"
-            raise PolicyEvalError(f"{top} {what}. Name the folder that holds {REPORT} and {EPISODES}.")
+            fault = "is a file" if top.exists() else "does not exist"
+            raise PolicyEvalError(f"{top} {fault}. Name the folder that holds {REPORT} and {EPISODES}.")
         below = list(_walk(top))
         if not below:
             raise PolicyEvalError(f"{top} holds no results: no {REPORT} of policyeval's is in it or below it.")
@@ -36,7 +36,9 @@ def _walk(top: Path) -> Iterator[Path]:
     for name, children, files in os.walk(top, onerror=fail, followlinks=True):
         folder = Path(name)
         children.sort()
-        if (real := folder.resolve()) in seen:
+        real = folder.resolve()
+        if real in seen:
+            # A link led back to a folder that was already searched.
             children.clear()
         elif _holds_results(folder, files):
             yield folder
@@ -44,15 +46,18 @@ def _walk(top: Path) -> Iterator[Path]:
 
 
 def _holds_results(folder: Path, files: Sequence[str]) -> bool:
-    """Half a result is an error, since leaving it out would change the table without a word."""
+    """Return whether the folder holds a whole result.
+
+    Half a result is an error, because leaving it out would change the table silently.
+    """
     if REPORT in files and EPISODES in files:
         return True
     for name, other in ((REPORT, EPISODES), (EPISODES, REPORT)):
         if name in files and _is_ours(folder / name):
             raise PolicyEvalError(f"{folder} has {name} but no {other}. Both are needed: copy the whole folder.")
-    if any(name + _STALE in files and _is_ours(folder / (name + _STALE)) for name in _WORDS):
+    if any(name + STALE in files and _is_ours(folder / (name + STALE)) for name in _MARKERS):
         raise PolicyEvalError(
-            f"{folder} has only {_STALE} files: its last run is still going, or gave no valid result. "
+            f"{folder} has only {STALE} files: its last run is still going, or gave no valid result. "
             "Run it again, or leave the folder out."
         )
     return False
@@ -62,4 +67,4 @@ def _is_ours(path: Path) -> bool:
     with path.open("rb") as file:
         # Without its zero bytes, UTF-16 reads as ASCII.
         head = file.read(1024).replace(b"\0", b"")
-    return all(word in head for word in _WORDS[path.name.removesuffix(_STALE)])
+    return all(word in head for word in _MARKERS[path.name.removesuffix(STALE)])

@@ -370,7 +370,7 @@ def test_edited_rows_are_refused(report, edit, phrase):
         ("report.json", None, "has episodes.csv but no report.json"),
         ("report.json", b'{"schema_version": 1, "run', "is damaged"),
         ("report.json", b"[]", "is damaged"),
-        ("report.json", b'{"schema_version": 1, "evaluations": [{"name": 3}]}', "name is 3"),
+        ("report.json", b'{"schema_version": 1, "evaluations": [{"name": 3}]}', "evaluations[0].name"),
         ("report.json", b'{"schema_version": 2}', "Upgrade"),
     ],
 )

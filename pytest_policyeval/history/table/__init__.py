@@ -1,1 +1,1 @@
-"""The table that `policyeval report` makes of many runs."""
+"""This package computes the table of `policyeval report`, and shows it as text, JSON or SVG."""

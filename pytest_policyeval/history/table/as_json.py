@@ -1,16 +1,17 @@
-"""A table over many folders, for programs."""
+"""This module shows the table as JSON, for programs."""
 
 import json
 from dataclasses import asdict
 from typing import Any
 
-from pytest_policyeval.history.read_report import Identity
 from pytest_policyeval.reports.report_json import rate_json
 
+from .grouping import checkpoint_aliases
 from .table import Table, TableRow
 
 
 def table_json(table: Table) -> str:
+    """Return the table as the text of a JSON object."""
     content = {
         "by": table.by,
         "notices": [asdict(notice) for notice in table.notices],
@@ -20,16 +21,20 @@ def table_json(table: Table) -> str:
 
 
 def _row(table: Table, row: TableRow) -> dict[str, Any]:
-    names: dict[Identity, set[str]] = {}
-    for side in row.sides:
-        names.setdefault(side.checkpoint, set()).add(side.checkpoint_name)
+    checkpoints = [
+        {
+            "names": sorted(names),
+            "sha256": checkpoint.sha256,
+            "weights": checkpoint.weights,
+            "files": checkpoint.files,
+            "chunk": checkpoint.chunk,
+            "load": checkpoint.load,
+        }
+        for checkpoint, names in checkpoint_aliases(row.sides).items()
+    ]
     return {
         "key": row.key,
-        "checkpoints": [
-            {"names": sorted(aliases), "sha256": each.sha256, "weights": each.weights, "files": each.files}
-            | {"chunk": each.chunk, "load": each.load}
-            for each, aliases in names.items()
-        ],
+        "checkpoints": checkpoints,
         "folders": list(dict.fromkeys(str(side.folder) for side in row.sides)),
         "tasks": row.tasks,
         "episodes": row.episodes,

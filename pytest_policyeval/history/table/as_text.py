@@ -1,81 +1,84 @@
-"""A table over many folders, for a terminal."""
+"""This module shows the table as text, for a terminal."""
 
 import math
-import unicodedata
-from collections.abc import Callable
 
 from pytest_policyeval.base.formatting import number, percent, printable
+from pytest_policyeval.reports.columns import aligned_lines
 from pytest_policyeval.results.result import Rate
 
+from .grouping import key_text
 from .table import Table, TableRow
 
 _ABSENT = "-"
-# Keeps a limit that is a whole tenth but for its last bit from being rounded outward.
-_SLACK = 1e-9
+# This keeps a limit that is a whole tenth but for its last bit from being rounded outward.
+_ROUNDING_SLACK = 1e-9
 
 
 def table_text(table: Table) -> str:
-    columns = [[name, *(_key(row, name) for row in table.rows)] for name in table.by]
-    columns.append(["episodes", *(f"{row.episodes:,}" for row in table.rows)])
+    """Return the table's notices, followed by its aligned columns."""
+    has_prices = any(row.dollars is not None for row in table.rows)
+    header = [*table.by, "episodes", "succeeded", "success % [95%]"]
+    header += [f"pass@{k} %" for k in table.ks]
+    header += [f"{name} [95%]" for name in table.metrics]
+    if has_prices:
+        header.append("$/episode")
+    body = [_cells(table, row, has_prices) for row in table.rows]
 
-    def add(title: str, cell: Callable[[TableRow], str | None]) -> None:
-        columns.append([title, *(cell(row) or _ABSENT for row in table.rows)])
-
-    add("succeeded", _succeeded)
-    add("success % [95%]", lambda row: success_text(row.success) if row.success else None)
-    for k in table.ks:
-        columns.append(
-            [f"pass@{k} %", *(_percent(row.pass_at[k]) if k in row.pass_at else _ABSENT for row in table.rows)]
-        )
-    for name in table.metrics:
-        columns.append([f"{name} [95%]", *(_metric(row, name) for row in table.rows)])
-    if any(row.dollars is not None for row in table.rows):
-        add("$/episode", lambda row: None if row.dollars is None else number(row.dollars))
-
-    padded = [
-        _padded([printable(cell) for cell in cells], index < len(table.by)) for index, cells in enumerate(columns)
-    ]
-    lines = ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
-    notices = [printable(f"{notice.kind}: {notice.text}") for notice in table.notices]
-    return "\n".join([*notices, "", *lines] if notices else lines) + "\n"
+    lines = [printable(f"{notice.kind}: {notice.text}") for notice in table.notices]
+    if lines:
+        lines.append("")
+    lines += aligned_lines([header, *body], gap=2, right_from=len(table.by))
+    return "\n".join(lines) + "\n"
 
 
 def success_text(rate: Rate) -> str:
-    """In percent, with the interval rounded outward."""
+    """Return a rate in percent, with its confidence interval rounded outward."""
     if math.isnan(rate.low):
         return _percent(rate.rate)
-    low, high = math.floor(rate.low * 1000 + _SLACK) / 10, math.ceil(rate.high * 1000 - _SLACK) / 10
+    low = math.floor(rate.low * 1000 + _ROUNDING_SLACK) / 10
+    high = math.ceil(rate.high * 1000 - _ROUNDING_SLACK) / 10
     return f"{_percent(rate.rate)} [{low:.1f}, {high:.1f}]"
 
 
-def _percent(rate: float) -> str:
-    shown = percent(rate).removesuffix("%")
-    return shown if "." in shown else shown + ".0"
+def _cells(table: Table, row: TableRow, has_prices: bool) -> list[str]:
+    cells = [key_text(row.key[name]) for name in table.by]
+    cells.append(f"{row.episodes:,}")
+    cells += _success_cells(row)
+    cells += [_percent(row.pass_at.get(k)) for k in table.ks]
+    cells += [_metric_cell(row, name) for name in table.metrics]
+    if row.dollars is not None:
+        cells.append(number(row.dollars))
+    elif has_prices:
+        cells.append(_ABSENT)
+    return cells
 
 
-def _key(row: TableRow, name: str) -> str:
-    return _ABSENT if row.key[name] is None else str(row.key[name])
-
-
-def _succeeded(row: TableRow) -> str | None:
+def _success_cells(row: TableRow) -> list[str]:
     if row.success is None:
-        return None
-    return f"{row.success.count:,}" + (f" of {row.success.n:,}" if row.success.n < row.episodes else "")
+        return [_ABSENT, _ABSENT]
+    succeeded = f"{row.success.count:,}"
+    if row.success.n < row.episodes:
+        succeeded += f" of {row.success.n:,}"
+    return [succeeded, success_text(row.success)]
 
 
-def _metric(row: TableRow, name: str) -> str:
-    if (mean := row.metrics.get(name)) is None:
+def _metric_cell(row: TableRow, name: str) -> str:
+    mean = row.metrics.get(name)
+    if mean is None:
         return _ABSENT
-    interval = "" if mean.low is None or mean.high is None else f" [{number(mean.low)}, {number(mean.high)}]"
-    return number(mean.mean) + interval + (f" n={mean.n:,}" if mean.n < row.episodes else "")
+    text = number(mean.mean)
+    if mean.low is not None and mean.high is not None:
+        text += f" [{number(mean.low)}, {number(mean.high)}]"
+    if mean.n < row.episodes:
+        text += f" n={mean.n:,}"
+    return text
 
 
-def _padded(cells: list[str], left: bool) -> list[str]:
-    widest = max(map(width, cells))
-    gaps = [" " * (widest - width(cell)) for cell in cells]
-    return [cell + gap if left else gap + cell for cell, gap in zip(cells, gaps, strict=True)]
-
-
-def width(text: str) -> int:
-    """In a terminal's cells."""
-    return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
+def _percent(rate: float | None) -> str:
+    """Return a rate in percent, with at least one decimal and no percent sign."""
+    if rate is None:
+        return _ABSENT
+    text = percent(rate).removesuffix("%")
+    if "." not in text:
+        text += ".0"
+    return text

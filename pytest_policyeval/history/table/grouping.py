@@ -1,4 +1,4 @@
-"""Sorting episodes into the table's rows, each episode once in a row."""
+"""This module sorts episodes into the table's rows, so that a row counts each episode once."""
 
 import hashlib
 import re
@@ -8,100 +8,174 @@ from dataclasses import dataclass, replace
 
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.formatting import counted
-from pytest_policyeval.history.read_episodes import SavedEpisode
-from pytest_policyeval.history.read_report import Identity, Side
+from pytest_policyeval.history.read_episodes import EpisodeId, SavedEpisode
+from pytest_policyeval.history.read_report import CheckpointId, Side
 
 KEYS = ("checkpoint", "task", "split", "seed", "run", "role")
 
-Shown = str | int | None
+# This is what a key column shows. It is None where a side has no such label or split.
+KeyValue = str | int | None
+_GroupKey = tuple[CheckpointId | KeyValue, ...]
 
 
 @dataclass(frozen=True)
-class Group:
-    # What the row's key columns show.
-    key: Mapping[str, Shown]
-    # For each episode, every record of it.
+class EpisodeGroup:
+    """An episode group holds the episodes of one row of the table.
+
+    Attributes:
+        key: What the row's key columns show, by their names.
+        records: For each episode, every record of it.
+        episodes: For each episode, the record that counts.
+    """
+
+    key: Mapping[str, KeyValue]
     records: Sequence[Sequence[SavedEpisode]]
-    # For each episode, the record that counts.
     episodes: Sequence[SavedEpisode]
 
+    @property
+    def name(self) -> str:
+        """Return what messages call the row."""
+        return ", ".join(map(key_text, self.key.values()))
 
-def group_episodes(episodes: Sequence[SavedEpisode], by: Sequence[str]) -> list[Group]:
-    sides = list(dict.fromkeys(each.side for each in episodes))
-    known = list(dict.fromkeys([*KEYS, *(name for side in sides for name in side.labels)]))
-    if unknown := [name for name in by if name not in known]:
-        raise PolicyEvalError(f"--by {unknown[0]!r} is neither a key nor a label. The choices are {choices(known)}.")
-    keys = {side: tuple(_value(side, name) for name in by) for side in sides}
-    found: dict[tuple[Identity | Shown, ...], dict[object, list[SavedEpisode]]] = {}
-    for each in episodes:
-        found.setdefault(keys[each.side], {}).setdefault(each.identity, []).append(each)
-    _refuse_disagreement([records for row in found.values() for records in row.values()], by)
 
-    checkpoints = checkpoint_names(sides)
+def key_text(value: KeyValue) -> str:
+    """Return the text of a key column's value."""
+    if value is None:
+        return "-"
+    return str(value)
+
+
+def sides_of(episodes: Iterable[SavedEpisode]) -> list[Side]:
+    """Return the sides that ran the episodes, each once and in order."""
+    return list(dict.fromkeys(episode.side for episode in episodes))
+
+
+def group_episodes(episodes: Sequence[SavedEpisode], by: Sequence[str]) -> list[EpisodeGroup]:
+    """Return one group for each row of the table, in the rows' order.
+
+    Args:
+        episodes: The episodes of every results folder.
+        by: The keys and labels that make a row.
+
+    Raises:
+        PolicyEvalError: A name in `by` is unknown, or two records of an episode in one row have
+            different verdicts.
+    """
+    sides = sides_of(episodes)
+    _check_names(by, sides)
+    keys = {side: tuple(_key_value(side, name) for name in by) for side in sides}
+    rows: dict[_GroupKey, dict[EpisodeId, list[SavedEpisode]]] = {}
+    for episode in episodes:
+        row = rows.setdefault(keys[episode.side], {})
+        row.setdefault(episode.identity, []).append(episode)
+    _refuse_disagreement([records for row in rows.values() for records in row.values()], by)
+
+    checkpoint_names = _checkpoint_names(sides)
     # A copy of a folder is the same run, and goes by the first folder's name.
-    runs: dict[object, str] = {side.run_id: str(side.folder) for side in reversed(sides)}
+    run_names: dict[KeyValue, str] = {side.run_id: str(side.folder) for side in reversed(sides)}
     groups = []
-    for key, row in found.items():
-        shown = {
-            name: checkpoints[value] if isinstance(value, Identity) else runs[value] if name == "run" else value
-            for name, value in zip(by, key, strict=True)
-        }
-        groups.append(Group(shown, list(row.values()), [_merged(records) for records in row.values()]))
-    return sorted(groups, key=lambda group: [_natural(value) for value in group.key.values()])
+    for key, row in rows.items():
+        shown: dict[str, KeyValue] = {}
+        for name, value in zip(by, key, strict=True):
+            if isinstance(value, CheckpointId):
+                shown[name] = checkpoint_names[value]
+            elif name == "run":
+                shown[name] = run_names[value]
+            else:
+                shown[name] = value
+        records = list(row.values())
+        groups.append(EpisodeGroup(shown, records, [_merge(copies) for copies in records]))
+    return sorted(groups, key=lambda group: [_natural_order(value) for value in group.key.values()])
 
 
-def _value(side: Side, name: str) -> Identity | Shown:
-    values = (side.checkpoint, side.task, side.split, side.seed, side.run_id, side.role)
-    return values[KEYS.index(name)] if name in KEYS else side.labels.get(name)
+def _check_names(by: Sequence[str], sides: Sequence[Side]) -> None:
+    labels = [name for side in sides for name in side.labels]
+    known = list(dict.fromkeys([*KEYS, *labels]))
+    for name in by:
+        if name not in known:
+            raise PolicyEvalError(f"--by {name!r} is neither a key nor a label. The choices are {choices(known)}.")
 
 
-def _natural(value: Shown) -> tuple[bool, list[str]]:
-    """Puts step_9 before step_10, and absent values last."""
-    return value is None, [part.zfill(30) if part.isdecimal() else part for part in re.split(r"(\d+)", str(value))]
+def _key_value(side: Side, name: str) -> CheckpointId | KeyValue:
+    if name not in KEYS:
+        return side.labels.get(name)
+    values: dict[str, CheckpointId | KeyValue] = {
+        "checkpoint": side.checkpoint,
+        "task": side.task,
+        "split": side.split,
+        "seed": side.seed,
+        "run": side.run_id,
+        "role": side.role,
+    }
+    return values[name]
 
 
-def checkpoint_names(sides: Iterable[Side]) -> dict[Identity, str]:
-    """Every name that a checkpoint went by, and a hash where another checkpoint shares one of them."""
-    aliases: dict[Identity, set[str]] = {}
+def _natural_order(value: KeyValue) -> tuple[bool, list[str]]:
+    """Return a sort key that puts step_9 before step_10, and absent values last."""
+    parts = re.split(r"(\d+)", str(value))
+    # The numbers are at the odd indices.
+    parts[1::2] = [digits.zfill(30) for digits in parts[1::2]]
+    return value is None, parts
+
+
+def checkpoint_aliases(sides: Iterable[Side]) -> dict[CheckpointId, set[str]]:
+    """Return every name that each checkpoint went by."""
+    aliases: dict[CheckpointId, set[str]] = {}
     for side in sides:
         aliases.setdefault(side.checkpoint, set()).add(side.checkpoint_name)
-    uses = Counter(name for names in aliases.values() for name in names)
-    files_differ = Counter((identity.sha256, identity.weights) for identity in aliases)
+    return aliases
+
+
+def _checkpoint_names(sides: Iterable[Side]) -> dict[CheckpointId, str]:
+    """Name each checkpoint by its aliases, and by a hash where another checkpoint shares one."""
+    aliases = checkpoint_aliases(sides)
+    name_uses = Counter(name for names in aliases.values() for name in names)
+    weight_uses = Counter((checkpoint.sha256, checkpoint.weights) for checkpoint in aliases)
     shown = {}
-    for identity, names in aliases.items():
-        shown[identity] = " = ".join(sorted(names))
-        if any(uses[name] > 1 for name in names):
-            mark = (identity.sha256 or "no hash")[:8]
-            if identity.files and files_differ[identity.sha256, identity.weights] > 1:
-                mark += "+" + hashlib.sha256(repr(identity.files).encode()).hexdigest()[:6]
-            shown[identity] += f" ({mark})"
+    for checkpoint, names in aliases.items():
+        shown[checkpoint] = " = ".join(sorted(names))
+        if any(name_uses[name] > 1 for name in names):
+            short_hash = (checkpoint.sha256 or "no hash")[:8]
+            if checkpoint.files and weight_uses[checkpoint.sha256, checkpoint.weights] > 1:
+                # The weights are the same, so the companion files must tell them apart.
+                short_hash += "+" + hashlib.sha256(repr(checkpoint.files).encode()).hexdigest()[:6]
+            shown[checkpoint] += f" ({short_hash})"
     return shown
 
 
-def disagree(records: Iterable[SavedEpisode]) -> bool:
-    return {True, False} <= {each.success for each in records}
+def verdicts_differ(records: Iterable[SavedEpisode]) -> bool:
+    """Return whether one record of an episode succeeded and another failed."""
+    verdicts = {record.success for record in records}
+    return True in verdicts and False in verdicts
 
 
 def _refuse_disagreement(episodes: Sequence[Sequence[SavedEpisode]], by: Sequence[str]) -> None:
-    """Choosing either verdict, or dropping the episode, would bias the rate."""
-    disputed = [records for records in episodes if disagree(records)]
+    """Refuse an episode with two verdicts. Choosing one, or dropping it, would bias the rate."""
+    disputed = [records for records in episodes if verdicts_differ(records)]
     if not disputed:
         return
-    won, lost = (next(each for each in disputed[0] if each.success is verdict) for verdict in (True, False))
-    apart = "role" if won.side.run_id == lost.side.run_id else "run"
+    success = next(record for record in disputed[0] if record.success is True)
+    failure = next(record for record in disputed[0] if record.success is False)
+    separating_key = "role" if success.side.run_id == failure.side.run_id else "run"
     raise PolicyEvalError(
-        f"the verdicts of {counted(len(disputed), 'repeated episode')} differ. Episode {won.number} (seed {won.seed}) "
-        f"of {won.side.checkpoint_name} on {won.side.task} succeeded in {won.side.folder} ({won.side.role}) and "
-        f"failed in {lost.side.folder} ({lost.side.role}). The task, its rules, the machine or the way the policy is "
-        f"run differed, or the policy is not repeatable. Leave one out, or keep them apart with "
-        f"--by {','.join([*by, apart])}."
+        f"the verdicts of {counted(len(disputed), 'repeated episode')} differ. "
+        f"Episode {success.number} (seed {success.seed}) of {success.side.checkpoint_name} on "
+        f"{success.side.task} succeeded in {success.side.folder} ({success.side.role}) and "
+        f"failed in {failure.side.folder} ({failure.side.role}). The task, its rules, the machine "
+        "or the way the policy is run differed, or the policy is not repeatable. "
+        f"Leave one out, or keep them apart with --by {','.join([*by, separating_key])}."
     )
 
 
-def _merged(records: Sequence[SavedEpisode]) -> SavedEpisode:
-    """The first record with a verdict, and any metric that only an exact copy of it has."""
+def _merge(records: Sequence[SavedEpisode]) -> SavedEpisode:
+    """Return the first record with a verdict, with any metric that only an exact copy of it has."""
     if len(records) == 1:
         return records[0]
-    first = next((each for each in records if each.success is not None), records[0])
-    copies = [each for each in reversed(records) if (each.digest, each.success) == (first.digest, first.success)]
-    return replace(first, metrics={name: value for each in copies for name, value in each.metrics.items()})
+    judged = [record for record in records if record.success is not None]
+    first = (judged or records)[0]
+    metrics: dict[str, float] = {}
+    # Earlier records overwrite later ones.
+    for record in reversed(records):
+        if record.digest == first.digest and record.success == first.success:
+            metrics.update(record.metrics)
+    return replace(first, metrics=metrics)

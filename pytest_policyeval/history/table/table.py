@@ -1,4 +1,7 @@
-"""The numbers of a table over many folders. Its text, JSON and chart are views of them."""
+"""This module computes the numbers of a table over many folders.
+
+The table's text, JSON and chart are views of these numbers.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -15,16 +18,21 @@ from pytest_policyeval.stats.bootstrap import mean_interval
 from pytest_policyeval.stats.pass_at_k import mean_pass_at_k
 from pytest_policyeval.stats.samples import Sample
 
-from .grouping import Group, Shown, group_episodes
-from .notices import row_name, some, table_notices
+from .grouping import EpisodeGroup, KeyValue, group_episodes, sides_of
+from .notices import short_list, table_notices
 
 ALL_METRICS = "all"
 
 
 @dataclass(frozen=True)
 class PooledMean:
+    """A pooled mean is a metric's mean over `n` episodes, with its 95% confidence interval.
+
+    The interval's ends are None after an early stop. They are also None where the values are all
+    equal, because a bootstrap then says nothing of their spread.
+    """
+
     mean: float
-    # None after an early stop, and where a bootstrap's values are all alike: it then says nothing of their spread.
     low: float | None
     high: float | None
     n: int
@@ -32,33 +40,61 @@ class PooledMean:
 
 @dataclass(frozen=True)
 class TableRow:
-    key: Mapping[str, Shown]
+    """A table row holds the numbers of one group of episodes.
+
+    Attributes:
+        key: What its key columns show, by their names.
+        name: What messages call it.
+        sides: The sides that its episodes come from.
+        episodes: The number of distinct episodes.
+        tasks: The number of distinct tasks.
+        success: The rate among the episodes that have a verdict, or None if none has.
+        pass_at: pass@k by k, without each k that some task has too few episodes for.
+        metrics: The means, without the metrics that no episode has.
+        dollars: The cost of an episode, or None unless it is known for all of them.
+        wall_s: The wall time of an episode in seconds, or None unless it is known for all of them.
+    """
+
+    key: Mapping[str, KeyValue]
     name: str
     sides: Sequence[Side]
     episodes: int
     tasks: int
-    # Of the episodes that have a verdict; None if none has.
     success: Rate | None
-    # Without each k that some task has too few episodes for.
     pass_at: Mapping[int, float]
-    # Without the metrics that no episode has.
     metrics: Mapping[str, PooledMean]
-    # For each episode; None unless it is known for all of them.
     dollars: float | None
     wall_s: float | None
 
 
 @dataclass(frozen=True)
 class Table:
+    """A table compares the episodes of many results folders.
+
+    Attributes:
+        by: The keys and labels that make a row.
+        ks: The values of k for pass@k.
+        metrics: The metrics shown, each with the direction that is better where that is known.
+        rows: The rows, in order.
+        notices: What a reader must know before believing the rows.
+    """
+
     by: Sequence[str]
     ks: Sequence[int]
-    # Name -> which way is better, where that is known.
     metrics: Mapping[str, str | None]
     rows: Sequence[TableRow]
     notices: Sequence[Notice]
 
 
 def make_table(episodes: Sequence[SavedEpisode], by: Sequence[str], metrics: Sequence[str], ks: Sequence[int]) -> Table:
+    """Pool episodes into a table.
+
+    Args:
+        episodes: The episodes of every results folder.
+        by: The keys and labels that make a row.
+        metrics: The names of the metrics to show. `ALL_METRICS` stands for all of them.
+        ks: The values of k for pass@k.
+    """
     if not episodes:
         raise PolicyEvalError("these results hold no episodes. Name the folder of a run that evaluated a policy.")
     directions = _directions(episodes, metrics)
@@ -66,50 +102,73 @@ def make_table(episodes: Sequence[SavedEpisode], by: Sequence[str], metrics: Seq
     rows = [_row(group, list(directions), ks) for group in groups]
     notices = table_notices(groups)
     for k in ks:
-        if short := [row.name for row in rows if row.success and k not in row.pass_at]:
-            text = f"pass@{k} needs {k} episodes of every task, and these rows have fewer: {some(short)}."
+        too_small = [row.name for row in rows if row.success and k not in row.pass_at]
+        if too_small:
+            text = f"pass@{k} needs {k} episodes of every task, and these rows have fewer: {short_list(too_small)}."
             notices.append(Notice("too few episodes", text))
     return Table(by, ks, directions, rows, notices)
 
 
 def _directions(episodes: Sequence[SavedEpisode], wanted: Sequence[str]) -> dict[str, str | None]:
-    known: dict[str, set[str | None]] = {}
-    for side in dict.fromkeys(each.side for each in episodes):
+    """Return the wanted metrics, each with the direction that is better where that is known."""
+    known: dict[str, set[str]] = {}
+    for side in sides_of(episodes):
         for name, stated in side.metrics.items():
-            known.setdefault(name, set()).update([stated.better] if stated.better else [])
-    names = [each for name in wanted for each in (known if name == ALL_METRICS else [name])]
-    if unknown := [name for name in names if name not in known]:
-        raise PolicyEvalError(f"no episode has the metric {unknown[0]!r}. The metrics are {choices(known)}.")
-    if disputed := [name for name in names if len(known[name]) > 1]:
-        raise PolicyEvalError(
-            f"more {disputed[0]!r} is better in some evaluations and worse in others, so it is not one metric. "
-            "Leave it out of --metrics, or rename one."
-        )
+            known.setdefault(name, set())
+            if stated.better:
+                known[name].add(stated.better)
+
+    names: list[str] = []
+    for name in wanted:
+        if name == ALL_METRICS:
+            names.extend(known)
+        elif name in known:
+            names.append(name)
+        else:
+            raise PolicyEvalError(f"no episode has the metric {name!r}. The metrics are {choices(known)}.")
+    for name in names:
+        if len(known[name]) > 1:
+            raise PolicyEvalError(
+                f"more {name!r} is better in some evaluations and worse in others, so it is not one "
+                "metric. Leave it out of --metrics, or rename one."
+            )
     return {name: next(iter(known[name]), None) for name in names}
 
 
-def _row(group: Group, metrics: Sequence[str], ks: Sequence[int]) -> TableRow:
-    judged = Counter(each.side.task for each in group.episodes if each.success is not None)
-    solved = Counter(each.side.task for each in group.episodes if each.success)
-    tasks = [(solved[task], n) for task, n in judged.items()]
-    verdicts = Sample.by_seed((each.seed, each.success) for each in group.episodes if each.success is not None)
-    samples = {
-        name: Sample.by_seed((each.seed, each.metrics[name]) for each in group.episodes if name in each.metrics)
-        for name in metrics
-    }
-    stopped = any(each.side.stopped_early for each in group.episodes)
+def _row(group: EpisodeGroup, metrics: Sequence[str], ks: Sequence[int]) -> TableRow:
+    episodes = group.episodes
+    stopped = any(episode.side.stopped_early for episode in episodes)
+    verdicts = [(episode.seed, episode.success) for episode in episodes if episode.success is not None]
+    success = None
+    if verdicts:
+        success = sample_rate(Sample.by_seed(verdicts), stopped)
+    means = {}
+    for name in metrics:
+        values = [(episode.seed, episode.metrics[name]) for episode in episodes if name in episode.metrics]
+        if values:
+            means[name] = _mean(name, Sample.by_seed(values), stopped)
     return TableRow(
         key=group.key,
-        name=row_name(group),
-        sides=list(dict.fromkeys(each.side for records in group.records for each in records)),
-        episodes=len(group.episodes),
-        tasks=len({each.side.task for each in group.episodes}),
-        success=sample_rate(verdicts, stopped) if judged else None,
-        pass_at={k: mean_pass_at_k(tasks, k) for k in ks if judged and k <= min(judged.values())},
-        metrics={name: _mean(name, sample, stopped) for name, sample in samples.items() if sample.values.size},
-        dollars=_cost(group, lambda side: side.dollars),
-        wall_s=_cost(group, lambda side: side.wall_s),
+        name=group.name,
+        sides=sides_of(record for records in group.records for record in records),
+        episodes=len(episodes),
+        tasks=len({episode.side.task for episode in episodes}),
+        success=success,
+        pass_at=_pass_at(episodes, ks),
+        metrics=means,
+        dollars=_cost_per_episode(group, lambda side: side.dollars),
+        wall_s=_cost_per_episode(group, lambda side: side.wall_s),
     )
+
+
+def _pass_at(episodes: Sequence[SavedEpisode], ks: Sequence[int]) -> dict[int, float]:
+    """Return pass@k averaged over tasks, for each k that every task has enough episodes for."""
+    judged = Counter(episode.side.task for episode in episodes if episode.success is not None)
+    if not judged:
+        return {}
+    solved = Counter(episode.side.task for episode in episodes if episode.success)
+    counts = [(solved[task], total) for task, total in judged.items()]
+    return {k: mean_pass_at_k(counts, k) for k in ks if k <= min(judged.values())}
 
 
 def _mean(name: str, sample: Sample, stopped: bool) -> PooledMean:
@@ -122,12 +181,22 @@ def _mean(name: str, sample: Sample, stopped: bool) -> PooledMean:
     return PooledMean(fmean(values), *mean_interval(sample), len(values))
 
 
-def _cost(group: Group, total: Callable[[Side], float | None]) -> float | None:
-    """An episode costs an even share of its side's total. One that several runs hold costs the mean of those."""
-    shares = [
-        {each.side: amount / each.side.episodes for each in records if (amount := total(each.side)) is not None}
-        for records in group.records
-    ]
-    # A copy of a folder is not another measurement.
-    once = [{(side.run_id, side.role): share for side, share in each.items()} for each in shares]
-    return fmean(fmean(each.values()) for each in once) if all(once) else None
+def _cost_per_episode(group: EpisodeGroup, total_of: Callable[[Side], float | None]) -> float | None:
+    """Return the mean cost of the group's episodes, or None if that of any is unknown.
+
+    An episode costs an even share of its side's total. One that several runs hold costs the mean
+    of those shares.
+    """
+    costs = []
+    for records in group.records:
+        # These are keyed by run, because a copy of a folder is not another measurement.
+        shares = {}
+        for record in records:
+            side = record.side
+            total = total_of(side)
+            if total is not None:
+                shares[side.run_id, side.role] = total / side.episodes
+        if not shares:
+            return None
+        costs.append(fmean(shares.values()))
+    return fmean(costs)
