@@ -1,1 +1,1 @@
-"""Recordings of chosen episodes: replays, MCAP files, layouts and video."""
+"""This package replays chosen episodes, and records them as MCAP files, video and traces."""

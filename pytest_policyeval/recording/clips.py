@@ -1,4 +1,4 @@
-"""The part of a recording that goes into report.html."""
+"""This module cuts a recording down to the clip that goes into report.html."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -6,32 +6,54 @@ from collections.abc import Iterable, Sequence
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.recordings import Clip
 
-from .capture import Capture, spread
+from .capture import Capture, evenly_spaced
 
-_MOST_FRAMES = 100
-_MOST_POINTS = 300
-_MOST_SERIES = 12
+_MAX_FRAMES = 100
+_MAX_POINTS = 300
+_MAX_SERIES = 12
 
 
-def clip_of(row: EpisodeResult, tape: Capture, frames: Sequence[tuple[int, bytes]], seconds: float) -> Clip:
-    kept = spread(len(tape.steps) - 1, _MOST_POINTS)
+def clip_of(row: EpisodeResult, capture: Capture, frames: Sequence[tuple[int, bytes]], step_seconds: float) -> Clip:
+    """Return a clip with a sample of an episode's frames, signals, actions and rewards.
 
-    def series(values: Iterable[float]) -> list[float | None]:
-        listed = list(values)
-        return [float(f"{listed[i]:.5g}") if math.isfinite(listed[i]) else None for i in kept]
+    Args:
+        row: The episode's result.
+        capture: The episode's samples.
+        frames: The camera's frames as (step, JPEG), if there are any.
+        step_seconds: The duration of a step, in seconds.
+    """
+    # The start has no action and no reward, so the series begin with the sample after it.
+    steps = capture.steps[1:]
+    kept = evenly_spaced(len(steps), _MAX_POINTS)
 
     signals: dict[str, Iterable[float]] = {}
-    for name, values in tape.signals.items():
-        signals |= {name: values} if values.ndim == 1 else {f"{name}[{i}]": each for i, each in enumerate(values.T)}
+    for name, values in capture.signals.items():
+        if values.ndim == 1:
+            signals[name] = values
+        else:
+            for column in range(values.shape[1]):
+                signals[f"{name}[{column}]"] = values[:, column]
+    actions = {}
+    for column, name in enumerate(capture.action_names[:_MAX_SERIES]):
+        actions[name] = _series([action[column] for action in capture.actions[1:]], kept)
+
     return Clip(
         steps=row.steps,
-        step_seconds=seconds,
-        frames=[frames[index] for index in spread(len(frames), _MOST_FRAMES)],
-        sampled_steps=[tape.steps[1 + index] for index in kept],
-        signals={name: series(values) for name, values in list(signals.items())[:_MOST_SERIES]},
-        actions={
-            name: series(action[column] for action in tape.actions[1:])
-            for column, name in enumerate(tape.action_names[:_MOST_SERIES])
-        },
-        reward=series(tape.rewards[1:]),
+        step_seconds=step_seconds,
+        frames=[frames[index] for index in evenly_spaced(len(frames), _MAX_FRAMES)],
+        sampled_steps=[steps[index] for index in kept],
+        signals={name: _series(signals[name], kept) for name in list(signals)[:_MAX_SERIES]},
+        actions=actions,
+        reward=_series(capture.rewards[1:], kept),
     )
+
+
+def _series(values: Iterable[float], kept: Sequence[int]) -> list[float | None]:
+    listed = list(values)
+    return [_rounded(listed[index]) for index in kept]
+
+
+def _rounded(value: float) -> float | None:
+    if not math.isfinite(value):
+        return None
+    return float(f"{value:.5g}")

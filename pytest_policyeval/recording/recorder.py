@@ -1,24 +1,18 @@
-"""A worker's side of recording. Nothing that goes wrong here changes a verdict."""
+"""This module does a worker's recording jobs. Nothing that goes wrong here changes a verdict."""
 
-import itertools
-import math
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
 
 import numpy as np
 
 from pytest_policyeval.recording.mcap.layouts import layouts
 from pytest_policyeval.recording.mcap.writer import mcap_bytes
-from pytest_policyeval.recording.video.render import Video, film
+from pytest_policyeval.recording.video.render import render_videos
+from pytest_policyeval.recording.video.subprocess_main import Video
 from pytest_policyeval.rollout.episode import Episode
 from pytest_policyeval.rollout.loop import Heartbeat
 from pytest_policyeval.rollout.runner import Runner
-from pytest_policyeval.schema.episode_result import EpisodeResult
-from pytest_policyeval.schema.plan import POLICY, Shard
 from pytest_policyeval.schema.recordings import (
     RECORDINGS,
-    ActionEffect,
     MeasureActionEffect,
     NotRecorded,
     Recorded,
@@ -29,17 +23,15 @@ from pytest_policyeval.schema.recordings import (
     file_name,
 )
 
-from .capture import Capture, CaptureObserver
+from .action_effect import measure_action_effect
+from .capture import Capture, CapturedEpisode, CaptureObserver
 from .clips import clip_of
+from .replay_limits import Timed, limited_heartbeat
 
-# Wraps each replay, which runs the user's code and so may hang.
-Timed = Callable[[], AbstractContextManager[object]]
-
-# For a task with no control period.
+# This stands in for the control period of a task that has none.
 _NOMINAL_STEP_SECONDS = 0.05
-_CONTROL_EPISODES = 8
-_SHARE_OF_TIMEOUT = 0.7
-_WIDEST_SIGNAL = 32
+# A traced value with more columns than this is not recorded.
+_MAX_SIGNAL_COLUMNS = 32
 _NOT_REPEATED = (
     "a replay did not repeat what was judged, and would have shown another episode. "
     "The policy or the task is not repeatable: look for an unseeded generator, or state with no reset()."
@@ -47,115 +39,106 @@ _NOT_REPEATED = (
 
 
 def do_recording_job(
-    runner: Runner, chore: RecordingJob, heartbeat: Heartbeat, timed: Timed
+    runner: Runner, job: RecordingJob, heartbeat: Heartbeat, timed: Timed
 ) -> Iterator[RecordingResult]:
-    if isinstance(chore, MeasureActionEffect):
-        yield from _control(runner, heartbeat, timed)
-        return
-    name, role = chore.shard.evaluation, chore.shard.role
-    waiting = {row.number: (row, reason) for row, reason in chore.episodes}
-    why = _NOT_REPEATED
+    """Do one recording job, and yield each result as it is ready.
+
+    Args:
+        runner: The runner of the job's evaluation.
+        job: The episodes to record, or the request to measure the actions' effect.
+        heartbeat: What to call on every step.
+        timed: What puts each replay under the run's time-out.
+    """
+    if isinstance(job, MeasureActionEffect):
+        effect = measure_action_effect(runner, heartbeat, timed)
+        if effect is not None:
+            yield effect
+    else:
+        yield from _record_episodes(runner, job, heartbeat, timed)
+
+
+def _record_episodes(
+    runner: Runner, job: RecordEpisodes, heartbeat: Heartbeat, timed: Timed
+) -> Iterator[Recorded | NotRecorded]:
+    """Yield each episode's recording, or the reason why it has none."""
+    name, role = job.shard.evaluation, job.shard.role
+    waiting = {row.number: row for row, _ in job.episodes}
+    reasons = {row.number: reason for row, reason in job.episodes}
+    why_not = _NOT_REPEATED
     try:
-        takes = _retake(runner, chore, heartbeat, timed)
-        seconds = runner.setup.task.dt or _NOMINAL_STEP_SECONDS
-        films = film(runner.job, [(waiting[number][0], tape) for number, tape in takes.items()], seconds)
-        for (number, tape), filmed in zip(takes.items(), films, strict=True):
-            yield _recorded(name, role, *waiting[number], tape, filmed, seconds)
+        captures = _replay(runner, job, heartbeat, timed)
+        step_seconds = runner.setup.task.dt or _NOMINAL_STEP_SECONDS
+        episodes = [CapturedEpisode(waiting[number], capture) for number, capture in captures.items()]
+        videos = render_videos(runner.job, episodes, step_seconds)
+        for episode, video in zip(episodes, videos, strict=True):
+            number = episode.row.number
+            yield _recorded(name, role, reasons[number], episode, video, step_seconds)
             del waiting[number]
     except Exception as error:
-        why = f"recording failed with {type(error).__name__}: {str(error).splitlines()[0] if str(error) else ''}"
-    yield from (NotRecorded(name, role, number, why) for number in waiting)
+        first_line = next(iter(str(error).splitlines()), "")
+        why_not = f"recording failed with {type(error).__name__}: {first_line}"
+    for number in waiting:
+        yield NotRecorded(name, role, number, why_not)
 
 
-def _retake(runner: Runner, chore: RecordEpisodes, heartbeat: Heartbeat, timed: Timed) -> dict[int, Capture]:
-    """Takes of the episodes whose replay has the digest that was judged."""
+def _replay(runner: Runner, job: RecordEpisodes, heartbeat: Heartbeat, timed: Timed) -> dict[int, Capture]:
+    """Return, by number, a capture of each episode whose replay has the digest that was judged."""
     width = runner.job.plan.batch
-    takes: dict[int, Capture] = {}
-    # Stepping only these rows is quicker. It is not the same where rows share a global generator.
-    for alone in (True, False):
-        rows = {row.number: row for row, _ in chore.episodes if row.number not in takes}
+    captures: dict[int, Capture] = {}
+    # Stepping only the wanted rows is quicker. Where rows share a global generator it gives other
+    # episodes, so the second try steps the whole batch.
+    for only_wanted in (True, False):
+        rows = {row.number: row for row, _ in job.episodes if row.number not in captures}
         if not rows:
             break
-        taper = CaptureObserver({number % width: row.steps for number, row in rows.items()})
+        observer = CaptureObserver({number % width: row.steps for number, row in rows.items()})
+        numbers = list(rows) if only_wanted else None
         with timed():
-            episodes = runner.rerun(chore.shard, _bounded(runner, heartbeat), [taper], list(rows) if alone else None)
+            episodes = runner.rerun(job.shard, limited_heartbeat(runner, heartbeat), [observer], numbers)
         for episode in episodes:
             if episode.number in rows and episode._outcome.digest == rows[episode.number].digest:
-                takes[episode.number] = _with_signals(taper.takes[episode.number % width], episode)
-    return takes
+                capture = observer.captures[episode.number % width]
+                _add_signals(capture, episode)
+                captures[episode.number] = capture
+    return captures
 
 
-class _Enough(Exception):
-    pass
-
-
-def _bounded(runner: Runner, heartbeat: Heartbeat, steps: float = math.inf) -> Heartbeat:
-    """Ends a replay after `steps`, and gives up on a slow one before --policy-timeout would end the whole run."""
-    deadline = time.monotonic() + _SHARE_OF_TIMEOUT * (runner.job.settings.timeout or math.inf)
-    taken = itertools.count(1)
-
-    def beat(fraction: float) -> None:
-        heartbeat(fraction)
-        if time.monotonic() > deadline:
-            raise TimeoutError("its replay came too near to --policy-timeout.")
-        if next(taken) >= steps:
-            raise _Enough
-
-    return beat
-
-
-def _with_signals(tape: Capture, episode: Episode) -> Capture:
-    for name in episode.trace if len(tape.steps) > 1 else ():
+def _add_signals(capture: Capture, episode: Episode) -> None:
+    """Add the episode's numeric traces to the capture, at the steps that it sampled."""
+    if len(capture.steps) <= 1:
+        return
+    # A trace has no row for the start, so its first row is step 1.
+    indices = np.array(capture.steps[1:]) - 1
+    for name in episode.trace:
         trace = np.asarray(episode.trace[name])
-        if trace.dtype.kind in "fiub" and 0 < trace[0].size <= _WIDEST_SIGNAL:
-            sampled = trace[np.array(tape.steps[1:]) - 1].astype(float)
-            tape.signals[str(name)] = sampled if sampled.ndim == 1 else sampled.reshape(len(sampled), -1)
-    return tape
+        is_numeric = trace.dtype.kind in "fiub"
+        if is_numeric and 0 < trace[0].size <= _MAX_SIGNAL_COLUMNS:
+            sampled = trace[indices].astype(float)
+            if sampled.ndim > 1:
+                sampled = sampled.reshape(len(sampled), -1)
+            capture.signals[str(name)] = sampled
 
 
 def _recorded(
-    name: str, role: str, row: EpisodeResult, reason: str, tape: Capture, filmed: Video, seconds: float
+    name: str, role: str, reason: str, episode: CapturedEpisode, video: Video, step_seconds: float
 ) -> Recorded:
+    """Return an episode's files and its clip."""
+    row, capture = episode
     stem = f"{RECORDINGS}/{file_name(name)}-episode-{row.number}-{role}"
-    about = {"evaluation": name, "role": role, "episode": str(row.number), "seed": str(row.seed), "digest": row.digest}
-    files = {"mcap": (f"{stem}.mcap", mcap_bytes(row, tape, filmed.frames, seconds, about))}
-    files |= {
-        viewer: (f"{stem}.{viewer}.json", text) for viewer, text in layouts(row, tape, bool(filmed.frames)).items()
+    metadata = {
+        "evaluation": name,
+        "role": role,
+        "episode": str(row.number),
+        "seed": str(row.seed),
+        "digest": row.digest,
     }
-    files |= {"mp4": (f"{stem}.mp4", filmed.mp4)} if filmed.mp4 else {}
-    recording = Recording(role, row.number, reason, {kind: path for kind, (path, _) in files.items()}, filmed.missing)
-    return Recorded(name, recording, clip_of(row, tape, filmed.frames, seconds), dict(files.values()))
-
-
-def _control(runner: Runner, heartbeat: Heartbeat, timed: Timed) -> Iterator[ActionEffect]:
-    plan = runner.job.plan
-    shard = Shard(plan.name, POLICY, 0)
-    numbers = plan.numbers(shard)[:_CONTROL_EPISODES]
-    tapers = [CaptureObserver(dict.fromkeys(numbers, runner.setup.task.max_steps or 0)) for _ in range(2)]
-    try:
-        with timed():
-            longest = max(each.steps for each in runner.rerun(shard, _bounded(runner, heartbeat), tapers[:1], numbers))
-        with timed(), suppress(_Enough):
-            runner.rerun(shard, _bounded(runner, heartbeat, longest), tapers[1:], numbers, noop=True)
-        largest = max(
-            float(np.abs(action).max(initial=0)) for tape in tapers[0].takes.values() for action in tape.actions
-        )
-        effect = _effect(*(list(taper.takes.values()) for taper in tapers))
-    except Exception:
-        # A task with its own act() may not take noop's zeros. The advice then does without.
-        return
-    if effect is not None:
-        yield ActionEffect(plan.name, effect, largest)
-
-
-def _effect(acting: Sequence[Capture], idle: Sequence[Capture]) -> float | None:
-    """How far the policy's episodes stray from noop's, against how much noop's move and differ from each other."""
-    strayed, still = [], []
-    for ours, theirs in zip(acting, idle, strict=True):
-        shared = sum(a == b for a, b in zip(ours.steps, theirs.steps, strict=False))
-        first, second = (np.array(tape.poses or tape.observations)[:shared] for tape in (ours, theirs))
-        strayed.append(first - second)
-        still.append(second)
-    scale = float(np.sqrt(np.concatenate(still).var(axis=0).sum()))
-    effect = float(np.sqrt(np.square(np.concatenate(strayed)).mean(axis=0).sum()))
-    return effect / scale if scale > 0 and len(np.concatenate(still)) > len(still) else None
+    paths = {"mcap": f"{stem}.mcap"}
+    contents = {paths["mcap"]: mcap_bytes(row, capture, video.frames, step_seconds, metadata)}
+    for viewer, layout in layouts(row, capture, has_camera=bool(video.frames)).items():
+        paths[viewer] = f"{stem}.{viewer}.json"
+        contents[paths[viewer]] = layout
+    if video.mp4:
+        paths["mp4"] = f"{stem}.mp4"
+        contents[paths["mp4"]] = video.mp4
+    recording = Recording(role, row.number, reason, paths, video.why_missing)
+    return Recorded(name, recording, clip_of(row, capture, video.frames, step_seconds), contents)

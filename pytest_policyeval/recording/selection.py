@@ -1,7 +1,8 @@
-"""Which episodes are worth recording."""
+"""This module chooses the episodes that are worth recording."""
 
 from collections.abc import Mapping, Sequence
-from itertools import chain, islice, zip_longest
+from itertools import chain, zip_longest
+from typing import NamedTuple
 
 from pytest_policyeval.results.result import Result
 from pytest_policyeval.schema.episode_result import EpisodeResult
@@ -16,33 +17,78 @@ from pytest_policyeval.schema.recordings import (
     UNSAFE,
 )
 
-_SUCCESSES = 3
+# This many episodes at most are recorded where none failed.
+_MAX_SUCCESSES = 3
 
 
-def choose(results: Mapping[str, Result], limit: int | Sequence[int]) -> list[tuple[str, EpisodeResult, str]]:
-    """(role, row, reason) for up to `limit` episodes, the most telling first.
+class Choice(NamedTuple):
+    """A choice is one role's run of an episode, with the reason for recording it."""
 
-    That is the unsafe episodes that the policy's certificate called safe, then the worst failure of each kind, then
-    regressions, then the next worst of each kind. The baseline's run of a regression follows it, and does not count as
-    another episode.
+    role: str
+    row: EpisodeResult
+    reason: str
+
+
+def choose(results: Mapping[str, Result], limit: int | Sequence[int]) -> list[Choice]:
+    """Return the episodes to record, the most informative first.
+
+    The order is: unsafe episodes that the policy's certificate called safe, the worst failure of
+    each kind, regressions, the next worst of each kind, and other unsafe episodes. The baseline's
+    run of a regression follows it, and does not count as another episode.
+
+    Args:
+        results: The evaluation's results, by role.
+        limit: The most episodes to choose, or the numbers of the episodes that the user asked for.
     """
-    policy, baseline = results[POLICY], results.get(BASELINE)
+    policy = results[POLICY]
     if not isinstance(limit, int):
-        return [(POLICY, policy.rows[number], ASKED_FOR) for number in limit if number < len(policy.rows)]
-    groups = policy.failure_groups
-    believed = [row for row in policy.rows if row.safe is False and row.value is not None and row.value >= 0]
-    false_safe = {row.number: row for row in sorted(believed, key=lambda row: -(row.value or 0))}
+        numbers = [number for number in limit if number < len(policy.rows)]
+        return [Choice(POLICY, policy.rows[number], ASKED_FOR) for number in numbers]
     unsafe = [row for row in policy.rows if row.safe is False]
-    if not groups and not unsafe:
-        lowest = sorted(policy.rows, key=lambda row: (not row.problem, row.total_reward))[: min(limit, _SUCCESSES)]
-        return [(POLICY, row, FAILURE if row.problem else LOWEST_REWARD) for row in lowest]
-    ranked = [row for rank in zip_longest(*(group.rows for group in groups)) for row in rank if row is not None]
-    regressed = [row for row in ranked if baseline and baseline.rows[row.number].success]
-    order = {row.number: row for row in chain(false_safe.values(), ranked[: len(groups)], regressed, ranked, unsafe)}
+    if not policy.failure_groups and not unsafe:
+        return _lowest_rewards(policy, min(limit, _MAX_SUCCESSES))
+
+    false_safe = [row for row in unsafe if row.value is not None and row.value >= 0]
+    false_safe.sort(key=lambda row: row.value or 0, reverse=True)
+    failures = _interleaved_failures(policy)
+    worst_of_each_kind = failures[: len(policy.failure_groups)]
+    solved_by_baseline = _baseline_successes(results.get(BASELINE), failures)
+    regressions = [row for row in failures if row.number in solved_by_baseline]
+    # An episode keeps the first place at which it appears.
+    ordered = {row.number: row for row in chain(false_safe, worst_of_each_kind, regressions, failures, unsafe)}
+
+    false_safe_numbers = {row.number for row in false_safe}
     chosen = []
-    for row in islice(order.values(), limit):
-        twin = baseline.rows[row.number] if baseline and not row.success else None
-        reason = REGRESSION if twin and twin.success else UNSAFE if row.success else FAILURE
-        chosen.append((POLICY, row, FALSE_SAFE if row.number in false_safe else reason))
-        chosen += [(BASELINE, twin, BASELINE_RUN)] if twin and twin.success else []
+    for row in list(ordered.values())[:limit]:
+        if row.number in false_safe_numbers:
+            reason = FALSE_SAFE
+        elif row.number in solved_by_baseline:
+            reason = REGRESSION
+        elif row.success:
+            reason = UNSAFE
+        else:
+            reason = FAILURE
+        chosen.append(Choice(POLICY, row, reason))
+        if row.number in solved_by_baseline:
+            chosen.append(Choice(BASELINE, solved_by_baseline[row.number], BASELINE_RUN))
     return chosen
+
+
+def _lowest_rewards(policy: Result, count: int) -> list[Choice]:
+    """Choose among episodes of which none failed a rule, any simulation problems first."""
+    rows = sorted(policy.rows, key=lambda row: (not row.problem, row.total_reward))
+    return [Choice(POLICY, row, FAILURE if row.problem else LOWEST_REWARD) for row in rows[:count]]
+
+
+def _interleaved_failures(policy: Result) -> list[EpisodeResult]:
+    """Return the worst failure of each kind, then the second worst of each, and so on."""
+    ranks = zip_longest(*(group.rows for group in policy.failure_groups))
+    return [row for rank in ranks for row in rank if row is not None]
+
+
+def _baseline_successes(baseline: Result | None, failures: Sequence[EpisodeResult]) -> dict[int, EpisodeResult]:
+    """Return the baseline's run of each of these episodes that it solved, by episode number."""
+    if baseline is None:
+        return {}
+    runs = [baseline.rows[row.number] for row in failures]
+    return {run.number: run for run in runs if run.success}

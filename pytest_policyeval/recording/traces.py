@@ -1,4 +1,4 @@
-"""`--policy-traces`: two small files for every episode."""
+"""This module writes the two small files that `--policy-traces` keeps for every episode."""
 
 import json
 import math
@@ -10,31 +10,54 @@ from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import Shard
 from pytest_policyeval.schema.recordings import Traces, traces_folder
 
+_RESULT_FIELDS = (
+    "seed",
+    "success",
+    "ending",
+    "steps",
+    "duration",
+    "total_reward",
+    "problem",
+    "digest",
+    "checks",
+    "metrics",
+)
+
 
 def traces_of(shard: Shard, episodes: Sequence[Episode], rows: Sequence[EpisodeResult], dt: float | None) -> Traces:
+    """Return result.json and physics.jsonl for each episode of a shard.
+
+    Args:
+        shard: The shard that ran.
+        episodes: Its episodes.
+        rows: Their results, in the same order.
+        dt: The control period in seconds, or None if the task has none.
+    """
     contents = {}
     for episode, row in zip(episodes, rows, strict=True):
         folder = f"{traces_folder(shard.evaluation)}/{shard.role}/episode-{row.number}"
-        facts = {name: value for name, value in asdict(row).items() if name in _RESULT}
+        facts = {name: value for name, value in asdict(row).items() if name in _RESULT_FIELDS}
         result = {"evaluation": shard.evaluation, "role": shard.role, "episode": row.number, **facts}
-        contents[f"{folder}/result.json"] = (json.dumps(result, indent=1, allow_nan=False) + "\n").encode()
-        contents[f"{folder}/physics.jsonl"] = "".join(_lines(episode, dt)).encode()
+        text = json.dumps(result, indent=1, allow_nan=False) + "\n"
+        contents[f"{folder}/result.json"] = text.encode()
+        contents[f"{folder}/physics.jsonl"] = "".join(_physics_lines(episode, dt)).encode()
     return Traces(contents)
 
 
-_RESULT = ("seed", "success", "ending", "steps", "duration", "total_reward", "problem", "digest", "checks", "metrics")
-
-
-def _lines(episode: Episode, dt: float | None) -> Iterator[str]:
+def _physics_lines(episode: Episode, dt: float | None) -> Iterator[str]:
+    """Yield a line for the start and for each step. A value that is unknown or not finite is null."""
     trajectory = episode._outcome.evidence.trajectory
     positions, forces = trajectory.positions, trajectory.contact_forces
     for step in range(episode.steps + 1):
-        position = None if positions is None else positions[step].tolist()
-        force = None if forces is None or not step else float(forces[step - 1])
-        line = {
-            "step": step,
-            "time": None if dt is None else round(step * dt, 12),
-            "position": position if position and all(map(math.isfinite, position)) else None,
-            "max_contact_force": force if force is not None and math.isfinite(force) else None,
-        }
+        line: dict[str, object] = {"step": step, "time": None, "position": None, "max_contact_force": None}
+        if dt is not None:
+            line["time"] = round(step * dt, 12)
+        if positions is not None:
+            position = positions[step].tolist()
+            if position and all(map(math.isfinite, position)):
+                line["position"] = position
+        if forces is not None and step > 0:
+            force = float(forces[step - 1])
+            if math.isfinite(force):
+                line["max_contact_force"] = force
         yield json.dumps(line) + "\n"

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,8 +46,8 @@ class Report:
 
     def render(self, run: RunSummary, results: Path, started_in: Path) -> bytes:
         """Return the file's content."""
-        renderer = pkgutil.resolve_name(f"{__package__}.{self.renderer}")
-        text: str
+        renderer: Callable[..., str] = pkgutil.resolve_name(f"{__package__}.{self.renderer}")
+
         if self.needs_paths:
             text = renderer(run, results, started_in)
         else:

@@ -264,7 +264,7 @@ def test_early(episode):
 """
 
 
-def test_an_environment_is_filmed_through_rgb_array_to_its_last_state(project):
+def test_an_environment_is_rendered_through_rgb_array_to_its_last_state(project):
     project.write("test_eval.py", GYM)
     assert project.run("--policy-record=1").code == 0
     (recording,) = project.evaluation()["recordings"]
@@ -276,11 +276,11 @@ def test_an_environment_is_filmed_through_rgb_array_to_its_last_state(project):
     assert_layouts_fit(project)
 
 
-def test_a_crash_while_filming_costs_only_the_video(project):
+def test_a_crash_while_rendering_costs_only_the_video(project):
     project.write("test_eval.py", GYM)
     run = project.run("--policy-record=1", "--require-success=0.8", CRASH="1")
     assert (run.code, recorded(project)) == (0, [("policy", 5)])
-    assert run.says("filming crashed with SIGABRT")
+    assert run.says("rendering crashed with SIGABRT")
 
 
 def test_a_gymnasium_mujoco_environment_is_recorded_through_its_model(project):

@@ -1,1 +1,1 @@
-"""MCAP files for 3D viewers, and their layouts."""
+"""This package writes MCAP files for 3D viewers, and the viewers' layouts."""

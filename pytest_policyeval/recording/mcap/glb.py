@@ -1,4 +1,4 @@
-"""One coloured mesh as a binary glTF file."""
+"""This module encodes one coloured mesh as a binary glTF file."""
 
 import json
 import struct
@@ -7,15 +7,25 @@ import numpy as np
 
 from pytest_policyeval.arrays.trees import Array
 
-_FLOAT, _UNSIGNED_INT = 5126, 5125
+# These are glTF's codes for component types.
+_FLOAT = 5126
+_UNSIGNED_INT = 5125
+_HEADER_BYTES = 12
 
 
 def glb(vertices: Array, faces: Array, rgba: Array) -> bytes:
-    """With no normals, viewers shade each face flat."""
+    """Return the file's bytes. It has no normals, so viewers shade each face flat.
+
+    Args:
+        vertices: The positions in metres, with z up, of shape (vertices, 3).
+        faces: The vertex indices of each triangle, of shape (faces, 3).
+        rgba: The sRGB colour and the opacity, each from 0 to 1.
+    """
     # glTF has y up, and viewers turn it back to z.
     positions = np.stack([vertices[:, 0], vertices[:, 2], -vertices[:, 1]], axis=1).astype("<f4")
-    points, indices = positions.tobytes(), faces.astype("<u4").tobytes()
-    # Its colours are linear.
+    points = positions.tobytes()
+    indices = faces.astype("<u4").tobytes()
+    # glTF's colours are linear.
     surface = {"baseColorFactor": [*(rgba[:3] ** 2.2).tolist(), float(rgba[3])], "metallicFactor": 0}
     bounds = {"min": positions.min(axis=0).tolist(), "max": positions.max(axis=0).tolist()}
     document = {
@@ -36,6 +46,11 @@ def glb(vertices: Array, faces: Array, rgba: Array) -> bytes:
         "buffers": [{"byteLength": len(points) + len(indices)}],
     }
     text = json.dumps(document).encode()
-    chunks = ((b"JSON", text + b" " * (-len(text) % 4)), (b"BIN\0", points + indices))
-    body = b"".join(struct.pack("<I4s", len(content), kind) + content for kind, content in chunks)
-    return struct.pack("<4sII", b"glTF", 2, 12 + len(body)) + body
+    # A chunk's length must be a multiple of 4.
+    text += b" " * (-len(text) % 4)
+    body = _chunk(b"JSON", text) + _chunk(b"BIN\0", points + indices)
+    return struct.pack("<4sII", b"glTF", 2, _HEADER_BYTES + len(body)) + body
+
+
+def _chunk(kind: bytes, content: bytes) -> bytes:
+    return struct.pack("<I4s", len(content), kind) + content

@@ -1,4 +1,4 @@
-"""Viewer layouts that fit one recording: they name only what is in its file."""
+"""This module makes viewer layouts that name only what one recording's file holds."""
 
 import json
 from typing import Any
@@ -13,85 +13,127 @@ from pytest_policyeval.tasks.mujoco_common.poses import apply_pose
 from .scene import frame_names
 from .writer import CAMERA, EPISODE, SCENE, STEP, field_names, step_messages
 
-_MOST_LINES = 8
+_VIEWERS = ("lichtblick", "foxglove")
+_MAX_LINES = 8
+# A panel's id is its type, then "!", then its name.
+_TIMELINE = "StateTransitions!timeline"
 
 
-def layouts(row: EpisodeResult, tape: Capture, has_camera: bool) -> dict[str, bytes]:
-    """By viewer. The robot and its timeline are on the left, and the data on the right."""
-    present: dict[str, Any] = {}
+def layouts(row: EpisodeResult, capture: Capture, has_camera: bool) -> dict[str, bytes]:
+    """Return a layout file for each viewer.
+
+    The robot and its timeline are on the left, and the plots are on the right.
+
+    Args:
+        row: The episode's result.
+        capture: The episode's samples.
+        has_camera: Whether the recording has camera frames.
+    """
+    views = {}
+    if capture.model is not None:
+        views["3D!robot"] = _robot_view(capture)
+    if has_camera:
+        views["Image!camera"] = {"imageMode": {"imageTopic": CAMERA}}
+    data = _data_panels(capture)
+    panels = {**views, _TIMELINE: _timeline(row), **data}
+
+    left: Any = _TIMELINE
+    if views:
+        left = _split("column", _split_evenly("row", list(views)), _TIMELINE, 72)
+    arrangement = _split("row", left, _split_evenly("column", list(data)), 60)
+    return {viewer: _layout_file(viewer, panels, arrangement) for viewer in _VIEWERS}
+
+
+def _layout_file(viewer: str, panels: dict[str, Any], arrangement: dict[str, Any]) -> bytes:
+    configs = {}
+    for panel_id, panel in panels.items():
+        title = panel_id.partition("!")[2].title()
+        configs[panel_id] = {f"{viewer}PanelTitle": title, **panel}
+    layout = {
+        "configById": configs,
+        "globalVariables": {},
+        "userNodes": {},
+        "playbackConfig": {"speed": 1},
+        "layout": arrangement,
+    }
+    return json.dumps(layout, indent=1).encode()
+
+
+def _timeline(row: EpisodeResult) -> dict[str, Any]:
+    paths = [f"{EPISODE}.phase"]
+    if row.success is not None:
+        paths.append(f"{EPISODE}.success")
+    paths += [f'{EPISODE}.checks."{field}"' for field in field_names(row.checks).values()]
+    return _plot(paths)
+
+
+def _data_panels(capture: Capture) -> dict[str, Any]:
+    """Return plots of the signals, actions and rewards, and a panel of raw messages."""
+    # A field is in the file if any step has it.
+    fields: dict[str, Any] = {}
     signals: dict[str, Any] = {}
-    for message in step_messages(tape):
-        present |= message
+    for message in step_messages(capture):
+        fields |= message
         signals |= message["signals"]
-    timeline = [f"{EPISODE}.phase", *([] if row.success is None else [f"{EPISODE}.success"])]
-    timeline += [f'{EPISODE}.checks."{field}"' for field in field_names(row.checks).values()]
-    plots = {
-        "Signals": [path for field, value in signals.items() for path in _paths(f'{STEP}.signals."{field}"', value)],
-        **{name.title(): _paths(f"{STEP}.{name}", present[name]) for name in ("action", "reward") if name in present},
-    }
-    plots["Observation"] = [] if plots["Signals"] else _paths(f"{STEP}.observation", present.get("observation", []))
-    views = {} if tape.model is None else {"3D!robot": _robot_view(tape)}
-    views |= {"Image!camera": {"imageMode": {"imageTopic": CAMERA}}} if has_camera else {}
-    data = {f"Plot!{title.lower()}": _plot(paths) for title, paths in plots.items() if paths}
-    data["RawMessages!step"] = {"topicPath": STEP}
-    panels = {**views, "StateTransitions!timeline": _plot(timeline), **data}
-    left = (
-        _split("column", _even("row", list(views)), "StateTransitions!timeline", 72)
-        if views
-        else "StateTransitions!timeline"
-    )
-    arrangement = _split("row", left, _even("column", list(data)), 60)
-    return {
-        viewer: json.dumps(
-            {
-                "configById": {
-                    key: {f"{viewer}PanelTitle": key.partition("!")[2].title(), **panel}
-                    for key, panel in panels.items()
-                },
-                "globalVariables": {},
-                "userNodes": {},
-                "playbackConfig": {"speed": 1},
-                "layout": arrangement,
-            },
-            indent=1,
-        ).encode()
-        for viewer in ("lichtblick", "foxglove")
-    }
+
+    panels = {}
+    signal_paths = []
+    for field, value in signals.items():
+        signal_paths += _message_paths(f'{STEP}.signals."{field}"', value)
+    plotted = ["action", "reward"]
+    if signal_paths:
+        panels["Plot!signals"] = _plot(signal_paths)
+    else:
+        plotted.append("observation")
+    for name in plotted:
+        if name in fields:
+            panels[f"Plot!{name}"] = _plot(_message_paths(f"{STEP}.{name}", fields[name]))
+    panels["RawMessages!step"] = {"topicPath": STEP}
+    return panels
 
 
-def _paths(path: str, value: Any) -> list[str]:
-    return [f"{path}[{index}]" for index in range(len(value))] if isinstance(value, list) else [path]
+def _message_paths(path: str, value: Any) -> list[str]:
+    """Return a message path for each number in a field."""
+    if isinstance(value, list):
+        return [f"{path}[{index}]" for index in range(len(value))]
+    return [path]
 
 
 def _plot(paths: list[str]) -> dict[str, Any]:
-    lines = [{"value": path, "enabled": True, "timestampMethod": "receiveTime"} for path in paths[:_MOST_LINES]]
+    lines = [{"value": path, "enabled": True, "timestampMethod": "receiveTime"} for path in paths[:_MAX_LINES]]
     axes = {"xAxisVal": "timestamp", "showXAxisLabels": True, "showYAxisLabels": True}
     return {"paths": lines, "isSynced": True, "showLegend": True, "legendDisplay": "floating", **axes}
 
 
-def _robot_view(tape: Capture) -> dict[str, Any]:
-    """Close enough to see the robot, and following it if it leaves the spot."""
-    model, data, places = tape.model, mujoco.MjData(tape.model), []
-    for pose in (tape.poses[0], tape.poses[-1]):
-        apply_pose(model, data, pose)
-        places.append(data.xpos.copy())
-    travelled = np.linalg.norm(places[1] - places[0], axis=1)
-    leaves = travelled.max() > model.stat.extent
-    followed = int(model.body_rootid[travelled.argmax()]) if leaves else 0
+def _robot_view(capture: Capture) -> dict[str, Any]:
+    """Return a 3D panel that is close to the robot, and follows it if it travels far."""
+    model = capture.model
+    data = mujoco.MjData(model)
+    apply_pose(model, data, capture.poses[0])
+    start = data.xpos.copy()
+    apply_pose(model, data, capture.poses[-1])
+    travelled = np.linalg.norm(data.xpos - start, axis=1)
+    if travelled.max() > model.stat.extent:
+        followed_body = int(model.body_rootid[travelled.argmax()])
+        target_offset = [0, 0, 0]
+    else:
+        # Body 0 is the world.
+        followed_body = 0
+        target_offset = model.stat.center.tolist()
     camera = {
         "distance": 1.6 * float(model.stat.extent),
         "perspective": True,
         "phi": 65,
         "thetaOffset": 15,
         "target": [0, 0, 0],
-        "targetOffset": [0, 0, 0] if leaves else model.stat.center.tolist(),
+        "targetOffset": target_offset,
         "targetOrientation": [0, 0, 0, 1],
         "fovy": 45,
         "near": 0.01,
         "far": 500,
     }
     return {
-        "followTf": frame_names(model)[followed],
+        "followTf": frame_names(model)[followed_body],
         "followMode": "follow-position",
         "cameraState": camera,
         "scene": {"transforms": {"showLabel": False, "axisScale": 0, "lineWidth": 0, "enablePreloading": True}},
@@ -105,7 +147,8 @@ def _split(direction: str, first: Any, second: Any, percent: float) -> dict[str,
     return {"direction": direction, "first": first, "second": second, "splitPercentage": percent}
 
 
-def _even(direction: str, panels: list[str]) -> Any:
-    return (
-        panels[0] if len(panels) == 1 else _split(direction, panels[0], _even(direction, panels[1:]), 100 / len(panels))
-    )
+def _split_evenly(direction: str, panels: list[str]) -> Any:
+    first, *rest = panels
+    if not rest:
+        return first
+    return _split(direction, first, _split_evenly(direction, rest), 100 / len(panels))

@@ -1,1 +1,1 @@
-"""Camera frames and MP4s, rendered in a child process."""
+"""This package renders camera frames and MP4s, in a child process."""

@@ -1,4 +1,7 @@
-"""Camera frames, made in a child process: a graphics driver that crashes or hangs costs only the video."""
+"""This module has a child process render the videos.
+
+A graphics driver that crashes or hangs then costs only the video.
+"""
 
 import math
 import os
@@ -9,79 +12,87 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError, import_extra
-from pytest_policyeval.recording.capture import Capture, spread
+from pytest_policyeval.recording.capture import CapturedEpisode, evenly_spaced
 from pytest_policyeval.rollout.job import Job
-from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.tasks.gymnasium.task import GymTask
 from pytest_policyeval.tasks.mujoco_common.opengl import working_backend
 
-from .subprocess_main import ActionReplay, PoseReplay
+from .subprocess_main import ActionReplay, PoseReplay, Video, replay_path, video_path
 
-_MOST_FRAMES = 150
-_FRAMES_A_SECOND = 25
-_SECONDS_FOR_EACH = 60
-
-
-class Video(NamedTuple):
-    frames: Sequence[tuple[int, bytes]] = ()
-    mp4: bytes | None = None
-    # Why there are no frames.
-    missing: str | None = None
+_MAX_FRAMES = 150
+_FRAMES_PER_SECOND = 25
+_TIMEOUT_SECONDS_PER_EPISODE = 60
 
 
-def film(job: Job, takes: Sequence[tuple[EpisodeResult, Capture]], seconds: float) -> Iterator[Video]:
-    """A film for each take, read from disk one at a time."""
+def render_videos(job: Job, episodes: Sequence[CapturedEpisode], step_seconds: float) -> Iterator[Video]:
+    """Yield a video for each episode. They are read from disk one at a time, to save memory.
+
+    Args:
+        job: The job that ran the episodes.
+        episodes: The episodes to render.
+        step_seconds: The duration of a step, in seconds.
+    """
     with tempfile.TemporaryDirectory(prefix="policyeval-") as name:
         folder = Path(name)
         try:
-            for index, (row, tape) in enumerate(takes):
-                (folder / f"{index}.scene").write_bytes(_scene(job, row, tape, seconds))
-            missing = _run_studio(folder, len(takes))
+            for index, episode in enumerate(episodes):
+                replay_path(folder, index).write_bytes(_pickled_replay(job, episode, step_seconds))
+            why_missing = _run_child(folder, len(episodes))
         except PolicyEvalError as error:
-            missing = str(error)
-        for index in range(len(takes)):
-            made = folder / f"{index}.film"
-            yield Video(*pickle.loads(made.read_bytes())) if made.exists() else Video(missing=missing)
+            why_missing = str(error)
+        for index in range(len(episodes)):
+            path = video_path(folder, index)
+            if path.exists():
+                yield pickle.loads(path.read_bytes())
+            else:
+                yield Video(why_missing=why_missing)
 
 
-def _scene(job: Job, row: EpisodeResult, tape: Capture, seconds: float) -> bytes:
-    shown = spread(len(tape.steps), min(_MOST_FRAMES, max(math.ceil(row.steps * seconds * _FRAMES_A_SECOND) + 1, 2)))
-    steps = [tape.steps[index] for index in shown]
-    if tape.model is not None:
-        return pickle.dumps(PoseReplay(steps, seconds, tape.model, [tape.poses[i] for i in shown], working_backend()))
+def _pickled_replay(job: Job, episode: CapturedEpisode, step_seconds: float) -> bytes:
+    """Return what the child process needs to render one episode."""
+    row, capture = episode
+    real_time_frames = math.ceil(row.steps * step_seconds * _FRAMES_PER_SECOND) + 1
+    frame_count = min(_MAX_FRAMES, max(real_time_frames, 2))
+    shown = evenly_spaced(len(capture.steps), frame_count)
+    steps = [capture.steps[index] for index in shown]
+    if capture.model is not None:
+        poses = [capture.poses[index] for index in shown]
+        return pickle.dumps(PoseReplay(steps, step_seconds, capture.model, poses, working_backend()))
     if not isinstance(job.task, GymTask):
         raise PolicyEvalError("the task has neither a MuJoCo model nor an rgb_array to show.")
-    scene = ActionReplay(
-        steps, seconds, job.task, job.plan.split, row.seed, tape.script, tape.observations[-1], row.problem
+    replay = ActionReplay(
+        steps=steps,
+        step_seconds=step_seconds,
+        task=job.task,
+        split=job.plan.split,
+        seed=row.seed,
+        step_inputs=capture.step_inputs,
+        last_observation=capture.observations[-1],
+        problem=row.problem,
     )
     try:
-        return bytes(import_extra("cloudpickle", "gymnasium").dumps(scene))
+        return bytes(import_extra("cloudpickle", "gymnasium").dumps(replay))
     except (TypeError, pickle.PicklingError) as error:
-        raise PolicyEvalError(f"the task cannot be sent to the process that films it ({error}).") from None
+        raise PolicyEvalError(f"the task cannot be sent to the process that renders it ({error}).") from None
 
 
-def _run_studio(folder: Path, count: int) -> str:
-    """Why any film that is not there afterwards is missing."""
-    # The user's modules must be importable there too, and pygame must not look for a screen.
+def _run_child(folder: Path, count: int) -> str:
+    """Run the child process, and return the explanation for any video that it did not write."""
+    # pygame must not look for a screen, and the user's modules must be importable there too.
     variables = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", **os.environ}
     variables["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    command = [
-        sys.executable,
-        "-P",
-        "-c",
-        "from pytest_policyeval.recording.video.subprocess_main import main; main()",
-        str(folder),
-        str(count),
-    ]
+    code = "from pytest_policyeval.recording.video.subprocess_main import main; main()"
+    command = [sys.executable, "-P", "-c", code, str(folder), str(count)]
+    timeout = count * _TIMEOUT_SECONDS_PER_EPISODE
     try:
-        done = subprocess.run(
-            command, env=variables, capture_output=True, timeout=count * _SECONDS_FOR_EACH, check=False
-        )
+        child = subprocess.run(command, env=variables, capture_output=True, timeout=timeout, check=False)
     except subprocess.TimeoutExpired:
-        return f"filming took more than {_SECONDS_FOR_EACH} s for each episode, and was stopped."
-    if done.returncode < 0:
-        return f"filming crashed with {signal.Signals(-done.returncode).name}."
-    return "filming failed: " + (done.stderr.decode(errors="replace").strip().splitlines() or ["no reason given"])[-1]
+        return f"rendering took more than {_TIMEOUT_SECONDS_PER_EPISODE} s for each episode, and was stopped."
+    if child.returncode < 0:
+        return f"rendering crashed with {signal.Signals(-child.returncode).name}."
+    errors = child.stderr.decode(errors="replace").strip().splitlines()
+    if not errors:
+        return "rendering failed: no reason given"
+    return f"rendering failed: {errors[-1]}"

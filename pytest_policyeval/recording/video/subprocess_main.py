@@ -1,4 +1,7 @@
-"""The child process that films. It reads N.scene files from a folder, and writes an N.film for each."""
+"""This module is the child process that renders videos.
+
+It reads pickled replays from a folder, and writes a pickled `Video` for each.
+"""
 
 import io
 import pickle
@@ -21,11 +24,31 @@ from pytest_policyeval.tasks.mujoco_common.health import no_log_file
 from pytest_policyeval.tasks.mujoco_common.poses import apply_pose
 from pytest_policyeval.tasks.mujoco_common.renderer import Renderer, named_camera
 
-_SIZE = (480, 320)
+# These are in pixels.
+_WIDTH = 480
+_HEIGHT = 320
 _JPEG_QUALITY = 72
+# A following camera lets the robot get this share of its distance away from the centre.
+_FOLLOW_SLACK = 0.25
+
+
+class Video(NamedTuple):
+    """A video holds an episode's frames, or the reason why it has none.
+
+    Attributes:
+        frames: The frames, as (step, JPEG).
+        mp4: The frames as an MP4 file, where PyAV is installed.
+        why_missing: Why there are no frames, if there are none.
+    """
+
+    frames: Sequence[tuple[int, bytes]] = ()
+    mp4: bytes | None = None
+    why_missing: str | None = None
 
 
 class PoseReplay(NamedTuple):
+    """A pose replay renders a MuJoCo model in the pose that it had at each of `steps`."""
+
     steps: Sequence[int]
     step_seconds: float
     model: Any
@@ -33,33 +56,55 @@ class PoseReplay(NamedTuple):
     backend: str
 
     def pictures(self) -> Iterator[Array]:
-        """From the model's first camera that is not a robot's own eye, or a view that follows the moving bodies."""
-        model, data = self.model, mujoco.MjData(self.model)
+        """Yield an RGB picture for each pose.
+
+        The view is that of the model's first camera that is not fixed to the robot. Without such a
+        camera, it follows the moving bodies.
+        """
+        model = self.model
+        data = mujoco.MjData(model)
         moving = model.body_weldid > 0
-        outside = np.flatnonzero(
-            (model.cam_mode != int(mujoco.mjtCamLight.mjCAMLIGHT_FIXED)) | ~moving[model.cam_bodyid]
-        )
-        camera = named_camera(model, int(outside[0]) if len(outside) else None)
-        with closing(Renderer(model, *_SIZE, self.backend, quick=True)) as renderer:
+        camera_id = _first_outside_camera(model, moving)
+        camera = named_camera(model, camera_id)
+        follows = camera_id is None and moving.any()
+        with closing(Renderer(model, _WIDTH, _HEIGHT, self.backend, quick=True)) as renderer:
             for pose in self.poses:
                 apply_pose(model, data, pose)
-                if not len(outside) and moving.any():
-                    away = data.xpos[moving].mean(axis=0) - camera.lookat
-                    camera.lookat += away * max(0, 1 - 0.25 * camera.distance / max(np.linalg.norm(away), 1e-9))
+                if follows:
+                    _follow(camera, data.xpos[moving].mean(axis=0))
                 yield renderer.picture(model, data, camera)
 
 
+def _first_outside_camera(model: Any, moving_bodies: Array) -> int | None:
+    is_fixed = model.cam_mode == int(mujoco.mjtCamLight.mjCAMLIGHT_FIXED)
+    is_on_the_robot = is_fixed & moving_bodies[model.cam_bodyid]
+    outside = np.flatnonzero(~is_on_the_robot)
+    if not len(outside):
+        return None
+    return int(outside[0])
+
+
+def _follow(camera: Any, target: Array) -> None:
+    """Move the camera just far enough to keep the target near the centre of the view."""
+    offset = target - camera.lookat
+    slack = _FOLLOW_SLACK * camera.distance
+    camera.lookat += offset * max(0, 1 - slack / max(np.linalg.norm(offset), 1e-9))
+
+
 class ActionReplay(NamedTuple):
+    """An action replay renders a Gymnasium environment at each of `steps`, by running it again."""
+
     steps: Sequence[int]
     step_seconds: float
     task: Any
     split: str | None
     seed: int
-    script: Sequence[tuple[Tree, ...]]
+    step_inputs: Sequence[tuple[Tree, ...]]
     last_observation: Array
     problem: str | None
 
     def pictures(self) -> Iterator[Array]:
+        """Yield an RGB picture for each of `steps`, and check that the episode ended as before."""
         from pytest_policyeval.arrays.seeding import seed_globals
         from pytest_policyeval.tasks.gymnasium.episode import GymEpisode, env_arguments, make_env
 
@@ -68,57 +113,86 @@ class ActionReplay(NamedTuple):
             if "rgb_array" not in env.metadata.get("render_modes", ()):
                 raise PolicyEvalError("the environment has neither a MuJoCo model nor the render mode rgb_array.")
             env.unwrapped.render_mode = "rgb_array"
-            episode = GymEpisode(self.task, env, self.seed, len(self.script))
-            for step in range(len(self.script) + 1):
-                if step:
-                    action, *disturbance = self.script[step - 1]
-                    if disturbance:
-                        episode.disturb(*disturbance)
-                    episode.step(action)
+            episode = GymEpisode(self.task, env, self.seed, len(self.step_inputs))
+            if 0 in self.steps:
+                yield np.asarray(env.unwrapped.render())
+            for step, (action, *disturbance) in enumerate(self.step_inputs, 1):
+                if disturbance:
+                    episode.disturb(*disturbance)
+                episode.step(action)
                 if step in self.steps:
                     yield np.asarray(env.unwrapped.render())
-        if not (
-            self.problem or np.array_equal(columns(stack([episode.observation]), None)[1][0], self.last_observation)
-        ):
-            raise PolicyEvalError("the same actions took the environment elsewhere when it was filmed.")
+        if self.problem:
+            return
+        _, observations = columns(stack([episode.observation]), None)
+        if not np.array_equal(observations[0], self.last_observation):
+            raise PolicyEvalError("the same actions took the environment elsewhere when it was rendered.")
 
 
-def _film(scene: PoseReplay | ActionReplay) -> tuple[list[tuple[int, bytes]], bytes | None]:
-    frames = []
-    for step, pixels in zip(scene.steps, scene.pictures(), strict=True):
-        picture, file = Image.fromarray(pixels).convert("RGB"), io.BytesIO()
-        picture.thumbnail((_SIZE[0], _SIZE[0]))
-        picture.save(file, "JPEG", quality=_JPEG_QUALITY)
-        frames.append((step, file.getvalue()))
+def _render(replay: PoseReplay | ActionReplay) -> Video:
+    frames = [(step, _jpeg(pixels)) for step, pixels in zip(replay.steps, replay.pictures(), strict=True)]
     mp4 = None
     with suppress(ModuleNotFoundError):
-        mp4 = _mp4(import_module("av"), frames, scene.step_seconds)
-    return frames, mp4
+        mp4 = _mp4(import_module("av"), frames, replay.step_seconds)
+    return Video(frames, mp4)
+
+
+def _jpeg(pixels: Array) -> bytes:
+    picture = Image.fromarray(pixels).convert("RGB")
+    picture.thumbnail((_WIDTH, _WIDTH))
+    file = io.BytesIO()
+    picture.save(file, "JPEG", quality=_JPEG_QUALITY)
+    return file.getvalue()
 
 
 def _mp4(av: Any, frames: Sequence[tuple[int, bytes]], step_seconds: float) -> bytes:
-    """At the speed of the simulation."""
-    duration = frames[-1][0] * step_seconds
-    rate = Fraction((len(frames) - 1) / duration).limit_denominator(1000) if duration else Fraction(1)
+    """Encode the frames so that they play at the speed of the simulation."""
+    _, first_jpeg = frames[0]
+    last_step, _ = frames[-1]
+    width, height = Image.open(io.BytesIO(first_jpeg)).size
+    rate = _frame_rate(len(frames), last_step * step_seconds)
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", rate=max(rate, Fraction(1, 10)), options={"preset": "veryfast"})
+        stream = container.add_stream("libx264", rate=rate, options={"preset": "veryfast"})
         # H.264 takes only even sizes.
-        stream.width, stream.height = (max(2, side - side % 2) for side in Image.open(io.BytesIO(frames[0][1])).size)
+        stream.width = max(2, width - width % 2)
+        stream.height = max(2, height - height % 2)
         stream.pix_fmt = "yuv420p"
         for _, jpeg in frames:
-            container.mux(stream.encode(av.VideoFrame.from_image(Image.open(io.BytesIO(jpeg)))))
+            frame = av.VideoFrame.from_image(Image.open(io.BytesIO(jpeg)))
+            container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return file.getvalue()
 
 
+def _frame_rate(frame_count: int, seconds: float) -> Fraction:
+    """Return the frames per second, which are at least 0.1."""
+    if not seconds:
+        return Fraction(1)
+    rate = Fraction((frame_count - 1) / seconds).limit_denominator(1000)
+    return max(rate, Fraction(1, 10))
+
+
+def replay_path(folder: Path, index: int) -> Path:
+    """Return the file in which the parent process leaves a replay."""
+    return folder / f"{index}.replay"
+
+
+def video_path(folder: Path, index: int) -> Path:
+    """Return the file in which the child process leaves that replay's video."""
+    return folder / f"{index}.video"
+
+
 def main() -> None:
+    """Render the replays. The arguments are their folder and their number."""
     folder = Path(sys.argv[1])
     for index in range(int(sys.argv[2])):
         try:
             with no_log_file():
-                made: tuple[Any, ...] = _film(pickle.loads((folder / f"{index}.scene").read_bytes()))
+                video = _render(pickle.loads(replay_path(folder, index).read_bytes()))
+        except PolicyEvalError as error:
+            video = Video(why_missing=str(error))
         except Exception as error:
-            made = ((), None, str(error) if isinstance(error, PolicyEvalError) else f"filming failed with {error!r}")
-        with replacing(folder / f"{index}.film", durable=False) as draft:
-            draft.write_bytes(pickle.dumps(made))
+            video = Video(why_missing=f"rendering failed with {error!r}")
+        with replacing(video_path(folder, index), durable=False) as draft:
+            draft.write_bytes(pickle.dumps(video))
