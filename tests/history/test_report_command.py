@@ -384,6 +384,18 @@ def test_damaged_files_are_refused(report, name, content, phrase):
     assert done.says("runs/bad", phrase), done.output
 
 
+@pytest.mark.parametrize("mean", [float("nan"), float("inf"), True, "1"])
+def test_a_stated_mean_that_could_not_be_checked_is_refused(report, mean):
+    write("a", evaluation(side("1")))
+    path = Path("a", "report.json")
+    content = json.loads(path.read_text())
+    content["evaluations"][0]["result"]["metrics"]["steps"]["mean"] = mean
+    path.write_text(json.dumps(content))
+    done = report("a")
+    assert done.code == 2
+    assert done.says("is damaged", ".mean")
+
+
 def test_stale_results_are_refused_and_other_programs_files_are_passed_over(report):
     write("runs/a", evaluation(side("1")))
     Path("runs/report.json").write_text('{"tests": 3}')

@@ -92,8 +92,8 @@ def test_the_worst_of_each_kind_comes_first_and_regressions_bring_the_baseline(r
     worst = [min(group["episodes"], key=rewards.get) for group in evaluation["result"]["failure_groups"]]
     ours = [number for role, number in recorded(regressed) if role == "policy"]
     assert (ours[: len(worst)], len(ours)) == (worst, 4)
-    twins = [number for role, number in recorded(regressed) if role == "baseline"]
-    assert twins == [number for number in ours if number in evaluation["comparison"]["regressed"]] != []
+    baseline_runs = [number for role, number in recorded(regressed) if role == "baseline"]
+    assert baseline_runs == [number for number in ours if number in evaluation["comparison"]["regressed"]] != []
 
 
 def test_the_last_transforms_are_the_judged_final_state(regressed):

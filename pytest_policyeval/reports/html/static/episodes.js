@@ -1,4 +1,4 @@
-// One evaluation's episodes, read from the columns that html_episodes.py writes, and which of them is selected.
+// One evaluation's episodes, read from the columns that episodes.py writes, and which of them is selected.
 
 const MARKS = {
   regressed: { sign: "▼", title: "Regressed" },

@@ -24,8 +24,8 @@ class Player {
     this.timed = timed;
     this.lastStep = Math.max(1, ...recordings.map(({ clip }) => clip.steps));
     this.stepSeconds = recordings[0].clip.stepSeconds;
-    const filmed = recordings.filter(({ clip }) => clip.frames.length > 0);
-    this.screens = new Map(filmed.map((recording) => [recording.role, new Screen(recording)]));
+    const withFrames = recordings.filter(({ clip }) => clip.frames.length > 0);
+    this.screens = new Map(withFrames.map((recording) => [recording.role, new Screen(recording)]));
     const seek = (step) => {
       this.pause();
       this.show(step);
