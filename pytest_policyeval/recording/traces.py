@@ -35,7 +35,7 @@ def traces_of(spec: BatchSpec, episodes: Sequence[Episode], rows: Sequence[Episo
     """
     contents = {}
     for episode, row in zip(episodes, rows, strict=True):
-        folder = f"{traces_folder(batch.evaluation)}/{spec.role}/episode-{row.number}"
+        folder = f"{traces_folder(spec.evaluation)}/{spec.role}/episode-{row.number}"
         facts = {name: value for name, value in asdict(row).items() if name in _RESULT_FIELDS}
         result = {"evaluation": spec.evaluation, "role": spec.role, "episode": row.number, **facts}
         text = json.dumps(result, indent=1, allow_nan=False) + "\n"

@@ -235,7 +235,7 @@ class Controller:
 
     @property
     def _pytest_junit(self) -> Path | None:
-        given = self._config.getoption("xmlpath", None)
+        given: str | None = self._config.getoption("xmlpath", None)
         if not given:
             return None
         return (self._config.invocation_params.dir / os.path.expanduser(os.path.expandvars(given))).resolve()
