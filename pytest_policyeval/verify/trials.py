@@ -14,7 +14,7 @@ from pytest_policyeval.arrays.seeding import seed_globals
 from pytest_policyeval.arrays.trees import Array, Mask, Tree, leaves, map_leaves, take, zeroed
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.policies.calling.driver import Driver
-from pytest_policyeval.policies.calling.per_episode import RowPolicy
+from pytest_policyeval.policies.calling.protocol import RowPolicy
 from pytest_policyeval.rollout.batch.base import Batch, Observer
 from pytest_policyeval.rollout.job import Job
 from pytest_policyeval.rollout.loop import Heartbeat, batch_seed, repeatable, roll_out

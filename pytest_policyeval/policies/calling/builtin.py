@@ -6,7 +6,7 @@ from pytest_policyeval.arrays.action_spaces import ActionSpace
 from pytest_policyeval.arrays.random_streams import Stream
 from pytest_policyeval.arrays.trees import Mask, Tree, stack
 
-from .per_episode import RowPolicy, gather
+from .protocol import RowPolicy, gather
 
 
 class Noop(RowPolicy):

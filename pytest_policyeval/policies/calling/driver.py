@@ -17,7 +17,8 @@ from pytest_policyeval.policies.calling.state.modules import evaluating
 from pytest_policyeval.policies.calling.state.reach import modules_in
 from pytest_policyeval.tasks.protocol import Task
 
-from .per_episode import DrivenPolicy, PerEpisode, RowPolicy, gather
+from .per_episode import PerEpisode
+from .protocol import DrivenPolicy, RowPolicy, gather
 from .token_usage import Usage
 from .user_callable import CANNOT_SAMPLE, Caller
 

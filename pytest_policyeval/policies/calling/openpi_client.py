@@ -10,7 +10,7 @@ import numpy as np
 from pytest_policyeval.arrays.trees import Mask, Tree, take
 from pytest_policyeval.base.errors import PolicyEvalError, choices, import_extra
 
-from .per_episode import RowPolicy, gather
+from .protocol import RowPolicy, gather
 from .token_usage import Usage, read_usage
 
 API_KEY = "POLICYEVAL_API_KEY"

@@ -14,7 +14,7 @@ from pytest_policyeval.policies.calling.state.modules import SavedBuffers, evalu
 from pytest_policyeval.policies.calling.state.reach import Reach, is_a
 from pytest_policyeval.policies.calling.state.resets import Resets
 
-from .per_episode import DrivenPolicy
+from .protocol import DrivenPolicy
 from .signatures import takes_deterministic
 from .token_usage import Usage, read_usage
 from .torch_modules import copy_for_policy, device_of, input_dtypes, to_numpy, to_torch

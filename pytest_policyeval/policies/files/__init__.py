@@ -1,1 +1,1 @@
-"""Reading archives, pickles, YAML and state dicts without running their code."""
+"""Readers for archives, pickles, YAML and state dicts, which run no code from a file unless it is trusted."""

@@ -1,4 +1,7 @@
-"""Reading a pickle without running it: numpy arrays are built, and every other object is only described."""
+"""Reading a pickle without running its code.
+
+Numpy arrays and plain containers are rebuilt. Every other object becomes a `Placeholder`.
+"""
 
 import collections
 import io
@@ -8,8 +11,11 @@ from typing import Any
 import numpy as np
 
 
-class Described:
-    """Stands for a class or function in a pickle, and its instances for what that would have made."""
+class Placeholder:
+    """A stand-in that records what a pickle asked for.
+
+    A subclass stands for a pickled class or function, and its instances for the objects that this would make.
+    """
 
     module: str
     name: str
@@ -20,40 +26,49 @@ class Described:
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> "Described":
+    def __call__(self, *arguments: Any, **keywords: Any) -> "Placeholder":
         return self
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        pass
+        """Drop an item of a pickled mapping."""
 
     def extend(self, values: Any) -> None:
-        pass
+        """Drop the items of a pickled list or set."""
 
     append = add = extend
 
 
-class _Reader(pickle.Unpickler):
+class _SafeUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
             return collections.OrderedDict
         if name == "_frombuffer" and module in ("numpy.core.numeric", "numpy._core.numeric"):
             return np.zeros(1).__reduce_ex__(5)[0]
-        builders = {entry[1]: entry[0] for entry in numpy_globals() if isinstance(entry, tuple)}
-        builders |= {"numpy.ndarray": np.ndarray, "numpy.dtype": np.dtype}
-        return builders.get(f"{module}.{name}") or type(name, (Described,), {"module": module, "name": name})
+        allowed = _numpy_builders() | {"numpy.ndarray": np.ndarray, "numpy.dtype": np.dtype}
+        if f"{module}.{name}" in allowed:
+            return allowed[f"{module}.{name}"]
+        return type(name, (Placeholder,), {"module": module, "name": name})
 
     def persistent_load(self, pid: Any) -> None:
-        """torch keeps the values of tensors outside the pickle."""
+        """Skip a tensor's values, which torch keeps outside the pickle."""
 
 
-def read_inert(pickled: bytes) -> Any:
-    return _Reader(io.BytesIO(pickled)).load()
+def read_pickle_safely(pickled: bytes) -> Any:
+    """Unpickle `pickled`, with a `Placeholder` for every object that would need code."""
+    return _SafeUnpickler(io.BytesIO(pickled)).load()
 
 
 def numpy_globals() -> list[Any]:
-    """What pickled numpy scalars and arrays refer to, under the names of numpy 1 and 2."""
-    builders = {"scalar": np.float64(0).__reduce__()[0], "_reconstruct": np.zeros(0).__reduce__()[0]}
-    named = [
-        (builder, f"numpy.{core}.multiarray.{name}") for name, builder in builders.items() for core in ("core", "_core")
-    ]
-    return [*named, np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdU"}]
+    """Return what `torch.serialization.safe_globals` must allow for numpy scalars and arrays."""
+    builders = [(builder, name) for name, builder in _numpy_builders().items()]
+    dtype_classes = {type(np.dtype(code)) for code in "?bhilqBHILQefdU"}
+    return [*builders, np.ndarray, np.dtype, *dtype_classes]
+
+
+def _numpy_builders() -> dict[str, Any]:
+    """Return the functions that rebuild scalars and arrays, by their names in numpy 1 and 2."""
+    builders = {}
+    for core in ("numpy.core", "numpy._core"):
+        builders[f"{core}.multiarray.scalar"] = np.float64(0).__reduce__()[0]
+        builders[f"{core}.multiarray._reconstruct"] = np.zeros(0).__reduce__()[0]
+    return builders

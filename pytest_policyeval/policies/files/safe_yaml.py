@@ -7,20 +7,27 @@ from pytest_policyeval.base.errors import PolicyEvalError, import_extra
 
 
 def read_yaml(path: Path, extra: str) -> Any:
-    """A tagged value comes back as the plain mapping, tuple or text under its tag."""
+    """Read a YAML file. A value with a Python tag becomes the plain mapping, tuple or text under the tag.
+
+    Args:
+        path: The file.
+        extra: The extra to suggest if PyYAML is not installed.
+    """
     yaml = import_extra("yaml", extra)
 
-    def untagged(loader: Any, tag: str, node: Any) -> Any:
+    def without_tag(loader: Any, tag: str, node: Any) -> Any:
         if isinstance(node, yaml.MappingNode):
             return loader.construct_mapping(node, deep=True)
         if isinstance(node, yaml.SequenceNode):
             return tuple(loader.construct_sequence(node, deep=True))
-        return tag.removeprefix("name:") if tag.startswith("name:") else node.value
+        if tag.startswith("name:"):
+            return tag.removeprefix("name:")
+        return node.value
 
-    # A subclass, because constructors are registered on the class and the user's own safe_load must stay strict.
-    plain: Any = type("PlainLoader", (yaml.SafeLoader,), {})
-    plain.add_multi_constructor("tag:yaml.org,2002:python/", untagged)
+    # Constructors are registered on the class. A subclass keeps the user's own safe_load strict.
+    loader_class: Any = type("PlainLoader", (yaml.SafeLoader,), {})
+    loader_class.add_multi_constructor("tag:yaml.org,2002:python/", without_tag)
     try:
-        return yaml.load(path.read_bytes(), plain)
+        return yaml.load(path.read_bytes(), loader_class)
     except yaml.YAMLError as error:
-        raise PolicyEvalError(f"{path} is not valid YAML. Mend it, or copy it from the run again.\n{error}") from None
+        raise PolicyEvalError(f"{path} is not valid YAML. Fix it, or copy it from the run again.\n{error}") from None

@@ -1,4 +1,4 @@
-"""Reading what `torch.save` and safetensors wrote, without running pickled code unless the user allows it."""
+"""Reading what `torch.save` and safetensors wrote."""
 
 import pickle
 import re
@@ -9,46 +9,46 @@ import safetensors.torch
 import torch
 
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
 
-from .archives import open_archive
+from .archives import check_archive
+from .probe import FileProbe
 from .safe_pickle import numpy_globals
-
-# The first pickle in a file from before torch 1.6 holds this number.
-_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+from .trust import require_trust
 
 
-def is_safetensors(file: CheckpointFile) -> bool:
-    return file._head[8:9] == b"{" and file._head[5:8] == b"\0\0\0"
+def read_tensors(path: Path, trusted: bool) -> Any:
+    """Return what a file stores, with its tensors on the CPU.
 
-
-def is_torch_save(file: CheckpointFile) -> bool:
-    return file._has_member("data.pkl") or _LEGACY_MAGIC in file._head[:32]
-
-
-def read_tensors(file: CheckpointFile) -> Any:
-    if is_safetensors(file):
-        try:
-            # Not load_file, whose tensors may follow later writes to the file.
-            return safetensors.torch.load(file.path.read_bytes())
-        except safetensors.SafetensorError as error:
-            raise PolicyEvalError(f"it is a safetensors file that was cut off or damaged ({error}).") from None
-    if not is_torch_save(file):
+    Args:
+        path: A file from `torch.save` or safetensors.
+        trusted: Whether objects other than tensors and plain data may be unpickled, which can run code.
+    """
+    probe = FileProbe(path)
+    if probe.is_safetensors():
+        return _read_safetensors(path)
+    if not probe.is_torch_save():
         raise PolicyEvalError("it was written by neither torch.save nor safetensors, so it has no state dict.")
-    if file._members:
-        check_archive(file.path)
+    if probe.members:
+        check_archive(path)
     try:
         with torch.serialization.safe_globals(numpy_globals()):
-            return torch.load(file.path, map_location="cpu", weights_only=True)
+            return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        found = re.search(r"GLOBAL (\S+)", str(error))
-        file._require_trust(f"it holds {f'a pickled {found[1]}' if found else 'pickled objects'} beside its tensors")
-    return torch.load(file.path, map_location="cpu", weights_only=False)
+        require_trust(trusted, f"it holds {_refused_object(error)} beside its tensors")
+    return torch.load(path, map_location="cpu", weights_only=False)
 
 
-def check_archive(path: Path) -> None:
-    """torch does not check an archive's checksums, so a damaged tensor would load as other weights."""
-    with open_archive(path) as archive:
-        # torch writes zeros when it is told not to compute them.
-        if any(entry.CRC for entry in archive.infolist()) and (damaged := archive.testzip()) is not None:
-            raise PolicyEvalError(f"it is damaged: {damaged} does not match its checksum. Save or copy it again.")
+def _read_safetensors(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        # The tensors of load_file() are mapped from the file, and may follow later writes to it.
+        return safetensors.torch.load(path.read_bytes())
+    except safetensors.SafetensorError as error:
+        raise PolicyEvalError(f"it is a safetensors file that was cut off or damaged ({error}).") from None
+
+
+def _refused_object(error: pickle.UnpicklingError) -> str:
+    """Describe the object that torch would not unpickle."""
+    match = re.search(r"GLOBAL (\S+)", str(error))
+    if match is None:
+        return "pickled objects"
+    return f"a pickled {match[1]}"

@@ -1,1 +1,1 @@
-"""A loader for each checkpoint format. `registry.py` lists them."""
+"""A loader for each checkpoint format. A new format is one module here and one line in `registry.py`."""

@@ -1,124 +1,146 @@
-"""What a loader is handed."""
+"""The object that every loader is handed, whether it is ours, a plugin's or a user's."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.policies.files.archives import ZIP_MAGIC, open_archive
+from pytest_policyeval.policies.files.probe import FileProbe
+from pytest_policyeval.policies.files.trust import require_trust
 from pytest_policyeval.policies.references.resolve import Source, path_sha256
 from pytest_policyeval.schema.setup import Notice
 from pytest_policyeval.tasks.protocol import Simulation, Task
 
 
-class DescribesItself(PolicyEvalError):
-    """`state_dict()` was asked of a file that holds a whole policy."""
+class WholePolicyError(PolicyEvalError):
+    """`state_dict()` was called on a file that holds a whole policy."""
 
 
 @dataclass(frozen=True)
 class LoadSettings:
-    # None: CUDA where there is one. A module that was handed over as an object then stays where it is.
+    """The settings of a run that affect how its policies are loaded.
+
+    Args:
+        device: The torch device. None means CUDA if there is one, except that a module which was
+            passed as an object stays where it is.
+        trust: Whether code in checkpoints may run.
+        sampled: Whether policies sample their actions.
+        timeout: The time limit of a batch, in seconds.
+        plugins: The loaders of other packages, which are tried before ours. Each returns a policy,
+            or None for a file that is not its own.
+    """
+
     device: str | None = None
     trust: bool = False
     sampled: bool = False
     timeout: float | None = None
-    # Loaders of other packages, tried before ours: each gives a policy, or None for a file that is not its own.
     plugins: tuple[Any, ...] = field(default=(), compare=False)
 
 
 class CheckpointFile:
-    """A checkpoint on disk, and what it is being loaded for."""
+    """A checkpoint on disk, as a `load` function receives it.
 
-    def __init__(self, source: Source, task: Task, simulation: Simulation, settings: LoadSettings, device: str) -> None:
+    Attributes:
+        path: The file or folder.
+        device: The torch device that the policy should run on.
+        task: The task that the policy will be evaluated on.
+        trusted: Whether the user allows the file's pickled code to run.
+    """
+
+    # Members with an underscore are hidden from users, but shared with `formats` and `loading`.
+
+    def __init__(
+        self,
+        source: Source,
+        task: Task,
+        simulation: Simulation,
+        settings: LoadSettings,
+        device: str,
+        whole_policy_format: "Callable[[CheckpointFile], str | None]",
+    ) -> None:
         assert source.path is not None
-        #: The file or folder.
         self.path: Path = source.path
-        #: The torch device that the policy should run on.
         self.device = device
-        #: The task that it will be evaluated on.
         self.task = task
-        #: Whether the user allows the file's pickled code to run.
         self.trusted = settings.trust
         self._source = source
         self._simulation = simulation
-        self._files: dict[str, str] = {}
+        self._probe = FileProbe(source.path)
+        # This is a function because recognising a format can fail, as on a damaged or huge zip,
+        # and that must not stop a load function which reads the file by itself.
+        self._whole_policy_format = whole_policy_format
+        # The SHA-256 of each file that was passed to depends_on(), by its relative path.
+        self._dependencies: dict[str, str] = {}
         self._notices: list[Notice] = []
-        # The options that the loader has looked at. One that it ignored must not be reported as applied.
-        self._heeded: set[str] = set()
-        self._handed_out: dict[str, Any] = {}
+        # An option that the loader never read must not be reported as applied.
+        self._options_read: set[str] = set()
+        # What state_dict() has returned, by "KEY.NAME". KEY is "None" if none was given.
+        self._returned_weights: dict[str, Any] = {}
 
     def __repr__(self) -> str:
         return f"CheckpointFile({str(self.path)!r})"
 
     @property
     def weights(self) -> str:
-        """`raw` or `ema`. A loader that reads this takes on choosing the weights."""
-        self._heeded.add("weights")
+        """The weights to load: `raw` or `ema`. A loader that reads this must choose them itself."""
+        self._options_read.add("weights")
         return self._source.checkpoint.weights
 
     def state_dict(self, *, key: str | None = None) -> dict[str, Any]:
-        """The model's tensors on the CPU, raw or EMA as asked, without `module.` and `_orig_mod.` prefixes.
+        """Return the model's tensors on the CPU, raw or EMA as the user asked.
 
-        `key` names the entry that holds them, in a file that has several models.
+        The prefixes `module.` and `_orig_mod.` are removed from their names.
+
+        Args:
+            key: The entry that holds the model, in a file that has several.
         """
+        # Imported late, so that importing this class does not import torch.
         from pytest_policyeval.policies.files.state_dicts import select_weights
 
-        from .registry import self_describing
-
-        if (loader := self_describing(self)) is not None:
-            raise DescribesItself(f"it is a whole policy ({loader.FORMAT}) and needs no load function.")
+        format_name = self._whole_policy_format(self)
+        if format_name is not None:
+            raise WholePolicyError(f"it is a whole policy ({format_name}) and needs no load function.")
         weights = select_weights(self._contents, self.weights, key)
-        self._handed_out.update({f"{key}.{name}": value for name, value in weights.items()})
+        for name, value in weights.items():
+            self._returned_weights[f"{key}.{name}"] = value
         return weights
 
     def depends_on(self, path: str | os.PathLike[str]) -> Path:
-        """Say that another file shapes the policy's actions, so that it is hashed into the report. Returns it."""
+        """Declare that another file affects the policy's actions, so that the report has its hash.
+
+        Args:
+            path: The other file or folder.
+
+        Returns:
+            The same path, as a `Path`.
+        """
         path = Path(path)
-        self._files[Path(os.path.relpath(path, self.path.parent)).as_posix()] = path_sha256(path)
+        relative = Path(os.path.relpath(path, self.path.parent))
+        self._dependencies[relative.as_posix()] = path_sha256(path)
         return path
 
     @property
     def _normalize(self) -> str | Path:
-        """`auto`, `none`, or the file of observation statistics."""
-        self._heeded.add("normalize")
+        """The `normalize` option: `auto`, `none`, or the file of observation statistics."""
+        self._options_read.add("normalize")
         value = self._source.checkpoint.normalize
-        return str(value) if value in ("auto", "none") else self._source.base / os.path.expanduser(value)
+        if value in ("auto", "none"):
+            return str(value)
+        return self._source.base / os.path.expanduser(value)
 
     def _notice(self, kind: str, text: str) -> None:
+        """Add a notice about this checkpoint to the report."""
         self._notices.append(Notice(kind, f"{self._source.plan.reference}: {text}"))
 
     def _require_trust(self, reason: str) -> None:
-        if not self.trusted:
-            raise PolicyEvalError(
-                f"{reason}, and loading that can run code. If you trust whoever wrote the file, add --policy-trust "
-                "(in Python, trust=True)."
-            )
-
-    @cached_property
-    def _head(self) -> bytes:
-        """The first bytes; none for a folder."""
-        if self.path.is_dir():
-            return b""
-        with self.path.open("rb") as file:
-            return file.read(512)
-
-    @cached_property
-    def _members(self) -> frozenset[str]:
-        """The names in a zip archive; none for anything else."""
-        if not self._head.startswith(ZIP_MAGIC):
-            return frozenset()
-        with open_archive(self.path) as archive:
-            return frozenset(archive.namelist())
-
-    def _has_member(self, name: str) -> bool:
-        """Whether a torch archive holds `name`. These keep everything under one folder of any name."""
-        return any(member.partition("/")[2] == name for member in self._members)
+        require_trust(self.trusted, reason)
 
     @cached_property
     def _contents(self) -> Any:
-        """What `torch.save` or safetensors stored."""
+        """What `torch.save` or safetensors stored in the file."""
         from pytest_policyeval.policies.files.tensors import read_tensors
 
-        return read_tensors(self)
+        return read_tensors(self.path, self.trusted)

@@ -11,12 +11,12 @@ from pytest_policyeval.arrays.devices import cuda_index
 from pytest_policyeval.arrays.trees import Array, Mask, Tree
 from pytest_policyeval.base.errors import PolicyEvalError, choices, import_extra
 from pytest_policyeval.base.formatting import utf8_path
-from pytest_policyeval.policies.calling.per_episode import RowPolicy
+from pytest_policyeval.policies.calling.protocol import RowPolicy
 
 from .checkpoint_file import CheckpointFile
 
 FORMAT = "ONNX"
-WHOLE = True
+WHOLE_POLICY = True
 
 _TYPES = {"float": "float32", "double": "float64"}
 _ACTION_NAMES = ("actions", "action", "deterministic_continuous_actions", "continuous_actions")
@@ -26,7 +26,7 @@ _EXTERNAL = re.compile(rb"\n\x08location\x12([\x01-\x7f])")
 
 def recognises(file: CheckpointFile) -> bool:
     """The protobuf starts with the IR version, and then the producer, domain, model version, comment or graph."""
-    return re.match(rb"\x08[\x03-\x40][\x12\x1a\x22\x28\x32\x3a\x42]", file._head) is not None
+    return re.match(rb"\x08[\x03-\x40][\x12\x1a\x22\x28\x32\x3a\x42]", file._probe.head) is not None
 
 
 def load(file: CheckpointFile) -> Any:

@@ -1,44 +1,57 @@
-"""One module for each checkpoint format. Formats are told by content, never by a file's name.
+"""The list of checkpoint formats.
 
-Each module in `_formats` is a `Loader`. It imports its library inside `load`, so recognising a file needs no extra.
+To add a format, write a module with the four names of `Loader`, and add it to `FORMATS`.
 """
 
 from typing import Any, Protocol
 
+from . import onnx
 from .checkpoint_file import CheckpointFile
+from .lerobot import loader as lerobot
+from .rsl_rl import loader as rsl_rl
+from .sb3 import loader as sb3
+from .torch import pt2, torchscript
 
 
 class Loader(Protocol):
+    """A module that loads one format."""
+
     #: The format's name in reports.
     FORMAT: str
-    #: True where the file holds a whole policy. False for a state dict whose layout tells the architecture: the user's
-    #: load function comes before such a loader.
-    WHOLE: bool
+    #: True if the file holds a whole policy, which needs no load function. False for a state dict
+    #: whose layout tells the architecture: the user's load function comes before such a loader.
+    WHOLE_POLICY: bool
 
-    def recognises(self, file: CheckpointFile) -> bool: ...
+    def recognises(self, file: CheckpointFile) -> bool:
+        """Tell from the content, never the name, whether a file has this format. This needs no extra."""
 
-    def load(self, file: CheckpointFile) -> Any: ...
+    def load(self, file: CheckpointFile) -> Any:
+        """Return the policy. The format's library is imported here, since it may not be installed."""
 
 
-def self_describing(file: CheckpointFile) -> Loader | None:
-    return _find(file, whole=True)
+#: The first format that recognises a file loads it. Formats of whole policies come first, because
+#: recognising a state dict means reading its tensors.
+FORMATS: tuple[Loader, ...] = (
+    lerobot,
+    onnx,
+    sb3,
+    pt2,
+    torchscript,
+    rsl_rl,
+)
 
 
 def loader_for(file: CheckpointFile) -> Loader | None:
-    return _find(file, whole=True) or _find(file, whole=False)
+    """Return the loader of the file's format, or None if the format is unknown."""
+    for loader in FORMATS:
+        if loader.recognises(file):
+            return loader
+    return None
 
 
-def _formats() -> list[Loader]:
-    """Return the formats, in the order in which they are tried."""
-    from . import onnx as onnx_model
-    from .lerobot import loader as lerobot
-    from .rsl_rl import loader as rsl_rl
-    from .sb3 import loader as stable_baselines
-    from .torch import pt2 as torch_export
-    from .torch import torchscript
-
-    return [lerobot, onnx_model, rsl_rl, stable_baselines, torch_export, torchscript]
-
-
-def _find(file: CheckpointFile, whole: bool) -> Loader | None:
-    return next((loader for loader in _formats() if loader.WHOLE is whole and loader.recognises(file)), None)
+def whole_policy_format(file: CheckpointFile) -> str | None:
+    """Return the name of the file's format, if it is one that holds a whole policy."""
+    for loader in FORMATS:
+        if loader.WHOLE_POLICY and loader.recognises(file):
+            return loader.FORMAT
+    return None

@@ -1,1 +1,1 @@
-"""From a reference to a running policy."""
+"""The steps from a located reference to a policy that is ready to run, and the checks on the way."""

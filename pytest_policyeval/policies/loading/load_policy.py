@@ -11,7 +11,7 @@ import torch
 from pytest_policyeval.arrays.trees import Array, Mask, Tree, as_batch, leaves
 from pytest_policyeval.base.validation import action_mode
 from pytest_policyeval.policies.calling.driver import Driver
-from pytest_policyeval.policies.calling.per_episode import DrivenPolicy
+from pytest_policyeval.policies.calling.protocol import DrivenPolicy
 from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
 from pytest_policyeval.policies.references.resolve import locate
 from pytest_policyeval.tasks.open import as_task, open_simulation

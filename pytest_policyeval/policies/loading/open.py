@@ -1,9 +1,9 @@
-"""From a located reference to a policy that is ready to run."""
+"""Loading a located policy and giving it a driver."""
 
 import copy
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,43 +15,73 @@ from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.policies.calling.openpi_client import ServerPolicy
 from pytest_policyeval.policies.calling.state.reach import modules_in
 from pytest_policyeval.policies.calling.torch_modules import device_of
-from pytest_policyeval.policies.files.tensors import is_safetensors, is_torch_save
-from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile, DescribesItself, LoadSettings
-from pytest_policyeval.policies.formats.registry import loader_for
+from pytest_policyeval.policies.files.probe import GIT_LFS_MAGIC
+from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile, LoadSettings, WholePolicyError
+from pytest_policyeval.policies.formats.registry import loader_for, whole_policy_format
 from pytest_policyeval.policies.formats.sb3.live_model import is_live_model, open_live_model
-from pytest_policyeval.policies.references.resolve import BUILT_IN, Source, import_attribute, path_sha256
+from pytest_policyeval.policies.references.resolve import Source, import_attribute, path_sha256
 from pytest_policyeval.schema.setup import Notice, PolicySetup
 from pytest_policyeval.tasks.protocol import Simulation, Task
 
 from .stamps import stamp_notices
-from .unused_weights import notice_what_load_left_out
+from .unused_weights import notice_unused_weights
 
 Load = Callable[[CheckpointFile], Any]
 
 
+class OpenPolicy(NamedTuple):
+    """A policy that is ready to run, and what the report says about it."""
+
+    driver: Driver
+    setup: PolicySetup
+
+
+class _Loaded(NamedTuple):
+    policy: Any
+    setup: PolicySetup
+
+
+class _FileContent(NamedTuple):
+    policy: Any
+    format_name: str
+
+
 def open_policy(
     source: Source, task: Task, simulation: Simulation, settings: LoadSettings, load: Load | None = None
-) -> tuple[Driver, PolicySetup]:
-    """`load` is the marker's function, which the checkpoint's own takes the place of."""
-    checkpoint = source.checkpoint
-    with error_context(f"{source.plan.label} could not be loaded"), seeded_globals(0), torch.inference_mode(False):
+) -> OpenPolicy:
+    """Load a policy for a task.
+
+    Args:
+        source: What `locate` found.
+        task: The task that the policy will run on.
+        simulation: The task's open simulation.
+        settings: The run's settings for loading.
+        load: The marker's load function. A checkpoint's own `load` option replaces it.
+    """
+    with (
+        error_context(f"{source.plan.label} could not be loaded"),
+        seeded_globals(0),
+        torch.inference_mode(False),
+    ):
         device = choose_device(settings.device)
         if source.path is None:
             policy, setup = _without_file(source, simulation, settings, device)
         else:
-            own = (
-                import_attribute(checkpoint.load, source.base) if isinstance(checkpoint.load, str) else checkpoint.load
-            )
-            policy, setup = _from_file(
-                CheckpointFile(source, task, simulation, settings, device), own or load, settings
-            )
-        return Driver(policy, task, simulation.actions, chunk=checkpoint.chunk, sampled=settings.sampled), setup
+            load = _checkpoints_own_load(source) or load
+            file = CheckpointFile(source, task, simulation, settings, device, whole_policy_format)
+            policy, setup = _from_file(file, load, settings)
+        chunk = source.checkpoint.chunk
+        driver = Driver(policy, task, simulation.actions, chunk=chunk, sampled=settings.sampled)
+        return OpenPolicy(driver, setup)
 
 
 def open_adversary(
     source: Source, task: Task, simulation: Simulation, settings: LoadSettings, load: Load | None = None
-) -> tuple[Driver, PolicySetup]:
-    """It sees the policy's observations, and always takes its deterministic actions."""
+) -> OpenPolicy:
+    """Load an adversary, which sees the policy's observations and always acts deterministically.
+
+    The arguments are those of `open_policy`.
+    """
     if simulation.disturbances is None:
         raise PolicyEvalError(
             f"the task {task.name} takes no disturbance, so the adversary {source.plan.label} would change nothing. "
@@ -59,89 +89,116 @@ def open_adversary(
         )
     if source.path is None and source.policy is None and source.typed == "random":
         random = Random(simulation.disturbances, adversary=True)
-        return Driver(random, task, simulation.disturbances, chunk=None, sampled=False), PolicySetup("built in")
-    its_view = copy.copy(simulation)
-    its_view.actions = simulation.disturbances
-    return open_policy(source, task, its_view, replace(settings, sampled=False), load)
+        driver = Driver(random, task, simulation.disturbances, chunk=None, sampled=False)
+        return OpenPolicy(driver, PolicySetup("built in"))
+    # To the adversary, the task's disturbances are the action space.
+    adversary_view = copy.copy(simulation)
+    adversary_view.actions = simulation.disturbances
+    return open_policy(source, task, adversary_view, replace(settings, sampled=False), load)
 
 
-def _without_file(
-    source: Source, simulation: Simulation, settings: LoadSettings, device: str
-) -> tuple[Any, PolicySetup]:
-    checkpoint, reference = source.checkpoint, source.plan.reference
+def _checkpoints_own_load(source: Source) -> Load | None:
+    load = source.checkpoint.load
+    if isinstance(load, str):
+        imported: Load = import_attribute(load, source.base)
+        return imported
+    return load
+
+
+def _without_file(source: Source, simulation: Simulation, settings: LoadSettings, device: str) -> _Loaded:
+    """Open a server, a built-in policy or a Python object."""
+    checkpoint = source.checkpoint
+    reference = source.plan.reference
     if checkpoint.weights != "raw" or checkpoint.load is not None or checkpoint.normalize != "auto":
         raise PolicyEvalError("weights, load and normalize are options for files, and this is not one. Leave them out.")
-    if source.policy is None and reference not in BUILT_IN:
+    if source.is_server:
         text = f"{reference} is a server. It is neither seeded nor reset, so another run may give other episodes."
         setup = PolicySetup("openpi server", "the server", notices=(Notice("not repeatable", text),))
-        return ServerPolicy(reference, settings.timeout), setup
-    if source.policy is None:
-        return {"noop": Noop, "random": Random}[reference](simulation.actions), PolicySetup("built in")
-    policy = source.policy() if isinstance(source.policy, type) else source.policy
+        return _Loaded(ServerPolicy(reference, settings.timeout), setup)
+    if source.is_built_in:
+        policy_class = {"noop": Noop, "random": Random}[reference]
+        return _Loaded(policy_class(simulation.actions), PolicySetup("built in"))
+
+    policy = source.policy
+    if isinstance(policy, type):
+        policy = policy()
     if is_live_model(policy):
-        return open_live_model(policy, simulation)
+        return _Loaded(*open_live_model(policy, simulation))
     if not isinstance(policy, torch.nn.Module):
-        return policy, PolicySetup("Python object")
+        return _Loaded(policy, PolicySetup("Python object"))
+    # A module that was passed as an object stays where it is, unless a device was asked for.
     if settings.device is not None or isinstance(checkpoint.reference, str):
         policy.to(device)
-    return policy, PolicySetup("torch module", device_of(policy))
+    return _Loaded(policy, PolicySetup("torch module", device_of(policy)))
 
 
-def _from_file(file: CheckpointFile, load: Load | None, settings: LoadSettings) -> tuple[Any, PolicySetup]:
+def _from_file(file: CheckpointFile, load: Load | None, settings: LoadSettings) -> _Loaded:
     _refuse_placeholder(file)
-    policy, kind = _load(file, load, settings)
-    checkpoint = file._source.checkpoint
-    if checkpoint.weights == "ema" and "weights" not in file._heeded:
-        raise PolicyEvalError(
-            f"it has no EMA weights to choose ({kind}). Leave out weights=ema, or read file.state_dict() in load."
-        )
-    if checkpoint.normalize != "auto" and "normalize" not in file._heeded:
-        raise PolicyEvalError(f"normalize does not apply to it ({kind}). Leave that option out.")
+    policy, format_name = _run_loaders(file, load, settings)
+    _refuse_ignored_options(file, format_name)
     if path_sha256(file.path) != file._source.plan.sha256:
         raise PolicyEvalError("it changed during the run. Evaluate a copy that the trainer does not overwrite.")
     if isinstance(policy, torch.nn.Module):
         policy.to(file.device)
-    notice_what_load_left_out(file, modules_in(policy))
+    notice_unused_weights(file, modules_in(policy))
     notices = (*stamp_notices(file._source, file._simulation), *file._notices)
-    return policy, PolicySetup(kind, file.device, file._files, notices)
+    return _Loaded(policy, PolicySetup(format_name, file.device, file._dependencies, notices))
 
 
-def _load(file: CheckpointFile, load: Load | None, settings: LoadSettings) -> tuple[Any, str]:
+def _run_loaders(file: CheckpointFile, load: Load | None, settings: LoadSettings) -> _FileContent:
+    """Try the user's load function, then the plugins, then the known formats."""
     if load is not None:
         try:
             policy = load(file)
-        except DescribesItself:
-            # One marker serves both sides, and the other may be an export.
+        except WholePolicyError:
+            # One marker serves the candidate and the baseline, and one of them may be an export.
             pass
         else:
             if policy is None or isinstance(policy, tuple):
                 raise PolicyEvalError(f"load must return the policy, but it returned {policy!r}.")
-            return policy, f"loaded by {getattr(load, '__name__', 'a function')}()"
+            return _FileContent(policy, f"loaded by {getattr(load, '__name__', 'a function')}()")
     for plugin in settings.plugins:
-        if (policy := plugin(file)) is not None:
-            return policy, "loaded by a plugin"
-    if (loader := loader_for(file)) is not None:
-        return loader.load(file), loader.FORMAT
-    if is_torch_save(file) or is_safetensors(file):
-        if isinstance(file._contents, torch.nn.Module):
-            return file._contents, "pickled torch module"
-        raise PolicyEvalError(
-            "it holds weights but not the network that they fit. Give the marker a load function:\n"
-            "    def load(file):\n"
-            "        policy = MyPolicy()\n"
-            "        policy.load_state_dict(file.state_dict())\n"
-            "        return policy"
-        )
-    if file.path.is_dir():
-        raise PolicyEvalError("it is a folder with no policy in a known layout. For a run, add :best or :latest.")
+        policy = plugin(file)
+        if policy is not None:
+            return _FileContent(policy, "loaded by a plugin")
+    loader = loader_for(file)
+    if loader is not None:
+        return _FileContent(loader.load(file), loader.FORMAT)
+    if not (file._probe.is_torch_save() or file._probe.is_safetensors()):
+        raise _unknown_format_error(file)
+    if isinstance(file._contents, torch.nn.Module):
+        return _FileContent(file._contents, "pickled torch module")
     raise PolicyEvalError(
-        f"its content is in no known format (it starts with {file._head[:16]!r}). "
+        "it holds weights but not the network that they fit. Give the marker a load function:\n"
+        "    def load(file):\n"
+        "        policy = MyPolicy()\n"
+        "        policy.load_state_dict(file.state_dict())\n"
+        "        return policy"
+    )
+
+
+def _unknown_format_error(file: CheckpointFile) -> PolicyEvalError:
+    if file.path.is_dir():
+        return PolicyEvalError("it is a folder with no policy in a known layout. For a run, add :best or :latest.")
+    return PolicyEvalError(
+        f"its content is in no known format (it starts with {file._probe.head[:16]!r}). "
         "Check that it is the right file and whole, or give the marker a load function."
     )
 
 
+def _refuse_ignored_options(file: CheckpointFile, format_name: str) -> None:
+    checkpoint = file._source.checkpoint
+    if checkpoint.weights == "ema" and "weights" not in file._options_read:
+        raise PolicyEvalError(
+            f"it has no EMA weights to choose ({format_name}). "
+            "Leave out weights=ema, or read file.state_dict() in load."
+        )
+    if checkpoint.normalize != "auto" and "normalize" not in file._options_read:
+        raise PolicyEvalError(f"normalize does not apply to it ({format_name}). Leave that option out.")
+
+
 def _refuse_placeholder(file: CheckpointFile) -> None:
-    if file.path.is_file() and not file._head:
+    if file.path.is_file() and not file._probe.head:
         raise PolicyEvalError("the file is empty. Save or copy it again.")
-    if file._head.startswith(b"version https://git-lfs"):
+    if file._probe.head.startswith(GIT_LFS_MAGIC):
         raise PolicyEvalError("the file is a Git LFS pointer, not the checkpoint. Run git lfs pull.")

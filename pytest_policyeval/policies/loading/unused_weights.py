@@ -1,4 +1,4 @@
-"""Whether a user's load function used all of its file. `strict=False` leaves things out without a word."""
+"""Checking that a user's load function used all of its file. `strict=False` skips weights silently."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,49 +9,84 @@ import torch
 from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
 
 _STATISTICS = re.compile(r"obs.*(norm|rms|mean|std|var)|(?<![a-z])norm(ali[sz]er)?(?![a-z])|running_mean_std")
-_NOT_THE_POLICYS = re.compile(r"privileged|critic|value|reward|return|grad")
+_TRAINING_ONLY = re.compile(r"privileged|critic|value|reward|return|grad")
+# The names of weights from a state_dict() call without a key start with this.
+_NO_KEY = "None."
 
 
-def notice_what_load_left_out(file: CheckpointFile, modules: Sequence[torch.nn.Module]) -> None:
-    if not (file._handed_out and modules):
+def notice_unused_weights(file: CheckpointFile, modules: Sequence[torch.nn.Module]) -> None:
+    """Add notices for parameters that are not from the file, and for statistics that were not loaded.
+
+    Args:
+        file: The checkpoint, after the load function has run.
+        modules: The torch modules of the policy that it returned.
+    """
+    if not file._returned_weights or not modules:
         return
-    saved = {name: _sample(value) for name, value in file._handed_out.items() if _is_plain(value)}
-    known = set(saved.values())
-    strangers = [name for module in modules for name, value in module.named_parameters() if _sample(value) not in known]
-    if strangers:
-        file._notice(
-            "parameters not loaded", f"load returned a policy whose {_some(strangers)} did not come from the file."
-        )
-    held = {
-        _sample(value)
-        for module in modules
-        for part in module.modules()
-        for value in (*part.parameters(False), *part.buffers(False), *vars(part).values())
-        if _is_plain(value)
-    }
-    # Those that it asked for by key may well be applied outside any module.
-    unused = [
-        name.partition(".")[2] for name, sample in saved.items() if name.startswith("None.") and sample not in held
-    ]
-    for key, value in file._contents.items() if isinstance(file._contents, Mapping) else ():
-        asked = any(name.startswith(f"{key}.") or name == f"None.{key}" for name in saved)
-        if not asked and (isinstance(value, Mapping) or (hasattr(value, "shape") and _sample(value) not in held)):
-            unused.append(str(key))
-    if statistics := [name for name in unused if _STATISTICS.search(name) and not _NOT_THE_POLICYS.search(name)]:
+    returned = {name: _signature(value) for name, value in file._returned_weights.items() if _is_plain(value)}
+    not_loaded = _parameters_not_among(set(returned.values()), modules)
+    if not_loaded:
+        text = f"load returned a policy whose {_first_few(not_loaded)} did not come from the file."
+        file._notice("parameters not loaded", text)
+    unused = _unused_entries(file._contents, returned, _signatures_in(modules))
+    statistics = [name for name in unused if _STATISTICS.search(name) and not _TRAINING_ONLY.search(name)]
+    if statistics:
         text = (
-            f"it holds what look like observation statistics, {_some(statistics)}, which the policy may not be using."
+            f"it holds what look like observation statistics, {_first_few(statistics)}, "
+            "which the policy may not be using."
         )
         file._notice("statistics not loaded", text)
+
+
+def _parameters_not_among(signatures: set[bytes], modules: Sequence[torch.nn.Module]) -> list[str]:
+    names = []
+    for module in modules:
+        for name, value in module.named_parameters():
+            if _signature(value) not in signatures:
+                names.append(name)
+    return names
+
+
+def _signatures_in(modules: Sequence[torch.nn.Module]) -> set[bytes]:
+    """Return the signatures of all parameters, buffers and tensor attributes."""
+    signatures = set()
+    for module in modules:
+        for part in module.modules():
+            for value in (*part.parameters(recurse=False), *part.buffers(recurse=False), *vars(part).values()):
+                if _is_plain(value):
+                    signatures.add(_signature(value))
+    return signatures
+
+
+def _unused_entries(contents: Any, returned: Mapping[str, bytes], in_policy: set[bytes]) -> list[str]:
+    """Name the file's tensors and mappings that did not end up in the policy."""
+    unused = []
+    for name, signature in returned.items():
+        # Weights that were asked for by key may well be applied outside any module.
+        if name.startswith(_NO_KEY) and signature not in in_policy:
+            unused.append(name.removeprefix(_NO_KEY))
+    if not isinstance(contents, Mapping):
+        return unused
+    for key, value in contents.items():
+        if any(name.startswith(f"{key}.") or name == f"{_NO_KEY}{key}" for name in returned):
+            continue
+        if isinstance(value, Mapping) or (hasattr(value, "shape") and _signature(value) not in in_policy):
+            unused.append(str(key))
+    return unused
 
 
 def _is_plain(value: Any) -> bool:
     return torch.is_tensor(value) and not value.is_quantized and value.layout == torch.strided
 
 
-def _sample(values: Any) -> bytes:
-    """Enough to tell tensors apart, and the same after a change of precision."""
-    return torch.as_tensor(values).detach().flatten()[:32].to(torch.bfloat16).float().cpu().numpy().tobytes()
+def _signature(values: Any) -> bytes:
+    """Return bytes that tell tensors apart, and that survive a change of precision."""
+    first_values = torch.as_tensor(values).detach().flatten()[:32]
+    return first_values.to(torch.bfloat16).float().cpu().numpy().tobytes()
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+def _first_few(names: Sequence[str]) -> str:
+    text = ", ".join(names[:4])
+    if len(names) > 4:
+        text += f" and {len(names) - 4} more"
+    return text

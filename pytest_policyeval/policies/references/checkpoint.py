@@ -8,12 +8,13 @@ from typing import Any
 
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.validation import MAX_STEPS, whole_number
+from pytest_policyeval.policies.holder import PolicyHolder
 
 _OPTIONS = ("weights", "load", "normalize", "chunk")
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(PolicyHolder):
     """A policy and how to load it. On the command line: `run.ckpt,weights=ema,chunk=8`.
 
     Args:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.policies.files.archives import open_archive
-from pytest_policyeval.policies.files.safe_pickle import read_inert
+from pytest_policyeval.policies.files.safe_pickle import read_pickle_safely
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def _progress(path: Path) -> Progress | None:
     try:
         with open_archive(path) as archive:
             (name,) = (name for name in archive.namelist() if name.partition("/")[2] == "data.pkl")
-            contents = read_inert(archive.read(name))
+            contents = read_pickle_safely(archive.read(name))
         if "pytorch-lightning_version" not in contents:
             return None
         states = [state for state in contents.get("callbacks", {}).values() if isinstance(state, dict)]

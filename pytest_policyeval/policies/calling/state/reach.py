@@ -16,8 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_policyeval.policies.calling.per_episode import RowPolicy
-from pytest_policyeval.policies.references.checkpoint import Checkpoint
+from pytest_policyeval.policies.holder import PolicyHolder
 from pytest_policyeval.tasks.protocol import Task
 
 # A policy may hold its trainer, and through it a replay buffer of millions of entries.
@@ -41,7 +40,7 @@ _LIBRARIES = sys.stdlib_module_names | {
 _ENVIRONMENT_PACKAGES = ("gym", "gymnasium", "dm_env", "stable_baselines3", "rsl_rl", "torchrl")
 _ENVIRONMENT_CLASSES = ("Env", "VectorEnv", "VecEnv", "Environment", "EnvBase")
 # The classes of those packages whose attributes are followed all the same.
-_HOLDERS = (types.SimpleNamespace, argparse.Namespace, UserDict, UserList, RowPolicy, Checkpoint)
+_HOLDERS = (types.SimpleNamespace, argparse.Namespace, UserDict, UserList, PolicyHolder)
 _PLAIN_VALUES = (int, float, complex, str, bytes, type(None), np.generic, np.ndarray, torch.Tensor)
 
 

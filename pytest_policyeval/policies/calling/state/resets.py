@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.policies.calling.per_episode import DrivenPolicy
+from pytest_policyeval.policies.calling.protocol import DrivenPolicy
 from pytest_policyeval.policies.calling.signatures import layers_of
 from pytest_policyeval.policies.calling.torch_modules import device_of
 

@@ -8,7 +8,7 @@ from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
 from .folder import choose_folder, model_folder, read_saved
 
 FORMAT = "LeRobot"
-WHOLE = True
+WHOLE_POLICY = True
 
 
 def recognises(file: CheckpointFile) -> bool:

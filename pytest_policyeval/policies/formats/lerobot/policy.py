@@ -10,7 +10,7 @@ import torch
 
 from pytest_policyeval.arrays.trees import Mask, Tree, map_leaves
 from pytest_policyeval.base.errors import PolicyEvalError, choices, import_extra
-from pytest_policyeval.policies.calling.per_episode import RowPolicy
+from pytest_policyeval.policies.calling.protocol import RowPolicy
 from pytest_policyeval.policies.calling.torch_modules import copy_for_policy, to_numpy
 from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
 

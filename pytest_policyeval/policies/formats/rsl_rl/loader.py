@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from pytest_policyeval.policies.files.tensors import is_torch_save
 from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
 
 from .actor import Actor
@@ -11,11 +10,11 @@ from .heads import choose_head
 from .tensors import actor_tensors, is_runner_file
 
 FORMAT = "rsl_rl"
-WHOLE = False
+WHOLE_POLICY = False
 
 
 def recognises(file: CheckpointFile) -> bool:
-    return is_torch_save(file) and is_runner_file(file._contents)
+    return file._probe.is_torch_save() and is_runner_file(file._contents)
 
 
 def load(file: CheckpointFile) -> Any:

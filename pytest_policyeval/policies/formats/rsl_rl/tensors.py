@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pytest_policyeval.base.errors import PolicyEvalError, choices, some_choices
-from pytest_policyeval.policies.files.state_dicts import _stripped
+from pytest_policyeval.policies.files.state_dicts import strip_prefixes
 
 Tensors = dict[str, torch.Tensor]
 
@@ -71,7 +71,7 @@ def is_runner_file(contents: Any) -> bool:
 
 def actor_tensors(contents: Mapping[str, Any]) -> ActorTensors:
     entry = next(entry for entry in _MODELS if isinstance(contents.get(entry), Mapping))
-    left = _stripped(contents[entry])
+    left = strip_prefixes(contents[entry])
     joint = entry == _JOINT
     if joint:
         role = "student" if "student.0.weight" in left else "actor"

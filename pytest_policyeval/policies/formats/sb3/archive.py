@@ -13,7 +13,7 @@ import torch
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.policies.files.archives import ZIP_MAGIC, open_archive
-from pytest_policyeval.policies.files.safe_pickle import Described, read_inert
+from pytest_policyeval.policies.files.safe_pickle import Placeholder, read_pickle_safely
 from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
 
 _KNOWN_HOMES = ("stable_baselines3.", "sb3_contrib.", "torch.nn.modules.")
@@ -54,7 +54,7 @@ class Sb3Archive:
 
     def described(self, name: str) -> Any:
         pickled = self._pickled(name)
-        return self._data.get(name) if pickled is None else read_inert(pickled)
+        return self._data.get(name) if pickled is None else read_pickle_safely(pickled)
 
     def policy_class(self) -> Any:
         return self._real("policy_class", self.described("policy_class"))
@@ -91,9 +91,9 @@ def _with_known_classes(value: Any) -> Any:
         return {key: _with_known_classes(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
         return type(value)(map(_with_known_classes, value))
-    if isinstance(value, Described):
+    if isinstance(value, Placeholder):
         raise _NeedsCode("pickled code" if value.module.startswith("cloudpickle") else f"a pickled {value.name}")
-    if isinstance(value, type) and issubclass(value, Described):
+    if isinstance(value, type) and issubclass(value, Placeholder):
         if value.module.startswith(_KNOWN_HOMES):
             try:
                 found = getattr(importlib.import_module(value.module), value.name, None)

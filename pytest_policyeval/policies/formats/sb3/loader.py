@@ -20,11 +20,11 @@ from .zoo import zoo_config
 from .zoo_notices import missing_wrappers, notice_differences
 
 FORMAT = "Stable-Baselines3"
-WHOLE = True
+WHOLE_POLICY = True
 
 
 def recognises(file: CheckpointFile) -> bool:
-    return {"data", "policy.pth"} <= file._members
+    return {"data", "policy.pth"} <= file._probe.members
 
 
 def load(file: CheckpointFile) -> Any:

@@ -9,7 +9,7 @@ import torch
 
 from pytest_policyeval.arrays.trees import Mask, Tree, map_leaves
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.policies.calling.per_episode import RowPolicy
+from pytest_policyeval.policies.calling.protocol import RowPolicy
 from pytest_policyeval.policies.calling.torch_modules import to_numpy
 
 from .frame_stack import FrameStack, fits

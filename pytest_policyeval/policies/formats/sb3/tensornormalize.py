@@ -10,7 +10,7 @@ import torch
 
 from pytest_policyeval.arrays.trees import Array, Tree
 from pytest_policyeval.base.errors import PolicyEvalError, choices
-from pytest_policyeval.policies.files.tensors import check_archive
+from pytest_policyeval.policies.files.archives import check_archive
 from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
 
 _CURE = "Name the file with normalize=PATH, as in --policy=model.zip,normalize=tensornormalize.pt"

@@ -11,7 +11,7 @@ import numpy as np
 from pytest_policyeval.arrays.trees import Array, Tree
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.policies.files.archives import ZIP_MAGIC
-from pytest_policyeval.policies.files.safe_pickle import read_inert
+from pytest_policyeval.policies.files.safe_pickle import read_pickle_safely
 from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
 
 from .archive import Sb3Archive
@@ -45,7 +45,7 @@ def normaliser(file: CheckpointFile, archive: Sb3Archive, zoo: ZooConfig | None)
         if stream.read(len(ZIP_MAGIC)) == ZIP_MAGIC:
             return tensor_normaliser(file, path)
     try:
-        state = read_inert(file.depends_on(path).read_bytes()).state
+        state = read_pickle_safely(file.depends_on(path).read_bytes()).state
         if not state["norm_obs"]:
             return None
         moments, limit, epsilon = state["obs_rms"], state["clip_obs"], state["epsilon"]

@@ -10,7 +10,7 @@ import torch
 
 from pytest_policyeval.arrays.seeding import seeded_globals
 from pytest_policyeval.arrays.trees import Mask, Tree, leaves, map_leaves, take
-from pytest_policyeval.policies.calling.per_episode import RowPolicy, gather
+from pytest_policyeval.policies.calling.protocol import RowPolicy, gather
 from pytest_policyeval.policies.calling.state.reach import script_attributes
 from pytest_policyeval.policies.calling.torch_modules import input_dtypes, to_numpy, to_torch
 

@@ -5,17 +5,17 @@ from typing import Any
 
 import torch
 
-from pytest_policyeval.policies.files.tensors import check_archive
+from pytest_policyeval.policies.files.archives import check_archive
 from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
 
 from .policy import Exported
 
 FORMAT = "TorchScript"
-WHOLE = True
+WHOLE_POLICY = True
 
 
 def recognises(file: CheckpointFile) -> bool:
-    return file._has_member("constants.pkl")
+    return file._probe.has_torch_member("constants.pkl")
 
 
 def load(file: CheckpointFile) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from pytest_policyeval.arrays.action_spaces import ActionSpace
 from pytest_policyeval.arrays.trees import Mask, Tree, zeroed
 from pytest_policyeval.policies.calling.driver import Driver
-from pytest_policyeval.policies.calling.per_episode import RowPolicy
+from pytest_policyeval.policies.calling.protocol import RowPolicy
 from pytest_policyeval.rollout.batch.base import Observer
 from pytest_policyeval.rollout.loop import batch_seed, repeatable, roll_out
 from pytest_policyeval.schema.plan import EvaluationPlan, Shard
