@@ -1,1 +1,1 @@
-"""Evaluation inside a training loop."""
+"""Tools for evaluating inside a training loop: `Monitor`, and the callbacks for trainers."""

@@ -1,4 +1,4 @@
-"""`Monitor`: the best value so far, and when to stop waiting for a better one."""
+"""Tracking the best value of a metric during training, for checkpointing and early stopping."""
 
 import math
 from collections.abc import Mapping
@@ -8,17 +8,22 @@ from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.validation import whole_number
 from pytest_policyeval.gates.evaluation import Evaluation
 
-_SUCCESS, _SAFE = "success_rate", "safe_rate"
+_SUCCESS = "success_rate"
+_SAFE = "safe_rate"
 
 
 class Monitor:
-    """Follows one value, named `SPLIT/NAME`, through training.
+    """Tracks one metric through training: its best value, and when to stop early.
 
     Args:
-        metric: such as `eval/success_rate` or `val/loss`.
-        mode: whether the `min` or the `max` is best.
-        patience: `should_stop` becomes true after this many updates in a row without improvement.
-        min_delta: an improvement must beat the best by more than this.
+        metric: The metric as `SPLIT/NAME`, such as `eval/success_rate` or `val/loss`.
+        mode: `"min"` if lower values are better, or `"max"` if higher ones are.
+        patience: How many updates in a row without improvement make `should_stop` true. With None,
+            it stays false.
+        min_delta: An improvement must beat the best value by more than this, in the metric's units.
+
+    Attributes:
+        best: The best value so far, or None before the first update.
     """
 
     def __init__(self, metric: str, *, mode: str = "min", patience: int | None = None, min_delta: float = 0.0) -> None:
@@ -35,42 +40,64 @@ class Monitor:
             raise PolicyEvalError(f"min_delta must be 0 or more, not {min_delta!r}.")
         self._metric = metric
         self._sign = 1 if mode == "max" else -1
-        self._patience = None if patience is None else whole_number(patience, "patience", 1, 10**9)
+        self._patience = None
+        if patience is not None:
+            self._patience = whole_number(patience, "patience", 1, 10**9)
         self._min_delta = min_delta
-        self._waited = 0
-        #: None until the first update.
+        self._updates_since_best = 0
         self.best: float | None = None
 
     def update(self, values: Evaluation | Mapping[str, Any]) -> bool:
-        """Take the latest values, and say whether they are the best so far.
+        """Record the latest values, and return whether the metric is the best so far.
 
-        `values` is an evaluation, whose split is `eval` unless it has one, or a dict. A dict's keys are `SPLIT/NAME`,
-        or splits that lead to an evaluation or to a dict by name.
+        Args:
+            values: An evaluation or a dict. An evaluation's split is `eval` unless it has its own.
+                A dict maps `SPLIT/NAME` to a number, or a split to an evaluation or a dict by name.
         """
-        known = _flattened({values.split or "eval": values} if isinstance(values, Evaluation) else values)
-        if self._metric not in known:
-            raise PolicyEvalError(f"there is no {self._metric!r} among the values. There are: {choices(known)}.")
-        given = known[self._metric]
-        value = float(given.item() if hasattr(given, "item") else given)
-        if not math.isfinite(value):
-            raise PolicyEvalError(f"{self._metric} is {value}. Training has diverged; the best so far is {self.best}.")
-        improved = self.best is None or self._sign * (value - self.best) > self._min_delta
-        self.best, self._waited = (value, 0) if improved else (self.best, self._waited + 1)
-        return improved
+        value = self._read_metric(values)
+        if self.best is None or self._sign * (value - self.best) > self._min_delta:
+            self.best = value
+            self._updates_since_best = 0
+            return True
+        self._updates_since_best += 1
+        return False
 
     @property
     def should_stop(self) -> bool:
-        return self._patience is not None and self._waited >= self._patience
+        """Whether the last `patience` updates brought no improvement."""
+        return self._patience is not None and self._updates_since_best >= self._patience
+
+    def _read_metric(self, values: Evaluation | Mapping[str, Any]) -> float:
+        if isinstance(values, Evaluation):
+            values = {values.split or "eval": values}
+        flat = _flatten(values)
+        if self._metric not in flat:
+            raise PolicyEvalError(f"there is no {self._metric!r} among the values. There are: {choices(flat)}.")
+        number = flat[self._metric]
+        if hasattr(number, "item"):
+            number = number.item()
+        value = float(number)
+        if not math.isfinite(value):
+            raise PolicyEvalError(f"{self._metric} is {value}. Training has diverged; the best so far is {self.best}.")
+        return value
 
 
-def _flattened(values: Mapping[str, Any]) -> dict[str, Any]:
+def _flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return every value under its `SPLIT/NAME`."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, Evaluation):
-            rates = {_SUCCESS: value._pool.result.success, _SAFE: value._pool.result.safe}
-            means = {name: metric.mean for name, metric in value.metrics.items()}
-            value = {name: rate.rate for name, rate in rates.items() if rate} | means
-        flat |= (
-            {f"{key}/{name}": inner for name, inner in value.items()} if isinstance(value, Mapping) else {key: value}
-        )
+            value = _rates_and_means(value)
+        if isinstance(value, Mapping):
+            for name, number in value.items():
+                flat[f"{key}/{name}"] = number
+        else:
+            flat[key] = value
     return flat
+
+
+def _rates_and_means(evaluation: Evaluation) -> dict[str, Any]:
+    result = evaluation._pool.result
+    rates = {_SUCCESS: result.success, _SAFE: result.safe}
+    means = {name: metric.mean for name, metric in evaluation.metrics.items()}
+    return {name: rate.rate for name, rate in rates.items() if rate} | means

@@ -1,6 +1,7 @@
-"""Evaluation during Stable-Baselines3's `learn()`."""
+"""The callback that evaluates a model during Stable-Baselines3's `learn()`."""
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,22 +19,37 @@ from .monitor import Monitor
 try:
     from stable_baselines3.common.callbacks import BaseCallback
 except ModuleNotFoundError:
-    # The name must be importable without the extra. Making one names the extra.
+    # The class must be importable without the extra. Its constructor says what to install.
     if not TYPE_CHECKING:
         BaseCallback = object
 
+_MAX_INTERVAL = 10**15  # environment steps
+
 
 class SB3Callback(BaseCallback):
-    """Every `every` environment steps, evaluates the model and logs `eval/success_rate`, `eval/ep_len_mean`,
-    `eval/mean_reward` and, for a task with margins, `eval/safe_rate`.
+    """A Stable-Baselines3 callback that evaluates the model as it trains.
 
-    With `record_every` and `record_path`, an evaluation at that cadence also records its first `record` episodes, which
-    start alike each time, and writes them with its reports to `record_path/step-N`.
+    It logs `eval/success_rate`, `eval/ep_len_mean`, `eval/mean_reward` and, for a task with margins,
+    `eval/safe_rate`.
 
-    With `best_path`, the checkpoint with the highest success rate is kept there, stamped, with its VecNormalize
-    statistics beside it. With `patience`, training stops after that many evaluations without a better one. Other
-    keywords go to `evaluate`. The default `seed` is 1, so that the best is not chosen on the episodes that a pytest run
-    then reports.
+    Args:
+        task: The task to evaluate on.
+        rules: A rule or a list of rules, which tell success from failure. A task with margins needs none.
+        every: The interval between evaluations, in environment steps.
+        best_path: Where to keep the checkpoint with the highest success rate. It is stamped, and its
+            VecNormalize statistics are saved beside it.
+        patience: How many evaluations in a row without a better one stop the training.
+        seed: The evaluations' seed. The default is 1, so that the best checkpoint is not chosen on
+            the episodes that a pytest run then reports.
+        record_every: The interval between recorded evaluations, in environment steps. It needs
+            `record_path`.
+        record_path: The folder for recordings. Each is written with its reports to `step-N` there.
+        record: How many episodes to record. They are the first ones, and start the same each time.
+        **options: Further keywords for `evaluate`.
+
+    Attributes:
+        monitor: The `Monitor` of the success rate.
+        evaluation: The latest evaluation, or None before the first.
     """
 
     def __init__(
@@ -53,36 +69,56 @@ class SB3Callback(BaseCallback):
         import_extra("stable_baselines3", "sb3")
         super().__init__()
         self._task = as_task(task)
-        self._options = {"rules": [rules] if callable(rules) else list(rules), "seed": seed, **options}
+        if callable(rules):
+            rules = [rules]
+        self._options = {"rules": list(rules), "seed": seed, **options}
         if not (self._options["rules"] or self._task._may_have_margins):
             raise PolicyEvalError("SB3Callback needs a rule, or a task with margins, to tell success from failure.")
         if (record_every is None) != (record_path is None):
             raise PolicyEvalError("record_every and record_path go together: how often to record, and where to.")
-        self._record_every = None if record_every is None else whole_number(record_every, "record_every", 1, 10**15)
+        self._record_every = None
+        if record_every is not None:
+            self._record_every = whole_number(record_every, "record_every", 1, _MAX_INTERVAL)
         self._record_path = Path(record_path or "")
         self._record = whole_number(record, "record", 0, MAX_RECORDED)
-        self._every = whole_number(every, "every", 1, 10**15)
-        self._best_path = None if best_path is None else Path(os.fspath(best_path).removesuffix(".zip") + ".zip")
+        self._every = whole_number(every, "every", 1, _MAX_INTERVAL)
+        self._best_path = None
+        if best_path is not None:
+            self._best_path = Path(os.fspath(best_path).removesuffix(".zip") + ".zip")
         self.monitor = Monitor("eval/success_rate", mode="max", patience=patience)
-        #: The latest evaluation.
         self.evaluation: Evaluation | None = None
 
     def _on_training_start(self) -> None:
         self._last_step = self.num_timesteps
 
     def _on_step(self) -> bool:
-        now, before = self.num_timesteps, self._last_step
-        self._last_step = now
-        due, records = (bool(every and now // every > before // every) for every in (self._every, self._record_every))
-        if not (due or records):
+        """Evaluate if it is time to, and return whether training should go on."""
+        evaluation_due = self._has_passed_multiple_of(self._every)
+        recording_due = self._record_every is not None and self._has_passed_multiple_of(self._record_every)
+        self._last_step = self.num_timesteps
+        if not evaluation_due and not recording_due:
             return True
+
         options: dict[str, Any] = self._options | {"record": self._record}
-        if records:
-            options |= {"out": self._record_path / f"step-{now}", "record": range(self._record)}
+        if recording_due:
+            options["out"] = self._record_path / f"step-{self.num_timesteps}"
+            options["record"] = range(self._record)
         evaluation = evaluate(self.model, self._task, **options)
-        if not due:
+        if not evaluation_due:
             return True
+
         self.evaluation = evaluation
+        self._log(evaluation)
+        improved = self.monitor.update({"eval": evaluation})
+        if improved and self._best_path is not None:
+            self._save(self._best_path)
+        return not self.monitor.should_stop
+
+    def _has_passed_multiple_of(self, interval: int) -> bool:
+        # A vector environment advances by several steps at once, and may skip the multiple itself.
+        return self.num_timesteps // interval > self._last_step // interval
+
+    def _log(self, evaluation: Evaluation) -> None:
         self.logger.record("eval/success_rate", evaluation.success.rate)
         if "safe" in evaluation.metrics:
             self.logger.record("eval/safe_rate", evaluation.safe.rate)
@@ -91,28 +127,28 @@ class SB3Callback(BaseCallback):
                 self.logger.record(f"eval/{key}", evaluation.metrics[name].mean)
         self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
         self.logger.dump(self.num_timesteps)
-        if self.monitor.update({"eval": evaluation}) and self._best_path is not None:
-            self._save(self._best_path)
-        return not self.monitor.should_stop
 
     def _save(self, path: Path) -> None:
+        """Save and stamp the model, with its observation statistics beside it."""
         path.parent.mkdir(parents=True, exist_ok=True)
-        savers = {path: self.model.save}
-        beside = path.with_name(f"{path.stem}_vecnormalize.pkl")
-        if (statistics := self.model.get_vec_normalize_env()) is not None:
-            savers[beside] = statistics.save  # type: ignore[assignment]
+        savers: dict[Path, Callable[[str], None]] = {path: self.model.save}
+        vecnormalize_path = path.with_name(f"{path.stem}_vecnormalize.pkl")
+        vecnormalize = self.model.get_vec_normalize_env()
+        if vecnormalize is not None:
+            savers[vecnormalize_path] = vecnormalize.save
         else:
             # An earlier run's statistics would be taken for this model's.
-            beside.unlink(missing_ok=True)
+            vecnormalize_path.unlink(missing_ok=True)
         # safety-stable-baselines keeps a tensor environment's statistics in its outermost wrapper.
-        beside = path.with_name(f"{path.stem}_tensornormalize.pt")
+        tensornormalize_path = path.with_name(f"{path.stem}_tensornormalize.pt")
         env: Any = self.model.get_env()
         if "obs_mean" in vars(env):
-            savers[beside] = env.save
+            savers[tensornormalize_path] = env.save
         else:
-            beside.unlink(missing_ok=True)
-        # A job that is killed while saving keeps the best checkpoint so far.
+            tensornormalize_path.unlink(missing_ok=True)
+        # No file is replaced until all are written, so a job that is killed keeps its best checkpoint.
         with ExitStack() as drafts:
             for final, save in savers.items():
-                save(str(drafts.enter_context(replacing(final, sole_writer=True))))
+                draft = drafts.enter_context(replacing(final, sole_writer=True))
+                save(str(draft))
         stamp(path, self._task)

@@ -1,1 +1,1 @@
-"""How a policy is called, whatever its format."""
+"""The driver, which calls any policy in one way, and the adapters for each kind of policy."""

@@ -1,4 +1,4 @@
-"""`noop` and `random`: the policies that any other should beat."""
+"""The built-in policies `noop` and `random`, which any trained policy should beat."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,8 @@ from .protocol import RowPolicy, gather
 
 
 class Noop(RowPolicy):
+    """A policy that always takes the zero action."""
+
     samples = True
 
     def __init__(self, space: ActionSpace) -> None:
@@ -23,11 +25,20 @@ class Noop(RowPolicy):
 
 
 class Random(RowPolicy):
+    """A policy that samples the action space, with a random stream for each episode.
+
+    Args:
+        space: The actions to sample from.
+        adversary: Whether it acts as an adversary, which has a stream of its own.
+    """
+
     samples = True
 
     def __init__(self, space: ActionSpace, adversary: bool = False) -> None:
         self._space = space
-        self._stream = Stream.RANDOM_ADVERSARY if adversary else Stream.RANDOM_POLICY
+        self._stream = Stream.RANDOM_POLICY
+        if adversary:
+            self._stream = Stream.RANDOM_ADVERSARY
 
     def reset(self, seeds: Sequence[int]) -> None:
         self._generators = [self._stream.generator(seed) for seed in seeds]

@@ -1,10 +1,11 @@
-"""Calling any policy in one way: numpy observations in, checked numpy actions out."""
+"""The driver, which calls any policy in one way: numpy observations in, checked numpy actions out."""
 
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,9 @@ from .token_usage import Usage
 from .user_callable import CANNOT_SAMPLE, Caller
 
 
-class _Batched(RowPolicy):
+class _BatchedPolicy(RowPolicy):
+    """Adapts a user's callable that acts on the whole batch."""
+
     samples = True
 
     def __init__(self, caller: Caller) -> None:
@@ -39,9 +42,10 @@ class _Batched(RowPolicy):
     def act_on_device(self, observation: Tree) -> Tree | None:
         if self._caller.device is None:
             return None
-        if (answer := self._caller.answer(observation)) is None:
+        actions = self._caller.raw_action(observation)
+        if actions is None:
             raise PolicyEvalError("the policy returned None. Return the actions.")
-        return answer
+        return actions
 
     def value(self, observation: Tree, live: Mask) -> Any:
         return self._caller.value(observation)
@@ -50,11 +54,21 @@ class _Batched(RowPolicy):
         return self._caller.usage()
 
 
-class _OneForEach(RowPolicy):
+class _PerEpisodePolicies(RowPolicy):
+    """Adapts a `PerEpisode`, by making one policy for each row.
+
+    Args:
+        factory: Makes a policy, given the task.
+        task: The task.
+        enter: Enters a context manager, and keeps it open until the batch ends.
+    """
+
     samples = True
 
     def __init__(self, factory: Callable[[Task], Any], task: Task, enter: Callable[[Any], object]) -> None:
-        self._factory, self._task, self._enter = factory, task, enter
+        self._factory = factory
+        self._task = task
+        self._enter = enter
 
     def reset(self, seeds: Sequence[int]) -> None:
         self._seeds = seeds
@@ -64,7 +78,7 @@ class _OneForEach(RowPolicy):
     def act_on(self, observation: Tree, live: Mask) -> Tree:
         first_step = not self._acted
         self._acted = True
-        actions = gather(live, lambda row: self._caller(row)(map_leaves(_as_array, take(observation, row))))
+        actions = gather(live, lambda row: self._caller(row)(_single_observation(observation, row)))
         if first_step:
             self._refuse_shared_state()
         return actions
@@ -72,10 +86,10 @@ class _OneForEach(RowPolicy):
     def value(self, observation: Tree, live: Mask) -> Any:
         values = np.zeros(len(live))
         for row in np.flatnonzero(live).tolist():
-            value = self._caller(row).value(map_leaves(_as_array, take(observation, row)))
+            value = self._caller(row).value(_single_observation(observation, row))
             if value is None:
                 return None
-            values[row] = _values(np.reshape(value, -1), 1)[0]
+            values[row] = _checked_values(np.reshape(value, -1), 1)[0]
         return values
 
     def usage(self) -> Usage:
@@ -85,15 +99,18 @@ class _OneForEach(RowPolicy):
         return total
 
     def _caller(self, row: int) -> Caller:
-        if row not in self._callers:
-            caller = Caller(self._factory(self._task), not self.deterministic)
-            if hasattr(caller.policy, "reset") and any(c.policy is caller.policy for c in self._callers.values()):
-                raise PolicyEvalError("PerEpisode's function returned the same policy twice. It must make a new one.")
-            self._enter(caller.running())
-            caller.reset(self._seeds[row])
-            self._callers[row] = caller
-            self.trainer_clips = caller.trainer_clips
-        return self._callers[row]
+        """Return the row's policy, which is made and reset on first use."""
+        if row in self._callers:
+            return self._callers[row]
+        caller = Caller(self._factory(self._task), sampled=not self.deterministic)
+        has_reset = hasattr(caller.policy, "reset")
+        if has_reset and any(other.policy is caller.policy for other in self._callers.values()):
+            raise PolicyEvalError("PerEpisode's function returned the same policy twice. It must make a new one.")
+        self._enter(caller.running())
+        caller.reset(self._seeds[row])
+        self._callers[row] = caller
+        self.trainer_clips = caller.trainer_clips
+        return caller
 
     def _refuse_shared_state(self) -> None:
         seen = set()
@@ -109,89 +126,111 @@ class _OneForEach(RowPolicy):
 
 
 class Driver:
+    """Runs one policy of any kind, a batch of episodes at a time.
+
+    Args:
+        policy: A callable, a `PerEpisode` or a `RowPolicy`.
+        task: The task, which a `PerEpisode` makes its policies from.
+        space: The action space that the policy's actions are checked against.
+        chunk: How many steps to run of each `(batch, horizon, dim)` result, or None if the policy
+            returns one step's actions.
+        sampled: Whether the policy should sample its actions.
+    """
+
     def __init__(self, policy: Any, task: Task, space: ActionSpace, *, chunk: int | None, sampled: bool) -> None:
         #: The policy as the user or a loader gave it.
         self.given = policy
+        #: Whether the user's code receives the task, and so may depend on it.
         self.is_given_task = isinstance(policy, PerEpisode)
         self._space = space
         self._chunk = chunk
-        self._queue: deque[Tree] = deque()
-        self._stack = ExitStack()
-        self._wrap_batch: Callable[[], AbstractContextManager[None]]
+        self._queued_actions: deque[Tree] = deque()
+        self._exit_stack = ExitStack()
+        self._batch_context: Callable[[], AbstractContextManager[None]]
         if isinstance(policy, PerEpisode):
-            policy = _OneForEach(policy._factory, task, self._stack.enter_context)
-            self._wrap_batch = nullcontext
+            policy = _PerEpisodePolicies(policy._factory, task, self._exit_stack.enter_context)
+            self._batch_context = nullcontext
         elif isinstance(policy, RowPolicy):
-            self._wrap_batch = partial(evaluating, modules_in(policy))
+            self._batch_context = partial(evaluating, modules_in(policy))
         else:
             caller = Caller(policy, sampled)
-            policy = _Batched(caller)
-            self._wrap_batch = caller.running
+            policy = _BatchedPolicy(caller)
+            self._batch_context = caller.running
         if sampled and not policy.samples:
             raise PolicyEvalError(CANNOT_SAMPLE)
         policy.deterministic = not sampled
         self._policy: RowPolicy = policy
 
     def running(self) -> AbstractContextManager[Any]:
-        """Wraps one batch."""
-        self._stack.enter_context(self._wrap_batch())
-        return self._stack
+        """Return the context manager in which one batch must run."""
+        self._exit_stack.enter_context(self._batch_context())
+        return self._exit_stack
 
     def reset(self, seeds: Sequence[int]) -> None:
-        self._queue.clear()
-        #: Seconds for each call of the policy in this batch.
+        """Start a batch, with one seed for each row."""
+        self._queued_actions.clear()
+        #: The duration of each call of the policy in this batch, in seconds.
         self.latencies: list[float] = []
         self._policy.reset(seeds)
 
     def act(self, observation: Tree, live: Mask) -> Tree:
+        """Return the checked actions of the next step. `live` marks the rows that are still running."""
         if self._chunk is None:
-            return self._space.accept(self._timed(observation, live), live)
-        if not self._queue:
+            return self._space.accept(self._timed_call(observation, live), live)
+        if not self._queued_actions:
             # All rows start together and none restarts, so one queue serves the batch.
-            answer = map_leaves(self._whole_chunk, self._timed(observation, live))
-            self._queue.extend(map_leaves(lambda leaf, k=k: leaf[:, k], answer) for k in range(self._chunk))
-        return self._space.accept(self._queue.popleft(), live)
+            chunk = map_leaves(self._checked_chunk, self._timed_call(observation, live))
+            for step in range(self._chunk):
+                self._queued_actions.append(map_leaves(itemgetter(np.s_[:, step]), chunk))
+        return self._space.accept(self._queued_actions.popleft(), live)
 
     def act_on_device(self, observation: Tree) -> Tree | None:
-        """Unchecked tensors for tensors. None where the policy needs arrays, and `act` is the way."""
+        """Return unchecked actions as tensors, or None if the policy needs arrays and so `act`."""
         if self._chunk is not None:
             return None
         started = time.perf_counter()
-        answer = self._policy.act_on_device(observation)
-        if answer is not None:
+        actions = self._policy.act_on_device(observation)
+        if actions is not None:
             self.latencies.append(time.perf_counter() - started)
-        return answer
+        return actions
 
     def value(self, observation: Tree, live: Mask) -> Array | None:
-        """Right after the reset: a number for each row, or None if the policy has no value function."""
+        """Return each row's value right after the reset, or None if there is no value function."""
         with seeded_globals(0):
             values = self._policy.value(observation, live)
-        return None if values is None else _values(values, len(live))
+        if values is None:
+            return None
+        return _checked_values(values, len(live))
 
-    def _timed(self, observation: Tree, live: Mask) -> Tree:
+    def _timed_call(self, observation: Tree, live: Mask) -> Tree:
         started = time.perf_counter()
-        answer = self._policy.act_on(observation, live)
+        actions = self._policy.act_on(observation, live)
         self.latencies.append(time.perf_counter() - started)
-        return answer
+        return actions
 
     @property
     def clipped(self) -> Mask | None:
+        """The rows whose last action the policy clipped by itself, if it reports them."""
         return self._policy.clipped
 
     @property
     def trainer_clips(self) -> bool:
-        """Whether the policy's trainer clips its actions to the task's bounds. It is certain once the policy acts."""
+        """Whether the policy's trainer clips actions to the task's bounds. This is final once it acts."""
         return self._policy.trainer_clips
 
     def usage(self) -> Usage:
+        """Return the tokens and dollars that the policy has spent in this batch."""
         return self._policy.usage()
 
     def close(self) -> None:
+        """Close the policy's connections."""
         self._policy.close()
 
-    def _whole_chunk(self, leaf: Any) -> Array:
+    def _checked_chunk(self, leaf: Any) -> Array:
         assert self._chunk is not None
-        if np.ndim(leaf) < 2 or leaf.shape[1] < self._chunk or (leaf.ndim == 2 and leaf.dtype.kind == "f"):
+        too_short = np.ndim(leaf) < 2 or leaf.shape[1] < self._chunk
+        # Floats of shape (batch, dim) are one step's actions. Only discrete chunks have two axes.
+        if too_short or (leaf.ndim == 2 and leaf.dtype.kind == "f"):
             raise PolicyEvalError(
                 f"chunk={self._chunk} needs actions of shape (batch, {self._chunk} or more, dim), "
                 f"but the policy returned {np.shape(leaf)}."
@@ -199,19 +238,24 @@ class Driver:
         return np.array(leaf)
 
 
-def _values(values: Any, width: int) -> Array:
-    if (
-        not isinstance(values, np.ndarray)
-        or values.dtype.kind not in "fiu"
-        or values.shape not in ((width,), (width, 1))
-    ):
-        found = f"{values.dtype} of shape {values.shape}" if isinstance(values, np.ndarray) else type(values).__name__
-        raise PolicyEvalError(
-            f"value() returned {found}, but must give one number for each episode, 0 or more where it is safe. "
-            "If that method is something else, rename it."
-        )
-    return values.astype(np.float64).reshape(width)
+def _checked_values(values: Any, width: int) -> Array:
+    """Return what a value function gave as one float for each row."""
+    found = type(values).__name__
+    if isinstance(values, np.ndarray):
+        if values.dtype.kind in "fiu" and values.shape in ((width,), (width, 1)):
+            return values.astype(np.float64).reshape(width)
+        found = f"{values.dtype} of shape {values.shape}"
+    raise PolicyEvalError(
+        f"value() returned {found}, but must give one number for each episode, 0 or more where it is safe. "
+        "If that method is something else, rename it."
+    )
+
+
+def _single_observation(observation: Tree, row: int) -> Tree:
+    return map_leaves(_as_array, take(observation, row))
 
 
 def _as_array(leaf: Any) -> Array:
-    return np.asarray(leaf, object if isinstance(leaf, str) else None)
+    if isinstance(leaf, str):
+        return np.asarray(leaf, object)
+    return np.asarray(leaf)

@@ -12,13 +12,15 @@ _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 def layers_of(policy: Any) -> list[Any]:
     """Return a callable and all that it passes its calls on to, the outermost first."""
     layers = [policy]
-    while (inner := _wrapped_by(layers[-1])) is not None and not any(inner is layer for layer in layers):
+    while True:
+        inner = _wrapped_by(layers[-1])
+        if inner is None or any(inner is layer for layer in layers):
+            return layers
         layers.append(inner)
-    return layers
 
 
 def parameters_of(function: Any) -> dict[str, inspect.Parameter]:
-    """Return the parameters of a function or a TorchScript method. There are none where they cannot be read."""
+    """Return the parameters of a function or a TorchScript method, or none if they are unreadable."""
     if isinstance(function, torch.ScriptMethod):
         parameters = {}
         for argument in function.schema.arguments[1:]:
@@ -41,6 +43,7 @@ def takes_deterministic(policy: Any) -> bool:
 
 
 def _wrapped_by(layer: Any) -> Any:
+    """Return what a wrapper passes its calls on to, or None for anything else."""
     if isinstance(layer, _PARALLEL):
         return layer.module
     if isinstance(layer, torch.nn.Module):

@@ -1,4 +1,4 @@
-"""A user's callable, whatever its kind of array, its reset and its way of sampling."""
+"""Calling a user's policy, whatever its kind of array, its reset and its way of sampling."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -26,7 +26,12 @@ CANNOT_SAMPLE = (
 
 
 class Caller:
-    """A user's callable, whether it is for a batch or for one episode."""
+    """Calls a user's callable, which may act on a batch or on a single episode.
+
+    Args:
+        policy: A function, a torch module or another callable.
+        sampled: Whether it should sample its actions.
+    """
 
     def __init__(self, policy: Any, sampled: bool) -> None:
         if not callable(policy):
@@ -34,15 +39,16 @@ class Caller:
                 f"a policy is a callable from observations to actions, not a {type(policy).__name__}."
             )
         self.policy = policy
-        # The object behind a bound method or a partial, which has the value() and the usage().
-        inner = policy.func if isinstance(policy, functools.partial) else policy
-        self._owner = getattr(inner, "__self__", inner)
+        self._owner = _owner_of(policy)
         self._sampled = sampled
-        self.device = device_of(policy) if isinstance(policy, torch.nn.Module) else None
-        self._keywords = {"deterministic": not sampled} if takes_deterministic(policy) else {}
+        #: The device of a torch module. It is None for any other callable, which is given arrays.
+        self.device = _module_device(policy)
+        self._keywords: dict[str, bool] = {}
+        if takes_deterministic(policy):
+            self._keywords["deterministic"] = not sampled
         self.resets = Resets(policy)
         self._driven = _driven_policies(Reach(policy))
-        # The types of float that it has not yet refused. It is given the first.
+        # The float dtypes that the policy has not yet refused. It is given the first.
         self._dtypes = [torch.float32]
         if isinstance(self._owner, torch.nn.Module):
             self._dtypes = input_dtypes(self._owner)
@@ -68,83 +74,95 @@ class Caller:
                     policy.reset()
 
     def reset(self, seeds: Any) -> None:
-        self._seeds, self._fresh, self._needs_gradients = seeds, True, False
-        self._before_reset = None
+        """Start a batch. `seeds` is an array with one for each row, or one number for a single episode."""
+        self._seeds = seeds
+        self._is_first_call = True
+        self._needs_gradients = False
+        self._state_before_reset = None
         if self.resets.undecided or len(self._dtypes) > 1:
-            self._before_reset = SavedBuffers(self._modules), SavedGlobals()
+            # The first call may have to be made again.
+            self._state_before_reset = SavedBuffers(self._modules), SavedGlobals()
         before = Usage()
         # Before its first reset, a policy may have no totals to report.
         with suppress(AttributeError):
-            before = self._used()
+            before = self._usage_totals()
         self.resets.reset(seeds)
-        # A planner may spend tokens in its reset. Totals that fell there were set back to zero.
-        after = self._used()
-        zeroed = sum(after.values()) < sum(before.values())
-        self._used_before = Usage() if zeroed else before
+        # Tokens that a planner spends in its reset count. If the totals fell, the reset zeroed them.
+        after = self._usage_totals()
+        self._usage_at_reset = before
+        if sum(after.values()) < sum(before.values()):
+            self._usage_at_reset = Usage()
 
     def usage(self) -> Usage:
-        """Since the reset. The policy's own `usage()` gives running totals."""
-        used = self._used()
-        if any(amount and key not in used for key, amount in self._used_before.items()):
+        """Return the usage since the reset. The policy's own `usage()` gives running totals."""
+        used = self._usage_totals()
+        if any(amount and key not in used for key, amount in self._usage_at_reset.items()):
             raise PolicyEvalError(
                 "usage() changed its model, so its running totals cannot be split between the two. "
                 "Report one model, or give dollars and leave the model out."
             )
-        used.subtract(self._used_before)
+        used.subtract(self._usage_at_reset)
         return used
 
-    def _used(self) -> Usage:
+    def _usage_totals(self) -> Usage:
         report = getattr(self._owner, "usage", None)
-        return read_usage(report()) if callable(report) else Usage()
+        if not callable(report):
+            return Usage()
+        return read_usage(report())
 
     def value(self, observation: Tree) -> Any:
+        """Return the result of the policy's `value()`, or None if it has no such method."""
         function: Any = getattr(self._owner, "value", None)
         # A layer of that name is more often a head that takes features.
         if not callable(function) or isinstance(function, torch.nn.Module):
             return None
-        device = device_of(self._owner) if isinstance(self._owner, torch.nn.Module) else None
-        value = self._first_call(lambda: function(self._given(observation, device)))
+        device = _module_device(self._owner)
+        value = self._first_call(lambda: function(self._convert(observation, device)))
         if value is not None:
-            # A recurrent policy has taken a step.
+            # The call has advanced the hidden state of a recurrent policy.
             self.reset(self._seeds)
         return to_numpy(value)
 
     def __call__(self, observation: Tree) -> Tree:
-        return to_numpy(self.answer(observation))
+        return to_numpy(self.raw_action(observation))
 
-    def answer(self, observation: Tree) -> Any:
-        if self._fresh:
+    def raw_action(self, observation: Tree) -> Any:
+        """Return the policy's action without converting it to numpy."""
+        if self._is_first_call:
             action = self._first_call(lambda: self._call_with_gradients_if_needed(observation))
             refuse_late_modules(self.policy, self._modules)
-            self._fresh = False
+            self._is_first_call = False
         else:
             action = self._call(observation)
         if isinstance(action, torch.distributions.Distribution):
-            action = action.sample() if self._sampled else _most_likely(action)
-        elif self._sampled and not self._keywords:
+            if self._sampled:
+                return action.sample()
+            return _most_likely(action)
+        if self._sampled and not self._keywords:
             raise PolicyEvalError(CANNOT_SAMPLE)
         return action
 
     def _first_call(self, call: Callable[[], Any]) -> Any:
-        """Make a batch's first call, and make it again as long as it shows something new that the policy needs."""
-        if self._before_reset is None:
+        """Make a batch's first call, and repeat it while it shows a need for another dtype or reset."""
+        if self._state_before_reset is None:
             return call()
-        buffers, generators = self._before_reset
-        dtypes = self._dtypes
+        buffers, generators = self._state_before_reset
+        all_dtypes = self._dtypes
         while True:
             try:
-                answer = call()
+                result = call()
             except Exception as error:
                 if len(self._dtypes) > 1:
                     self._dtypes = self._dtypes[1:]
-                elif self.resets.learn_from_error(error):
-                    self._dtypes = dtypes
                 else:
-                    self._dtypes = dtypes
-                    raise
+                    # No dtype helped, so the cause may be an inner object that was never reset.
+                    found_reset = self.resets.learn_from_error(error)
+                    self._dtypes = all_dtypes
+                    if not found_reset:
+                        raise
             else:
                 if not self.resets.learn_from_changes():
-                    return answer
+                    return result
             # Later batches know all this from their start, and this one must run just as they do.
             buffers.restore()
             generators.restore()
@@ -156,22 +174,35 @@ class Caller:
         except RuntimeError as error:
             if "does not require grad" not in str(error):
                 raise
-        # Found out anew in each batch, so that every batch draws the same random numbers on any worker.
+        # Each batch finds this out anew, so that it draws the same random numbers on any worker.
         self.reset(self._seeds)
         self._needs_gradients = True
         return self._call(observation)
 
     def _call(self, observation: Tree) -> Any:
-        given = self._given(observation, self.device)
+        converted = self._convert(observation, self.device)
         if not self._needs_gradients:
-            return self.policy(given, **self._keywords)
+            return self.policy(converted, **self._keywords)
         with torch.enable_grad():
-            return self.policy(given, **self._keywords)
+            return self.policy(converted, **self._keywords)
 
-    def _given(self, observation: Tree, device: str | None) -> Tree:
+    def _convert(self, observation: Tree, device: str | None) -> Tree:
         if device is None:
             return map_leaves(copy_for_policy, observation)
         return to_torch(observation, device, self._dtypes[0])
+
+
+def _owner_of(policy: Any) -> Any:
+    """Return the object behind a bound method or a partial, which has `value()` and `usage()`."""
+    if isinstance(policy, functools.partial):
+        policy = policy.func
+    return getattr(policy, "__self__", policy)
+
+
+def _module_device(policy: Any) -> str | None:
+    if isinstance(policy, torch.nn.Module):
+        return device_of(policy)
+    return None
 
 
 def _driven_policies(reach: Reach) -> list[DrivenPolicy]:
@@ -179,7 +210,7 @@ def _driven_policies(reach: Reach) -> list[DrivenPolicy]:
 
 
 def _most_likely(distribution: Any) -> Any:
-    """The mode; through a transform such as tanh, the transformed mode, as trainers act."""
+    """Return the mode. Under a transform such as tanh, transform the base's mode, as trainers do."""
     if not isinstance(distribution, torch.distributions.TransformedDistribution):
         return distribution.mode
     action = _most_likely(distribution.base_dist)

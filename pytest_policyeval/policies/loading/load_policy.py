@@ -1,4 +1,4 @@
-"""`load_policy`: a policy for use outside an evaluation."""
+"""Loading a policy for use outside an evaluation."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -29,20 +29,32 @@ def load_policy(
     actions: str = "deterministic",
     trust: bool = False,
 ) -> "LoadedPolicy":
-    """Load a reference or a `Checkpoint` exactly as `--policy` does.
+    """Load a policy exactly as `--policy` does.
 
-    The result takes a batch of observations as numpy arrays and returns one of actions. Call its `reset(seeds)`, with
-    a seed for each row, before each new batch of episodes.
+    Args:
+        reference: A reference as on the command line, a path, a `Checkpoint` or the policy itself.
+        task: The task that the policy will act in.
+        load: A function `load(file) -> policy`, for a file that holds only weights.
+        device: The torch device. The default is CUDA if there is one.
+        actions: `"deterministic"` or `"sampled"`.
+        trust: Whether pickled code in the checkpoint may run.
+
+    Returns:
+        A callable from a batch of observations, as numpy arrays, to a batch of actions. Call its
+        `reset(seeds)`, with a seed for each row, before each new batch of episodes.
     """
     task = as_task(task)
     source = locate(reference, Path.cwd(), task.name)
-    settings = LoadSettings(device=device, trust=trust, sampled=action_mode(actions, "actions") == "sampled")
+    sampled = action_mode(actions, "actions") == "sampled"
+    settings = LoadSettings(device=device, trust=trust, sampled=sampled)
     with closing(open_simulation(task, SimulationOptions(device=device))) as simulation:
         driver, _ = open_policy(source, task, simulation, settings, load)
     return LoadedPolicy(driver, source.plan.label)
 
 
 class LoadedPolicy(DrivenPolicy):
+    """The policy that `load_policy` returns, which maps batches of observations to actions."""
+
     def __init__(self, driver: Driver, label: str) -> None:
         self._driver = driver
         self._batch = ExitStack()
@@ -54,7 +66,11 @@ class LoadedPolicy(DrivenPolicy):
         return self._driver.trainer_clips
 
     def reset(self, seeds: Sequence[int] | None = None) -> None:
-        """Forget hidden state and queued actions."""
+        """Forget hidden state and queued actions.
+
+        Args:
+            seeds: One seed for each row of the next batch. By default the rows are numbered from 0.
+        """
         self._batch.close()
         self._width = None
         if seeds is not None:
@@ -70,17 +86,24 @@ class LoadedPolicy(DrivenPolicy):
         self._driver.close()
 
     def __call__(self, observation: Any) -> Tree:
+        """Return the actions for a batch of observations."""
         with torch.no_grad():
-            return self._driver.act(*self._batch_of(observation))
+            batch = as_batch(observation)
+            self._reset_if_resized(batch)
+            return self._driver.act(batch, _all_rows(batch))
 
     def value(self, observation: Any) -> Array | None:
-        """The value of each row's first observation, or None if the policy has no value function."""
+        """Return the value of each row's first observation, or None if there is no value function."""
         with torch.no_grad():
-            return self._driver.value(*self._batch_of(observation))
+            batch = as_batch(observation)
+            self._reset_if_resized(batch)
+            return self._driver.value(batch, _all_rows(batch))
 
-    def _batch_of(self, observation: Any) -> tuple[Tree, Mask]:
-        observation = as_batch(observation)
-        width = len(leaves(observation)[0])
+    def _reset_if_resized(self, batch: Tree) -> None:
+        width = len(leaves(batch)[0])
         if width != self._width:
             self.reset(range(width))
-        return observation, np.ones(width, bool)
+
+
+def _all_rows(batch: Tree) -> Mask:
+    return np.ones(len(leaves(batch)[0]), bool)

@@ -1,4 +1,4 @@
-"""A sidecar that records the task that a checkpoint was trained on."""
+"""Stamps, which are files beside checkpoints that record the task that each was trained on."""
 
 import json
 import os
@@ -17,13 +17,21 @@ STAMP_VERSION = 1
 
 
 def stamp_path(checkpoint: Path) -> Path:
+    """Return the path of a checkpoint's stamp, whether or not it exists."""
     return checkpoint.with_name(checkpoint.name + ".stamp.json")
 
 
 def stamp(checkpoint: str | os.PathLike[str], task: object) -> Path:
-    """Write `CHECKPOINT.stamp.json` beside a checkpoint that was just saved, and return its path.
+    """Write `CHECKPOINT.stamp.json` beside a checkpoint that was just saved.
 
-    A later evaluation on a task whose code, parameters or compiled model differ then opens by saying so.
+    A later evaluation then warns if the task's code, parameters or compiled model have changed.
+
+    Args:
+        checkpoint: The saved file or folder.
+        task: The task that it was trained on.
+
+    Returns:
+        The path of the stamp.
     """
     path = Path(checkpoint).absolute()
     if not path.exists():
@@ -39,22 +47,31 @@ def stamp(checkpoint: str | os.PathLike[str], task: object) -> Path:
 
 
 def stamp_notices(source: Source, simulation: Simulation) -> list[Notice]:
-    if source.path is None or not (sidecar := stamp_path(source.path.absolute())).exists():
+    """Return a notice if a checkpoint's stamp is unreadable, outdated or of another task."""
+    if source.path is None:
         return []
-    reference, now = source.plan.reference, fingerprint(simulation.parts)
+    sidecar = stamp_path(source.path.absolute())
+    if not sidecar.exists():
+        return []
+    reference = source.plan.reference
+    current = fingerprint(simulation.parts)
     try:
         stored = json.loads(sidecar.read_bytes())
         if stored["stamp_version"] != STAMP_VERSION:
             raise ValueError(f"its version is {stored['stamp_version']!r}; a later policyeval may read it")
-        then: Fingerprint = {part: {name: str(value) for name, value in stored[part].items()} for part in now}
-        stamped = stored["checkpoint_sha256"]
+        trained_on: Fingerprint = {}
+        for part in current:
+            trained_on[part] = {name: str(value) for name, value in stored[part].items()}
+        stamped_sha256 = stored["checkpoint_sha256"]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        cause = str(error)
+        if isinstance(error, KeyError):
+            cause = f"it lacks {error}"
         text = f"{sidecar.name} cannot be read ({cause}), so it is not known whether the task has changed."
         return [Notice("unreadable stamp", text)]
-    if stamped != source.plan.sha256:
+    if stamped_sha256 != source.plan.sha256:
         text = f"{reference} was saved again after it was stamped, so it is not known whether the task has changed."
         return [Notice("outdated stamp", text)]
-    if changes := differences(then, now):
+    if changes := differences(trained_on, current):
         return [Notice("task changed", f"The task has changed since {reference} was trained: {'; '.join(changes)}.")]
     return []

@@ -18,13 +18,13 @@ class Checkpoint(PolicyHolder):
     """A policy and how to load it. On the command line: `run.ckpt,weights=ema,chunk=8`.
 
     Args:
-        reference: a file, a folder, `RUN:best`, `RUN:latest`, `module:attribute`, `ws://host:port`, `noop`,
-            `random`, or the policy itself.
+        reference: A file, a folder, `RUN:best`, `RUN:latest`, `module:attribute`, `ws://host:port`,
+            `noop`, `random`, or the policy itself.
         weights: `"raw"`, or `"ema"` for the averaged weights.
-        load: `load(file) -> policy`, or its `module:attribute`, in place of the marker's.
-        normalize: `"auto"` finds the observation statistics saved beside the file; a path names them; `"none"`
-            says that there are none.
-        chunk: how many steps to run of each `(batch, horizon, dim)` answer.
+        load: A function `load(file) -> policy`, or its `module:attribute`. It replaces the marker's.
+        normalize: `"auto"` to find the observation statistics saved beside the file, their path, or
+            `"none"` if there are none.
+        chunk: How many steps to run of each `(batch, horizon, dim)` result of the policy.
     """
 
     reference: Any
@@ -46,7 +46,12 @@ class Checkpoint(PolicyHolder):
 
 
 def parse_checkpoint(text: str, base: Path) -> Checkpoint:
-    """Read the command-line form. A file whose own name holds `,key=value` is taken whole."""
+    """Parse the command-line form, `REFERENCE,key=value,...`.
+
+    Args:
+        text: What the user typed. If a file's own name holds `,key=value`, that part is no option.
+        base: The folder that relative paths start from.
+    """
     options: dict[str, Any] = {}
     reference = text
     while not os.path.exists(base / reference):
@@ -56,11 +61,14 @@ def parse_checkpoint(text: str, base: Path) -> Checkpoint:
             break
         if key not in _OPTIONS:
             if "." in value or "/" in value:
+                # This looks like the rest of a path.
                 break
             raise PolicyEvalError(f"{text} has the unknown option {key!r}. The options are {choices(_OPTIONS)}.")
         if key in options:
             raise PolicyEvalError(f"{text} gives {key} twice. Give it once.")
-        options[key] = int(value) if key == "chunk" and value.isdecimal() and len(value) < 10 else value
+        options[key] = value
+        if key == "chunk" and value.isdecimal() and len(value) < 10:
+            options[key] = int(value)
         reference = rest
     if not reference.strip():
         raise PolicyEvalError(f"{text!r} names no policy. If a variable should have, it is not set.")
@@ -68,7 +76,11 @@ def parse_checkpoint(text: str, base: Path) -> Checkpoint:
 
 
 def typed_options(checkpoint: Checkpoint) -> str:
-    """What follows the reference in the command-line form."""
-    default = Checkpoint(None)
-    given = {key: value for key in _OPTIONS if (value := getattr(checkpoint, key)) != getattr(default, key)}
-    return "".join(f",{key}={value}" for key, value in given.items() if not callable(value))
+    """Return the options as they follow the reference on the command line. Functions are left out."""
+    defaults = Checkpoint(None)
+    text = ""
+    for key in _OPTIONS:
+        value = getattr(checkpoint, key)
+        if value != getattr(defaults, key) and not callable(value):
+            text += f",{key}={value}"
+    return text

@@ -1,4 +1,4 @@
-"""What Lightning's checkpoints record of their run, read without running their pickles."""
+"""Reading what Lightning's checkpoints record of their run, without running their pickles."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,66 +8,87 @@ from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.policies.files.archives import open_archive
 from pytest_policyeval.policies.files.safe_pickle import read_pickle_safely
 
+# The saved state of one ModelCheckpoint callback.
+Ranking = dict[str, Any]
+
 
 @dataclass(frozen=True)
-class Progress:
-    """What a Lightning checkpoint says of its run."""
+class TrainerState:
+    """What one Lightning checkpoint records of its run."""
 
     step: int
-    # The state of each ModelCheckpoint that follows a metric. One that follows none calls its newest file the best.
-    rankings: list[dict[str, Any]]
+    # Only callbacks that monitor a metric are listed. Any other calls its newest file the best.
+    rankings: list[Ranking]
 
 
-def refuse_several(run: Path, several: bool) -> None:
-    if several:
-        raise PolicyEvalError(f"{run} holds the checkpoints of several runs. Name the folder of one, or the file.")
+def several_runs_error(run: Path) -> PolicyEvalError:
+    """Return the error for a folder that mixes the checkpoints of several runs."""
+    return PolicyEvalError(f"{run} holds the checkpoints of several runs. Name the folder of one, or the file.")
 
 
-def lightning_progress(run: Path, found: list[Path]) -> dict[Path, Progress]:
-    """Empty for the folder of another trainer."""
-    read = {path: _progress(path) for path in found if path.suffix == ".ckpt"}
-    progress = {path: state for path, state in read.items() if state is not None}
-    if progress and (unread := [path.relative_to(run).as_posix() for path in read if path not in progress]):
+def read_trainer_states(run: Path, checkpoints: list[Path]) -> dict[Path, TrainerState]:
+    """Return the state in each `.ckpt` file. The result is empty for the folder of another trainer."""
+    states = {}
+    unreadable = []
+    for path in checkpoints:
+        if path.suffix != ".ckpt":
+            continue
+        state = _read_trainer_state(path)
+        if state is None:
+            unreadable.append(path.relative_to(run).as_posix())
+        else:
+            states[path] = state
+    if states and unreadable:
         raise PolicyEvalError(
-            f"{choices(unread)} in {run} may be the newest checkpoint, but is damaged, still being written or not "
-            "Lightning's. Move it away, or name the file to evaluate."
+            f"{choices(unreadable)} in {run} may be the newest checkpoint, but is damaged, still being written "
+            "or not Lightning's. Move it away, or name the file to evaluate."
         )
-    return progress
+    return states
 
 
-def newest_rankings(run: Path, progress: dict[Path, Progress]) -> list[dict[str, Any]]:
-    """Each checkpoint knows only the best up to its own step."""
-    found = list(progress)
+def newest_rankings(run: Path, states: dict[Path, TrainerState]) -> list[Ranking]:
+    """Return the rankings in the newest checkpoint, since each knows only the best up to its own step.
+
+    Raises:
+        PolicyEvalError: If the rankings show that the checkpoints are from several runs.
+    """
+    checkpoints = list(states)
 
     def recency(path: Path) -> tuple[int, int]:
-        # Of two files from one step, the one that another callback wrote first has not yet heard of a new best.
-        return progress[path].step, sum(path in recorded_best(ranking, found) for ranking in progress[path].rankings)
+        # Of two files from one step, the one that another callback wrote first lacks the new best.
+        times_best = sum(path in recorded_best(ranking, checkpoints) for ranking in states[path].rankings)
+        return states[path].step, times_best
 
-    newest = progress[max((path for path in found if progress[path].rankings), key=recency, default=found[0])].rankings
-    kept = {name for ranking in newest for name in ranking["best_k_models"]}
+    ranked = [path for path in checkpoints if states[path].rankings]
+    newest = states[max(ranked, key=recency, default=checkpoints[0])].rankings
+    still_ranked = {name for ranking in newest for name in ranking["best_k_models"]}
     # Within one run, an earlier best is either still ranked or deleted.
-    earlier = [ranking for state in progress.values() for ranking in state.rankings]
-    refuse_several(run, any(old["best_model_path"] not in kept and recorded_best(old, found) for old in earlier))
+    for state in states.values():
+        for ranking in state.rankings:
+            if ranking["best_model_path"] not in still_ranked and recorded_best(ranking, checkpoints):
+                raise several_runs_error(run)
     return newest
 
 
-def recorded_best(ranking: dict[str, Any], found: list[Path]) -> list[Path]:
-    """The path is that of the training machine, so only the part below the callback's folder is compared."""
-    tail = ranking["best_model_path"].removeprefix(ranking["dirpath"]).replace("\\", "/").lstrip("/")
-    return [path for path in found if path.as_posix().endswith(f"/{tail}")]
+def recorded_best(ranking: Ranking, checkpoints: list[Path]) -> list[Path]:
+    """Return the checkpoints that match a ranking's best path."""
+    # That path is the training machine's, so only the part below the callback's folder is compared.
+    tail = ranking["best_model_path"].removeprefix(ranking["dirpath"])
+    tail = tail.replace("\\", "/").lstrip("/")
+    return [path for path in checkpoints if path.as_posix().endswith(f"/{tail}")]
 
 
-def _progress(path: Path) -> Progress | None:
-    """None for anything but a readable Lightning checkpoint."""
+def _read_trainer_state(path: Path) -> TrainerState | None:
+    """Return None for anything but a readable Lightning checkpoint."""
     try:
         with open_archive(path) as archive:
             (name,) = (name for name in archive.namelist() if name.partition("/")[2] == "data.pkl")
             contents = read_pickle_safely(archive.read(name))
         if "pytorch-lightning_version" not in contents:
             return None
-        states = [state for state in contents.get("callbacks", {}).values() if isinstance(state, dict)]
-        rankings = [state for state in states if state.get("monitor") and state.get("best_model_path")]
-        return Progress(int(contents["global_step"]), rankings)
+        callbacks = [state for state in contents.get("callbacks", {}).values() if isinstance(state, dict)]
+        rankings = [state for state in callbacks if state.get("monitor") and state.get("best_model_path")]
+        return TrainerState(int(contents["global_step"]), rankings)
     except Exception:
         # A damaged pickle can raise nearly anything.
         return None

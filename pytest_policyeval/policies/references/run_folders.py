@@ -1,111 +1,163 @@
-"""`RUN:best` and `RUN:latest`: choosing among the checkpoints that a trainer left in its folder."""
+"""Choosing `RUN:best` and `RUN:latest` among the checkpoints that a trainer left in its folder."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 
-from .lightning import lightning_progress, newest_rankings, recorded_best, refuse_several
+from .lightning import newest_rankings, read_trainer_states, recorded_best, several_runs_error
 
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".zip", ".safetensors", ".onnx", ".pt2")
-_LEROBOT = "pretrained_model"
-_DEPTH = 4
-# Tried in order: Lightning, Stable-Baselines3's callback, then the last number, as in rsl_rl's model_150.pt.
-_STEP = tuple(map(re.compile, (r"step[=_-]?(\d+)", r"(\d+)_steps", r"(?<![\d.])(?<!-v)(\d+)(?:-v\d+)?$")))
+_LEROBOT_MODEL = "pretrained_model"
+_MAX_DEPTH = 4
+# Lightning's step=150, and the 150_steps of Stable-Baselines3's callback.
+_LABELLED_STEP = (re.compile(r"step[=_-]?(\d+)"), re.compile(r"(\d+)_steps"))
+# The number that ends a name, as in rsl_rl's model_150.pt.
+_LAST_NUMBER = re.compile(r"(?<![\d.])(?<!-v)(\d+)(?:-v\d+)?$")
 
 
 def pick_from_run(run: Path, which: str) -> Path:
-    """File times are never used: a copy or a download changes them."""
-    found = _checkpoints(run)
-    chosen = _only(run, which, _best(run, found) if which == "best" else _latest(run, found), found)
+    """Return one checkpoint of a run. File times are never used, because copying changes them.
+
+    Args:
+        run: The trainer's output folder.
+        which: `"best"` or `"latest"`.
+    """
+    checkpoints = _find_checkpoints(run)
+    choose = {"best": _best, "latest": _latest}[which]
+    matches = choose(run, checkpoints)
+    if len(matches) != 1:
+        raise _no_single_match_error(run, which, matches, checkpoints)
     # A link such as `last` moves while training goes on, and does not say which step was evaluated.
-    return next((path for path in found if path.resolve() == chosen.resolve() and not _is_link(path)), chosen)
+    for path in checkpoints:
+        if path.resolve() == matches[0].resolve() and not _is_link(path):
+            return path
+    return matches[0]
 
 
-def _best(run: Path, found: list[Path]) -> list[Path]:
-    named = [path for path in found if "best" in _words(path)]
-    if len(named) == 1:
-        return named
-    progress = lightning_progress(run, found)
-    if not any(state.rankings for state in progress.values()):
-        if progress and not named:
+def _best(run: Path, checkpoints: list[Path]) -> list[Path]:
+    """Return the checkpoints that may be the best, by their names or by Lightning's records."""
+    named_best = [path for path in checkpoints if "best" in _words(path)]
+    if len(named_best) == 1:
+        return named_best
+    states = read_trainer_states(run, checkpoints)
+    if not any(state.rankings for state in states.values()):
+        if states and not named_best:
             raise PolicyEvalError(
                 f"the checkpoints in {run} record no best one: Lightning's ModelCheckpoint needs a monitor for that, "
                 "and save_weights_only off. Use :latest, or name the file itself."
             )
-        return named
-    rankings = newest_rankings(run, progress)
-    for ranking in rankings:
-        if not recorded_best(ranking, found):
+        return named_best
+    best: set[Path] = set()
+    for ranking in newest_rankings(run, states):
+        paths = recorded_best(ranking, checkpoints)
+        if not paths:
             raise PolicyEvalError(
                 f"the best checkpoint by {ranking['monitor']} was {ranking['best_model_path']}, which is not in {run}. "
                 "Copy it there, or name another file."
             )
-    return sorted({path for ranking in rankings for path in recorded_best(ranking, found)})
+        best.update(paths)
+    return sorted(best)
 
 
-def _latest(run: Path, found: list[Path]) -> list[Path]:
-    refuse_several(run, len({path.parents[1] for path in found if path.name == _LEROBOT}) > 1)
-    final = [path for path in found if _words(path) & {"last", "latest", "final"} or _is_zoo_final(path)]
-    progress = lightning_progress(run, found) if len(final) <= 1 else {}
-    if progress:
-        # Lightning's names need not hold the step, and its last.ckpt can be older than another callback's file.
-        newest_rankings(run, progress)
-        steps = {path: state.step for path, state in progress.items()}
-    elif final:
+def _latest(run: Path, checkpoints: list[Path]) -> list[Path]:
+    """Return the checkpoints that may be the latest, by Lightning's records or by their names."""
+    _refuse_several_folders(run, [path for path in checkpoints if path.name == _LEROBOT_MODEL])
+    final = [path for path in checkpoints if _is_final(path)]
+    if len(final) > 1:
         return final
-    else:
-        steps = {path: step for path in found if "best" not in _words(path) and (step := _step(path)) is not None}
-    refuse_several(run, len({path.parents[1 if path.name == _LEROBOT else 0] for path in steps}) > 1)
-    if not progress and _ambiguous(list(steps)):
+
+    states = read_trainer_states(run, checkpoints)
+    if states:
+        # Lightning's names need not hold the step, and last.ckpt can be older than another callback's file.
+        newest_rankings(run, states)  # This refuses a mix of several runs.
+        _refuse_several_folders(run, states)
+        newest = _at_last_step({path: state.step for path, state in states.items()})
+        return [path for path in newest if path in final] or newest
+    if final:
+        return final
+
+    steps = {}
+    for path in checkpoints:
+        step = _step_in_name(path)
+        if step is not None and "best" not in _words(path):
+            steps[path] = step
+    _refuse_several_folders(run, steps)
+    if _has_ambiguous_steps(steps):
         return list(steps)
+    return _at_last_step(steps)
+
+
+def _at_last_step(steps: dict[Path, int]) -> list[Path]:
     last = max(steps.values(), default=None)
-    newest = [path for path, step in steps.items() if step == last]
-    return [path for path in newest if path in final] or newest
+    return [path for path, step in steps.items() if step == last]
 
 
-def _checkpoints(folder: Path, depth: int = _DEPTH) -> list[Path]:
-    found = []
+def _refuse_several_folders(run: Path, checkpoints: Iterable[Path]) -> None:
+    if len({_entry(path).parent for path in checkpoints}) > 1:
+        raise several_runs_error(run)
+
+
+def _find_checkpoints(folder: Path, depth: int = _MAX_DEPTH) -> list[Path]:
+    checkpoints = []
     for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or path.name in (f"{_LEROBOT}_ema", "training_state"):
+        if path.name.startswith(".") or path.name in (f"{_LEROBOT_MODEL}_ema", "training_state"):
             continue
-        if path.name == _LEROBOT or (path.is_file() and path.suffix in _SUFFIXES):
-            found.append(path)
+        if path.name == _LEROBOT_MODEL or (path.is_file() and path.suffix in _SUFFIXES):
+            checkpoints.append(path)
         elif path.is_dir() and depth > 1:
-            found += _checkpoints(path, depth - 1)
-    return found
+            checkpoints += _find_checkpoints(path, depth - 1)
+    return checkpoints
 
 
 def _is_link(path: Path) -> bool:
     return path.is_symlink() or path.parent.is_symlink()
 
 
+def _entry(path: Path) -> Path:
+    """Return what the trainer wrote for one step: LeRobot's step folder, or else the file itself."""
+    if path.name == _LEROBOT_MODEL:
+        return path.parent
+    return path
+
+
 def _name(path: Path) -> str:
-    return path.parent.name if path.name == _LEROBOT else path.stem
+    if path.name == _LEROBOT_MODEL:
+        return path.parent.name
+    return path.stem
 
 
 def _words(path: Path) -> set[str]:
     return set(re.findall(r"[a-z]+", _name(path).lower()))
 
 
-def _step(path: Path) -> int | None:
-    return next((int(match[1]) for pattern in _STEP if (match := pattern.search(_name(path)))), None)
+def _step_in_name(path: Path) -> int | None:
+    for pattern in (*_LABELLED_STEP, _LAST_NUMBER):
+        if match := pattern.search(_name(path)):
+            return int(match[1])
+    return None
 
 
-def _ambiguous(paths: list[Path]) -> bool:
-    """Names such as ep100_reward_250, in which the last number need not be the step."""
-    guessed = [_name(path) for path in paths if not any(pattern.search(_name(path)) for pattern in _STEP[:-1])]
-    return len({tuple(re.findall(r"\d+", re.sub(r"-v\d+$", "", name))[:-1]) for name in guessed}) > 1
+def _has_ambiguous_steps(checkpoints: Iterable[Path]) -> bool:
+    """Tell whether several numbers vary, as in ep100_reward_250, so that the last may not be the step."""
+    earlier_numbers = set()
+    for path in checkpoints:
+        name = _name(path)
+        if not any(pattern.search(name) for pattern in _LABELLED_STEP):
+            numbers = re.findall(r"\d+", re.sub(r"-v\d+$", "", name))
+            earlier_numbers.add(tuple(numbers[:-1]))
+    return len(earlier_numbers) > 1
 
 
-def _is_zoo_final(path: Path) -> bool:
-    """RL Zoo saves ENV.zip beside the folder ENV when training ends."""
+def _is_final(path: Path) -> bool:
+    if _words(path) & {"last", "latest", "final"}:
+        return True
+    # RL Zoo saves ENV.zip beside the folder ENV when training ends.
     return path.suffix == ".zip" and (path.with_suffix("") / "config.yml").is_file()
 
 
-def _only(run: Path, which: str, matches: list[Path], found: list[Path]) -> Path:
-    if len(matches) == 1:
-        return matches[0]
-    names = [path.relative_to(run).as_posix() for path in (matches or found)]
+def _no_single_match_error(run: Path, which: str, matches: list[Path], checkpoints: list[Path]) -> PolicyEvalError:
     problem = "could be any of" if matches else "matches none of the checkpoints there:"
-    raise PolicyEvalError(f"{run}:{which} {problem} {choices(names[-12:])}. Name the file itself.")
+    names = [path.relative_to(run).as_posix() for path in matches or checkpoints]
+    return PolicyEvalError(f"{run}:{which} {problem} {choices(names[-12:])}. Name the file itself.")

@@ -1,1 +1,1 @@
-"""Finding, resetting and restoring the state inside a user's policy."""
+"""The code that finds, resets and restores the state inside a user's policy."""

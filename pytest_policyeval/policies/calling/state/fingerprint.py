@@ -40,10 +40,13 @@ def fingerprint(root: object) -> bytes:
 
 
 def _contents(array: Any) -> Iterator[bytes]:
+    """Yield the shape and the values of an array or a plain tensor, as bytes."""
     if isinstance(array, np.ndarray):
         yield repr(array.shape).encode()
-        yield array.flat[:: 1 + array.size // _MAX_VALUES].tobytes()
+        stride = 1 + array.size // _MAX_VALUES
+        yield array.flat[::stride].tobytes()
     elif type(array) is torch.Tensor and array.layout == torch.strided and not (array.is_meta or array.is_quantized):
         yield repr(array.shape).encode()
-        values = array.detach().flatten()[:: 1 + array.numel() // _MAX_VALUES]
-        yield values.cpu().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
+        stride = 1 + array.numel() // _MAX_VALUES
+        values = array.detach().flatten()[::stride].cpu()
+        yield values.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,23 +14,37 @@ from .reach import Reach, script_attributes
 _MODE_DEPENDENT = (torch.nn.modules.batchnorm._BatchNorm, torch.nn.modules.dropout._DropoutNd)
 
 
+class _SavedBuffer(NamedTuple):
+    module: Any
+    name: str
+    # The buffer object itself, and a copy of its values. Both are None for an unset buffer.
+    buffer: Any
+    values: Any
+
+
+class _SavedAttribute(NamedTuple):
+    module: Any
+    name: str
+    value: Any
+
+
 class SavedBuffers:
     """A copy of the modules' buffers, and of TorchScript's attributes, which serve as buffers there."""
 
     def __init__(self, modules: Iterable[torch.nn.Module]) -> None:
-        self._buffers: list[tuple[Any, str, Any, Any]] = []
-        self._attributes: list[tuple[Any, str, Any]] = []
-        for part in _parts(modules):
+        self._buffers: list[_SavedBuffer] = []
+        self._attributes: list[_SavedAttribute] = []
+        for part in _submodules(modules):
             buffers = dict(part._buffers.items())
             for name, buffer in buffers.items():
                 if buffer is None:
-                    self._buffers.append((part, name, None, None))
+                    self._buffers.append(_SavedBuffer(part, name, None, None))
                 elif not (torch.nn.parameter.is_lazy(buffer) or buffer.is_meta):
-                    self._buffers.append((part, name, buffer, buffer.detach().clone()))
+                    self._buffers.append(_SavedBuffer(part, name, buffer, buffer.detach().clone()))
             if isinstance(part, torch.jit.ScriptModule):
                 for name, value in script_attributes(part).items():
                     if name not in buffers and name != "training" and _is_data(value):
-                        self._attributes.append((part, name, _copied(value)))
+                        self._attributes.append(_SavedAttribute(part, name, _deep_copy(value)))
 
     def restore(self) -> None:
         """Put back what has changed. Whatever has not is left untouched, so autograd sees no write."""
@@ -41,7 +55,7 @@ class SavedBuffers:
                 setattr(part, name, buffer)
         for part, name, saved in self._attributes:
             if not _equal(part._c.getattr(name), saved):
-                part._c.setattr(name, _copied(saved))
+                part._c.setattr(name, _deep_copy(saved))
 
 
 @contextmanager
@@ -50,7 +64,7 @@ def evaluating(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
     roots = list(modules)
     with ExitStack() as undo:
         undo.callback(SavedBuffers(roots).restore)
-        for part in _parts(roots):
+        for part in _submodules(roots):
             if hasattr(part, "training"):
                 undo.callback(setattr, part, "training", part.training)
             if isinstance(part, torch.nn.parallel.DistributedDataParallel):
@@ -66,7 +80,7 @@ def evaluating(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
 
 def refuse_late_modules(policy: object, known: Iterable[torch.nn.Module]) -> None:
     """Refuse a policy that has made a network since its batch began, and left it in training mode."""
-    seen = {id(part) for part in _parts(known)}
+    seen = {id(part) for part in _submodules(known)}
     for found in Reach(policy).modules():
         for part in found.value.modules():
             if id(part) not in seen and isinstance(part, _MODE_DEPENDENT) and part.training:
@@ -77,6 +91,7 @@ def refuse_late_modules(policy: object, known: Iterable[torch.nn.Module]) -> Non
 
 
 def _set_mode(root: torch.nn.Module, training: bool) -> None:
+    """Set training mode with `train()` where that is safe to call, and otherwise set the flags."""
     if all(_train_sets_mode(cls) for cls in {type(part) for part in root.modules()}):
         # A module from torch.export has its mode built in, and raises.
         with suppress(NotImplementedError):
@@ -100,11 +115,17 @@ def _train_sets_mode(cls: type[torch.nn.Module]) -> bool:
     return first.name == "mode" or isinstance(first.default, bool) or first.kind is first.VAR_POSITIONAL
 
 
-def _parts(modules: Iterable[torch.nn.Module]) -> list[Any]:
-    return list({id(part): part for root in modules for part in root.modules()}.values())
+def _submodules(modules: Iterable[torch.nn.Module]) -> list[Any]:
+    """Return the modules and all their descendants, each once."""
+    by_id = {}
+    for root in modules:
+        for part in root.modules():
+            by_id[id(part)] = part
+    return list(by_id.values())
 
 
 def _is_data(value: Any) -> bool:
+    """Tell whether a TorchScript attribute is plain data, which can be saved and restored."""
     if isinstance(value, dict):
         return _is_data(list(value.values()))
     if isinstance(value, list | tuple):
@@ -115,15 +136,15 @@ def _is_data(value: Any) -> bool:
     return isinstance(value, int | float | str | None)
 
 
-def _copied(value: Any) -> Any:
+def _deep_copy(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
     if isinstance(value, dict):
-        return {key: _copied(inner) for key, inner in value.items()}
+        return {key: _deep_copy(inner) for key, inner in value.items()}
     if isinstance(value, list):
-        return [_copied(inner) for inner in value]
+        return [_deep_copy(inner) for inner in value]
     if isinstance(value, tuple):
-        return tuple(_copied(inner) for inner in value)
+        return tuple(_deep_copy(inner) for inner in value)
     return value
 
 

@@ -22,7 +22,7 @@ from pytest_policyeval.tasks.protocol import Task
 # A policy may hold its trainer, and through it a replay buffer of millions of entries.
 _MAX_ENTRIES = 256
 _MAX_OBJECTS = 100_000
-# Neither the code of these packages nor their objects lead to a policy's networks, torch modules excepted.
+# Apart from torch modules, neither the code nor the objects of these lead to a policy's networks.
 _LIBRARIES = sys.stdlib_module_names | {
     "_pytest",
     "gymnasium",
@@ -39,14 +39,14 @@ _LIBRARIES = sys.stdlib_module_names | {
 }
 _ENVIRONMENT_PACKAGES = ("gym", "gymnasium", "dm_env", "stable_baselines3", "rsl_rl", "torchrl")
 _ENVIRONMENT_CLASSES = ("Env", "VectorEnv", "VecEnv", "Environment", "EnvBase")
-# The classes of those packages whose attributes are followed all the same.
+# The classes of _LIBRARIES whose attributes are followed all the same.
 _HOLDERS = (types.SimpleNamespace, argparse.Namespace, UserDict, UserList, PolicyHolder)
 _PLAIN_VALUES = (int, float, complex, str, bytes, type(None), np.generic, np.ndarray, torch.Tensor)
 
 
 @dataclass(frozen=True, eq=False)
 class Reached:
-    """An object, and the way by which it was first found."""
+    """An object, and the path by which it was first found."""
 
     value: Any
     # Its attribute, variable or key. Empty for the policy itself, and for a step that has no name.
@@ -74,13 +74,14 @@ class Reach:
     """
 
     def __init__(self, policy: object) -> None:
-        #: The nearest come first.
+        #: Every object that was found, the nearest first.
         self.objects: list[Reached] = []
         #: The attributes and globals that the user's own reached code names.
         self.names: set[str] = set()
-        #: The same for any reached code, and the methods that a call goes through.
-        self.wanted = {"__call__", "__getattr__", "forward"}
-        self._waiting: defaultdict[str, list[Reached]] = defaultdict(list)
+        #: The names in all reached code, installed packages included, and those that any call uses.
+        self.all_names = {"__call__", "__getattr__", "forward"}
+        # Members of classes and modules, which are followed once reached code uses their name.
+        self._not_yet_named: defaultdict[str, list[Reached]] = defaultdict(list)
         self._queue = deque([Reached(policy)])
         seen = set()
         while self._queue and len(self.objects) < _MAX_OBJECTS:
@@ -108,7 +109,7 @@ class Reach:
             if not _is_library(vars(value).get("__name__")):
                 self._add_when_named(vars(value), found)
         elif not is_environment(value):
-            for name, member in (*members(value), *_code_behind(value)):
+            for name, member in (*members(value), *_call_targets(value)):
                 self._add(member, name, found)
 
     def _visit_function(self, found: Reached) -> None:
@@ -132,8 +133,8 @@ class Reach:
             # Following calls within an installed package would read all of it.
             if not (installed and is_a(value, (type, types.FunctionType, types.ModuleType))):
                 self._add(value, name, found)
-            self.wanted.add(name)
-            self._queue.extend(self._waiting.pop(name, ()))
+            self.all_names.add(name)
+            self._queue.extend(self._not_yet_named.pop(name, ()))
 
     def _add(self, value: Any, name: str, holder: Reached) -> None:
         if not is_a(value, _PLAIN_VALUES):
@@ -141,10 +142,10 @@ class Reach:
 
     def _add_when_named(self, namespace: Any, holder: Reached) -> None:
         for name, value in list(namespace.items()):
-            if name in self.wanted:
+            if name in self.all_names:
                 self._add(value, name, holder)
             elif not is_a(value, _PLAIN_VALUES):
-                self._waiting[name].append(Reached(value, name, holder))
+                self._not_yet_named[name].append(Reached(value, name, holder))
 
 
 def modules_in(policy: object) -> list[torch.nn.Module]:
@@ -159,10 +160,12 @@ def is_a(value: object, kind: type | tuple[type, ...]) -> bool:
 
 def is_environment(value: object) -> bool:
     """Tell whether this is a task or an environment, whose `reset` is not a policy's."""
-    return is_a(value, Task) or any(
-        cls.__name__ in _ENVIRONMENT_CLASSES and _package(cls.__module__) in _ENVIRONMENT_PACKAGES
-        for cls in type(value).__mro__
-    )
+    if is_a(value, Task):
+        return True
+    for cls in type(value).__mro__:
+        if cls.__name__ in _ENVIRONMENT_CLASSES and _package(cls.__module__) in _ENVIRONMENT_PACKAGES:
+            return True
+    return False
 
 
 def is_library_object(value: object) -> bool:
@@ -172,76 +175,78 @@ def is_library_object(value: object) -> bool:
 
 def members(value: Any) -> list[tuple[str, Any]]:
     """Return the names and values of what an object or a container holds."""
-    held: list[tuple[str, Any]] = []
+    entries: list[tuple[str, Any]] = []
     if is_a(value, dict):
-        held += [(str(key), entry) for key, entry in islice(dict.items(value), _MAX_ENTRIES)]
+        entries += [(str(key), entry) for key, entry in islice(dict.items(value), _MAX_ENTRIES)]
     elif is_a(value, (list, tuple, deque, set, frozenset)):
-        held += [(str(index), entry) for index, entry in enumerate(islice(value, _MAX_ENTRIES))]
+        entries += [(str(index), entry) for index, entry in enumerate(islice(value, _MAX_ENTRIES))]
     if is_a(value, torch.nn.Module):
-        return [*held, *_module_members(value)]
+        return [*entries, *_module_members(value)]
     if is_a(value, (type, types.ModuleType)):
-        return held
+        return entries
     if is_a(value, _HOLDERS) or not is_library_object(value):
-        held += _attributes(value)
-    return held
+        entries += _attributes(value)
+    return entries
 
 
 def script_attributes(module: Any) -> dict[str, Any]:
     """Return a TorchScript module's buffers and plain attributes, which Python's `vars` does not show."""
-    described: Any = torch._C.ConcreteModuleType.from_jit_type(module._c._type())
-    return {
-        name: module._c.getattr(name)
-        for name, (_, is_parameter) in described.get_attributes().items()
-        if not is_parameter
-    }
+    module_type: Any = torch._C.ConcreteModuleType.from_jit_type(module._c._type())
+    attributes = {}
+    for name, (_, is_parameter) in module_type.get_attributes().items():
+        if not is_parameter:
+            attributes[name] = module._c.getattr(name)
+    return attributes
 
 
 def _module_members(module: Any) -> list[tuple[str, Any]]:
-    held = [*module._modules.items(), *module._buffers.items()]
+    entries = [*module._modules.items(), *module._buffers.items()]
     if is_a(module, torch.jit.ScriptModule):
-        return [*held, *script_attributes(module).items()]
+        return [*entries, *script_attributes(module).items()]
     for name, value in vars(module).items():
         # Every module has a dozen empty dicts for hooks.
         is_empty = is_a(value, (dict, set)) and not value
         if not is_empty and name not in ("_modules", "_buffers", "_parameters"):
-            held.append((name, value))
-    return held
+            entries.append((name, value))
+    return entries
 
 
 def _attributes(value: Any) -> list[tuple[str, Any]]:
-    held: list[tuple[str, Any]] = []
+    """Return an object's `__dict__` and slots, without running its properties or `__getattr__`."""
+    entries: list[tuple[str, Any]] = []
     with suppress(AttributeError):
-        held += object.__getattribute__(value, "__dict__").items()
+        entries += object.__getattribute__(value, "__dict__").items()
     for cls in type(value).__mro__:
         if "__slots__" in vars(cls):
             for name, slot in vars(cls).items():
                 if is_a(slot, types.MemberDescriptorType):
                     with suppress(AttributeError):
-                        held.append((name, slot.__get__(value)))
-    return held
+                        entries.append((name, slot.__get__(value)))
+    return entries
 
 
-def _code_behind(value: Any) -> list[tuple[str, Any]]:
+def _call_targets(value: Any) -> list[tuple[str, Any]]:
     """Return what a callable or a descriptor passes its calls to, or else the object's class."""
     if is_a(value, functools.partial):
-        behind = [value.func, *value.args, *value.keywords.values()]
+        targets = [value.func, *value.args, *value.keywords.values()]
     elif is_a(value, types.MethodType):
-        behind = [value.__self__, value.__func__]
+        targets = [value.__self__, value.__func__]
     elif is_a(value, (staticmethod, classmethod)):
-        behind = [value.__func__]
+        targets = [value.__func__]
     elif is_a(value, property):
-        behind = [value.fget]
+        targets = [value.fget]
     elif is_a(value, weakref.ref):
-        behind = [value()]
+        targets = [value()]
     elif is_a(value, functools._lru_cache_wrapper):
         # The function and its cached results, such as a network that is loaded on first use.
-        behind = gc.get_referents(value)
+        targets = gc.get_referents(value)
     else:
-        behind = [type(value)]
-    return [("", each) for each in behind]
+        targets = [type(value)]
+    return [("", each) for each in targets]
 
 
 def _names_in(code: types.CodeType) -> list[str]:
+    """Return the globals and attributes that code names, in nested functions too."""
     names = list(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):

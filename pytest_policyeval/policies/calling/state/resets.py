@@ -1,8 +1,9 @@
 """Finding the `reset` methods that start a policy's episodes afresh.
 
-A policy's own `reset` is the only one called. Where it has none, those of the objects inside it are. But the name alone
-proves nothing there: a normaliser's `reset` forgets its statistics, and a replay buffer's its data. So an inner object
-is reset only if its `reset` takes seeds, or once acting is seen to change it.
+If a policy has a `reset` of its own, only that is called. Otherwise the objects inside it are reset.
+There the name alone proves nothing: a normaliser's `reset` forgets its statistics, and a replay
+buffer's forgets its data. So an inner object is reset only if its `reset` takes seeds, or once
+acting is seen to change the object.
 """
 
 import dis
@@ -26,11 +27,11 @@ from .fingerprint import fingerprint
 from .reach import Reach, Reached, is_a, is_environment, is_library_object, members, modules_in
 from .reset_call import ResetCall
 
-_OTHER_NAMES = re.compile(r"reset_(hidden|memory|state|rnn|lstm|gru|carry|history|episode|policy|agent)\w*")
+_OTHER_RESET_NAMES = re.compile(r"reset_(hidden|memory|state|rnn|lstm|gru|carry|history|episode|policy|agent)\w*")
 
 
 @dataclass(eq=False)
-class _Part:
+class _Resettable:
     """An object inside a policy that has a `reset`."""
 
     value: Any
@@ -39,26 +40,31 @@ class _Part:
     reset: ResetCall
     # Whether it is known to hold the state of an episode.
     stateful: bool = False
-    # Its fingerprint as the batch began, while that is not known.
-    at_start: bytes | None = None
+    # Its fingerprint at the start of the batch. This is taken only while `stateful` is false.
+    initial_fingerprint: bytes | None = None
 
 
 class Resets:
-    """The resets of one policy."""
+    """Finds and calls the `reset` methods of one policy.
+
+    Args:
+        policy: The user's callable.
+    """
 
     def __init__(self, policy: Any) -> None:
-        self._own: _Part | None = None
-        self._parts: list[_Part] = []
+        self._own: _Resettable | None = None
+        self._parts: list[_Resettable] = []
         for layer in layers_of(policy):
             method: Any = getattr(layer, "reset", None)
             if _is_method(method) and not is_environment(layer):
-                self._own = _Part(layer, "the policy", _reset_call(layer, method, "reset", own=True), stateful=True)
+                reset = _reset_call(layer, method, "reset", own=True)
+                self._own = _Resettable(layer, "the policy", reset, stateful=True)
                 break
 
     @property
     def stateful(self) -> list[Any]:
         """The objects that are reset."""
-        return [part.value for part in (self._own, *self._parts) if part is not None and part.stateful]
+        return [part.value for part in self._stateful_parts()]
 
     @property
     def undecided(self) -> bool:
@@ -69,38 +75,40 @@ class Resets:
         """Find the inner objects, as a batch begins."""
         if self._own is None:
             stateful = {id(value) for value in self.stateful}
-            self._parts = _parts_in(reach)
+            self._parts = _find_resettables(reach)
             for part in self._parts:
                 part.stateful |= id(part.value) in stateful
 
     def reset(self, seeds: Any) -> None:
         """Reset every object that is known to need it."""
         self._seeds = seeds
-        for part in (self._own, *self._parts):
-            if part is not None and part.stateful:
-                part.reset(seeds)
+        for part in self._stateful_parts():
+            part.reset(seeds)
         for part in self._parts:
-            if not part.stateful and part.at_start is None:
-                part.at_start = fingerprint(part.value)
+            if not part.stateful and part.initial_fingerprint is None:
+                part.initial_fingerprint = fingerprint(part.value)
 
     def learn_from_changes(self) -> bool:
         """Mark the objects that the first call changed as stateful. Return whether there were any."""
-        return _mark(self._changed())
+        return _mark_stateful(self._changed())
 
     def learn_from_error(self, error: Exception) -> bool:
-        """Mark the object in whose method the first call failed, as one does that was never reset."""
+        """Mark as stateful the object in whose method the first call failed. Return whether there was one.
+
+        An object that was never reset often fails so, because its `reset` makes its attributes.
+        """
         for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
             owner = frame.f_locals.get("self")
-            if _mark([part for part in self._parts if part.value is owner and not part.stateful]):
+            if _mark_stateful([part for part in self._parts if part.value is owner and not part.stateful]):
                 return True
         return self.learn_from_changes()
 
     def finish(self) -> None:
-        """Check, as a batch ends, that no object which changed after the first step had begun with stale state."""
+        """End a batch. Refuse it if an object that changed after the first step began with stale state."""
         for part in self._changed():
-            _mark([part])
+            _mark_stateful([part])
             part.reset(self._seeds)
-            if fingerprint(part.value) != part.at_start:
+            if fingerprint(part.value) != part.initial_fingerprint:
                 raise PolicyEvalError(
                     f"the policy has no reset of its own, and {part.reset.label} was found to be needed only after "
                     "episodes had run without it. Give the policy a reset() that calls it. For a function, write "
@@ -111,12 +119,17 @@ class Resets:
             if part.stateful and not part.reset.takes_seeds:
                 part.reset(self._seeds)
 
-    def _changed(self) -> list[_Part]:
-        watched = [part for part in self._parts if not part.stateful and part.at_start is not None]
-        return [part for part in watched if fingerprint(part.value) != part.at_start]
+    def _stateful_parts(self) -> list[_Resettable]:
+        return [part for part in (self._own, *self._parts) if part is not None and part.stateful]
+
+    def _changed(self) -> list[_Resettable]:
+        """Return the objects that are not known to be stateful, but have changed in this batch."""
+        watched = [part for part in self._parts if not part.stateful and part.initial_fingerprint is not None]
+        return [part for part in watched if fingerprint(part.value) != part.initial_fingerprint]
 
 
-def _mark(parts: list[_Part]) -> bool:
+def _mark_stateful(parts: list[_Resettable]) -> bool:
+    """Mark objects as needing a reset, and return whether there were any."""
     for part in parts:
         if _is_running_average(part.value):
             raise PolicyEvalError(
@@ -131,13 +144,17 @@ def _mark(parts: list[_Part]) -> bool:
 def _is_running_average(value: Any) -> bool:
     """Tell a normaliser, which holds a mean and a count of samples, from an agent."""
     names = {name.strip("_").lower() for name, _ in members(value)}
-    return bool(names & {"mean", "running_mean", "obs_mean"} and names & {"count", "n", "num_batches_tracked"})
+    has_mean = bool(names & {"mean", "running_mean", "obs_mean"})
+    has_count = bool(names & {"count", "n", "num_batches_tracked"})
+    return has_mean and has_count
 
 
-def _gives_values(value: Any, reach: Reach) -> bool:
+def _returns_values(value: Any, reach: Reach) -> bool:
     """Tell whether the policy's code may call a method of this object that returns something."""
-    methods = {name: member for cls in reversed(type(value).__mro__[:-1]) for name, member in vars(cls).items()}
-    called = [member for name, member in methods.items() if name in reach.wanted or name == "__getitem__"]
+    methods: dict[str, Any] = {}
+    for cls in reversed(type(value).__mro__[:-1]):
+        methods.update(vars(cls))
+    called = [member for name, member in methods.items() if name in reach.all_names or name == "__getitem__"]
     return any(_may_return_a_value(member) for member in called if callable(member) or is_a(member, property))
 
 
@@ -153,9 +170,9 @@ def _may_return_a_value(method: Any) -> bool:
     return False
 
 
-def _parts_in(reach: Reach) -> list[_Part]:
-    """Return the outermost objects that have a `reset`, which answers for all that they hold."""
-    parts: dict[Reached, _Part] = {}
+def _find_resettables(reach: Reach) -> list[_Resettable]:
+    """Return the outermost objects that have a `reset`, which is responsible for all that they hold."""
+    parts: dict[Reached, _Resettable] = {}
     for found in reach.objects:
         name = _reset_name(found.value)
         if name is None or any(holder in parts for holder in found.holders()):
@@ -168,18 +185,20 @@ def _parts_in(reach: Reach) -> list[_Part]:
         is_used = not found.name.isidentifier() or found.name in reach.names or _is_variable(found)
         # An object with step() and reset(seed) is more often a simulator than a controller.
         seeded = reset.takes_seeds and is_used and not hasattr(type(found.value), "step")
-        if not (seeded or is_a(found.value, DrivenPolicy) or _gives_values(found.value, reach)):
-            # A meter or a log takes values and gives none, and its reset would only erase what the user measures.
-            continue
-        parts[found] = _Part(found.value, path, reset, stateful=seeded or is_a(found.value, DrivenPolicy))
+        stateful = seeded or is_a(found.value, DrivenPolicy)
+        # A meter or a log returns no values, and its reset would only erase what the user measures.
+        if stateful or _returns_values(found.value, reach):
+            parts[found] = _Resettable(found.value, path, reset, stateful)
     return list(parts.values())
 
 
 def _is_variable(found: Reached) -> bool:
+    """Tell whether an object is a global, a closure variable or an attribute of a function."""
     return found.holder is not None and is_a(found.holder.value, types.FunctionType)
 
 
 def _reset_name(value: Any) -> str | None:
+    """Return the name of an object's reset method, or None if it has none that may be called."""
     if is_a(value, DrivenPolicy):
         return "reset"
     if is_a(value, torch.jit.ScriptModule):
@@ -189,10 +208,12 @@ def _reset_name(value: Any) -> str | None:
     elif is_a(value, (type, types.ModuleType)) or is_library_object(value) or is_environment(value):
         return None
     else:
-        names = [name for cls in type(value).__mro__ for name, method in vars(cls).items() if inspect.isroutine(method)]
+        names = []
+        for cls in type(value).__mro__:
+            names += [name for name, method in vars(cls).items() if inspect.isroutine(method)]
     if "reset" in names:
         return "reset"
-    return next(filter(_OTHER_NAMES.fullmatch, names), None)
+    return next(filter(_OTHER_RESET_NAMES.fullmatch, names), None)
 
 
 def _is_method(value: Any) -> bool:
