@@ -1,8 +1,9 @@
-"""ONNX models, run by ONNX Runtime."""
+"""The loader of ONNX models, which run on ONNX Runtime."""
 
 import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,82 +19,115 @@ from .checkpoint_file import CheckpointFile
 FORMAT = "ONNX"
 WHOLE_POLICY = True
 
-_TYPES = {"float": "float32", "double": "float64"}
+_NUMPY_TYPES = {"float": "float32", "double": "float64"}
 _ACTION_NAMES = ("actions", "action", "deterministic_continuous_actions", "continuous_actions")
-# In the protobuf of a tensor that is stored in another file: the key "location", then the length of the file's name.
-_EXTERNAL = re.compile(rb"\n\x08location\x12([\x01-\x7f])")
+# The protobuf starts with the IR version, then the producer, domain, model version, comment or graph.
+_HEADER = re.compile(rb"\x08[\x03-\x40][\x12\x1a\x22\x28\x32\x3a\x42]")
+# A tensor that is stored in another file has the key "location", then the length of that file's name.
+_EXTERNAL_LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f])")
 
 
 def recognises(file: CheckpointFile) -> bool:
-    """The protobuf starts with the IR version, and then the producer, domain, model version, comment or graph."""
-    return re.match(rb"\x08[\x03-\x40][\x12\x1a\x22\x28\x32\x3a\x42]", file._probe.head) is not None
+    """Tell whether the file starts as an ONNX model does."""
+    return _HEADER.match(file._probe.head) is not None
 
 
 def load(file: CheckpointFile) -> Any:
+    """Open the model on the requested GPU if ONNX Runtime supports that, and otherwise on the CPU."""
     runtime = import_extra("onnxruntime", "onnx")
     options = runtime.SessionOptions()
     # More threads would compete with the physics, and could change the order of sums.
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    on_cuda = file.device.startswith("cuda") and "CUDAExecutionProvider" in runtime.get_available_providers()
-    cuda = [("CUDAExecutionProvider", {"device_id": cuda_index(file.device)})] if on_cuda else []
-    file.device = file.device if on_cuda else "cpu"
-    session = runtime.InferenceSession(utf8_path(file.path), options, providers=[*cuda, "CPUExecutionProvider"])
-    content = file.path.read_bytes()
-    for name in sorted({content[m.end() : m.end() + m[1][0]] for m in _EXTERNAL.finditer(content)}):
-        if (weights := file.path.parent / os.fsdecode(name)).is_file():
-            file.depends_on(weights)
+    options.intra_op_num_threads = 1
+    options.inter_op_num_threads = 1
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if file.device.startswith("cuda") and "CUDAExecutionProvider" in runtime.get_available_providers():
+        providers.insert(0, ("CUDAExecutionProvider", {"device_id": cuda_index(file.device)}))
+    else:
+        file.device = "cpu"
+    session = runtime.InferenceSession(utf8_path(file.path), options, providers=providers)
+    for path in _external_weights(file.path):
+        file.depends_on(path)
     return _OnnxPolicy(session)
 
 
+def _external_weights(model: Path) -> list[Path]:
+    """Return the other files in which a model keeps tensors."""
+    content = model.read_bytes()
+    names = set()
+    for match in _EXTERNAL_LOCATION.finditer(content):
+        length = ord(match[1])
+        names.add(content[match.end() : match.end() + length])
+    paths = [model.parent / os.fsdecode(name) for name in sorted(names)]
+    return [path for path in paths if path.is_file()]
+
+
 class _OnnxPolicy(RowPolicy):
-    """An input `X_in` with an output `X_out` is hidden state. A model of fixed width runs the batch in blocks."""
+    """Runs an ONNX model. One with a fixed batch size is run on blocks of that many rows.
+
+    An input `X_in` that has an output `X_out` is hidden state.
+    """
 
     def __init__(self, session: Any) -> None:
         self._session = session
-        inputs, outputs = session.get_inputs(), [output.name for output in session.get_outputs()]
-        self._state = {
-            each.name[:-2] + "out": each
-            for each in inputs
-            if each.name.endswith("_in") and each.name[:-2] + "out" in outputs
-        }
-        self._inputs = [each for each in inputs if each not in self._state.values()]
-        others = [name for name in outputs if name not in self._state]
-        self._outputs = [next((name for name in _ACTION_NAMES if name in others), others[0]), *self._state]
-        width = self._inputs[0].shape[0] if self._inputs[0].shape else 1
-        self._width = width if isinstance(width, int) else None
-        if self._state and not all(any(not isinstance(n, int) for n in each.shape) for each in self._state.values()):
-            self._width = self._width or 1
+        output_names = [output.name for output in session.get_outputs()]
+        self._observation_inputs = []
+        # The inputs of hidden state, by the name of the output that feeds each.
+        self._state_inputs = {}
+        for node in session.get_inputs():
+            output_name = node.name.removesuffix("_in") + "_out"
+            if node.name.endswith("_in") and output_name in output_names:
+                self._state_inputs[output_name] = node
+            else:
+                self._observation_inputs.append(node)
+        other_outputs = [name for name in output_names if name not in self._state_inputs]
+        self._outputs = [_action_output(other_outputs), *self._state_inputs]
+        self._block_size = self._fixed_batch_size()
 
     def reset(self, seeds: Sequence[int]) -> None:
-        self._memory: dict[int, dict[str, Array]] = {}
+        # The hidden state of each block, by the block's first row.
+        self._hidden: dict[int, dict[str, Array]] = {}
 
     def act_on(self, observation: Tree, live: Mask) -> Tree:
-        feed, width = self._feed(observation), self._width or len(live)
+        feed = self._feed(observation)
+        size = self._block_size or len(live)
         actions = None
-        for start in range(0, len(live), width):
-            if live[start : start + width].any():
-                # The last block is filled up with copies of the last row.
-                rows = np.minimum(np.arange(start, start + width), len(live) - 1)
-                block = self._run(start, width, {name: values[rows] for name, values in feed.items()})
-                if block.shape[:1] != (width,):
-                    raise PolicyEvalError(f"its output {self._outputs[0]!r} has shape {block.shape} for {width} rows.")
-                if actions is None:
-                    actions = np.zeros((len(live), *block.shape[1:]), block.dtype)
-                actions[start : start + width] = block[: len(live) - start]
+        for start in range(0, len(live), size):
+            if not live[start : start + size].any():
+                continue
+            # The last block is filled up with copies of the last row.
+            rows = np.minimum(np.arange(start, start + size), len(live) - 1)
+            block = self._run_block(start, size, {name: values[rows] for name, values in feed.items()})
+            if block.shape[:1] != (size,):
+                raise PolicyEvalError(f"its output {self._outputs[0]!r} has shape {block.shape} for {size} rows.")
+            if actions is None:
+                actions = np.zeros((len(live), *block.shape[1:]), block.dtype)
+            actions[start : start + size] = block[: len(live) - start]
         return actions
 
-    def _run(self, block: int, width: int, feed: dict[str, Array]) -> Array:
-        if block not in self._memory:
-            self._memory[block] = {
-                each.name: np.zeros([n if isinstance(n, int) else width for n in each.shape], _dtype(each))
-                for each in self._state.values()
-            }
-        action, *state = self._session.run(self._outputs, feed | self._memory[block])
-        self._memory[block] = {each.name: value for each, value in zip(self._state.values(), state, strict=True)}
+    def _fixed_batch_size(self) -> int | None:
+        """Return the number of rows that the model needs, or None if it takes any number."""
+        shape = self._observation_inputs[0].shape
+        if not shape:
+            return 1
+        if isinstance(shape[0], int) and shape[0]:
+            return shape[0]
+        # Hidden state with no dynamic axis has room for one row only.
+        for node in self._state_inputs.values():
+            if all(isinstance(length, int) for length in node.shape):
+                return 1
+        return None
+
+    def _run_block(self, start: int, size: int, feed: dict[str, Array]) -> Array:
+        nodes = self._state_inputs.values()
+        if start not in self._hidden:
+            self._hidden[start] = {node.name: _zero_state(node, size) for node in nodes}
+        action, *state = self._session.run(self._outputs, feed | self._hidden[start])
+        self._hidden[start] = {node.name: value for node, value in zip(nodes, state, strict=True)}
         return np.asarray(action)
 
     def _feed(self, observation: Tree) -> dict[str, Array]:
-        names = [each.name for each in self._inputs]
+        """Match the observation to the model's inputs, and convert it to their dtypes."""
+        names = [node.name for node in self._observation_inputs]
         if not isinstance(observation, Mapping):
             observation = {names[0]: observation}
         elif len(observation) == len(names) == 1:
@@ -103,17 +137,37 @@ class _OnnxPolicy(RowPolicy):
                 f"it takes the inputs {choices(names)}, but the task gives {choices(observation)}. Observe a dict with "
                 "those keys. Hidden state is recognised as an input X_in with an output X_out."
             )
-        for each in self._inputs:
-            shape, expected = observation[each.name].shape[1:], tuple(each.shape[1:])
-            if len(shape) != len(expected) or any(
-                isinstance(n, int) and n != m for n, m in zip(expected, shape, strict=True)
-            ):
-                raise PolicyEvalError(
-                    f"its input {each.name!r} has shape {expected} for each episode, but the task's is {shape}."
-                )
-        return {each.name: observation[each.name].astype(_dtype(each)) for each in self._inputs}
+        for node in self._observation_inputs:
+            _check_shape(node, observation[node.name].shape[1:])
+        return {node.name: observation[node.name].astype(_dtype(node)) for node in self._observation_inputs}
 
 
-def _dtype(value: Any) -> Any:
-    name = value.type.removeprefix("tensor(").removesuffix(")")
-    return object if name == "string" else np.dtype(_TYPES.get(name, name))
+def _action_output(names: list[str]) -> str:
+    for name in _ACTION_NAMES:
+        if name in names:
+            return name
+    return names[0]
+
+
+def _check_shape(node: Any, shape: tuple[int, ...]) -> None:
+    """Check the shape of one episode's input. An axis whose length is not a number takes any length."""
+    expected = tuple(node.shape[1:])
+    fits = len(shape) == len(expected) and all(
+        not isinstance(wanted, int) or wanted == length for wanted, length in zip(expected, shape, strict=True)
+    )
+    if not fits:
+        raise PolicyEvalError(
+            f"its input {node.name!r} has shape {expected} for each episode, but the task's is {shape}."
+        )
+
+
+def _zero_state(node: Any, batch_size: int) -> Array:
+    shape = [length if isinstance(length, int) else batch_size for length in node.shape]
+    return np.zeros(shape, _dtype(node))
+
+
+def _dtype(node: Any) -> Any:
+    name = node.type.removeprefix("tensor(").removesuffix(")")
+    if name == "string":
+        return object
+    return np.dtype(_NUMPY_TYPES.get(name, name))

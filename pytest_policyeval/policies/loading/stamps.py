@@ -9,7 +9,7 @@ from pytest_policyeval.base.atomic_write import replacing
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.policies.references.resolve import Source, path_sha256
 from pytest_policyeval.schema.setup import Notice
-from pytest_policyeval.tasks.fingerprint.parts import Fingerprint, differences, fingerprint
+from pytest_policyeval.tasks.fingerprint.parts import differences, fingerprint
 from pytest_policyeval.tasks.open import as_task, open_simulation
 from pytest_policyeval.tasks.protocol import Simulation, SimulationOptions
 
@@ -59,7 +59,7 @@ def stamp_notices(source: Source, simulation: Simulation) -> list[Notice]:
         stored = json.loads(sidecar.read_bytes())
         if stored["stamp_version"] != STAMP_VERSION:
             raise ValueError(f"its version is {stored['stamp_version']!r}; a later policyeval may read it")
-        trained_on: Fingerprint = {}
+        trained_on = {}
         for part in current:
             trained_on[part] = {name: str(value) for name, value in stored[part].items()}
         stamped_sha256 = stored["checkpoint_sha256"]

@@ -1,1 +1,1 @@
-"""LeRobot's checkpoint folders."""
+"""The loader of LeRobot's checkpoint folders, with its checks and its conversion of observations."""

@@ -1,7 +1,7 @@
-"""A LeRobot policy between its two processors, run in the order of LeRobot's own evaluation."""
+"""Running a LeRobot policy between its two processors, as LeRobot's own evaluation does."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -15,59 +15,76 @@ from pytest_policyeval.policies.calling.torch_modules import copy_for_policy, to
 from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
 
 from .checks import check_statistics, check_weights
-from .folder import Saved
+from .folder import SavedPolicy
 from .inputs import TEXT, Inputs
 from .language import responds_to_instruction, takes_instruction
-from .trust import foreign_code
+from .trust import reason_to_need_trust
 
-_DEVICE, _RENAME = "device_processor", "rename_observations_processor"
+_DEVICE = "device_processor"
+_RENAME = "rename_observations_processor"
 _STATE = "observation.state"
 
 
 class LeRobotPolicy(RowPolicy):
+    """A LeRobot policy with its preprocessor and postprocessor.
+
+    Args:
+        saved: The contents of the checkpoint's folder.
+        file: The checkpoint, which gives the device and the user's trust.
+    """
+
     # LeRobot's own evaluation hands actions to the environment as the postprocessor gives them.
     trainer_clips = False
 
-    def __init__(self, saved: Saved, file: CheckpointFile) -> None:
+    def __init__(self, saved: SavedPolicy, file: CheckpointFile) -> None:
         factory = import_extra("lerobot.policies.factory", "lerobot")
-        if (reason := foreign_code(saved)) is not None:
+        reason = reason_to_need_trust(saved)
+        if reason is not None:
             file._require_trust(reason)
-        config = _config(saved, file)
+        config = _load_config(saved, file)
         # A policy with spare camera slots fills them itself.
         features = {name: feature for name, feature in config.input_features.items() if "empty_camera" not in name}
         self._inputs = _inputs(saved, features)
         self._takes_instruction = takes_instruction(saved)
         try:
-            self._before, self._after = factory.make_pre_post_processors(
-                config,
-                pretrained_path=str(saved.folder),
-                # Inputs does the renaming, so that it checks the very features that the policy gets.
-                preprocessor_overrides=_overrides(
-                    saved.before, {_DEVICE: {"device": file.device}, _RENAME: {"rename_map": {}}}
-                ),
-                postprocessor_overrides=_overrides(saved.after, {_DEVICE: {"device": "cpu"}}),
-            )
-            self._policy = factory.get_policy_class(config.type).from_pretrained(str(saved.folder), config=config)
+            self._load_processors(factory, config, saved, file.device)
+            policy_class = factory.get_policy_class(config.type)
+            self._policy = policy_class.from_pretrained(str(saved.folder), config=config)
             check_weights(self._policy, saved.weights)
         except safetensors.SafetensorError as error:
             raise PolicyEvalError(
                 f"one of its safetensors files was cut off or damaged ({error}). Save or copy it again."
             ) from None
         modes = getattr(config, "normalization_mapping", None) or {}
-        check_statistics(self._before, features, modes)
-        check_statistics(self._after, config.output_features, modes)
+        check_statistics(self._preprocessor, features, modes)
+        check_statistics(self._postprocessor, config.output_features, modes)
         self._policy.to(file.device).eval()
-        self._autocast = torch.device(file.device).type if config.use_amp else None
-        # ACT looks up the state's device even where the state is not one of its inputs.
-        stateless = config.type == "act" and _STATE not in features
-        self._stand_ins = {_STATE: torch.empty(0, device=file.device)} if stateless else {}
-        # Keeps a chunk of relative actions tied to the state that it was planned from. Older releases lack it.
-        if bind := getattr(import_module("lerobot.processor"), "bind_relative_anchor", None):
-            bind(self._policy, self._before)
+        self._autocast_device = None
+        if config.use_amp:
+            self._autocast_device = torch.device(file.device).type
+        self._dummy_inputs = {}
+        if config.type == "act" and _STATE not in features:
+            # ACT looks up the state's device even if the state is not one of its inputs.
+            self._dummy_inputs[_STATE] = torch.empty(0, device=file.device)
+        # This ties a chunk of relative actions to the state that it was planned from. Older releases lack it.
+        bind_anchor = getattr(import_module("lerobot.processor"), "bind_relative_anchor", None)
+        if bind_anchor is not None:
+            bind_anchor(self._policy, self._preprocessor)
+
+    def _load_processors(self, factory: Any, config: Any, saved: SavedPolicy, device: str) -> None:
+        # Inputs does the renaming, so that it checks the very features that the policy gets.
+        before = {_DEVICE: {"device": device}, _RENAME: {"rename_map": {}}}
+        after = {_DEVICE: {"device": "cpu"}}
+        self._preprocessor, self._postprocessor = factory.make_pre_post_processors(
+            config,
+            pretrained_path=str(saved.folder),
+            preprocessor_overrides=_overrides(saved.preprocessor_steps, before),
+            postprocessor_overrides=_overrides(saved.postprocessor_steps, after),
+        )
 
     def reset(self, seeds: Sequence[int]) -> None:
         self._first_step = True
-        for part in (self._policy, self._before, self._after):
+        for part in (self._policy, self._preprocessor, self._postprocessor):
             part.reset()
 
     def act_on(self, observation: Tree, live: Mask) -> Tree:
@@ -97,17 +114,23 @@ class LeRobotPolicy(RowPolicy):
     def _batch(self, observation: Tree) -> dict[str, Any]:
         return self._inputs.batch(map_leaves(copy_for_policy, observation))
 
+    def _autocast(self) -> AbstractContextManager[Any]:
+        if self._autocast_device is None:
+            return nullcontext()
+        return torch.autocast(self._autocast_device)
+
     def _act(self, batch: dict[str, Any]) -> Tree:
-        with torch.no_grad(), torch.autocast(self._autocast) if self._autocast else nullcontext():
-            answer = self._policy.select_action(self._stand_ins | self._before(batch))
-            if isinstance(answer, Mapping):
-                answer = answer["action"]
-            return to_numpy(self._after(answer))
+        with torch.no_grad(), self._autocast():
+            action = self._policy.select_action(self._dummy_inputs | self._preprocessor(batch))
+            if isinstance(action, Mapping):
+                action = action["action"]
+            return to_numpy(self._postprocessor(action))
 
 
-def _config(saved: Saved, file: CheckpointFile) -> Any:
+def _load_config(saved: SavedPolicy, file: CheckpointFile) -> Any:
     base = import_module("lerobot.configs.policies").PreTrainedConfig
-    if (kind := saved.config.get("type")) not in base.get_known_choices():
+    kind = saved.config.get("type")
+    if kind not in base.get_known_choices():
         unknown = f"its policy type {kind!r} is none of this LeRobot's ({choices(sorted(base.get_known_choices()))})"
         file._require_trust(f"{unknown}. It needs a newer LeRobot or a plugin")
         import_module("lerobot.utils.import_utils").register_third_party_plugins()
@@ -116,7 +139,8 @@ def _config(saved: Saved, file: CheckpointFile) -> Any:
     config = base.from_pretrained(str(saved.folder), cli_overrides=[f"--device={file.device}"])
     if not config.input_features or not config.output_features:
         raise PolicyEvalError("its config.json lists no input or no output features. Evaluate a trained checkpoint.")
-    config.device, config.pretrained_path = file.device, saved.folder
+    config.device = file.device
+    config.pretrained_path = saved.folder
     if hasattr(config, "trust_remote_code"):
         config.trust_remote_code = file.trusted
     if hasattr(config, "pretrained_backbone_weights"):
@@ -125,8 +149,8 @@ def _config(saved: Saved, file: CheckpointFile) -> Any:
     return config
 
 
-def _inputs(saved: Saved, features: Mapping[str, Any]) -> Inputs:
-    steps = {step.get("registry_name", ""): step.get("config", {}) for step in saved.before}
+def _inputs(saved: SavedPolicy, features: Mapping[str, Any]) -> Inputs:
+    steps = {step.get("registry_name", ""): step.get("config", {}) for step in saved.preprocessor_steps}
     return Inputs(
         shapes={name: tuple(feature.shape) for name, feature in features.items()},
         images=frozenset(name for name, feature in features.items() if feature.type == "VISUAL"),
@@ -135,5 +159,6 @@ def _inputs(saved: Saved, features: Mapping[str, Any]) -> Inputs:
 
 
 def _overrides(steps: list[dict[str, Any]], wanted: Mapping[str, Any]) -> dict[str, Any]:
-    """LeRobot refuses an override for a step that the processor does not have."""
-    return {name: wanted[name] for step in steps if (name := step.get("registry_name", "")) in wanted}
+    """Keep the overrides of steps that a processor has, since LeRobot refuses any other."""
+    names = [step.get("registry_name", "") for step in steps]
+    return {name: wanted[name] for name in names if name in wanted}

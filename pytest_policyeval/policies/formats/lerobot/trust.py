@@ -4,17 +4,21 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
-from .folder import Saved
+from .folder import SavedPolicy
 
-# Either makes transformers run Python from a model repository. Older releases do so for an action tokenizer unasked.
+# Either setting makes transformers run Python from a model repository.
+# Older releases do so for an action tokenizer without being asked.
 _REMOTE_CODE = ("trust_remote_code", "action_tokenizer_name")
 
 
-def foreign_code(saved: Saved) -> str | None:
-    """Why loading needs the user's trust, if it does."""
-    steps = [*saved.before, *saved.after]
+def reason_to_need_trust(saved: SavedPolicy) -> str | None:
+    """Return why loading the checkpoint needs the user's trust, or None if it does not."""
+    steps = [*saved.preprocessor_steps, *saved.postprocessor_steps]
     for step in steps:
-        if "registry_name" not in step and not _is_own_step(name := str(step.get("class"))):
+        if "registry_name" in step:
+            continue
+        name = str(step.get("class"))
+        if not _is_own_step(name):
             return f"its processors name {name}, which is not a step of LeRobot's"
     for key, value in _settings([saved.config, steps]):
         if key in _REMOTE_CODE and value:
@@ -32,6 +36,7 @@ def _is_own_step(name: str) -> bool:
 
 
 def _settings(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield every key and value in nested JSON."""
     if isinstance(value, dict):
         yield from value.items()
         value = list(value.values())

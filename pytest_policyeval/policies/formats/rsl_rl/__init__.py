@@ -1,1 +1,1 @@
-"""rsl_rl's checkpoints."""
+"""The loader of rsl_rl's checkpoints, which rebuilds the actor in plain torch."""

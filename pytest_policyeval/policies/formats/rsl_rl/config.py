@@ -1,4 +1,4 @@
-"""What an rsl_rl checkpoint does not store, from the trainer's config beside it."""
+"""Reading the trainer's config, which holds the settings that an rsl_rl checkpoint does not store."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -12,7 +12,7 @@ from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.policies.files.safe_yaml import read_yaml
 from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
 
-from .tensors import OTHER_WAYS, ActorTensors
+from .tensors import ALTERNATIVES, ActorTensors
 
 _ACTIVATIONS: dict[str, type[nn.Module]] = {
     "crelu": nn.CELU,
@@ -32,20 +32,34 @@ _RUNNERS = ("OnPolicyRunner", "OffPolicyRunner", "DistillationRunner")
 _FEEDFORWARD = ("ActorCritic", "StudentTeacher", "MLPModel")
 _RECURRENT = ("ActorCriticRecurrent", "StudentTeacherRecurrent", "RNNModel")
 _MODEL_SETTINGS = {
-    *("class_name", "activation", "distribution_cfg", "stochastic", "state_dependent_std"),
-    *("init_noise_std", "noise_std_type", "teacher_recurrent"),
-    *("rnn_type", "rnn_hidden_dim", "rnn_hidden_size", "rnn_num_layers"),
-    *(
-        role + setting
-        for role in ("", "actor_", "critic_", "student_", "teacher_")
-        for setting in ("hidden_dims", "obs_normalization")
-    ),
+    "class_name",
+    "activation",
+    "distribution_cfg",
+    "stochastic",
+    "state_dependent_std",
+    "init_noise_std",
+    "noise_std_type",
+    "teacher_recurrent",
+    "rnn_type",
+    "rnn_hidden_dim",
+    "rnn_hidden_size",
+    "rnn_num_layers",
+    "hidden_dims",
+    "actor_hidden_dims",
+    "critic_hidden_dims",
+    "student_hidden_dims",
+    "teacher_hidden_dims",
+    "obs_normalization",
+    "actor_obs_normalization",
+    "critic_obs_normalization",
+    "student_obs_normalization",
+    "teacher_obs_normalization",
 }
 
 
 @dataclass(frozen=True)
 class Section:
-    """One mapping in the config."""
+    """One mapping in the config, which can name its own settings in errors."""
 
     path: Path
     #: The keys that lead to it, each followed by a dot.
@@ -53,76 +67,97 @@ class Section:
     values: Mapping[str, Any]
 
     def get(self, key: str) -> Any:
-        """None where it is not set. Isaac Lab writes a field that was left out as `{}`."""
+        """Return a setting, or None if it is unset. Isaac Lab writes a field that was left out as `{}`."""
         value = self.values.get(key)
-        return None if value == {} else value
+        if value == {}:
+            return None
+        return value
 
     def section(self, key: str) -> "Section":
-        if not isinstance(values := self.get(key), Mapping | None):
+        """Return the mapping under `key`, which is empty if it is unset."""
+        values = self.get(key)
+        if not isinstance(values, Mapping | None):
             raise self.invalid(key, "a mapping")
         return Section(self.path, f"{self.prefix}{key}.", values or {})
 
-    def says(self, key: str) -> str:
+    def quote(self, key: str) -> str:
+        """Return the file, the setting and its value, as the start of an error."""
         return f"{self.path} has {self.prefix}{key}: {self.get(key)!r}"
 
     def invalid(self, key: str, expected: str) -> PolicyEvalError:
-        return PolicyEvalError(f"{self.says(key)}, but that must be {expected}. Correct it.")
+        """Return the error for a setting that has an impossible value."""
+        return PolicyEvalError(f"{self.quote(key)}, but that must be {expected}. Correct it.")
 
     def contradicted(self, key: str, found: str) -> PolicyEvalError:
+        """Return the error for a setting that does not match the checkpoint's tensors."""
         return PolicyEvalError(
-            f"{self.says(key)}, but the checkpoint has {found}. Put the config of the checkpoint's own run there."
+            f"{self.quote(key)}, but the checkpoint has {found}. Put the config of the checkpoint's own run there."
         )
 
-    def stock_class(self, known: Collection[str]) -> str | None:
-        """A class from elsewhere may compute anything from the same tensors."""
-        if (written := self.get("class_name")) is None:
+    def known_class(self, known: Collection[str]) -> str | None:
+        """Return the section's `class_name` without its module, or None if it is unset.
+
+        A class that is not one of rsl_rl's `known` ones is refused, as it may compute anything.
+        """
+        written = self.get("class_name")
+        if written is None:
             return None
         *modules, name = str(written).replace(":", ".").split(".")
-        if name not in known or modules[:1] not in ([], ["rsl_rl"]):
+        is_foreign = bool(modules) and modules[0] != "rsl_rl"
+        if name not in known or is_foreign:
             raise PolicyEvalError(
-                f"{self.says('class_name')}, and only rsl_rl's own {choices(known)} can be rebuilt. "
-                f"If it acts exactly as one of those, name that one there. {OTHER_WAYS}"
+                f"{self.quote('class_name')}, and only rsl_rl's own {choices(known)} can be rebuilt. "
+                f"If it acts exactly as one of those, name that one there. {ALTERNATIVES}"
             )
         return name
 
-    def refuse_others(self, known: Collection[str]) -> None:
+    def refuse_unknown_settings(self, known: Collection[str]) -> None:
+        """Refuse any setting other than the `known` ones, unless it is unset or false."""
         for key, value in self.values.items():
             if key not in known and value is not False and self.get(key) is not None:
                 raise PolicyEvalError(
-                    f"{self.says(key)}, a setting that cannot be reproduced. "
-                    f"If it has no effect on actions, remove it. {OTHER_WAYS}"
+                    f"{self.quote(key)}, a setting that cannot be reproduced. "
+                    f"If it has no effect on actions, remove it. {ALTERNATIVES}"
                 )
 
 
 @dataclass(frozen=True)
 class Config:
+    """The settings of an actor that its tensors do not show."""
+
     model: Section
     activation: type[nn.Module]
     #: The observation groups to join, in order. Empty where the config names none.
     groups: tuple[str, ...]
-    #: Where it names none, the actor reads the first of these that the observation has.
+    #: If the config names no groups, the actor reads the first of these that is observed.
     default_groups: tuple[str, ...]
     #: Isaac Lab and mjlab clamp actions to plus or minus this before the task sees them.
     clip: float | None
 
 
 def read_config(file: CheckpointFile, tensors: ActorTensors) -> Config:
+    """Find and read the config beside a checkpoint, and check it against the actor's tensors."""
     name = "policy" if tensors.joint else tensors.role
-    path = file.depends_on(_find(file.path, name))
+    path = file.depends_on(_find_config(file.path, name))
     content = read_yaml(path, "rsl-rl")
     if not isinstance(content, dict):
         raise PolicyEvalError(f"{path} holds no settings. Copy it from the run again.")
     root = Section(path, "", content)
     model = root.section(name)
-    root.stock_class(_RUNNERS)
+    root.known_class(_RUNNERS)
     _check_architecture(model, tensors)
     _check_normalization(root, model, tensors)
-    model.refuse_others(_MODEL_SETTINGS)
-    defaults = tuple(dict.fromkeys([name, "policy"]))
-    return Config(model, _activation(model), _groups(root.section("obs_groups"), name), defaults, _clip(root))
+    model.refuse_unknown_settings(_MODEL_SETTINGS)
+    return Config(
+        model=model,
+        activation=_activation(model),
+        groups=_groups(root.section("obs_groups"), name),
+        default_groups=tuple(dict.fromkeys([name, "policy"])),
+        clip=_clip(root),
+    )
 
 
-def _find(checkpoint: Path, section: str) -> Path:
+def _find_config(checkpoint: Path, section: str) -> Path:
     own = checkpoint.with_name(f"{checkpoint.name}.agent.yaml")
     # A link to a checkpoint belongs to the run that it points into.
     runs = [folder / "params" / "agent.yaml" for folder in (checkpoint.resolve().parent, checkpoint.parent)]
@@ -139,18 +174,21 @@ def _find(checkpoint: Path, section: str) -> Path:
 
 
 def _activation(model: Section) -> type[nn.Module]:
-    if (name := model.get("activation")) is None:
+    name = model.get("activation")
+    if name is None:
         raise PolicyEvalError(
             f"{model.path} has no {model.prefix}activation, and the checkpoint does not store it. "
             "Add the one used in training (elu, if the trainer was given none)."
         )
-    if (activation := _ACTIVATIONS.get(str(name).lower())) is None:
+    activation = _ACTIVATIONS.get(str(name).lower())
+    if activation is None:
         raise model.invalid("activation", f"one of {choices(_ACTIVATIONS)}")
     return activation
 
 
 def _groups(sets: Section, name: str) -> tuple[str, ...]:
-    if (groups := sets.get(name)) is None:
+    groups = sets.get(name)
+    if groups is None:
         return ()
     if not isinstance(groups, list | tuple) or not groups or not all(isinstance(group, str) for group in groups):
         raise sets.invalid(name, "a list of observation names")
@@ -158,15 +196,17 @@ def _groups(sets: Section, name: str) -> tuple[str, ...]:
 
 
 def _clip(root: Section) -> float | None:
-    if (limit := root.get("clip_actions")) is None:
+    limit = root.get("clip_actions")
+    if limit is None:
         return None
-    if not (number := as_number(limit)) > 0:
+    number = as_number(limit)
+    if math.isnan(number) or number <= 0:
         raise root.invalid("clip_actions", "a positive number or null")
     return number
 
 
 def as_number(value: object) -> float:
-    """NaN for anything else. PyYAML reads `1e-3` as text."""
+    """Return a number, or NaN for anything else. Text counts, because PyYAML reads `1e-3` as text."""
     try:
         return float(str(value))
     except ValueError:
@@ -174,12 +214,13 @@ def as_number(value: object) -> float:
 
 
 def _check_architecture(model: Section, tensors: ActorTensors) -> None:
-    """A config that differs in what can be checked is another run's, and so is its activation."""
-    kind = model.stock_class((*_FEEDFORWARD, *_RECURRENT))
+    """Refuse a config whose layers differ from the tensors. It is another run's, as is its activation."""
+    kind = model.known_class((*_FEEDFORWARD, *_RECURRENT))
     if kind is not None and (kind in _RECURRENT) != bool(tensors.rnn):
         raise model.contradicted("class_name", "a recurrent layer" if tensors.rnn else "no recurrent layer")
-    key = f"{tensors.role}_hidden_dims" if tensors.joint else "hidden_dims"
-    if (sizes := model.get(key)) is None:
+    key = _actor_setting(tensors, "hidden_dims")
+    sizes = model.get(key)
+    if sizes is None:
         return
     inputs, *hidden, _ = tensors.widths
     # To rsl_rl, -1 means as wide as the input.
@@ -188,9 +229,22 @@ def _check_architecture(model: Section, tensors: ActorTensors) -> None:
 
 
 def _check_normalization(root: Section, model: Section, tensors: ActorTensors) -> None:
-    section, key = model, f"{tensors.role}_obs_normalization" if tensors.joint else "obs_normalization"
+    section = model
+    key = _actor_setting(tensors, "obs_normalization")
     # rsl_rl 3 falls back on the setting of rsl_rl 2 where its own is absent or null, but not where it is `{}`.
     if tensors.joint and model.values.get(key) is None:
         section, key = root, "empirical_normalization"
-    if (named := section.get(key)) is not None and bool(named) != bool(tensors.normalizer):
-        raise section.contradicted(key, "observation statistics" if tensors.normalizer else "no observation statistics")
+    normalises = section.get(key)
+    if normalises is None:
+        return
+    if tensors.normalizer and not normalises:
+        raise section.contradicted(key, "observation statistics")
+    if normalises and not tensors.normalizer:
+        raise section.contradicted(key, "no observation statistics")
+
+
+def _actor_setting(tensors: ActorTensors, name: str) -> str:
+    """Return the key of a setting. Up to rsl_rl 3, it starts with `actor_` or `student_`."""
+    if tensors.joint:
+        return f"{tensors.role}_{name}"
+    return name

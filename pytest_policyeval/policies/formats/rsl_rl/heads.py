@@ -1,4 +1,4 @@
-"""From the output of an rsl_rl actor's last layer to actions, for each of its distributions."""
+"""Turning the output of an rsl_rl actor's last layer into actions, for each of its distributions."""
 
 import math
 
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 
 from .config import Config, Section, as_number
-from .tensors import OTHER_WAYS, ActorTensors
+from .tensors import ALTERNATIVES, ActorTensors
 
 Range = tuple[float, float]
 
@@ -16,8 +16,8 @@ _GAUSSIAN = "GaussianDistribution"
 _STATE_DEPENDENT = "HeteroscedasticGaussianDistribution"
 _SQUASHED = "SquashedGaussianDistribution"
 _BETA = "BetaDistribution"
-# The tensors that each distribution saves.
-_SAVES = {
+# For each distribution, the sets of tensors that it may save.
+_SAVED_TENSORS = {
     _GAUSSIAN: (["std"], ["log_std"]),
     _STATE_DEPENDENT: ([],),
     _SQUASHED: (["offset", "scale"],),
@@ -31,6 +31,8 @@ _ACTION_RANGE = (-1.0, 1.0)
 
 
 class Plain(nn.Module):
+    """The head of an actor without a distribution, whose output is the action."""
+
     def forward(self, output: Tensor, deterministic: bool) -> Tensor:
         if not deterministic:
             raise PolicyEvalError("it was trained with no action noise to sample. Leave out --policy-actions=sampled.")
@@ -38,17 +40,27 @@ class Plain(nn.Module):
 
 
 class Gaussian(nn.Module):
-    """With no `spread` of its own, the second half of the output is the spread."""
+    """A normal distribution around the output.
+
+    Args:
+        spread: The learned standard deviation. If None, the second half of the output is used.
+        logarithmic: Whether the spread is the logarithm of the standard deviation.
+        std_range: The limits of the standard deviation.
+    """
 
     spread: Tensor | None
 
     def __init__(self, spread: Tensor | None, logarithmic: bool, std_range: Range) -> None:
         super().__init__()
         self.register_buffer("spread", spread)
-        self._logarithmic, self._std_range = logarithmic, std_range
+        self._logarithmic = logarithmic
+        self._std_range = std_range
 
     def forward(self, output: Tensor, deterministic: bool) -> Tensor:
-        mean, spread = output.chunk(2, dim=1) if self.spread is None else (output, self.spread)
+        if self.spread is None:
+            mean, spread = output.chunk(2, dim=1)
+        else:
+            mean, spread = output, self.spread
         if deterministic:
             return mean
         std = spread.exp() if self._logarithmic else spread
@@ -56,6 +68,8 @@ class Gaussian(nn.Module):
 
 
 class Squashed(nn.Module):
+    """A normal distribution that is passed through tanh, and then scaled to the action range."""
+
     scale: Tensor
     offset: Tensor
 
@@ -74,58 +88,78 @@ class Squashed(nn.Module):
 
 
 class Beta(nn.Module):
+    """A beta distribution that is scaled to the action range."""
+
     def __init__(self, action_range: Range) -> None:
         super().__init__()
         self._low, self._high = action_range
 
     def forward(self, output: Tensor, deterministic: bool) -> Tensor:
         alpha, beta = (nn.functional.softplus(output) + 1).chunk(2, dim=1)
-        # Unvalidated, so that a NaN ends its own episode and not the run.
-        shares = torch.distributions.Beta(alpha, beta, validate_args=False)
-        return self._low + (self._high - self._low) * (shares.mean if deterministic else shares.sample())
+        # Arguments are not validated, so that a NaN ends its own episode and not the run.
+        distribution = torch.distributions.Beta(alpha, beta, validate_args=False)
+        fraction = distribution.mean if deterministic else distribution.sample()
+        return self._low + (self._high - self._low) * fraction
 
 
 def choose_head(tensors: ActorTensors, config: Config) -> nn.Module:
+    """Return the module for the distribution that the actor was trained with."""
     settings = config.model.section("distribution_cfg")
-    saved, outputs = tensors.head, tensors.widths[-1]
-    kind = _kind(config.model, settings, sorted(saved))
+    saved = tensors.head
+    kind = _distribution_name(config.model, settings, sorted(saved))
     if kind is None:
         return Plain()
-    if kind != _GAUSSIAN and outputs % 2:
+    _check_shapes(kind, tensors, settings)
+    if kind == _BETA:
+        return Beta(_range(settings, "action_range", _ACTION_RANGE))
+    if kind == _SQUASHED:
+        std_range = _std_range(settings, _SQUASHED_STD_RANGE)
+        return Squashed(saved["scale"], saved["offset"], std_range)
+    std_range = _std_range(settings, _STD_RANGE)
+    if kind == _GAUSSIAN:
+        ((name, spread),) = saved.items()
+        return Gaussian(spread, name == "log_std", std_range)
+    return Gaussian(None, _outputs_log_std(config.model, settings), std_range)
+
+
+def _check_shapes(kind: str, tensors: ActorTensors, settings: Section) -> None:
+    outputs = tensors.widths[-1]
+    if kind == _GAUSSIAN:
+        actions = outputs
+    elif outputs % 2 == 0:
+        actions = outputs // 2
+    else:
         raise PolicyEvalError(
             f"{settings.path} describes an actor with two outputs for each action, but the checkpoint's has {outputs}. "
             "Put the config of the checkpoint's own run there."
         )
-    actions = outputs if kind == _GAUSSIAN else outputs // 2
-    for name, value in saved.items():
+    for name, value in tensors.head.items():
         if value.shape not in ((), (actions,)):
             raise PolicyEvalError(
-                f"its {name} has shape {tuple(value.shape)}, but its actions have {(actions,)}. {OTHER_WAYS}"
+                f"its {name} has shape {tuple(value.shape)}, but its actions have {(actions,)}. {ALTERNATIVES}"
             )
-    if kind == _BETA:
-        return Beta(_range(settings, "action_range", _ACTION_RANGE))
-    low, high = _range(settings, "std_range", _SQUASHED_STD_RANGE if kind == _SQUASHED else _STD_RANGE)
-    std_range = (max(low, _STD_RANGE[0]), high)
-    if kind == _SQUASHED:
-        return Squashed(saved["scale"], saved["offset"], std_range)
-    if kind == _GAUSSIAN:
-        ((name, spread),) = saved.items()
-        return Gaussian(spread, name == "log_std", std_range)
-    section, key = (settings, "std_type") if settings.values else (config.model, "noise_std_type")
+
+
+def _outputs_log_std(model: Section, settings: Section) -> bool:
+    """Tell whether a state-dependent standard deviation comes out of the MLP as its logarithm."""
+    if settings.values:
+        section, key = settings, "std_type"
+    else:
+        section, key = model, "noise_std_type"
     if section.get(key) not in (None, "scalar", "log"):
         raise section.invalid(key, "scalar or log")
-    return Gaussian(None, section.get(key) == "log", std_range)
+    return bool(section.get(key) == "log")
 
 
-def _kind(model: Section, settings: Section, saved: list[str]) -> str | None:
-    """The distribution's name in rsl_rl 5; None for an actor that has none."""
-    named = settings.stock_class(_SAVES)
-    settings.refuse_others(_SETTINGS)
+def _distribution_name(model: Section, settings: Section, saved: list[str]) -> str | None:
+    """Return the distribution's name in rsl_rl 5, or None for an actor that has none."""
+    named = settings.known_class(_SAVED_TENSORS)
+    settings.refuse_unknown_settings(_SETTINGS)
     if named is not None:
-        if saved not in _SAVES[named]:
+        if saved not in _SAVED_TENSORS[named]:
             raise settings.contradicted("class_name", f"these tensors for its distribution: {choices(saved)}")
         return named
-    if saved in _SAVES[_GAUSSIAN]:
+    if saved in _SAVED_TENSORS[_GAUSSIAN]:
         return _GAUSSIAN
     if not saved and not settings.values:
         if model.get("state_dependent_std") is True:
@@ -139,10 +173,18 @@ def _kind(model: Section, settings: Section, saved: list[str]) -> str | None:
     )
 
 
+def _std_range(settings: Section, default: Range) -> Range:
+    low, high = _range(settings, "std_range", default)
+    return max(low, _STD_RANGE[0]), high
+
+
 def _range(settings: Section, key: str, default: Range) -> Range:
-    if (bounds := settings.get(key)) is None:
+    bounds = settings.get(key)
+    if bounds is None:
         return default
-    numbers = list(map(as_number, bounds)) if isinstance(bounds, list | tuple) else []
+    numbers = []
+    if isinstance(bounds, list | tuple):
+        numbers = [as_number(bound) for bound in bounds]
     if len(numbers) != 2 or not numbers[0] <= numbers[1]:
         raise settings.invalid(key, "two numbers, the lower first")
     return numbers[0], numbers[1]

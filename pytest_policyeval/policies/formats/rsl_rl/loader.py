@@ -1,4 +1,4 @@
-"""Checkpoints of rsl_rl's runners, rebuilt in plain torch from their tensors and the config beside them."""
+"""The loader of checkpoints from rsl_rl's runners. It does not need rsl_rl itself."""
 
 from typing import Any
 
@@ -14,10 +14,12 @@ WHOLE_POLICY = False
 
 
 def recognises(file: CheckpointFile) -> bool:
+    """Tell whether the file has the entries that rsl_rl's runners save."""
     return file._probe.is_torch_save() and is_runner_file(file._contents)
 
 
 def load(file: CheckpointFile) -> Any:
+    """Rebuild the actor from its tensors and the config beside them."""
     tensors = actor_tensors(file._contents)
     config = read_config(file, tensors)
     return Actor(tensors, config, choose_head(tensors, config))

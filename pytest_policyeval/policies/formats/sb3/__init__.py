@@ -1,1 +1,1 @@
-"""Stable-Baselines3's zips, RL Zoo's runs and live models."""
+"""The code that runs Stable-Baselines3's policies: from zips, from RL Zoo's runs and in memory."""

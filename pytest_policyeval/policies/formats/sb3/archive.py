@@ -1,4 +1,4 @@
-"""The settings in a Stable-Baselines3 zip, read without running the pickles that they are stored as."""
+"""Reading the settings in a Stable-Baselines3 zip, without running the pickles that store them."""
 
 import base64
 import importlib
@@ -16,9 +16,9 @@ from pytest_policyeval.policies.files.archives import ZIP_MAGIC, open_archive
 from pytest_policyeval.policies.files.safe_pickle import Placeholder, read_pickle_safely
 from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
 
-_KNOWN_HOMES = ("stable_baselines3.", "sb3_contrib.", "torch.nn.modules.")
+_KNOWN_MODULES = ("stable_baselines3.", "sb3_contrib.", "torch.nn.modules.")
 # Settings that only training uses, or that later versions dropped.
-_UNUSED = ("optimizer_class", "optimizer_kwargs", "device", "sde_net_arch")
+_UNUSED_SETTINGS = ("optimizer_class", "optimizer_kwargs", "device", "sde_net_arch")
 SHARED_LAYERS = (
     "its actor and critic share layers, which Stable-Baselines3 1.8 and later cannot build. "
     "Export it to ONNX or TorchScript with the version that trained it."
@@ -26,16 +26,22 @@ SHARED_LAYERS = (
 
 
 class _NeedsCode(Exception):
-    pass
+    """A setting cannot be rebuilt without unpickling it. The message names what it holds."""
 
 
 class Sb3Archive:
+    """The settings and the weights in a model's zip.
+
+    Args:
+        file: The checkpoint.
+    """
+
     def __init__(self, file: CheckpointFile) -> None:
         self._file = file
         with open_archive(file.path) as archive:
             self._data = json.loads(archive.read("data"))
             self.weights = archive.read("policy.pth")
-        # The weights are an archive of their own.
+        # The weights are an archive of their own, whose size must be checked too.
         if self.weights.startswith(ZIP_MAGIC):
             open_archive(io.BytesIO(self.weights)).close()
 
@@ -52,16 +58,23 @@ class Sb3Archive:
         """Whether it was trained on one of safety-stable-baselines' tensor environments."""
         return self._data.get("_tensor_path") is True
 
-    def described(self, name: str) -> Any:
+    def setting(self, name: str) -> Any:
+        """Return a setting, with a `Placeholder` for each pickled object, or None if it is absent."""
         pickled = self._pickled(name)
-        return self._data.get(name) if pickled is None else read_pickle_safely(pickled)
+        if pickled is None:
+            return self._data.get(name)
+        return read_pickle_safely(pickled)
 
     def policy_class(self) -> Any:
-        return self._real("policy_class", self.described("policy_class"))
+        """Return the class of the policy network."""
+        return self._resolve("policy_class", self.setting("policy_class"))
 
     def policy_keywords(self) -> dict[str, Any]:
-        described = {key: value for key, value in (self.described("policy_kwargs") or {}).items() if key not in _UNUSED}
-        keywords = {key: value for key, value in self._real("policy_kwargs", described).items() if key not in _UNUSED}
+        """Return the keywords for the policy class, without those that only training uses."""
+        # They are dropped before resolving, so that a custom optimizer needs no trust. They are
+        # dropped again afterwards, because unpickling brings them back.
+        keywords = _without_unused(self.setting("policy_kwargs") or {})
+        keywords = _without_unused(self._resolve("policy_kwargs", keywords))
         layers = keywords.get("net_arch")
         # Before version 1.8, separate actor and critic layers were a dict inside a list.
         if isinstance(layers, list) and any(isinstance(layer, dict) for layer in layers):
@@ -71,48 +84,61 @@ class Sb3Archive:
         return keywords
 
     def space(self, name: str) -> Any:
-        return _space(self.described(name))
+        """Return the `observation_space` or the `action_space` as a Gymnasium space."""
+        return _space(self.setting(name))
 
     def _pickled(self, name: str) -> bytes | None:
         entry = self._data.get(name)
-        return base64.b64decode(entry[":serialized:"]) if isinstance(entry, dict) and ":serialized:" in entry else None
+        if isinstance(entry, dict) and ":serialized:" in entry:
+            return base64.b64decode(entry[":serialized:"])
+        return None
 
-    def _real(self, name: str, described: Any) -> Any:
+    def _resolve(self, name: str, value: Any) -> Any:
+        """Replace a setting's placeholders with known classes, or else unpickle it if it is trusted."""
         try:
-            return _with_known_classes(described)
+            return _with_known_classes(value)
         except _NeedsCode as needed:
             self._file._require_trust(f"its {name} holds {needed}")
         return pickle.loads(self._pickled(name) or b"")
 
 
+def _without_unused(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in keywords.items() if key not in _UNUSED_SETTINGS}
+
+
 def _with_known_classes(value: Any) -> Any:
-    """Network classes of Stable-Baselines3 and torch are looked up by name. Anything else is someone's code."""
+    """Replace the placeholders of known network classes. Raise `_NeedsCode` for any other placeholder."""
     if isinstance(value, Mapping):
         return {key: _with_known_classes(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
         return type(value)(map(_with_known_classes, value))
     if isinstance(value, Placeholder):
-        raise _NeedsCode("pickled code" if value.module.startswith("cloudpickle") else f"a pickled {value.name}")
+        if value.module.startswith("cloudpickle"):
+            raise _NeedsCode("pickled code")
+        raise _NeedsCode(f"a pickled {value.name}")
     if isinstance(value, type) and issubclass(value, Placeholder):
-        if value.module.startswith(_KNOWN_HOMES):
-            try:
-                found = getattr(importlib.import_module(value.module), value.name, None)
-            except ModuleNotFoundError as error:
-                raise PolicyEvalError(
-                    f"it needs {error.name}. Install pytest-policyeval with its [sb3] extra."
-                ) from None
-            if isinstance(found, type) and issubclass(found, torch.nn.Module):
-                return found
-        raise _NeedsCode(f"{value.module}.{value.name}")
+        return _network_class(value.module, value.name)
     return value
 
 
-def _space(described: Any) -> Any:
-    """A Gymnasium space from one that gym or Gymnasium pickled."""
+def _network_class(module: str, name: str) -> type[torch.nn.Module]:
+    """Look up a network class of Stable-Baselines3, sb3-contrib or torch."""
+    if module.startswith(_KNOWN_MODULES):
+        try:
+            found = getattr(importlib.import_module(module), name, None)
+        except ModuleNotFoundError as error:
+            raise PolicyEvalError(f"it needs {error.name}. Install pytest-policyeval with its [sb3] extra.") from None
+        if isinstance(found, type) and issubclass(found, torch.nn.Module):
+            return found
+    raise _NeedsCode(f"{module}.{name}")
+
+
+def _space(placeholder: Any) -> Any:
+    """Build a Gymnasium space from the placeholder of one that gym or Gymnasium pickled."""
     from gymnasium import spaces
 
-    state = getattr(described, "state", {})
-    match getattr(described, "name", None):
+    state = getattr(placeholder, "state", {})
+    match getattr(placeholder, "name", None):
         case "Box":
             return spaces.Box(np.array(state["low"]), np.array(state["high"]), dtype=state["low"].dtype.type)
         case "Discrete":

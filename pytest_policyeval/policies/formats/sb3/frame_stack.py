@@ -20,11 +20,13 @@ class _Layout:
     # The axis of the batch along which the network's frames are joined.
     axis: int
     dtype: Any
-    # The axis along which the task has stacked frames already, if it has, and whether that axis holds nothing else.
+    # The axis along which the task itself has stacked frames, if it has.
     task_axis: int | None = None
+    # Whether that axis holds only the frames, and no features or channels.
     own_axis: bool = False
 
     def frames(self, values: Array, count: int) -> list[Array]:
+        """Split a batch of observations into its frames, the oldest first."""
         if self.task_axis is None:
             return [values]
         if self.own_axis:
@@ -38,9 +40,9 @@ class FrameStack:
     A task may stack frames itself. Those are taken apart, because training padded and normalised single frames.
 
     Args:
-        count: the number of frames.
-        space: the network's observation space.
-        each_frame: what training did to a frame before it was stacked.
+        count: The number of frames.
+        space: The network's observation space.
+        each_frame: What training did to a frame before it was stacked, if anything.
     """
 
     def __init__(self, count: int, space: Any, each_frame: Callable[[Tree], Tree] | None) -> None:
@@ -50,18 +52,23 @@ class FrameStack:
         self.reset()
 
     def reset(self) -> None:
+        """Forget all frames."""
         self._layouts: Tree = None
         self._frames: deque[Tree] = deque(maxlen=self._count)
         self._newest: Tree = None
 
     def __call__(self, observation: Tree, live: Mask) -> Tree:
+        """Add the newest frame of a batch of observations, and return the stack."""
         if self._layouts is None:
             self._layouts = self._find_layouts(observation)
         frames = map_leaves(lambda values, layout: layout.frames(values, self._count), observation, self._layouts)
         if len(self._frames) == 1:
             self._check_order(frames, live)
         self._newest = map_leaves(lambda each: each[-1].copy(), frames)
-        self._frames.append(self._newest if self._each_frame is None else self._each_frame(self._newest))
+        frame = self._newest
+        if self._each_frame is not None:
+            frame = self._each_frame(frame)
+        self._frames.append(frame)
         return map_leaves(self._joined, self._layouts, *self._frames)
 
     def _joined(self, layout: _Layout, *frames: Array) -> Array:
@@ -86,7 +93,9 @@ class FrameStack:
         elif spaces is not None and isinstance(observation, dict) and observation.keys() == spaces.keys():
             layouts = {key: self._layout(values, spaces[key]) for key, values in observation.items()}
         if any(layout is None for layout in leaves(layouts)):
-            trained = self._space.shape if spaces is None else {key: part.shape for key, part in spaces.items()}
+            trained = self._space.shape
+            if spaces is not None:
+                trained = {key: part.shape for key, part in spaces.items()}
             found = map_leaves(lambda values: values.shape[1:], observation)
             raise PolicyEvalError(
                 f"it was trained on {self._count} stacked frames, together of shape {trained}, but the task's "
@@ -95,18 +104,26 @@ class FrameStack:
         return layouts
 
     def _layout(self, values: Array, space: Any) -> _Layout | None:
+        """Return how an array maps to the network's input, or None if it does not fit."""
         shape = values.shape[1:]
-        if (axis := self._stacking_axis(shape, space.shape)) is not None:
+        # The task observes single frames.
+        axis = self._stacking_axis(shape, space.shape)
+        if axis is not None:
             return _Layout(axis, space.dtype)
-        # Gymnasium's FrameStackObservation adds an axis.
-        if shape[:1] == (self._count,) and (axis := self._stacking_axis(shape[1:], space.shape)) is not None:
-            return _Layout(axis, space.dtype, task_axis=1, own_axis=True)
+        # The task stacks frames on a new axis, as Gymnasium's FrameStackObservation does.
+        if shape[:1] == (self._count,):
+            axis = self._stacking_axis(shape[1:], space.shape)
+            if axis is not None:
+                return _Layout(axis, space.dtype, task_axis=1, own_axis=True)
+        # The task joins frames as training did.
         if fits(shape, space.shape):
-            axis = 1 if shape == space.shape and len(shape) == 3 and shape[0] <= min(shape) else -1
+            channels_first = shape == space.shape and len(shape) == 3 and shape[0] <= min(shape)
+            axis = 1 if channels_first else -1
             return _Layout(axis, space.dtype, task_axis=axis)
         return None
 
     def _stacking_axis(self, frame: Shape, trained: Shape) -> int | None:
+        """Return the axis of the batch on which joined frames get the trained shape, if there is one."""
         if frame and fits((*frame[:-1], frame[-1] * self._count), trained):
             return -1
         if frame and (frame[0] * self._count, *frame[1:]) == trained:

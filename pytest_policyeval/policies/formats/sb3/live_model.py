@@ -1,8 +1,9 @@
-"""A Stable-Baselines3 model in memory, with what its training environment does to observations."""
+"""Running a Stable-Baselines3 model in memory, with its training environment's preprocessing."""
 
 import copy
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,34 +18,33 @@ from .policy import Preprocessing, Sb3Policy
 from .training_wrappers import PASSIVE_WRAPPERS, TASK_NORMALISES, task_normalises, unscaled_actions, wrapper_names
 
 
+@dataclass
+class _VecWrappers:
+    """What the wrappers of the model's vector environment do."""
+
+    has_normaliser: bool = False
+    normalise: Callable[[Tree], Tree] | None = None
+    frames: int = 1
+    normalises_frames: bool = False
+    # The names of wrappers whose effect cannot be reproduced.
+    unknown: list[str] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
+
+
 def is_live_model(model: object) -> bool:
+    """Tell whether an object is a Stable-Baselines3 algorithm, without importing the library."""
     base = sys.modules.get("stable_baselines3.common.base_class")
     return base is not None and isinstance(model, base.BaseAlgorithm)
 
 
 def open_live_model(model: Any, simulation: Simulation) -> tuple[Sb3Policy, PolicySetup]:
     """Return a policy that uses the model's observation statistics as they are now."""
-    from stable_baselines3.common.vec_env import VecFrameStack
-
-    notices = []
-    normalise: Callable[[Tree], Tree] | None = None
-    has_normaliser, frames, normalises_frames = False, 1, False
     missing = _missing_gym_wrappers(model.get_env(), simulation)
-    for layer in _layers(model.get_env()):
-        if isinstance(layer, VecFrameStack) and frames == 1:
-            frames = layer.stacked_obs.n_stack
-        elif hasattr(type(layer), "normalize_obs") and not has_normaliser:
-            has_normaliser, normalises_frames = True, frames > 1
-            if not getattr(layer, "is_tensor_env", False):
-                normalise = layer.normalize_obs
-            elif task_normalises(simulation):
-                notices.append(Notice("task normalises", TASK_NORMALISES))
-            else:
-                normalise = partial(_normalise_on_device, layer)
-        elif "venv" in vars(layer) and type(layer).__name__ not in PASSIVE_WRAPPERS:
-            missing.append(type(layer).__name__)
-    if not has_normaliser:
+    wrappers = _read_vec_wrappers(model.get_env(), simulation)
+    missing += wrappers.unknown
+    if not wrappers.has_normaliser:
         _refuse_lost_statistics(model, simulation)
+    notices = list(wrappers.notices)
     if getattr(model, "_tensor_path", False) and (text := unscaled_actions(model.policy)):
         notices.append(Notice("other action bounds", text))
     hint = ""
@@ -55,12 +55,34 @@ def open_live_model(model: Any, simulation: Simulation) -> tuple[Sb3Policy, Poli
         )
         notices.append(Notice("missing wrapper", hint))
     policy = Sb3Policy(
-        _without_noise_of_its_own(model.policy),
-        Preprocessing(normalise, frames, normalises_frames),
+        _with_separate_noise(model.policy),
+        Preprocessing(wrappers.normalise, wrappers.frames, wrappers.normalises_frames),
         getattr(model, "exploration_rate", None),
         hint,
     )
     return policy, PolicySetup("Stable-Baselines3", str(model.device), notices=tuple(notices))
+
+
+def _read_vec_wrappers(env: Any, simulation: Simulation) -> _VecWrappers:
+    from stable_baselines3.common.vec_env import VecFrameStack
+
+    found = _VecWrappers()
+    for layer in _layers(env):
+        if isinstance(layer, VecFrameStack) and found.frames == 1:
+            found.frames = layer.stacked_obs.n_stack
+        elif hasattr(type(layer), "normalize_obs") and not found.has_normaliser:
+            found.has_normaliser = True
+            # A frame stack that was met earlier is further out, and so stacks normalised frames.
+            found.normalises_frames = found.frames > 1
+            if not getattr(layer, "is_tensor_env", False):
+                found.normalise = layer.normalize_obs
+            elif task_normalises(simulation):
+                found.notices.append(Notice("task normalises", TASK_NORMALISES))
+            else:
+                found.normalise = partial(_normalise_on_device, layer)
+        elif "venv" in vars(layer) and type(layer).__name__ not in PASSIVE_WRAPPERS:
+            found.unknown.append(type(layer).__name__)
+    return found
 
 
 def _layers(env: Any) -> list[Any]:
@@ -87,6 +109,7 @@ def _missing_gym_wrappers(env: Any, simulation: Simulation) -> list[str]:
 
 
 def _refuse_lost_statistics(model: Any, simulation: Simulation) -> None:
+    """Refuse a model that was loaded without the normaliser that it was, or may have been, trained with."""
     if model._last_original_obs is not None and not hasattr(model, "buffer_size"):
         raise PolicyEvalError(
             "the model was trained with VecNormalize, but was loaded without it. "
@@ -103,15 +126,16 @@ def _refuse_lost_statistics(model: Any, simulation: Simulation) -> None:
 
 
 def _normalise_on_device(layer: Any, observation: Array) -> Array:
-    normalised: Array = layer.normalize_obs(torch.tensor(observation, device=layer.device).float()).numpy(force=True)
+    tensor = torch.tensor(observation, device=layer.device).float()
+    normalised: Array = layer.normalize_obs(tensor).numpy(force=True)
     return normalised
 
 
-def _without_noise_of_its_own(network: Any) -> Any:
-    """Sampling with gSDE draws new exploration noise, which must not replace the noise that training is using."""
+def _with_separate_noise(network: Any) -> Any:
+    """Return a network whose gSDE noise can be redrawn without replacing the noise that training uses."""
     actor = getattr(network, "actor", network)
     if not getattr(actor, "use_sde", False):
         return network
-    twin = copy.copy(actor)
-    twin.action_dist = copy.copy(actor.action_dist)
-    return twin
+    clone = copy.copy(actor)
+    clone.action_dist = copy.copy(actor.action_dist)
+    return clone

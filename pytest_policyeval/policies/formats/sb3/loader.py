@@ -1,4 +1,4 @@
-"""The zips of Stable-Baselines3 and sb3-contrib."""
+"""The loader of the zips of Stable-Baselines3 and sb3-contrib."""
 
 import inspect
 import io
@@ -24,12 +24,15 @@ WHOLE_POLICY = True
 
 
 def recognises(file: CheckpointFile) -> bool:
+    """Tell whether the file is a zip from a model's `save()`."""
     return {"data", "policy.pth"} <= file._probe.members
 
 
 def load(file: CheckpointFile) -> Any:
+    """Rebuild the policy network, with the preprocessing that it was trained with."""
     import_extra("stable_baselines3", "sb3")
-    archive, zoo = Sb3Archive(file), zoo_config(file)
+    archive = Sb3Archive(file)
+    zoo = zoo_config(file)
     hint = (
         "Give the task the wrappers that it was trained with. If one was VecFrameStack, write frame_stack: N in "
         f"{file.path.stem}/config.yml beside the zip."
@@ -41,20 +44,26 @@ def load(file: CheckpointFile) -> Any:
     _compare_actions(file, network.action_space)
     if archive.trained_on_tensors and (text := unscaled_actions(network)):
         file._notice("other action bounds", text)
-    inputs = Preprocessing(normaliser(file, archive, zoo))
-    if zoo is not None:
-        inputs = Preprocessing(inputs.normalise, zoo.frames, zoo.normalises_frames)
-    return Sb3Policy(network.to(file.device), inputs, archive.described("exploration_rate"), hint)
+    normalise = normaliser(file, archive, zoo)
+    if zoo is None:
+        preprocessing = Preprocessing(normalise)
+    else:
+        preprocessing = Preprocessing(normalise, zoo.frames, zoo.normalises_frames)
+    return Sb3Policy(network.to(file.device), preprocessing, archive.setting("exploration_rate"), hint)
 
 
 def _network(archive: Sb3Archive) -> Any:
-    """The policy alone. The algorithm around it would need the pickled schedules, and seeds the global generators."""
-    cls, keywords = archive.policy_class(), archive.policy_keywords()
+    """Build the policy network without the algorithm around it.
+
+    The algorithm would need the pickled schedules, and would seed the global generators.
+    """
+    cls = archive.policy_class()
+    keywords = archive.policy_keywords()
     accepted = {name for base in cls.__mro__ for name in inspect.signature(base.__init__).parameters}
     if "lr_schedule" in accepted:
         # A real optimizer takes seconds of imports to make.
         keywords |= {"lr_schedule": lambda progress: 0.0, "optimizer_class": lambda *args, **kwargs: None}
-    if archive.described("use_sde"):
+    if archive.setting("use_sde"):
         keywords["use_sde"] = True
     network = cls(archive.space("observation_space"), archive.space("action_space"), **keywords)
     weights = torch.load(io.BytesIO(archive.weights), map_location="cpu", weights_only=True)
@@ -68,8 +77,9 @@ def _migrated(weights: dict[str, Any], wanted: Collection[str]) -> dict[str, Any
         raise PolicyEvalError(SHARED_LAYERS)
     for name in wanted:
         # Before version 1.7, the shared feature extractor was saved under one name and not three.
-        if name.startswith(("pi_features_extractor.", "vf_features_extractor.")) and name[3:] in weights:
-            weights.setdefault(name, weights[name[3:]])
+        shared_name = name.partition("_")[2]
+        if name.startswith(("pi_features_extractor.", "vf_features_extractor.")) and shared_name in weights:
+            weights.setdefault(name, weights[shared_name])
         # Before sb3-contrib 1.7, ARS's linear policy was a single layer and not a sequence of one.
         old_name = name.replace("action_net.0.", "action_net.")
         if name not in weights and old_name in weights:
@@ -78,22 +88,33 @@ def _migrated(weights: dict[str, Any], wanted: Collection[str]) -> dict[str, Any
 
 
 def _compare_actions(file: CheckpointFile, trained: Any) -> None:
-    ours = file._simulation.actions
-    if not isinstance(ours, Continuous | Discrete):
+    """Refuse a model that was trained on other actions than the task's. Other bounds only get a notice."""
+    space = file._simulation.actions
+    if not isinstance(space, Continuous | Discrete):
         return
-    choices = getattr(trained, "nvec", getattr(trained, "n", None)) if trained.dtype != np.int8 else 2
-    if trained.shape != ours.low.shape or (choices is None) != isinstance(ours, Continuous):
-        kind = "continuous" if isinstance(ours, Continuous) else "discrete"
+    trained_choices = _number_of_choices(trained)
+    is_continuous = isinstance(space, Continuous)
+    if trained.shape != space.low.shape or (trained_choices is None) != is_continuous:
+        kind = "continuous" if is_continuous else "discrete"
         raise PolicyEvalError(
             f"it was trained on the actions {trained} of shape {trained.shape}, but the task's are {kind}, of shape "
-            f"{ours.low.shape}. Check that it was trained on this task."
+            f"{space.low.shape}. Check that it was trained on this task."
         )
-    if choices is not None:
-        if np.any(choices != ours.high - ours.low + 1):
-            raise PolicyEvalError(f"it chooses among {choices} actions, but the task has {ours.high - ours.low + 1}.")
-    elif np.isfinite(ours.low).all() and not np.allclose([trained.low, trained.high], [ours.low, ours.high]):
+    if trained_choices is not None:
+        task_choices = space.high - space.low + 1
+        if np.any(trained_choices != task_choices):
+            raise PolicyEvalError(f"it chooses among {trained_choices} actions, but the task has {task_choices}.")
+    elif np.isfinite(space.low).all() and not np.allclose([trained.low, trained.high], [space.low, space.high]):
         file._notice(
             "other action bounds",
-            f"It was trained on actions from {trained.low} to {trained.high}, but the task's run from {ours.low} to "
-            f"{ours.high}. If training rescaled actions, the task must too.",
+            f"It was trained on actions from {trained.low} to {trained.high}, but the task's run from {space.low} to "
+            f"{space.high}. If training rescaled actions, the task must too.",
         )
+
+
+def _number_of_choices(space: Any) -> Any:
+    """Return how many values each action of a Gymnasium space has, or None if it is continuous."""
+    # This is the dtype of MultiBinary, whose `n` is its shape.
+    if space.dtype == np.int8:
+        return 2
+    return getattr(space, "nvec", getattr(space, "n", None))

@@ -1,4 +1,4 @@
-"""Acting as a Stable-Baselines3 model does."""
+"""Running a Stable-Baselines3 policy network as its model would."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,8 +27,16 @@ class Preprocessing:
 
 
 class Sb3Policy(RowPolicy):
-    def __init__(self, network: Any, inputs: Preprocessing, epsilon: float | None, hint: str = "") -> None:
-        """`epsilon` is the exploration rate of a Q-learning agent, and `hint` ends the error for a misfit."""
+    """A policy network of Stable-Baselines3 or sb3-contrib.
+
+    Args:
+        network: The model's `policy`.
+        preprocessing: What training did to observations.
+        epsilon: The exploration rate of a Q-learning agent, or None for any other.
+        hint: The advice that ends the error for observations of the wrong shape.
+    """
+
+    def __init__(self, network: Any, preprocessing: Preprocessing, epsilon: float | None, hint: str = "") -> None:
         kinds = {cls.__name__ for cls in type(network).__mro__}
         if "MaskableActorCriticPolicy" in kinds:
             raise PolicyEvalError(
@@ -36,17 +44,21 @@ class Sb3Policy(RowPolicy):
                 "does. Put the mask in the observation, and write a policy that passes it to predict()."
             )
         self.samples = not kinds & {"TD3Policy", "ARSPolicy"}
-        self._network, self._normalise, self._epsilon, self._hint = network, inputs.normalise, epsilon, hint
-        self._stack = None
-        if inputs.frames > 1 and inputs.normalises_frames:
-            self._stack = FrameStack(inputs.frames, network.observation_space, inputs.normalise)
-            self._normalise = None
-        elif inputs.frames > 1:
-            self._stack = FrameStack(inputs.frames, network.observation_space, None)
+        self._network = network
+        self._epsilon = epsilon
+        self._hint = hint or "Give the task the wrappers that it was trained with."
+        self._normalise = preprocessing.normalise
+        self._frame_stack = None
+        if preprocessing.frames > 1:
+            each_frame = None
+            if preprocessing.normalises_frames:
+                each_frame = preprocessing.normalise
+                self._normalise = None
+            self._frame_stack = FrameStack(preprocessing.frames, network.observation_space, each_frame)
         self._expected = _shapes(network.observation_space)
 
     def reset(self, seeds: Sequence[int]) -> None:
-        self._memory = None
+        self._hidden_state = None
         self._checked = False
         self._forget_frames()
         actor = getattr(self._network, "actor", self._network)
@@ -54,55 +66,58 @@ class Sb3Policy(RowPolicy):
             actor.reset_noise(len(seeds))
 
     def act_on(self, observation: Tree, live: Mask) -> Tree:
-        seen = self._seen(observation, live)
-        action, self._memory = self._network.predict(seen, self._memory, None, self.deterministic)
+        inputs = self._preprocess(observation, live)
+        action, self._hidden_state = self._network.predict(inputs, self._hidden_state, None, self.deterministic)
         if self._epsilon and not self.deterministic:
             explores = np.random.random(len(live)) < self._epsilon
-            action = np.where(explores, np.random.randint(self._network.action_space.n, size=len(live)), action)
+            random_action = np.random.randint(self._network.action_space.n, size=len(live))
+            action = np.where(explores, random_action, action)
         space = self._network.action_space
         if action.dtype.kind == "f" and not self._network.squash_output:
             # predict() has clipped already, which would hide it from the report.
-            self.clipped = ((action <= space.low) | (action >= space.high)).reshape(len(live), -1).any(axis=1)
+            at_bound = (action <= space.low) | (action >= space.high)
+            self.clipped = at_bound.reshape(len(live), -1).any(axis=1)
         return action
 
     def value(self, observation: Tree, live: Mask) -> Any:
-        """The critic's V, or its Q of the deterministic action. Of twin critics, the lower."""
+        """Return the critic's V, or its Q of the deterministic action. Of two critics, the lower counts."""
         network = self._network
         was_training = network.training
         network.set_training_mode(False)
         try:
-            seen = network.obs_to_tensor(self._seen(observation, live))[0]
-            return to_numpy(_critic_value(network, seen, len(live)))
+            inputs = network.obs_to_tensor(self._preprocess(observation, live))[0]
+            return to_numpy(_critic_value(network, inputs, len(live)))
         finally:
             network.set_training_mode(was_training)
             self._forget_frames()
 
     def _forget_frames(self) -> None:
-        if self._stack is not None:
-            self._stack.reset()
+        if self._frame_stack is not None:
+            self._frame_stack.reset()
 
-    def _seen(self, observation: Tree, live: Mask) -> Tree:
-        if self._stack is not None:
-            observation = self._stack(observation, live)
+    def _preprocess(self, observation: Tree, live: Mask) -> Tree:
+        if self._frame_stack is not None:
+            observation = self._frame_stack(observation, live)
         if not self._checked:
-            self._check(observation)
-        return map_leaves(np.copy, observation) if self._normalise is None else self._normalise(observation)
+            self._check_shapes(observation)
+        if self._normalise is None:
+            return map_leaves(np.copy, observation)
+        return self._normalise(observation)
 
-    def _check(self, observation: Tree) -> None:
-        found = (
-            {k: v.shape[1:] for k, v in observation.items()}
-            if isinstance(observation, dict)
-            else {"": observation.shape[1:]}
-        )
+    def _check_shapes(self, observation: Tree) -> None:
+        if not isinstance(observation, dict):
+            observation = {"": observation}
+        found = {key: values.shape[1:] for key, values in observation.items()}
         if found.keys() != self._expected.keys() or not all(fits(found[key], self._expected[key]) for key in found):
             raise PolicyEvalError(
                 f"it was trained on observations of shape {self._expected.get('', self._expected)}, but the task's "
-                f"are {found.get('', found)}. {self._hint or 'Give the task the wrappers that it was trained with.'}"
+                f"are {found.get('', found)}. {self._hint}"
             )
         self._checked = True
 
 
 def _critic_value(network: Any, observation: Any, width: int) -> Any:
+    """Return each row's value from whichever kind of critic the network has, or None without one."""
     if hasattr(network, "lstm_hidden_state_shape"):
         layers, _, size = network.lstm_hidden_state_shape
         memory = torch.zeros(layers, width, size, device=network.device)
@@ -115,11 +130,14 @@ def _critic_value(network: Any, observation: Any, width: int) -> Any:
         return network.quantile_net(observation).mean(dim=1).amax(dim=1)
     if not hasattr(network, "critic"):
         return None
-    answers = network.critic(observation, network._predict(observation, deterministic=True))
+    values = network.critic(observation, network._predict(observation, deterministic=True))
+    if isinstance(values, tuple):
+        return torch.cat(values, dim=1).amin(dim=1)
     # TQC's critics give quantiles, in one tensor.
-    return (torch.cat(answers, dim=1) if isinstance(answers, tuple) else answers.mean(dim=2)).amin(dim=1)
+    return values.mean(dim=2).amin(dim=1)
 
 
 def _shapes(space: Any) -> dict[str, tuple[int, ...]]:
-    parts = space.spaces if hasattr(space, "spaces") else {"": space}
+    """Return the shapes of a Dict space by key. Any other space has one shape, under an empty key."""
+    parts = getattr(space, "spaces", {"": space})
     return {key: tuple(part.shape) for key, part in parts.items()}

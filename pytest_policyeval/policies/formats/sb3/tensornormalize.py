@@ -1,4 +1,4 @@
-"""The statistics of safety-stable-baselines' `TensorVecNormalize`, which it keeps outside the model's zip."""
+"""Loading the statistics of safety-stable-baselines' `TensorVecNormalize`, which are outside the zip."""
 
 import pickle
 import re
@@ -13,9 +13,10 @@ from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.policies.files.archives import check_archive
 from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
 
-_CURE = "Name the file with normalize=PATH, as in --policy=model.zip,normalize=tensornormalize.pt"
-# The file holds neither. These are the values that the library's own load() uses.
-_EPSILON, _LIMIT = 1e-8, 10.0
+_ADVICE = "Name the file with normalize=PATH, as in --policy=model.zip,normalize=tensornormalize.pt"
+# The file stores neither of these. They are the values that the library's own load() uses.
+_EPSILON = 1e-8
+_CLIP = 10.0
 
 
 def find_tensor_statistics(model: Path) -> Path:
@@ -29,27 +30,34 @@ def find_tensor_statistics(model: Path) -> Path:
         if model.with_name(name).is_file():
             return model.with_name(name)
     others = sorted(path.name for path in model.parent.glob("*tensornorm*.pt"))
-    beside = f"it is not clear that any of {choices(others)} is its own" if others else "there are none beside it"
+    beside = "there are none beside it"
+    if others:
+        beside = f"it is not clear that any of {choices(others)} is its own"
     raise PolicyEvalError(
         f"its zip does not say whether it was trained with normalize_obs=True. If so it needs the statistics that "
-        f"model.env.save() writes, and {beside}. {_CURE}, or say normalize=none if observations were not normalised."
+        f"model.env.save() writes, and {beside}. {_ADVICE}, or say normalize=none if observations were not normalised."
     )
 
 
 def tensor_normaliser(file: CheckpointFile, path: Path) -> Callable[[Tree], Tree]:
-    """Return the frozen function of observations that the file describes."""
+    """Return a function that normalises observations with the statistics in `path`."""
     check_archive(file.depends_on(path))
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
-        mean, deviation = state["obs_mean"], torch.sqrt(state["obs_var"] + _EPSILON)
+        mean = state["obs_mean"]
+        deviation = torch.sqrt(state["obs_var"] + _EPSILON)
     except (pickle.UnpicklingError, RuntimeError, KeyError, IndexError, TypeError):
-        raise PolicyEvalError(f"{path} is damaged, or is not what TensorVecNormalize.save() writes. {_CURE}.") from None
+        raise PolicyEvalError(
+            f"{path} is damaged, or is not what TensorVecNormalize.save() writes. {_ADVICE}."
+        ) from None
 
     def normalise(observation: Tree) -> Array:
         if not isinstance(observation, np.ndarray) or observation.shape[1:] != mean.shape:
-            raise PolicyEvalError(f"{path} is for observations of shape {tuple(mean.shape)}, not the task's. {_CURE}.")
+            raise PolicyEvalError(
+                f"{path} is for observations of shape {tuple(mean.shape)}, not the task's. {_ADVICE}."
+            )
         scaled = (torch.tensor(observation, dtype=torch.float32) - mean) / deviation
-        result: Array = scaled.clamp(-_LIMIT, _LIMIT).numpy()
+        result: Array = scaled.clamp(-_CLIP, _CLIP).numpy()
         return result
 
     return normalise

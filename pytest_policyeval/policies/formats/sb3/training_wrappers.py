@@ -39,9 +39,11 @@ def task_normalises(simulation: Simulation) -> bool:
 
 
 def unscaled_actions(network: Any) -> str:
-    """Return a sentence on a network that was trained on a tensor environment, if its actions meant otherwise there."""
+    """Return a warning if training on a tensor environment scaled actions otherwise, or else empty text."""
     space = network.action_space
-    if not network.squash_output or ((space.low == -1).all() and (space.high == 1).all()):
+    if not network.squash_output:
+        return ""
+    if (space.low == -1).all() and (space.high == 1).all():
         return ""
     return (
         "On a tensor environment, safety-stable-baselines trains with actions from -1 to 1, but predict() stretches "

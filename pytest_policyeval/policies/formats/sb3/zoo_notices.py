@@ -1,4 +1,4 @@
-"""Where the task differs from the environment that an RL Zoo run was trained on."""
+"""Finding where the task differs from the environment that an RL Zoo run was trained on."""
 
 import re
 from typing import Any
@@ -13,6 +13,7 @@ from .zoo import ZooConfig
 
 
 def notice_differences(config: ZooConfig, file: CheckpointFile) -> None:
+    """Add a notice for each difference in wrappers, their settings, keywords or the environment's id."""
     if lacking := missing_wrappers(config, file):
         file._notice("missing wrapper", lacking)
     if settings := _other_settings(config, file):
@@ -20,7 +21,8 @@ def notice_differences(config: ZooConfig, file: CheckpointFile) -> None:
             "other wrapper settings", f"It was trained with {'; '.join(settings)}. Give the task training's values."
         )
     given = getattr(file.task, "_env_kwargs", {})
-    if other := {key: value for key, value in config.env_kwargs.items() if given.get(key) != value}:
+    other = {key: value for key, value in config.env_kwargs.items() if given.get(key) != value}
+    if other:
         file._notice(
             "other env_kwargs",
             f"It was trained with the env_kwargs {other}, which the task does not give. Pass them to GymTask.",
@@ -48,7 +50,8 @@ def missing_wrappers(config: ZooConfig, file: CheckpointFile) -> str:
 
 def _other_settings(config: ZooConfig, file: CheckpointFile) -> list[str]:
     """Compare each wrapper's keywords with the attributes in which wrappers keep them."""
-    parameters, present = file._simulation.parts.parameters, wrapper_names(file._simulation)
+    parameters = file._simulation.parts.parameters
+    present = wrapper_names(file._simulation)
     differences = []
     for wrapper in config.wrappers:
         for key, trained in wrapper.keywords.items():

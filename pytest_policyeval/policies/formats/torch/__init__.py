@@ -1,1 +1,1 @@
-"""TorchScript and `torch.export` files."""
+"""The loaders of TorchScript and `torch.export` files, and the policy that runs both."""

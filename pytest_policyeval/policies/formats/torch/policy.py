@@ -1,4 +1,4 @@
-"""Running an exported torch module, which may be fixed at batch 1 and may keep hidden state in itself."""
+"""Running an exported torch module, which may be fixed at batch size 1 and may keep hidden state."""
 
 import copy
 import warnings
@@ -14,77 +14,104 @@ from pytest_policyeval.policies.calling.protocol import RowPolicy, gather
 from pytest_policyeval.policies.calling.state.reach import script_attributes
 from pytest_policyeval.policies.calling.torch_modules import input_dtypes, to_numpy, to_torch
 
+# What an export raises for an input of the wrong shape or dtype.
+_INPUT_ERRORS = (RuntimeError, AssertionError, torch.jit.Error)
 
-class Exported(RowPolicy):
-    """Every batch runs on fresh copies, so no reset method has to be found, and no state outlives an episode."""
+
+class ExportedPolicy(RowPolicy):
+    """Runs every batch on fresh copies of a module, so that no state outlives an episode.
+
+    That holds even if the module has no reset method.
+
+    Args:
+        module: A TorchScript module, or the module of an exported program.
+        device: The torch device that it is on.
+    """
 
     def __init__(self, module: Any, device: str) -> None:
-        self._saved = module
+        self._original = module
         self._device = device
-        self.samples = _takes_mode(module)
-        # The types of float that it may take. One is left after the first call.
+        self.samples = _takes_deterministic(module)
+        # The float dtypes that it may accept. One is left after the first call.
         self._dtypes = input_dtypes(module)
         self._row_by_row: bool | None = None
-        self._seeds: Sequence[int] = ()
+        # This batch's copies, by row. The key None is for one copy that runs all rows.
         self._copies: dict[int | None, Any] = {}
 
     def reset(self, seeds: Sequence[int]) -> None:
-        self._seeds, self._copies = seeds, {}
+        self._copies = {}
 
     def act_on(self, observation: Tree, live: Mask) -> Tree:
-        return self._on_rows(observation, live, lambda row, tensors: self._call(self._copy(row), tensors))
+        return self._on_rows(observation, live, lambda row, tensors: self._call(self._copy_for(row), tensors))
 
     def act_on_device(self, observation: Tree) -> Tree | None:
         tensors = self._tensors(observation)
         with _unoptimized():
-            return None if self._takes_single_rows(tensors) else self._call(self._copy(None), tensors)
+            if self._runs_row_by_row(tensors):
+                return None
+            return self._call(self._copy_for(None), tensors)
 
     def value(self, observation: Tree, live: Mask) -> Any:
-        if not (isinstance(self._saved, torch.jit.ScriptModule) and self._saved._c._has_method("value")):
+        if not (isinstance(self._original, torch.jit.ScriptModule) and self._original._c._has_method("value")):
             return None
-        return self._on_rows(observation, live, lambda row, tensors: self._fresh().value(tensors))
+        return self._on_rows(observation, live, lambda row, tensors: self._fresh_copy().value(tensors))
 
     def _on_rows(self, observation: Tree, live: Mask, call: Callable[[int | None, Tree], Any]) -> Tree:
+        """Apply `call(row, tensors)` to each live row, or once to the whole batch with None as the row."""
         tensors = self._tensors(observation)
+
+        def call_on_row(row: int) -> Tree:
+            batch_of_one = take(tensors, slice(row, row + 1))
+            return take(to_numpy(call(row, batch_of_one)), 0)
+
         with _unoptimized():
-            if not self._takes_single_rows(tensors):
-                return to_numpy(call(None, tensors))
-            return gather(live, lambda row: take(to_numpy(call(row, take(tensors, slice(row, row + 1)))), 0))
+            if self._runs_row_by_row(tensors):
+                return gather(live, call_on_row)
+            return to_numpy(call(None, tensors))
 
     def _tensors(self, observation: Tree) -> Tree:
         if len(self._dtypes) > 1:
             with seeded_globals(0), _unoptimized():
-                taken = (dtype for dtype in self._dtypes if self._takes(observation, dtype))
-                # If it takes none, the type of its weights gives the error that names the real misfit.
-                self._dtypes = [next(taken, self._dtypes[-1])]
+                self._dtypes = [self._accepted_dtype(observation)]
         return to_torch(observation, self._device, self._dtypes[0])
 
-    def _takes(self, observation: Tree, dtype: torch.dtype) -> bool:
+    def _accepted_dtype(self, observation: Tree) -> torch.dtype:
+        for dtype in self._dtypes:
+            if self._accepts(observation, dtype):
+                return dtype
+        # The dtype is not the problem. With that of the weights, the error will name the real one.
+        return self._dtypes[-1]
+
+    def _accepts(self, observation: Tree, dtype: torch.dtype) -> bool:
+        """Tell whether the module runs on this dtype, either on one row or on the whole batch."""
         for rows in (slice(0, 1), slice(None)):
-            with suppress(RuntimeError, AssertionError, torch.jit.Error):
-                self._call(self._fresh(), take(to_torch(observation, self._device, dtype), rows))
+            with suppress(*_INPUT_ERRORS):
+                self._call(self._fresh_copy(), take(to_torch(observation, self._device, dtype), rows))
                 return True
         return False
 
-    def _takes_single_rows(self, tensors: Tree) -> bool:
+    def _runs_row_by_row(self, tensors: Tree) -> bool:
         if self._row_by_row is None:
             with seeded_globals(0):
                 self._row_by_row = self._needs_single_rows(tensors, len(leaves(tensors)[0]))
         return self._row_by_row
 
     def _call(self, module: Any, tensors: Tree) -> Any:
-        return module(tensors, deterministic=self.deterministic) if self.samples else module(tensors)
+        if self.samples:
+            return module(tensors, deterministic=self.deterministic)
+        return module(tensors)
 
-    def _copy(self, row: int | None) -> Any:
+    def _copy_for(self, row: int | None) -> Any:
         if row not in self._copies:
-            self._copies[row] = self._fresh()
+            self._copies[row] = self._fresh_copy()
         return self._copies[row]
 
-    def _fresh(self) -> Any:
+    def _fresh_copy(self) -> Any:
+        """Return a reset copy of the module, which shares the original's parameters."""
         # Copying a .pt2 module trips a deprecation inside torch, which whoever evaluates a file cannot change.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            module = copy.deepcopy(self._saved)
-        for original, clone in zip(self._saved.parameters(), module.parameters(), strict=True):
+            module = copy.deepcopy(self._original)
+        for original, clone in zip(self._original.parameters(), module.parameters(), strict=True):
             clone.data = original.data
         # An export holds whatever hidden state the module had at the time, which may be from mid-episode.
         for name in _reset_methods(module):
@@ -92,62 +119,72 @@ class Exported(RowPolicy):
         return module
 
     def _needs_single_rows(self, tensors: Tree, width: int) -> bool:
+        """Find out by trial whether the module keeps state, or cannot take the whole batch."""
         first = take(tensors, slice(0, 1))
-        module = self._fresh()
+        module = self._fresh_copy()
         before = _state(module)
         try:
             single = self._call(module, map_leaves(copy.deepcopy, first))
-        except (RuntimeError, AssertionError, torch.jit.Error):
-            # Fixed at another width, or wrong for this task. The call on the whole batch tells which.
+        except _INPUT_ERRORS:
+            # It is fixed at another batch size, or wrong for this task. The real call will tell which.
             return False
         if _state(module) != before:
             return True
         try:
-            whole = self._call(self._fresh(), map_leaves(copy.deepcopy, tensors))
-        except (RuntimeError, AssertionError, torch.jit.Error):
+            whole = self._call(self._fresh_copy(), map_leaves(copy.deepcopy, tensors))
+        except _INPUT_ERRORS:
             return True
         # A trace may have baked in view(1, -1) or the like.
-        return [leaf.shape[:1] for leaf in leaves(single)] == [(1,)] * len(leaves(single)) and any(
-            leaf.shape[:1] != (width,) for leaf in leaves(whole)
-        )
+        return _has_rows(single, 1) and not _has_rows(whole, width)
+
+
+def _has_rows(output: Tree, count: int) -> bool:
+    return all(leaf.shape[:1] == (count,) for leaf in leaves(output))
 
 
 def _unoptimized() -> Any:
-    """The profiling executor rewrites a graph after its first calls, and with it the last bits of its results."""
+    """Turn off the profiling executor, whose rewrites of a graph change the last bits of its results."""
     return torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
 
 
-def _takes_mode(module: Any) -> bool:
+def _takes_deterministic(module: Any) -> bool:
     scripted = isinstance(module, torch.jit.ScriptModule)
     return scripted and any(argument.name == "deterministic" for argument in module.forward.schema.arguments)
 
 
 def _state(module: Any) -> list[Any]:
-    """Whatever a call could change: buffers, and in TorchScript, plain attributes too."""
-
-    def frozen(value: Any) -> Any:
-        if torch.is_tensor(value):
-            return value.shape, value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
-        if isinstance(value, list | tuple | dict):
-            return [frozen(inner) for inner in (value.items() if isinstance(value, dict) else value)]
-        return value if isinstance(value, int | float | str | None) else type(value)
-
+    """Return a snapshot of what a call could change: buffers, and in TorchScript, plain attributes too."""
     values = list(module.buffers())
-    scripted: list[Any] = list(module.modules()) if isinstance(module, torch.jit.ScriptModule) else []
-    for part in scripted:
-        values += script_attributes(part).values()
-    return list(map(frozen, values))
+    if isinstance(module, torch.jit.ScriptModule):
+        for part in module.modules():
+            values += script_attributes(part).values()
+    return [_snapshot(value) for value in values]
+
+
+def _snapshot(value: Any) -> Any:
+    """Return a copy that can be compared with `==`."""
+    if torch.is_tensor(value):
+        flat = value.detach().cpu().contiguous().flatten()
+        return value.shape, flat.view(torch.uint8).numpy().tobytes()
+    if isinstance(value, dict):
+        return [_snapshot(item) for item in value.items()]
+    if isinstance(value, list | tuple):
+        return [_snapshot(item) for item in value]
+    if isinstance(value, int | float | str | None):
+        return value
+    return type(value)
 
 
 def _reset_methods(module: Any) -> list[str]:
-    """A TorchScript module's methods with `reset` in their name that need no argument."""
+    """Name the methods of a TorchScript module that have `reset` in their name and need no argument."""
     if not isinstance(module, torch.jit.ScriptModule):
         return []
     compiled: Any = module._c
-    return [
-        name
-        for name in compiled._method_names()
-        if "reset" in name
-        and "parameters" not in name
-        and all(argument.has_default_value() for argument in compiled._get_method(name).schema.arguments[1:])
-    ]
+    names = []
+    for name in compiled._method_names():
+        if "reset" not in name or "parameters" in name:
+            continue
+        arguments = compiled._get_method(name).schema.arguments[1:]
+        if all(argument.has_default_value() for argument in arguments):
+            names.append(name)
+    return names

@@ -1,4 +1,4 @@
-"""TorchScript archives."""
+"""The loader of TorchScript archives."""
 
 import warnings
 from typing import Any
@@ -8,20 +8,22 @@ import torch
 from pytest_policyeval.policies.files.archives import check_archive
 from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
 
-from .policy import Exported
+from .policy import ExportedPolicy
 
 FORMAT = "TorchScript"
 WHOLE_POLICY = True
 
 
 def recognises(file: CheckpointFile) -> bool:
+    """Tell whether the file is a TorchScript archive."""
     return file._probe.has_torch_member("constants.pkl")
 
 
 def load(file: CheckpointFile) -> Any:
+    """Load the module in evaluation mode."""
     check_archive(file.path)
     with warnings.catch_warnings(), file.path.open("rb") as stream:
         # torch warns that the format is deprecated, which whoever evaluates a file cannot change.
         warnings.filterwarnings("ignore", message=".*torch.jit.*")
         module = torch.jit.load(stream, map_location=file.device)  # type: ignore[no-untyped-call]
-    return Exported(module.eval(), file.device)
+    return ExportedPolicy(module.eval(), file.device)
