@@ -82,48 +82,57 @@ TASK = GymTask(Robot, max_steps=5)
 
 
 def configure(*, memory=None, normalize=True, activation="elu", std="scalar", state_dependent=False, student=False):
-    """The same training in the words of each release."""
-    role, other = ("student", "teacher") if student else ("actor", "critic")
+    """Return the config of one training, as the installed release spells it."""
+    role, other = "actor", "critic"
+    algorithm = {"class_name": "PPO", "num_learning_epochs": 1, "num_mini_batches": 1}
+    joint_class = "ActorCritic"
+    if student:
+        role, other = "student", "teacher"
+        algorithm = {"class_name": "Distillation", "gradient_length": 4}
+        joint_class = "StudentTeacher"
     config = {
         "num_steps_per_env": 8,
         "save_interval": 1,
         "logger": "tensorboard",
-        "algorithm": {"class_name": "Distillation", "gradient_length": 4}
-        if student
-        else {"class_name": "PPO", "num_learning_epochs": 1, "num_mini_batches": 1},
+        "algorithm": {**algorithm, "learning_rate": 0.01},
     }
-    config["algorithm"]["learning_rate"] = 0.01
-    rnn = {"rnn_type": memory, "rnn_num_layers": 2, "rnn_hidden_dim" if VERSION >= (2, 3) else "rnn_hidden_size": 6}
-    noise = {"noise_std_type": std, **({"state_dependent_std": True} if state_dependent else {})}
+    noise = {"noise_std_type": std}
+    if state_dependent:
+        noise["state_dependent_std"] = True
+
     if VERSION < (4, 0):
         name = "policy"
-        model = {
-            "class_name": ("StudentTeacher" if student else "ActorCritic") + ("Recurrent" if memory else ""),
-            f"{role}_hidden_dims": (16, 8),
-            f"{other}_hidden_dims": (16, 8),
-            **noise,
-        }
+        model = {"class_name": joint_class, f"{role}_hidden_dims": (16, 8), f"{other}_hidden_dims": (16, 8), **noise}
+        if memory:
+            model["class_name"] += "Recurrent"
         if VERSION < (3, 0):
             config["empirical_normalization"] = normalize
         else:
             model |= {f"{role}_obs_normalization": normalize, f"{other}_obs_normalization": normalize}
     else:
         name = role
-        kind = "HeteroscedasticGaussianDistribution" if state_dependent else "GaussianDistribution"
-        plain = {"class_name": "MLPModel", "hidden_dims": (16, 8), "obs_normalization": normalize}
+        mlp = {"class_name": "MLPModel", "hidden_dims": (16, 8), "obs_normalization": normalize}
         head = {"stochastic": True, **noise}
         if VERSION >= (5, 0):
+            kind = "HeteroscedasticGaussianDistribution" if state_dependent else "GaussianDistribution"
             head = {"distribution_cfg": {"class_name": kind, "std_type": std}}
-        model = {**plain, **head, "class_name": "RNNModel" if memory else "MLPModel"}
-        config[other] = copy.deepcopy({**plain, **head} if student else plain)
-    config[name] = {**model, "activation": activation, **(rnn if memory else {})}
+        model = mlp | head
+        config[other] = copy.deepcopy(model if student else mlp)
+        if memory:
+            model["class_name"] = "RNNModel"
+
+    model["activation"] = activation
+    if memory:
+        size_key = "rnn_hidden_dim" if VERSION >= (2, 3) else "rnn_hidden_size"
+        model |= {"rnn_type": memory, "rnn_num_layers": 2, size_key: 6}
+    config[name] = model
     if VERSION >= (3, 0):
         config["obs_groups"] = {name: GROUPS, other: ("critic",)}
     return config
 
 
 def train(run, config, *, kind="OnPolicyRunner", teacher=None, observe=observe):
-    """Leaves model_0.pt, model_1.pt and the config in `run`, as Isaac Lab and mjlab do."""
+    """Train briefly, and leave model_0.pt, model_1.pt and the config in `run`, as Isaac Lab and mjlab do."""
     torch.manual_seed(0)
     (run / "params").mkdir(parents=True)
     (run / "params" / "agent.yaml").write_text(yaml.dump({"class_name": kind, **config}))
@@ -148,7 +157,7 @@ def sampler(runner):
 
 
 def both_sides(reference, runner, *, actions="deterministic", flat=False):
-    """Our actions and the library's, over two batches of six steps."""
+    """Return our actions and the library's, over two batches of six steps."""
     ours = load_policy(reference, TASK, device="cpu", actions=actions)
     theirs = runner.get_inference_policy()
     if actions == "sampled":

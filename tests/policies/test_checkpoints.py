@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from toys import RULE, Slider
 
 from pytest_policyeval import Checkpoint, PerEpisode, PolicyEvalError, evaluate, load_policy
+from pytest_policyeval.policies.formats.registry import FORMATS
 from pytest_policyeval.policies.references.checkpoint import parse_checkpoint, typed_options
 
 OBSERVATIONS = np.random.default_rng(0).normal(size=(6, 2))
@@ -88,7 +89,10 @@ def test_raw_against_ema_of_one_file(model, project):
 @pytest.mark.parametrize("kind", ["state dict", "torchscript", "own load", "object"])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_ema_never_falls_back_to_raw(model, kind):
-    torch.jit.script(model).save("run.pt") if kind == "torchscript" else torch.save(model.state_dict(), "run.pt")
+    if kind == "torchscript":
+        torch.jit.script(model).save("run.pt")
+    else:
+        torch.save(model.state_dict(), "run.pt")
     reference = Checkpoint(model if kind == "object" else "run.pt", weights="ema")
     with pytest.raises(PolicyEvalError, match=r"no EMA weights|options for files"):
         load_policy(reference, Slider(), load=(lambda file: model) if kind == "own load" else load)
@@ -184,6 +188,17 @@ def test_one_flipped_bit_in_a_tensor_is_found(model, tmp_path):
     assert zipfile.is_zipfile("run.pt")
     with pytest.raises(PolicyEvalError, match="checksum"):
         load_policy("run.pt", Slider(), load=load)
+
+
+def test_a_load_function_may_read_a_file_that_no_format_can_open(model, tmp_path):
+    (tmp_path / "run.bin").write_bytes(b"PK\x03\x04 and then no archive")
+    assert_acts_like("run.bin", model, load=lambda file: model)
+
+
+def test_formats_of_whole_policies_are_tried_before_state_dicts():
+    """Recognising a state dict reads its tensors, which fails or needs trust for an export."""
+    whole = [loader.WHOLE_POLICY for loader in FORMATS]
+    assert whole == sorted(whole, reverse=True)
 
 
 def test_weights_without_a_load_function_show_one(model):
