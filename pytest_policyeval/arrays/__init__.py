@@ -1,1 +1,1 @@
-"""Trees of arrays, action spaces, devices and seeding, which tasks and policies share."""
+"""The array trees, action spaces, devices and seeding that tasks and policies share belong here."""

@@ -1,4 +1,4 @@
-"""What a task accepts as an action. Nothing is ever broadcast."""
+"""Defines what a task accepts as an action. An action of the wrong shape is never broadcast."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,52 +13,68 @@ from .trees import Array, Mask, Tree
 
 
 class ActionSpace(Protocol):
+    """Checks, clips and makes the actions of one task."""
+
     def accept(self, action: Tree, live: Mask) -> Tree:
-        """The policy's answer for a batch, or an error that names both shapes."""
+        """Return the policy's actions for a batch, or raise an error that names both shapes."""
 
     def clip(self, action: Tree) -> tuple[Tree, Mask | None]:
-        """A copy within the bounds, and the rows that this changed, if any."""
+        """Return a copy within the bounds, and a mask of the rows that this changed, or None."""
 
     def zero(self) -> Tree:
-        """One episode's action that is nearest to doing nothing."""
+        """Return the action, for one episode, that is nearest to doing nothing."""
 
     def sample(self, rng: np.random.Generator) -> Tree:
-        """One episode's action, uniform within the bounds."""
+        """Return a uniform random action for one episode."""
 
 
-def _numbers(action: Tree, expected: tuple[int, ...], advice: str = "") -> Array:
-    if not isinstance(action, np.ndarray) or action.dtype.kind not in "fiub":
-        found = f"an array of {action.dtype}" if isinstance(action, np.ndarray) else f"a {type(action).__name__}"
-        raise PolicyEvalError(
-            f"the policy returned {found}, but the task takes numbers of shape {expected}. Return the actions alone."
-        )
-    if action.shape != expected:
-        if action.ndim == len(expected) + 1 and (len(action), *action.shape[2:]) == expected and len(expected) > 1:
-            advice = f"If these are chunks of {action.shape[1]} actions, say how many to run with the chunk option."
-        raise PolicyEvalError(
-            f"the policy returned actions of shape {action.shape}, but the task takes {expected}, a row for each "
-            f"episode of the batch. {advice or 'Check that the checkpoint was trained on this task.'}"
-        )
-    return action
+def _check_numbers(action: Tree, expected: tuple[int, ...], advice: str = "") -> Array:
+    """Return `action`, after checking that it is an array of numbers of the expected shape."""
+    if not isinstance(action, np.ndarray):
+        raise _not_numbers(f"a {type(action).__name__}", expected)
+    if action.dtype.kind not in "fiub":
+        raise _not_numbers(f"an array of {action.dtype}", expected)
+    if action.shape == expected:
+        return action
+    without_second_axis = action.shape[:1] + action.shape[2:]
+    if len(expected) > 1 and without_second_axis == expected:
+        advice = f"If these are chunks of {action.shape[1]} actions, say how many to run with the chunk option."
+    raise PolicyEvalError(
+        f"the policy returned actions of shape {action.shape}, but the task takes {expected}, a row for each "
+        f"episode of the batch. {advice or 'Check that the checkpoint was trained on this task.'}"
+    )
+
+
+def _not_numbers(found: str, expected: tuple[int, ...]) -> PolicyEvalError:
+    return PolicyEvalError(
+        f"the policy returned {found}, but the task takes numbers of shape {expected}. Return the actions alone."
+    )
 
 
 @dataclass(frozen=True, eq=False)
 class Continuous:
+    """Actions that are floats from `low` to `high`. A bound may be infinite."""
+
     low: Array
     high: Array
-    # The bounds in the shape and type of a batch of actions, which spares numpy broadcasting and casting at each step.
-    _fitted: dict[tuple[int, Any], list[Array]] = field(default_factory=dict, init=False, repr=False)
+    # The bounds for each batch width and dtype, so that numpy need not broadcast and cast at each step.
+    _batch_bounds: dict[tuple[int, Any], list[Array]] = field(default_factory=dict, init=False, repr=False)
 
     def accept(self, action: Tree, live: Mask) -> Tree:
-        action = _numbers(action, (len(live), *self.low.shape))
+        action = _check_numbers(action, (len(live), *self.low.shape))
         # Floats keep their precision: rounding them would change a chaotic episode.
-        return action if action.dtype.char in "fd" else action.astype(self.low.dtype)
+        if action.dtype.char in "fd":
+            return action
+        return action.astype(self.low.dtype)
 
     def clip(self, action: Tree) -> tuple[Tree, Mask | None]:
-        if (kind := (len(action), action.dtype)) not in self._fitted:
+        key = (len(action), action.dtype)
+        if key not in self._batch_bounds:
             with np.errstate(over="ignore"):
-                self._fitted[kind] = [np.full(action.shape, end, action.dtype) for end in (self.low, self.high)]
-        low, high = self._fitted[kind]
+                self._batch_bounds[key] = [
+                    np.full(action.shape, bound, action.dtype) for bound in (self.low, self.high)
+                ]
+        low, high = self._batch_bounds[key]
         clipped = np.minimum(np.maximum(action, low), high)
         if clipped.tobytes() == action.tobytes():
             return clipped, None
@@ -68,6 +84,7 @@ class Continuous:
         return np.clip(np.zeros_like(self.low), self.low, self.high)
 
     def sample(self, rng: np.random.Generator) -> Tree:
+        # An infinite bound is replaced by one that is 1 away from the zero action.
         low = np.where(np.isfinite(self.low), self.low, self.zero() - 1)
         high = np.where(np.isfinite(self.high), self.high, self.zero() + 1)
         return (low + (high - low) * rng.random(low.shape)).astype(self.low.dtype)
@@ -75,14 +92,14 @@ class Continuous:
 
 @dataclass(frozen=True, eq=False)
 class Discrete:
-    """Integers from `low` to `high`, both included."""
+    """Actions that are integers from `low` to `high`, both included."""
 
     low: Array
     high: Array
 
     def accept(self, action: Tree, live: Mask) -> Tree:
         advice = "Discrete actions are integers: return the chosen action, such as logits.argmax(-1)."
-        action = _numbers(action, (len(live), *self.low.shape), advice)
+        action = _check_numbers(action, (len(live), *self.low.shape), advice)
         if action.dtype.kind == "f":
             raise PolicyEvalError(f"the policy returned {action.dtype} actions. {advice}")
         outside = ((action < self.low) | (action > self.high)).reshape(len(live), -1).any(axis=1) & live
@@ -105,18 +122,29 @@ class Discrete:
 
 @dataclass(frozen=True, eq=False)
 class Named:
+    """Actions that are a dict, with a space for each key."""
+
     parts: Mapping[str, ActionSpace]
 
     def accept(self, action: Tree, live: Mask) -> Tree:
-        if not isinstance(action, Mapping) or set(action) != set(self.parts):
-            found = f"the keys {choices(action)}" if isinstance(action, Mapping) else f"a {type(action).__name__}"
-            raise PolicyEvalError(f"the policy returned {found}, but the task takes a dict of {choices(self.parts)}.")
-        return {key: part.accept(action[key], live) for key, part in self.parts.items()}
+        if not isinstance(action, Mapping):
+            found = f"a {type(action).__name__}"
+        elif set(action) != set(self.parts):
+            found = f"the keys {choices(action)}"
+        else:
+            return {key: part.accept(action[key], live) for key, part in self.parts.items()}
+        raise PolicyEvalError(f"the policy returned {found}, but the task takes a dict of {choices(self.parts)}.")
 
     def clip(self, action: Tree) -> tuple[Tree, Mask | None]:
-        results = {key: part.clip(action[key]) for key, part in self.parts.items()}
-        changed = [rows for _, rows in results.values() if rows is not None]
-        return {key: value for key, (value, _) in results.items()}, np.logical_or.reduce(changed) if changed else None
+        clipped = {}
+        changed = []
+        for key, part in self.parts.items():
+            clipped[key], rows = part.clip(action[key])
+            if rows is not None:
+                changed.append(rows)
+        if not changed:
+            return clipped, None
+        return clipped, np.logical_or.reduce(changed)
 
     def zero(self) -> Tree:
         return {key: part.zero() for key, part in self.parts.items()}
@@ -135,9 +163,11 @@ class Undeclared:
         advice = "If the task's act() takes another size, set action_size on the task."
         if isinstance(action, np.ndarray) and action.shape == (len(live),) and action.dtype.kind in "iu":
             return action
-        # One column is the only wrong size that numpy would spread over the controls without a word.
-        free = isinstance(action, np.ndarray) and action.ndim == 2 and (action.shape[1] > 1 or self.controls == 0)
-        return _numbers(action, (len(live), action.shape[1] if free else self.controls), advice)
+        # Any size is accepted but one column, which numpy would silently broadcast over the controls.
+        size = self.controls
+        if isinstance(action, np.ndarray) and action.ndim == 2 and (action.shape[1] > 1 or self.controls == 0):
+            size = action.shape[1]
+        return _check_numbers(action, (len(live), size), advice)
 
     def clip(self, action: Tree) -> tuple[Tree, Mask | None]:
         return action.copy(), None
@@ -157,13 +187,13 @@ class Undeclared:
 
 
 def bounded(what: str, size: int, bounds: Any) -> Continuous:
-    """From a task's `action_size` and `action_bounds`, or those of another `what`."""
+    """Return the space for a task's size and bounds. `what` is "action" or "disturbance"."""
     low, high = np.full(size, -np.inf), np.full(size, np.inf)
     if bounds is not None:
         try:
             low[:], high[:] = bounds
         except (TypeError, ValueError):
-            low[:] = np.nan
+            low[:] = np.nan  # This fails the check below.
         if not (low <= high).all():
             raise PolicyEvalError(
                 f"{what}_bounds must be (low, high), each one number or {size}, not {bounds!r}. "
@@ -173,11 +203,12 @@ def bounded(what: str, size: int, bounds: Any) -> Continuous:
 
 
 def disturbance_space(actions: ActionSpace, size: int | None, bounds: Any) -> ActionSpace:
-    """An adversary acts as the policy does, unless the task says otherwise."""
+    """Return an adversary's action space, which is the policy's unless a size or bounds are given."""
     if size is None and bounds is None:
         return actions
     if size is None:
-        size = (
-            np.size(bounds[0]) if isinstance(bounds, tuple | list) and np.ndim(bounds[0]) else np.size(actions.zero())
-        )
+        if isinstance(bounds, tuple | list) and np.ndim(bounds[0]):
+            size = np.size(bounds[0])
+        else:
+            size = np.size(actions.zero())
     return bounded("disturbance", whole_number(size, "disturbance_size", 1, MAX_STEPS), bounds)

@@ -1,4 +1,4 @@
-"""Which torch device a policy, and a simulation that lives on one, runs on."""
+"""Chooses the torch device that policies and simulations run on."""
 
 import torch
 
@@ -6,8 +6,11 @@ from pytest_policyeval.base.errors import PolicyEvalError
 
 
 def choose_device(asked: str | None) -> str:
+    """Return the device that was asked for, if it works. None means CUDA if it is available."""
     if asked is None:
-        return "cuda" if torch.cuda.is_available() else "cpu"
+        if torch.cuda.is_available():
+            return "cuda"
+        return "cpu"
     try:
         torch.zeros(1, device=asked).cpu()
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -17,13 +20,17 @@ def choose_device(asked: str | None) -> str:
 
 
 def take_own_gpu(worker: str | None, asked: str | None) -> None:
-    """With several GPUs, make `cuda` mean another one in each of xdist's workers, which are gw0, gw1 and so on."""
-    if worker is not None and asked in (None, "cuda") and torch.cuda.device_count() > 1:
-        torch.cuda.set_device(int("".join(filter(str.isdecimal, worker)) or 0) % torch.cuda.device_count())
+    """Spread xdist's workers (gw0, gw1 and so on) over the GPUs, by setting which one `cuda` means."""
+    if worker is None or asked not in (None, "cuda"):
+        return
+    gpus = torch.cuda.device_count()
+    if gpus > 1:
+        digits = "".join(filter(str.isdecimal, worker))
+        torch.cuda.set_device(int(digits or 0) % gpus)
 
 
 def cuda_index(device: str) -> int:
-    """Which GPU a CUDA device's name means in this process, for libraries other than torch."""
+    """Return the GPU that a CUDA device's name means in this process, for libraries other than torch."""
     if (index := torch.device(device).index) is not None:
         return index
     return torch.cuda.current_device()

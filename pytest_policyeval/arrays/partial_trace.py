@@ -36,7 +36,7 @@ def _refuse(name: str) -> NoReturn:
 
 
 class AbsentValue(np.float64):
-    """One step's NaN."""
+    """The NaN of a step that lacks the signal. Comparing it, or testing its truth, is an error."""
 
     signal: str
 
@@ -50,7 +50,9 @@ class AbsentValue(np.float64):
 
     def __ne__(self, other: object) -> Any:
         # x != x is a test for NaN.
-        return other is self or _refuse(self.signal)
+        if other is self:
+            return True
+        _refuse(self.signal)
 
     def _stay_absent(self, *others: object) -> Any:
         return self
@@ -72,7 +74,9 @@ class PartialTrace(np.ndarray[Any, Any]):
     def __array_finalize__(self, source: Any) -> None:
         self.signal = getattr(source, "signal", "")
         gaps = getattr(source, "_gaps", None)
-        self._gaps = gaps.reshape(self.shape) if gaps is not None and gaps.size == self.size else None
+        self._gaps = None
+        if gaps is not None and gaps.size == self.size:
+            self._gaps = gaps.reshape(self.shape)
 
     def __repr__(self) -> str:
         return repr(np.asarray(self))
@@ -111,7 +115,7 @@ class PartialTrace(np.ndarray[Any, Any]):
     def tolist(self) -> Any:
         if self.dtype.kind != "f":
             return np.asarray(self).tolist()
-        return [step.tolist() if not isinstance(step, AbsentValue) else step for step in self]
+        return [step if isinstance(step, AbsentValue) else step.tolist() for step in self]
 
     def dot(self, other: Any) -> Any:  # type: ignore[override]
         return np.dot(self, other)
@@ -126,12 +130,15 @@ class PartialTrace(np.ndarray[Any, Any]):
         return np.argmin(self, *args, **kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
-        arguments, plain_keywords = _plain(inputs), {name: _plain(value) for name, value in keywords.items()}
+        arguments = _plain(inputs)
+        plain_keywords = {name: _plain(value) for name, value in keywords.items()}
         if method == "reduce":
             return self._reduce(ufunc, inputs[0], plain_keywords)
-        # Before the call, which may write into an input.
-        gaps = _result_gaps(ufunc, inputs) if method == "__call__" else np.False_
-        if method == "accumulate":
+        # The gaps are found before the call, which may write into an input.
+        gaps: Any = np.False_
+        if method == "__call__":
+            gaps = _result_gaps(ufunc, inputs)
+        elif method == "accumulate":
             gaps = np.logical_or.accumulate(_gaps_in(inputs[0]), axis=keywords.get("axis", 0))
         result = getattr(ufunc, method)(*arguments, **plain_keywords)
         if isinstance(result, np.floating) and np.isnan(result):
@@ -176,7 +183,10 @@ class PartialTrace(np.ndarray[Any, Any]):
         if ufunc.identity is None:
             # The maximum and the minimum need a start, and these never win.
             values = values.astype(float)
-            keywords.setdefault("initial", np.inf if ufunc in (np.minimum, np.fmin) else -np.inf)
+            if ufunc in (np.minimum, np.fmin):
+                keywords.setdefault("initial", np.inf)
+            else:
+                keywords.setdefault("initial", -np.inf)
         if not np.array_equal(result, ufunc.reduce(values, where=~gaps & counted, **keywords)):
             _refuse(self.signal)
         return result
@@ -201,7 +211,9 @@ def _gaps_in(values: Any) -> Any:
         return np.False_
     if values.dtype.kind == "f":
         return np.isnan(np.asarray(values))
-    return np.zeros(values.shape, bool) if values._gaps is None else values._gaps
+    if values._gaps is None:
+        return np.zeros(values.shape, bool)
+    return values._gaps
 
 
 def _marked(values: Any, signal: str, gaps: Any = np.False_) -> Any:
@@ -209,7 +221,9 @@ def _marked(values: Any, signal: str, gaps: Any = np.False_) -> Any:
     if not isinstance(values, np.ndarray):
         return values
     is_float = values.dtype.kind == "f"
-    if not (np.isnan(values).any() if is_float else np.any(gaps)):
+    if is_float:
+        gaps = np.isnan(values)
+    if not np.any(gaps):
         return values
     trace = values.view(PartialTrace)
     trace.signal = signal

@@ -1,4 +1,4 @@
-"""The global random generators of Python, numpy and torch."""
+"""Seeds, saves and restores the global random generators of Python, numpy and torch."""
 
 import random
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ import torch
 
 
 def seed_globals(seed: int) -> None:
+    """Seed all of the global generators."""
     random.seed(seed)
     np.random.seed(seed)
     # torch.manual_seed takes 80 times as long, and queues seeds for devices that are not in use yet.
@@ -18,13 +19,18 @@ def seed_globals(seed: int) -> None:
 
 
 class SavedGlobals:
-    """The state of the generators at one moment."""
+    """Saves the state of the global generators at the moment when it is made."""
 
     def __init__(self) -> None:
-        self._python, self._numpy, self._cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        self._cuda = torch.cuda.get_rng_state_all() if _on_cuda() else []
+        self._python = random.getstate()
+        self._numpy = np.random.get_state()
+        self._cpu = torch.get_rng_state()
+        self._cuda: list[torch.Tensor] = []
+        if _on_cuda():
+            self._cuda = torch.cuda.get_rng_state_all()
 
     def restore(self) -> None:
+        """Put the generators back in the saved state."""
         random.setstate(self._python)
         np.random.set_state(self._numpy)
         torch.set_rng_state(self._cpu)

@@ -1,1 +1,1 @@
-"""Pure functions of trajectories."""
+"""Pure functions that compute metrics from one episode's trajectory belong here."""

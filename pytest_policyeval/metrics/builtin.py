@@ -1,4 +1,4 @@
-"""The built-in metrics of one episode. One that does not apply is absent, never 0."""
+"""Computes the built-in metrics of one episode. A metric that does not apply is absent, never 0."""
 
 import math
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _SHORTEST_FOR_TURNING = 0.05
 
 
 def before_verdict(trajectory: Trajectory, dt: float | None) -> dict[str, float]:
-    """The metrics that rules can read."""
+    """Return the metrics that do not depend on success, which rules can therefore read."""
     found: dict[str, float | None] = {}
     if trajectory.safety_margins is not None:
         found["safe"] = bool((trajectory.safety_margins >= 0).all())
@@ -24,7 +24,8 @@ def before_verdict(trajectory: Trajectory, dt: float | None) -> dict[str, float]
     if (positions := trajectory.positions) is not None:
         found["path_length_m"] = step_lengths(positions).sum()
         if dt is not None and np.isfinite(positions).all():
-            found |= {"smoothness_sparc": spectral_arc_length(positions, dt), "avg_jerk": average_jerk(positions, dt)}
+            found["smoothness_sparc"] = spectral_arc_length(positions, dt)
+            found["avg_jerk"] = average_jerk(positions, dt)
         if trajectory.route is not None:
             found |= _navigation(positions[:, :2], trajectory.headings, trajectory.route, dt)
     if trajectory.contact_forces is not None:
@@ -32,42 +33,63 @@ def before_verdict(trajectory: Trajectory, dt: float | None) -> dict[str, float]
     if trajectory.safety_events is not None:
         found["safety_events"] = sum(bool(flags.any()) for flags in trajectory.safety_events.values())
     if trajectory.colliding is not None:
-        found["collisions"] = (np.diff(trajectory.colliding.astype(int), prepend=0) == 1).sum()
+        # A collision starts wherever the flag turns from false to true.
+        starts = np.diff(trajectory.colliding.astype(int), prepend=0) == 1
+        found["collisions"] = starts.sum()
     return _present(found)
 
 
 def after_verdict(
     trajectory: Trajectory, known: Mapping[str, float], success: bool | None, duration: float | None
 ) -> dict[str, float]:
-    """The metrics that depend on whether the episode was solved."""
+    """Return the metrics that depend on whether the episode was solved.
+
+    Args:
+        trajectory: the episode's series.
+        known: the result of `before_verdict`.
+        success: whether the episode was solved, or None if no rule judged it.
+        duration: the episode's length in seconds, or None if that is unknown.
+    """
     found: dict[str, float | None] = {}
     if success is not None and not trajectory.stages:
         found["progress"] = success
     if success and duration:
-        stages = _stages_reached(trajectory.stages) if trajectory.stages else 1
-        found |= {"execution_time_s": duration, "execution_speed": stages * 60 / duration}
+        stages = 1
+        if trajectory.stages:
+            stages = _stages_reached(trajectory.stages)
+        found["execution_time_s"] = duration
+        # The speed is in stages per minute.
+        found["execution_speed"] = stages * 60 / duration
     if success is False and trajectory.safety_events is not None:
         found["safe_failure"] = not known["safety_events"]
     if success and (trajectory.safety_events is not None or trajectory.vetoed is not None):
-        found["excellent"] = not known.get("safety_events") and not (
-            trajectory.vetoed is not None and trajectory.vetoed.any()
-        )
+        was_vetoed = trajectory.vetoed is not None and trajectory.vetoed.any()
+        found["excellent"] = not known.get("safety_events") and not was_vetoed
     if "path_ratio" in known:
-        found["spl"] = (known["arrived"] if success is None else success) / max(known["path_ratio"], 1)
+        solved = known["arrived"] if success is None else success
+        found["spl"] = solved / max(known["path_ratio"], 1)
     return _present(found)
 
 
 def after_problem(trajectory: Trajectory, judged: bool) -> dict[str, float]:
-    """An episode that blew up has no measurements, and must not drop out of the scores that count failures."""
-    names = ["progress"] if judged or trajectory.stages else []
-    names += ["safe_failure"] if judged and trajectory.safety_events is not None else []
-    names += ["reach_avoid"] if trajectory.target_margins is not None else []
-    names += ["arrived", "spl", "soft_spl"] if trajectory.route is not None else []
+    """Return the metrics of an episode that ended with a simulation problem.
+
+    It has no measurements, but it must still count as 0 in the metrics that count failures.
+    """
+    names = []
+    if judged or trajectory.stages:
+        names.append("progress")
+    if judged and trajectory.safety_events is not None:
+        names.append("safe_failure")
+    if trajectory.target_margins is not None:
+        names.append("reach_avoid")
+    if trajectory.route is not None:
+        names += ["arrived", "spl", "soft_spl"]
     return dict.fromkeys(names, 0.0)
 
 
 def _stages_reached(stages: Mapping[str, Flags]) -> int:
-    """A stage counts only at or after the step at which the one before it was reached."""
+    """Count the stages reached in order. Each counts only from the step that reached the one before."""
     step = 0
     for reached, flags in enumerate(stages.values()):
         if not flags[step:].any():
@@ -76,20 +98,24 @@ def _stages_reached(stages: Mapping[str, Flags]) -> int:
     return len(stages)
 
 
-def _navigation(places: Floats, headings: Floats | None, route: Route, dt: float | None) -> dict[str, float | None]:
-    driven, distances = float(step_lengths(places).sum()), np.linalg.norm(places - route.goal, axis=1)
+def _navigation(xy: Floats, headings: Floats | None, route: Route, dt: float | None) -> dict[str, float | None]:
+    driven = float(step_lengths(xy).sum())
+    distances = np.linalg.norm(xy - route.goal, axis=1)
+    steps_at_goal = np.flatnonzero(distances <= route.radius)
+    arrived = len(steps_at_goal) > 0
+    found: dict[str, float | None] = {"arrived": arrived}
+    if arrived and dt:
+        found["time_to_target_s"] = round(steps_at_goal[0] * dt, 12)
     remaining = max(0, distances[-1] - route.radius)
-    within = np.flatnonzero(distances <= route.radius)
-    found: dict[str, float | None] = {
-        "arrived": bool(len(within)),
-        "time_to_target_s": round(within[0] * dt, 12) if len(within) and dt else None,
-        "soft_spl": max(0, 1 - remaining / route.length) * route.length / max(driven, route.length),
-        "path_ratio": driven / route.length,
-    }
+    progress = max(0, 1 - remaining / route.length)
+    found["soft_spl"] = progress * route.length / max(driven, route.length)
+    found["path_ratio"] = driven / route.length
     if headings is not None and route.turning is not None and driven >= _SHORTEST_FOR_TURNING:
-        found["excess_turning_rad_per_m"] = max(0, np.abs(np.diff(np.unwrap(headings))).sum() - route.turning) / driven
+        turned = np.abs(np.diff(np.unwrap(headings))).sum()
+        found["excess_turning_rad_per_m"] = max(0, turned - route.turning) / driven
     return found
 
 
 def _present(found: Mapping[str, float | None]) -> dict[str, float]:
+    """Return the metrics that have a finite value, as floats."""
     return {name: float(value) for name, value in found.items() if value is not None and math.isfinite(value)}

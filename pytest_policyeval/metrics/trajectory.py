@@ -1,4 +1,4 @@
-"""What a task reports of one episode for its metrics. Whatever it does not declare is None."""
+"""Holds what a task reports of one episode for its metrics."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,21 +12,23 @@ Flags = NDArray[np.bool_]
 
 @dataclass(frozen=True)
 class Route:
-    """The goal in the xy plane, and the shortest path to it."""
+    """A navigation goal in the xy plane, and the shortest path to it. Distances are in metres."""
 
     goal: Floats
     radius: float
     length: float
-    # Radians.
+    # The total turning along the shortest path, in radians.
     turning: float | None
 
 
 @dataclass(frozen=True)
 class Trajectory:
-    # At the start, and after each step.
+    """The series of one episode. Whatever the task does not declare is None."""
+
+    # These have a value at the start and after each step, in metres and in radians.
     positions: Floats | None = None
     headings: Floats | None = None
-    # After each step.
+    # These have a value after each step. Forces are in newtons.
     safety_margins: Floats | None = None
     target_margins: Floats | None = None
     contact_forces: Floats | None = None

@@ -122,7 +122,7 @@ class Episode:
 
     def ended_by(self, name: str) -> bool:
         """That condition held on the ending step."""
-        known = [*self._outcome.evidence.conditions, *BUILT_IN_ENDINGS]
+        known = [*self._outcome.evidence.ending_names, *BUILT_IN_ENDINGS]
         if name not in known:
             raise PolicyEvalError(f"the task has no ending {name!r}. It has: {choices(known)}.")
         return name in self._outcome.held

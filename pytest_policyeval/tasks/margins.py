@@ -1,30 +1,48 @@
-"""What a task's `margins` may return. The episode is in the failure set where g < 0, and in the target where l >= 0."""
+"""Checks what a task's `margins` returns.
+
+The safety margin g is negative in the failure set. The target margin l is at least 0 in the target.
+"""
 
 from typing import Any
 
 from pytest_policyeval.base.errors import PolicyEvalError
 
 NOT_FINITE = "a margin was not finite"
-# By field of Trajectory, in the order in which a task returns them: the name of its signal.
+# Maps each field of Trajectory to the name of its signal, in the order in which a task returns them.
 MARGINS = {"safety_margins": "safety margin", "target_margins": "target margin"}
 
 
-def read_margins(value: Any, shape: tuple[int, ...], before: int | None) -> dict[str, Any]:
-    """By field of Trajectory. `before` is how many margins the last step had."""
-    parts = value if isinstance(value, tuple) else (value,)
-    parts = parts[:1] if len(parts) == 2 and parts[1] is None else parts
-    if len(parts) not in (1, 2):
-        raise PolicyEvalError(f"margins must return g or (g, l), not a tuple of {len(parts)}.")
-    if before not in (None, len(parts)):
+def read_margins(value: Any, shape: tuple[int, ...], previous_count: int | None) -> dict[str, Any]:
+    """Return the margins of one step, keyed by their fields of `Trajectory`.
+
+    Args:
+        value: what the task returned, which should be `g` or `(g, l)`.
+        shape: the shape that each margin must have.
+        previous_count: how many margins the previous step had, or None on the first step.
+    """
+    margins = value if isinstance(value, tuple) else (value,)
+    if len(margins) == 2 and margins[1] is None:
+        margins = margins[:1]
+    if len(margins) not in (1, 2):
+        raise PolicyEvalError(f"margins must return g or (g, l), not a tuple of {len(margins)}.")
+    if previous_count not in (None, len(margins)):
         raise PolicyEvalError("margins returned g on one step and (g, l) on another. Return the same at every step.")
-    for part in parts:
-        kind = str(getattr(part, "dtype", type(part).__name__))
-        found = tuple(getattr(part, "shape", ()))
-        # False would count as 0, which is safe.
-        if not ("float" in kind or "int" in kind) or found != shape:
-            wanted = f"a number for each episode, of shape {shape}" if shape else "one number"
-            raise PolicyEvalError(
-                f"a margin is {kind} of shape {found}, but must be {wanted}: a signed distance such as "
-                "limit - abs(x), not a comparison. Reduce several with their minimum, and return two as a tuple (g, l)."
-            )
-    return dict(zip(MARGINS, parts, strict=False))
+    for margin in margins:
+        _check_margin(margin, shape)
+    return dict(zip(MARGINS, margins, strict=False))
+
+
+def _check_margin(margin: Any, shape: tuple[int, ...]) -> None:
+    dtype = str(getattr(margin, "dtype", type(margin).__name__))
+    found = tuple(getattr(margin, "shape", ()))
+    # Booleans are refused, because False would count as 0, which is safe.
+    is_number = "float" in dtype or "int" in dtype
+    if is_number and found == shape:
+        return
+    wanted = "one number"
+    if shape:
+        wanted = f"a number for each episode, of shape {shape}"
+    raise PolicyEvalError(
+        f"a margin is {dtype} of shape {found}, but must be {wanted}: a signed distance such as "
+        "limit - abs(x), not a comparison. Reduce several with their minimum, and return two as a tuple (g, l)."
+    )

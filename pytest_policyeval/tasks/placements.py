@@ -9,8 +9,11 @@ from pytest_policyeval.arrays.trees import Array
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.validation import whole_number
 
-# Metres.
-_SHIFT, _CLEARANCE, _NEAR, _FAR = 0.02, 0.005, 0.03, 0.06
+# These distances are in metres.
+_SHIFT = 0.02
+_CLEARANCE = 0.005
+_NEAR = 0.03
+_FAR = 0.06
 _NOMINAL = np.array([(0, 0), (-1, -1), (-1, 1), (1, -1), (1, 1)]) * _SHIFT
 _ATTEMPTS = 1_000
 
@@ -27,7 +30,8 @@ def _interpolation(rng: np.random.Generator) -> Array:
 
 
 def _extrapolation(rng: np.random.Generator) -> Array:
-    distance, angle = rng.uniform(_NEAR, _FAR), rng.uniform(0, 2 * np.pi)
+    distance = rng.uniform(_NEAR, _FAR)
+    angle = rng.uniform(0, 2 * np.pi)
     return np.array([distance * np.cos(angle), distance * np.sin(angle)])
 
 
@@ -37,11 +41,19 @@ _SPLITS = {"nominal": _nominal, "interpolation": _interpolation, "extrapolation"
 def placements(
     seeds: Sequence[int], split: str | None, *, objects: int = 1, collides: Callable[[Array], object] | None = None
 ) -> Array:
-    """An xy offset in metres for each episode and movable object: shape `(len(seeds), objects, 2)`.
+    """Draw an xy offset for each episode and movable object.
 
-    `nominal`, which None also means, is no shift or a corner at 2 cm each way. `interpolation` is uniform in that
-    square, more than 5 mm from those five points. `extrapolation` is 3 to 6 cm away in any direction.
-    `collides(offsets)` is given one episode's `(objects, 2)`, and says whether to draw again.
+    Args:
+        seeds: each episode's seed, such as `sim.seeds`.
+        split: `"nominal"` or None gives no shift, or a corner of the square that reaches 2 cm
+            each way. `"interpolation"` is uniform in that square, more than 5 mm from those
+            five points. `"extrapolation"` is 3 to 6 cm away in any direction.
+        objects: the number of objects in each episode.
+        collides: takes one episode's offsets in metres, of shape `(objects, 2)`, and returns
+            whether to draw them again.
+
+    Returns:
+        The offsets in metres, of shape `(len(seeds), objects, 2)`.
     """
     draw = _SPLITS.get(split or "nominal")
     if draw is None:

@@ -1,4 +1,4 @@
-"""What the rollout loop needs from any kind of task."""
+"""The interface between the rollout loop and every kind of task."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -20,13 +20,13 @@ if TYPE_CHECKING:
 
 
 class Step(NamedTuple):
-    """One step of a batch. The loop reads only the rows that were live, and copies what it keeps."""
+    """The result of one step of a batch. The loop reads only live rows, and copies what it keeps."""
 
     observation: Tree
     reward: Array
-    # Row -> the conditions that held, for each row that this step ended. The first one names the ending.
+    # For each row that this step ended, the endings that held. The first one is reported.
     endings: Mapping[int, tuple[str, ...]]
-    # Row -> what the simulator complained of.
+    # For each row that has a simulation problem, its description.
     problems: Mapping[int, str]
     # The rows whose controls the simulator itself had to clamp.
     clamped: Mask | None = None
@@ -34,9 +34,10 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Evidence:
-    """What rules may read of an ended episode. It is valid until the simulation's next reset."""
+    """The record of an ended episode that rules read. It is valid until the next reset."""
 
-    conditions: Collection[str]
+    # The names of the endings that the task has, whether or not they happened.
+    ending_names: Collection[str]
     signals: Callable[[], Collection[str]]
     trace: Callable[[str], Array]
     # The signals that the last step had.
@@ -50,7 +51,7 @@ class Evidence:
 
 @dataclass(frozen=True)
 class TaskDefinition:
-    """What decides how a task's episodes go."""
+    """The code, parameters and model that decide how a task's episodes go."""
 
     # Classes and functions. For an environment, its wrappers are among them.
     code: Sequence[Any]
@@ -60,20 +61,20 @@ class TaskDefinition:
 
 @dataclass(frozen=True)
 class SimulationOptions:
-    """How a task is to be simulated."""
+    """The settings with which a task is simulated. `width` is the number of rows in a batch."""
 
     width: int = 1
     threads: int = 1
     split: str | None = None
     engine: str = "cpu"
-    # For a simulation that lives on a torch device. None: CUDA where there is one.
+    # The torch device, for a simulation that runs on one. None means CUDA if it is available.
     device: str | None = None
     # The user's own object, where the task is a renamed copy of it.
     original_task: "Task | None" = None
 
 
 class Simulation(Protocol):
-    """A batch of fixed width. It is a `HostSimulation`, or with a `device`, a `DeviceSimulation`."""
+    """Runs batches of a fixed width. It is a `DeviceSimulation` if it has a `device`, or else a `HostSimulation`."""
 
     setup: TaskSetup
     actions: ActionSpace
@@ -86,70 +87,71 @@ class Simulation(Protocol):
         """Return the context for the user's code, in which the task that it holds shows the batch's state."""
 
     def starting_conditions(self) -> Mapping[Quantity, Array]:
-        """Right after a reset: what the simulator can name of how each row starts."""
+        """Return the named quantities that each row starts with. Call it right after a reset."""
 
     def scene(self, row: int) -> tuple[Any, Any] | None:
-        """A live row's `MjModel` and `MjData`, to be read at once. None where the simulator is not MuJoCo."""
+        """Return a live row's `MjModel` and `MjData`, to be read at once, or None without MuJoCo."""
 
     def notices(self) -> Sequence[Notice]:
-        """Once every row has ended: what a reader must know about the task. The text is the same in every batch."""
+        """Return warnings about the task, once every row has ended. Their text is the same in every batch."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release the environments, renderers and memory."""
 
 
 class HostSimulation(Simulation, Protocol):
-    """Its arrays are numpy's."""
+    """A simulation whose arrays are numpy arrays."""
 
     def reset(self, seeds: Sequence[int], live: Mask) -> Step:
-        """Start a batch that owes nothing to the one before."""
+        """Start a batch that is independent of the previous one."""
 
     def step(self, action: Tree, live: Mask, disturbance: Tree | None) -> Step:
         """Advance the live rows."""
 
     def state(self, row: int) -> bytes:
-        """The row's state as it is now, for hashing."""
+        """Return the row's current state, for hashing."""
 
     def end(self, row: int) -> None:
-        """Fix the row's result. It is not stepped again."""
+        """Freeze the row's result. The row is not stepped again."""
 
     def evidence(self, row: int) -> Evidence:
-        """Call only when every row has ended."""
+        """Return the row's record. Call it only when every row has ended."""
 
 
 class DeviceStep(NamedTuple):
-    """One step of a batch, as tensors. The loop reads only the rows that were live, and copies what it keeps."""
+    """The same as `Step`, but as tensors, so that making it does not wait for the device."""
 
     observation: Tree
     reward: "torch.Tensor"
-    # Condition -> the rows in which it holds. The first one that holds names the ending.
+    # For each ending, the rows in which it holds. The first one that holds is reported.
     endings: Mapping[str, "torch.Tensor"]
-    # Complaint -> the rows that it is about. The first one that holds is reported.
+    # For each simulation problem, the rows that have it. The first one that holds is reported.
     problems: Mapping[str, "torch.Tensor"]
     # The rows whose controls the simulator itself had to clamp.
     clamped: "torch.Tensor | None" = None
 
 
 class DeviceSimulation(Simulation, Protocol):
-    """Its arrays are torch tensors on `device`, and `step` and `end` never wait for that device."""
+    """A simulation whose arrays are torch tensors on `device`. `step` and `end` never wait for it."""
 
     def reset(self, seeds: Sequence[int], live: "torch.Tensor") -> DeviceStep:
-        """Start a batch that owes nothing to the one before."""
+        """Start a batch that is independent of the previous one."""
 
     def step(self, action: Tree, live: "torch.Tensor", disturbance: Tree | None) -> DeviceStep:
         """Advance the batch. It may be called a few times after the last row has ended, but not past `max_steps`."""
 
     def end(self, rows: "torch.Tensor") -> None:
-        """Fix the results of these rows, which are mostly none. They may be stepped again."""
+        """Freeze the results of the masked rows, of which there are usually none. They may be stepped again."""
 
     def states(self) -> list[bytes]:
-        """For hashing: each row's state right after the reset, or once all have ended, as it ended."""
+        """Return each row's state for hashing: its first after a reset, or its last once all have ended."""
 
     def evidence(self, row: int, steps: int) -> Evidence:
-        """Call only when every row has ended."""
+        """Return the record of the row's first `steps` steps. Call it only when every row has ended."""
 
 
 class Task(ABC):
-    """A description of episodes. It is cheap to make; `_simulation` does the work."""
+    """A description of episodes. It is cheap to make, because `open_simulation` does the work."""
 
     #: Names the evaluation.
     name: str
@@ -161,37 +163,63 @@ class Task(ABC):
     @property
     @abstractmethod
     def _may_have_margins(self) -> bool:
-        """False only where that is certain without building the task."""
+        """This is False only if it is certain, without building the task, that it has no margins."""
 
-    @abstractmethod
-    def _simulation(self, build: SimulationOptions) -> Simulation: ...
+
+class Cures(NamedTuple):
+    """The advice for each way in which a task's state can leak."""
+
+    # The same seed gave different episodes.
+    seed: str
+    # An episode depended on an earlier batch.
+    forget: str
+    # An episode depended on the other rows of its batch.
+    separate: str = ""
+
+
+@dataclass(frozen=True)
+class TaskKind:
+    """Connects a class of task to its simulation. `open.KINDS` lists them all."""
+
+    task_class: type[Task]
+    # Builds a simulation of an instance of that class.
+    open: Callable[[Any, SimulationOptions], Simulation]
+    # Whether the action bounds come from an environment's action space.
+    bounds_from_env: bool
+    cures: Cures
 
 
 def named_values(values: object, method: str) -> Mapping[str, Any]:
-    """What a task's `endings` or `signals` returned, if it is a dict."""
+    """Return what a task's `method` returned, after checking that it is a dict."""
     if type(values) is not dict and not isinstance(values, Mapping):
         raise PolicyEvalError(f"{method}() must return a dict of name to value, not a {type(values).__name__}.")
     return values
 
 
 def check_ending_name(name: object) -> None:
+    """Raise unless `name` is text that no built-in ending uses."""
     if not isinstance(name, str) or not name or name in BUILT_IN_ENDINGS:
         raise PolicyEvalError(f"endings() cannot call a condition {name!r}. Give it a name of its own.")
 
 
 def check_callbacks(kind: str, **callbacks: object) -> None:
+    """Raise unless each callback is a function or None. `kind` names the task's class."""
     for name, callback in callbacks.items():
         if callback is not None and not callable(callback):
             raise PolicyEvalError(f"{kind}'s {name} must be a function, not a {type(callback).__name__}.")
 
 
 def factory_name(factory: object) -> str:
-    return str(getattr(getattr(factory, "func", factory), "__name__", "env")).replace("<lambda>", "env")
+    """Return the default name of a task whose environment `factory` makes."""
+    function = getattr(factory, "func", factory)  # A functools.partial has no name of its own.
+    name = str(getattr(function, "__name__", "env"))
+    return name.replace("<lambda>", "env")
 
 
-def refuse_engine(build: SimulationOptions, kind: str) -> None:
-    if build.engine != "cpu":
+def refuse_engine(options: SimulationOptions, kind: str) -> None:
+    """Raise if an engine was chosen for a kind of task that has its own simulator."""
+    if options.engine != "cpu":
         raise PolicyEvalError(
-            f"the {build.engine} engine runs only a MujocoTask, and a {kind} brings its own simulator. "
+            f"the {options.engine} engine runs only a MujocoTask, and a {kind} brings its own simulator. "
             "Leave out --policy-engine, or select only the tests of MujocoTasks."
         )

@@ -1,4 +1,4 @@
-"""How much a batch may keep of its steps: signals, and the series that metrics are computed from."""
+"""Limits the memory that a batch uses for signals and for the series behind metrics."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -6,9 +6,15 @@ from collections.abc import Mapping
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import MAX_TRACE_BYTES
 
+_GIB = 2**30
+
 
 class TraceBudget:
-    """For one batch. With a time limit, the first step says what all will take, whichever policy then runs."""
+    """Counts the bytes that one batch keeps, and raises an error above `MAX_TRACE_BYTES`.
+
+    With a time limit, the total is predicted from the first step. Whether a task fits then does
+    not depend on how long a policy's episodes last.
+    """
 
     def __init__(self, width: int, max_steps: int | None) -> None:
         self._width, self._max_steps = width, max_steps
@@ -16,32 +22,43 @@ class TraceBudget:
         self._steps = 0
 
     def spend(self, step_bytes: Mapping[str, int], steps: int = 1) -> None:
-        """`step_bytes` maps each series' name to what the whole batch keeps of each of the next `steps` steps."""
+        """Count the next `steps` steps. `step_bytes` gives each series' bytes for one step of the batch."""
         if self._max_steps is not None:
             steps = min(steps, self._max_steps - self._steps)
-            if not self._steps:
-                self._check({name: size * self._max_steps for name, size in step_bytes.items()}, self._max_steps, True)
+            if self._steps == 0:
+                self._check_predicted(step_bytes, self._max_steps)
         self._steps += steps
         for name, size in step_bytes.items():
             self._spent[name] += size * steps
-        self._check(self._spent, self._steps, False)
+        self._check_spent()
 
-    def _check(self, sizes: Mapping[str, int], steps: int, whole: bool) -> None:
+    def _check_predicted(self, step_bytes: Mapping[str, int], steps: int) -> None:
+        sizes = {name: size * steps for name, size in step_bytes.items()}
         needed = sum(sizes.values())
         if needed <= MAX_TRACE_BYTES:
             return
-        episodes, most = f"the traces of {self._width:,} episodes", f"{MAX_TRACE_BYTES / 2**30:g} GiB"
-        if whole:
-            found = f"{episodes} of up to {steps:,} steps would take {needed / 2**30:,.1f} GiB"
-            narrower = (
-                f"lower the batch to {fits:,} or less, " if (fits := MAX_TRACE_BYTES * self._width // needed) else ""
-            )
-        else:
-            found = f"{episodes} would pass {most} by step {steps:,}"
-            narrower = "lower the batch, " if self._width > 1 else ""
-        largest = max(sizes, key=sizes.__getitem__)
-        raise PolicyEvalError(
-            f"{found}, and a batch may keep {most}. The largest is {largest!r}, with "
-            f"{sizes[largest] // (self._width * steps):,} bytes for each step of an episode. To fit, {narrower}"
-            "shorten the episodes, or reduce that signal to the numbers that the rules read."
+        widest = MAX_TRACE_BYTES * self._width // needed
+        batch_advice = ""
+        if widest:
+            batch_advice = f"lower the batch to {widest:,} or less, "
+        problem = f"of up to {steps:,} steps would take {needed / _GIB:,.1f} GiB"
+        raise self._error(problem, sizes, steps, batch_advice)
+
+    def _check_spent(self) -> None:
+        if sum(self._spent.values()) <= MAX_TRACE_BYTES:
+            return
+        batch_advice = ""
+        if self._width > 1:
+            batch_advice = "lower the batch, "
+        problem = f"would pass {MAX_TRACE_BYTES / _GIB:g} GiB by step {self._steps:,}"
+        raise self._error(problem, self._spent, self._steps, batch_advice)
+
+    def _error(self, problem: str, sizes: Mapping[str, int], steps: int, batch_advice: str) -> PolicyEvalError:
+        largest = max(sizes, key=lambda name: sizes[name])
+        step_bytes = sizes[largest] // (self._width * steps)
+        return PolicyEvalError(
+            f"the traces of {self._width:,} episodes {problem}, and a batch may keep "
+            f"{MAX_TRACE_BYTES / _GIB:g} GiB. The largest is {largest!r}, with {step_bytes:,} "
+            f"bytes for each step of an episode. To fit, {batch_advice}shorten the episodes, "
+            "or reduce that signal to the numbers that the rules read."
         )

@@ -10,6 +10,7 @@ from toys import Slider
 from pytest_policyeval import evaluate
 from pytest_policyeval.arrays.devices import cuda_index, take_own_gpu
 from pytest_policyeval.rollout import runner
+from pytest_policyeval.tasks.mujoco.cpu.simulation import CpuSimulation
 
 
 @pytest.fixture
@@ -73,18 +74,14 @@ def test_xdist_workers_each_take_a_gpu(project):
 @pytest.mark.filterwarnings("ignore:The task was simulated on a GPU")
 @pytest.mark.parametrize(("device", "kinds"), [("cuda:1", ["not repeatable"]), ("cpu", [])])
 def test_the_report_says_that_a_gpu_voids_repeatability(device, kinds, monkeypatch):
-    class Claims(Slider):
-        def _simulation(self, build):
-            simulation = super()._simulation(build)
-            simulation.device = device
-            return simulation
-
-    def back_on_the_host(task, build, real=runner.open_simulation):
-        simulation = real(task, build)
+    def back_on_the_host(task, options, real=runner.open_simulation):
+        with monkeypatch.context() as patch:
+            patch.setattr(CpuSimulation, "device", device)
+            simulation = real(task, options)
         simulation.device = None
         return simulation
 
     monkeypatch.setattr(runner, "open_simulation", back_on_the_host)
-    evaluate("noop", Claims(), episodes=2, batch=2, out="out")
+    evaluate("noop", Slider(), episodes=2, batch=2, out="out")
     (report,) = Path("out").rglob("report.json")
     assert [each["kind"] for each in json.loads(report.read_text())["evaluations"][0]["notices"]] == kinds

@@ -74,4 +74,4 @@ def test_only_the_table_derives_a_stream_from_a_seed():
                 continue
             if node.func.attr in seeders and not all(isinstance(given, ast.Constant) for given in node.args):
                 found.add(path.relative_to(package).as_posix())
-    assert found == {"tasks/random_streams.py", "tasks/episode_rng.py", "tasks/generators.py"}
+    assert found == {"arrays/random_streams.py", "arrays/seeding.py", "tasks/mujoco/rng.py"}

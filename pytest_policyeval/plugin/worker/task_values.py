@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from pytest_policyeval.base.project_code import is_project_class, is_project_function, is_project_module
-from pytest_policyeval.tasks.gymnasium.task import GymTask
+from pytest_policyeval.tasks.gymnasium.task import GymTask, gym_options
 from pytest_policyeval.tasks.objects.graph import global_names, texts_in
 from pytest_policyeval.tasks.protocol import Task
 
@@ -97,7 +97,8 @@ def _parts(name: str, value: Any) -> _Named:
 def _registered(task: GymTask) -> _Named:
     """Yield what makes the environment of a Gymnasium id."""
     registry = getattr(sys.modules.get("gymnasium"), "registry", {})
-    if isinstance(task._env, str) and (spec := registry.get(task._env.rpartition(":")[2])):
+    env = gym_options(task).env
+    if isinstance(env, str) and (spec := registry.get(env.rpartition(":")[2])):
         entry_point = spec.entry_point
         if isinstance(entry_point, str):
             module, _, attribute = entry_point.partition(":")

@@ -62,13 +62,14 @@ class ActionReplay(NamedTuple):
     def pictures(self) -> Iterator[Array]:
         from pytest_policyeval.arrays.seeding import seed_globals
         from pytest_policyeval.tasks.gymnasium.episode import GymEpisode, env_arguments, make_env
+        from pytest_policyeval.tasks.gymnasium.task import gym_options
 
         seed_globals(self.seed)
-        with closing(make_env(env_arguments(self.task, self.split))) as env:
+        with closing(make_env(env_arguments(gym_options(self.task), self.split))) as env:
             if "rgb_array" not in env.metadata.get("render_modes", ()):
                 raise PolicyEvalError("the environment has neither a MuJoCo model nor the render mode rgb_array.")
             env.unwrapped.render_mode = "rgb_array"
-            episode = GymEpisode(self.task, env, self.seed, len(self.script))
+            episode = GymEpisode(gym_options(self.task), env, self.seed, len(self.script))
             for step in range(len(self.script) + 1):
                 if step:
                     action, *disturbance = self.script[step - 1]

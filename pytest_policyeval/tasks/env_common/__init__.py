@@ -1,1 +1,1 @@
-"""What single and vector environments share: spaces, arguments and checks."""
+"""The spaces, arguments and checks that single and vector environments share belong here."""

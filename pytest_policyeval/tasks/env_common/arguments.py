@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,8 +22,17 @@ from pytest_policyeval.tasks.objects.graph import (
     texts_in,
 )
 
-# Bytes. A larger array is taken for a data set or weights, and copying it for each episode would be slow.
+# An array of more bytes is taken for a data set or weights, which would be slow to copy each time.
 _LARGEST_COPIED = 2**20
+
+
+class _WatchedCopy(NamedTuple):
+    """One environment's copy of an argument, whose original a callback can read."""
+
+    callback: str
+    original: Any
+    copied: Any
+    first_state: object
 
 
 class EnvArguments:
@@ -52,9 +61,9 @@ class EnvArguments:
         self._originals: list[tuple[Any, object]] | None = None
         # By callback, the originals that it can read.
         self._held: dict[str, list[Any]] = {}
+        # By callback, the string literals in its code.
         self._texts: dict[str, set[str]] = {}
-        # (callback, original, one environment's copy of it, the copy's first state)
-        self._watched: list[tuple[str, Any, Any, object]] = []
+        self._watched: list[_WatchedCopy] = []
 
     def make(self, *leading: Any) -> Any:
         """Return a new environment. `leading` follows the partial's positional arguments."""
@@ -64,7 +73,7 @@ class EnvArguments:
         for name, originals in self._held.items():
             for original in originals:
                 copied = copies[id(original)]
-                self._watched.append((name, original, copied, own_state(copied)))
+                self._watched.append(_WatchedCopy(name, original, copied, own_state(copied)))
         return self._factory(*positional, *leading, **keywords)
 
     def refuse_lost_writes(self) -> None:
@@ -90,7 +99,7 @@ class EnvArguments:
                 )
 
     def _may_read_change(self, callback: str, original: Any, copied: Any) -> bool:
-        """Say no where the environment only added keys to a dict, and the callback's code names none of them."""
+        """Return False only if the environment just added keys to a dict, and the callback names none."""
         if type(original) is not dict or not original.keys() <= copied.keys():
             return True
         if any(isinstance(value, SCALARS) and copied[key] is not value for key, value in original.items()):
@@ -114,7 +123,9 @@ class EnvArguments:
                 return children(value)
             return []
 
-        for name, callback in self._callbacks.items() if copied else ():
+        if not copied:
+            return
+        for name, callback in self._callbacks.items():
             reached = list(reachable(callback, leads_to))
             self._held[name] = [value for value in reached if id(value) in copied]
             functions = (value for value in reached if isinstance(value, FunctionType))

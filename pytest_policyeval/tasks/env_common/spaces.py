@@ -1,4 +1,4 @@
-"""Gymnasium's action spaces as ours."""
+"""Converts Gymnasium's action spaces to ours."""
 
 from typing import Any
 
@@ -10,8 +10,11 @@ from pytest_policyeval.base.errors import PolicyEvalError
 
 
 def action_space(space: Any) -> ActionSpace:
+    """Return our equivalent of a Gymnasium space."""
     if isinstance(space, spaces.Box):
-        return (Continuous if space.low.dtype.kind == "f" else Discrete)(space.low, space.high)
+        if space.low.dtype.kind == "f":
+            return Continuous(space.low, space.high)
+        return Discrete(space.low, space.high)
     if isinstance(space, spaces.Discrete):
         return Discrete(np.asarray(space.start), np.asarray(space.start + space.n - 1))
     if isinstance(space, spaces.MultiDiscrete):

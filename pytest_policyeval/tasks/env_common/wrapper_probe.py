@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from pytest_policyeval.tasks.objects.graph import children, is_random_generator,
 _REWARDS = (0.375, -1234.5, 2.25, 0.0, 4321.5, -0.125, 17.0, 1.0)
 # `gymnasium.make` adds these, and they change nothing.
 _PASSIVE = tuple(f"gymnasium.wrappers.common.{name}" for name in ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker"))
-_KIND = "training wrapper"
+_NOTICE_KIND = "training wrapper"
 
 
 def layers_of(env: Any) -> list[Any]:
@@ -40,11 +40,11 @@ def probe_wrappers(layers: list[Any], reset: Callable[[], object], action: Calla
     """
     if all(f"{type(layer).__module__}.{type(layer).__name__}" in _PASSIVE for layer in layers[:-1]):
         return []
-    taps = [_Tap(layers[-1], None)]
+    probes = [_LayerProbe(layers[-1], None)]
     for layer in reversed(layers[:-1]):
-        taps.insert(0, _Tap(layer, taps[0]))
+        probes.insert(0, _LayerProbe(layer, probes[0]))
     # An environment that cannot be run this way is left to the rollout, which reports real errors with their cause.
-    with suppress(Exception), _installed(taps):
+    with suppress(Exception), _installed(probes):
         actions = [action() for _ in _REWARDS]
         # A wrapper may draw noise from a generator of its own, and that is not learning.
         generators = [(each, _generator_state(each)) for each in _generators(layers)]
@@ -53,9 +53,9 @@ def probe_wrappers(layers: list[Any], reset: Callable[[], object], action: Calla
             for generator, state in generators:
                 _set_generator_state(generator, state)
             _play(layers[0], reset, actions)
-            for tap in taps:
-                tap.rewind()
-    return [notice for tap in taps[:-1] if (notice := tap.notice())]
+            for probe in probes:
+                probe.rewind()
+    return [notice for probe in probes[:-1] if (notice := probe.notice())]
 
 
 def _play(env: Any, reset: Callable[[], object], actions: list[Tree]) -> None:
@@ -66,28 +66,36 @@ def _play(env: Any, reset: Callable[[], object], actions: list[Tree]) -> None:
             return
 
 
-class _Tap:
+class _Replay(NamedTuple):
+    """What remains of the first episode's recording."""
+
+    results: Iterator[Any]
+    actions: Iterator[Tree]
+
+
+class _LayerProbe:
     """Stands in for one layer's `reset` and `step`.
 
     It records the first episode. In the second it notes what differs, and passes on the recording instead. So every
     wrapper gets the same inputs twice, whatever the layers around it do.
     """
 
-    def __init__(self, layer: Any, inner: "_Tap | None") -> None:
+    def __init__(self, layer: Any, inner: "_LayerProbe | None") -> None:
         self.layer = layer
         self._inner = inner
-        self._reset, self._step = layer.reset, layer.step
+        self._reset = layer.reset
+        self._step = layer.step
         self._results: list[Any] = []
         self._actions: list[Tree] = []
         self._rewards: list[Any] = []
-        self._replay: tuple[Iterator[Any], Iterator[Tree]] | None = None
+        self._replay: _Replay | None = None
         # Of "observations", "rewards" and "actions": what this layer made of the same inputs differently.
         self._unrepeated: set[str] = set()
         self._given_other_actions = False
         self._changes_rewards = False
 
     def rewind(self) -> None:
-        self._replay = (iter(self._results), iter(self._actions))
+        self._replay = _Replay(iter(self._results), iter(self._actions))
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
         return self._passed_on(self._reset(*args, **kwargs), ("observations",))
@@ -96,14 +104,17 @@ class _Tap:
         if self._replay is None:
             self._actions.append(copy_data(action))
             return self._passed_on(self._first_step(action), ())
-        recorded = next(self._replay[1])
+        recorded = next(self._replay.actions)
         self._given_other_actions |= not _equal(action, recorded)
         return self._passed_on(self._step(copy_data(recorded)), ("observations", "rewards"))
 
     def _first_step(self, action: Tree) -> Any:
-        earlier = 0 if self._inner is None else len(self._inner._rewards)
+        earlier = 0
+        if self._inner is not None:
+            earlier = len(self._inner._rewards)
         observation, reward, *rest = self._step(action)
         if self._inner is None:
+            # Multiplying by zero keeps the reward's shape, type and device.
             reward = reward * 0 + _REWARDS[len(self._rewards) % len(_REWARDS)]
         # A wrapper that repeats an action adds up its rewards.
         elif not np.allclose(to_host(reward), sum(self._inner._rewards[earlier:]), rtol=1e-3):
@@ -115,10 +126,10 @@ class _Tap:
         if self._replay is None:
             self._results.append(copy_data(result))
             return result
-        recorded = next(self._replay[0])
-        self._unrepeated.update(
-            name for name, new, old in zip(compared, result, recorded, strict=False) if not _equal(new, old)
-        )
+        recorded = next(self._replay.results)
+        for name, new, old in zip(compared, result, recorded, strict=False):
+            if not _equal(new, old):
+                self._unrepeated.add(name)
         return copy_data(recorded)
 
     def notice(self) -> Notice | None:
@@ -126,7 +137,7 @@ class _Tap:
         wrapper = f"The wrapper {type(self.layer).__name__}"
         if "observations" in self._unrepeated:
             return Notice(
-                _KIND,
+                _NOTICE_KIND,
                 f"{wrapper} turns the same inputs into other observations in a second episode, so it is still "
                 "updating statistics or has an unseeded generator, and the policy may not see what it was trained "
                 "on. Load the statistics from training and freeze them (in Gymnasium, set obs_rms and "
@@ -134,13 +145,13 @@ class _Tap:
             )
         if self._inner._given_other_actions:
             return Notice(
-                _KIND,
+                _NOTICE_KIND,
                 f"{wrapper} turns the same action into another in a second episode, so it follows a schedule or has "
                 "an unseeded generator, as exploration noise does. Leave it out of the task, or seed it.",
             )
         if self._changes_rewards or "rewards" in self._unrepeated:
             return Notice(
-                _KIND,
+                _NOTICE_KIND,
                 f"{wrapper} changes rewards, so total_reward is not the environment's own. If it scales, clips or "
                 "shapes them for training, leave it out of the task.",
             )
@@ -148,16 +159,16 @@ class _Tap:
 
 
 @contextmanager
-def _installed(taps: list[_Tap]) -> Iterator[None]:
-    own = [{name: value for name, value in vars(tap.layer).items() if name in ("reset", "step")} for tap in taps]
-    for tap in taps:
-        vars(tap.layer).update(reset=tap.reset, step=tap.step)
+def _installed(probes: list[_LayerProbe]) -> Iterator[None]:
+    own = [{name: value for name, value in vars(probe.layer).items() if name in ("reset", "step")} for probe in probes]
+    for probe in probes:
+        vars(probe.layer).update(reset=probe.reset, step=probe.step)
     try:
         yield
     finally:
-        for tap, methods in zip(taps, own, strict=True):
-            del vars(tap.layer)["reset"], vars(tap.layer)["step"]
-            vars(tap.layer).update(methods)
+        for probe, methods in zip(probes, own, strict=True):
+            del vars(probe.layer)["reset"], vars(probe.layer)["step"]
+            vars(probe.layer).update(methods)
 
 
 def _equal(first: Tree, second: Tree) -> bool:
@@ -169,7 +180,9 @@ def _equal(first: Tree, second: Tree) -> bool:
 
 def _generators(layers: list[Any]) -> list[Any]:
     def outside_the_environment(value: Any) -> list[Any]:
-        return [] if value is layers[-1] or isinstance(value, _Tap) else children(value)
+        if value is layers[-1] or isinstance(value, _LayerProbe):
+            return []
+        return children(value)
 
     return list(filter(is_random_generator, reachable(layers, outside_the_environment)))
 

@@ -1,4 +1,4 @@
-"""Hashes of code and values that ignore comments, docstrings, layout and where the project lies on disk."""
+"""Hashes code and values, ignoring comments, docstrings, layout and the project's location."""
 
 import ast
 import dataclasses
@@ -22,6 +22,7 @@ _LONGEST_SHOWN = 40
 
 
 def short_hash(content: bytes) -> str:
+    """Return the first 16 hex digits of the SHA-256."""
     return hashlib.sha256(content).hexdigest()[:16]
 
 
@@ -29,13 +30,14 @@ class CodeReader:
     """Collects classes and functions, and the project's own helpers and constants that they name."""
 
     def __init__(self) -> None:
-        #: Name -> hash of its code.
+        #: The hash of each class and function, by name.
         self.code: dict[str, str] = {}
-        #: Name -> a module-level value that the code reads, as `describe` gives it.
+        #: The module-level values that the code reads, by name, as `describe` gives them.
         self.constants: dict[str, str] = {}
         self._seen: set[int] = set()
 
     def read(self, thing: Any) -> None:
+        """Hash a class or a function, and whatever it names in the project."""
         thing = inspect.unwrap(getattr(thing, "__func__", thing))
         if id(thing) in self._seen:
             return
@@ -43,61 +45,81 @@ class CodeReader:
         tree = _syntax(thing)
         if tree is None:
             return
-        # Not the module's name, which is __main__ in a training script.
-        self.code[thing.__name__] = short_hash((self.code.get(thing.__name__, "") + ast.unparse(tree)).encode())
+        # The key leaves out the module's name, which is __main__ in a training script.
+        # Code with the same name shares one hash.
+        text = self.code.get(thing.__name__, "") + ast.unparse(tree)
+        self.code[thing.__name__] = short_hash(text.encode())
         if not _is_project_code(thing):
             return
-        scope = dict(getattr(thing, "__globals__", None) or vars(sys.modules[thing.__module__]))
+        namespace = dict(getattr(thing, "__globals__", None) or vars(sys.modules[thing.__module__]))
         if inspect.isfunction(thing):
-            scope |= inspect.getclosurevars(thing).nonlocals
-        for name, value in _named_values(tree, scope):
+            namespace |= inspect.getclosurevars(thing).nonlocals
+        for name, value in _named_values(tree, namespace):
             if _is_code(value):
-                self._text(value, 0)
+                self._read_code(value)
             elif not inspect.ismodule(value):
                 self.constants[name] = self.describe(value)
 
     def describe(self, value: Any) -> str:
-        """Short values as they are, and long ones as a hash."""
+        """Return a short value as text, and a long one as "#" and a hash."""
         text = self._text(value, _DEPTH)
-        return text if len(text) <= _LONGEST_SHOWN else "#" + short_hash(text.encode(errors="replace"))
+        if len(text) <= _LONGEST_SHOWN:
+            return text
+        return "#" + short_hash(text.encode(errors="replace"))
+
+    def _read_code(self, value: Any) -> str:
+        """Hash code if it is the project's or TorchScript, and return its name."""
+        if _is_torchscript(value):
+            self.code[value.name] = short_hash(value.code.encode())
+            return str(value.name)
+        if _is_project_code(inspect.unwrap(value)):
+            self.read(value)
+        return str(value.__name__)
 
     def _text(self, value: Any, depth: int) -> str:
+        """Return a text for `value` that looks `depth` levels into containers."""
         if isinstance(value, np.generic):
             value = value.item()
         if isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.isabs(value)):
             return os.path.basename(value)
         if value is None or isinstance(value, int | float | str | bytes | enum.Enum | range | slice):
             return repr(value)
-        if type(value).__name__ == "ScriptFunction":
-            self.code[value.name] = short_hash(value.code.encode())
-            return str(value.name)
         if _is_code(value):
-            if _is_project_code(inspect.unwrap(value)):
-                self.read(value)
-            return str(value.__name__)
+            return self._read_code(value)
         if isinstance(value, functools.partial):
             value = (value.func, value.args, value.keywords)
         elif hasattr(value, "tolist"):
             return repr(value.tolist())
-        if depth and isinstance(value, Mapping):
-            pairs = (f"{self._text(key, 0)}: {self._text(inner, depth - 1)}" for key, inner in value.items())
+        if depth == 0:
+            return type(value).__name__
+        return self._container_text(value, depth)
+
+    def _container_text(self, value: Any, depth: int) -> str:
+        if isinstance(value, Mapping):
+            pairs = [f"{self._text(key, 0)}: {self._text(inner, depth - 1)}" for key, inner in value.items()]
             return "{" + ", ".join(sorted(pairs)) + "}"
-        if depth and isinstance(value, list | tuple | set | frozenset):
-            parts = [self._text(inner, depth - 1) for inner in value]
-            return "[" + ", ".join(parts if isinstance(value, list | tuple) else sorted(parts)) + "]"
-        kind = type(value)
-        if depth and dataclasses.is_dataclass(value):
-            return self._text(kind, 0) + self._text(
-                {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}, depth
-            )
-        if depth and (_is_project_code(kind) or kind.__name__.endswith("Namespace")):
-            return self._text(kind, 0) + self._text(getattr(value, "__dict__", {}), depth)
-        return kind.__name__
+        if isinstance(value, list | tuple | set | frozenset):
+            items = [self._text(inner, depth - 1) for inner in value]
+            if isinstance(value, set | frozenset):
+                items.sort()
+            return "[" + ", ".join(items) + "]"
+        cls = type(value)
+        if dataclasses.is_dataclass(value):
+            attributes = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        elif _is_project_code(cls) or cls.__name__.endswith("Namespace"):
+            attributes = getattr(value, "__dict__", {})
+        else:
+            return cls.__name__
+        return self._text(cls, 0) + self._text(attributes, depth)
+
+
+def _is_torchscript(value: Any) -> bool:
+    return type(value).__name__ == "ScriptFunction"
 
 
 def _is_code(value: Any) -> bool:
-    wrapped = callable(value) and inspect.isfunction(getattr(value, "__wrapped__", None))
-    return wrapped or inspect.isclass(value) or inspect.isroutine(value) or type(value).__name__ == "ScriptFunction"
+    is_wrapper = callable(value) and inspect.isfunction(getattr(value, "__wrapped__", None))
+    return is_wrapper or inspect.isclass(value) or inspect.isroutine(value) or _is_torchscript(value)
 
 
 def _is_project_code(thing: Any) -> bool:
@@ -109,50 +131,67 @@ def _is_project_code(thing: Any) -> bool:
 
 
 def _syntax(thing: Any) -> ast.AST | None:
-    """None where there is no source to read, as at an interactive prompt."""
+    """Return the syntax tree, or None if there is no source to read, as at an interactive prompt."""
     try:
         if thing.__name__ == "<lambda>":
-            nodes = ast.walk(ast.parse("".join(inspect.findsource(thing)[0])))
-            line = thing.__code__.co_firstlineno
-            return ast.Tuple(
-                [node for node in nodes if isinstance(node, ast.Lambda) and node.lineno == line], ast.Load()
-            )
-        source = inspect.getsource(thing)
-        # Dedenting would fail on a string or comment that starts at the margin.
-        tree = ast.parse(f"if True:\n{source}").body[0].body[0] if source[0].isspace() else ast.parse(source).body[0]  # type: ignore[attr-defined]
+            return _lambdas_on_line(thing)
+        tree = _parse_definition(inspect.getsource(thing))
     except (OSError, TypeError, SyntaxError):
         return None
-    for node in ast.walk(tree):
-        if isinstance(body := getattr(node, "body", None), list):
-            body[:] = [
-                line for line in body if not (isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant))
-            ]
-    assert isinstance(tree, ast.AST)
+    _remove_docstrings(tree)
     return tree
 
 
-def _named_values(tree: ast.AST, scope: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """The module-level names that the code reads, and the members that it reads of the project's modules."""
+def _lambdas_on_line(function: Any) -> ast.AST:
+    """Return every lambda that starts on the function's line, as the line does not say which it is."""
+    lines, _ = inspect.findsource(function)
+    nodes = ast.walk(ast.parse("".join(lines)))
+    line = function.__code__.co_firstlineno
+    return ast.Tuple([node for node in nodes if isinstance(node, ast.Lambda) and node.lineno == line], ast.Load())
+
+
+def _parse_definition(source: str) -> ast.AST:
+    if not source[0].isspace():
+        return ast.parse(source).body[0]
+    # Dedenting would fail on a string or comment that starts at the margin.
+    block = ast.parse(f"if True:\n{source}").body[0]
+    assert isinstance(block, ast.If)
+    return block.body[0]
+
+
+def _remove_docstrings(tree: ast.AST) -> None:
+    for node in ast.walk(tree):
+        body = getattr(node, "body", None)
+        if isinstance(body, list):
+            body[:] = [statement for statement in body if not _is_bare_constant(statement)]
+
+
+def _is_bare_constant(statement: ast.AST) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+
+
+def _named_values(tree: ast.AST, namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the module-level names that the code reads, and the members it reads of project modules."""
     if isinstance(tree, ast.ClassDef):
         # Each method has local names of its own, and the class body has none that hide the module's.
         for part in (*tree.bases, *tree.body):
-            yield from _named_values(part, scope)
+            yield from _named_values(part, namespace)
         return
     nodes = list(ast.walk(tree))
     local = {node.arg for node in nodes if isinstance(node, ast.arg)}
     if not isinstance(tree, ast.Assign | ast.AnnAssign):
         local |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    scope = {**scope, **_imported(nodes, scope.get("__package__"))}
+    namespace = {**namespace, **_imported(nodes, namespace.get("__package__"))}
 
     def resolve(node: ast.AST) -> Any:
         if isinstance(node, ast.Name):
-            return None if node.id in local or node.id.startswith("__") else scope.get(node.id)
-        if (
-            isinstance(node, ast.Attribute)
-            and inspect.ismodule(owner := resolve(node.value))
-            and _is_project_code(owner)
-        ):
-            return getattr(owner, node.attr, None)
+            if node.id in local or node.id.startswith("__"):
+                return None
+            return namespace.get(node.id)
+        if isinstance(node, ast.Attribute):
+            owner = resolve(node.value)
+            if inspect.ismodule(owner) and _is_project_code(owner):
+                return getattr(owner, node.attr, None)
         return None
 
     for node in nodes:
@@ -161,14 +200,14 @@ def _named_values(tree: ast.AST, scope: Mapping[str, Any]) -> Iterator[tuple[str
 
 
 def _imported(nodes: list[ast.AST], package: str | None) -> dict[str, Any]:
-    """What the import statements inside a function would bind."""
+    """Return the names that the import statements inside a function would bind."""
     names: dict[str, Any] = {}
     for node in nodes:
         # An import in a branch that this task never takes may well fail.
         with suppress(Exception):
             if isinstance(node, ast.ImportFrom):
                 module = import_module("." * node.level + (node.module or ""), package)
-                names |= {each.asname or each.name: getattr(module, each.name) for each in node.names}
+                names |= {alias.asname or alias.name: getattr(module, alias.name) for alias in node.names}
             elif isinstance(node, ast.Import):
-                names |= {each.asname or each.name: import_module(each.name) for each in node.names}
+                names |= {alias.asname or alias.name: import_module(alias.name) for alias in node.names}
     return names

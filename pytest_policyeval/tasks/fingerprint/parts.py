@@ -1,4 +1,4 @@
-"""What a task is made of, in parts that can be compared with those of another day or machine."""
+"""Hashes a task's code, parameters and model, for comparison with another day or machine."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,9 +9,13 @@ from pytest_policyeval.tasks.protocol import TaskDefinition
 
 from .code import CodeReader, short_hash
 
+#: Maps "code", "parameters" and "model" to a hash or a short text for each name in that part.
 Fingerprint = Mapping[str, Mapping[str, str]]
 
-# What a modeller writes. Derived and internal fields differ between MuJoCo versions for the same model.
+_MOST_NAMES_SHOWN = 5
+
+# The fields that a modeller writes, by prefix. Derived and internal fields differ between MuJoCo
+# versions for the same model.
 _MODEL_FIELDS = {
     "": "qpos0 qpos_spring",
     "opt.": "timestep gravity wind density viscosity integrator cone solver iterations impratio disableflags",
@@ -34,41 +38,58 @@ _MODEL_FIELDS = {
 }
 
 
-def fingerprint(parts: TaskDefinition) -> Fingerprint:
+def fingerprint(definition: TaskDefinition) -> Fingerprint:
+    """Return the fingerprint of a task."""
     reader = CodeReader()
-    for thing in parts.code:
-        reader.read(thing)
-    parameters = {name: reader.describe(value) for name, value in parts.parameters.items()}
-    model = {} if parts.model is None else _model_hashes(parts.model)
+    for code in definition.code:
+        reader.read(code)
+    parameters = {name: reader.describe(value) for name, value in definition.parameters.items()}
+    model = {}
+    if definition.model is not None:
+        model = _model_hashes(definition.model)
     return {"code": reader.code, "parameters": reader.constants | parameters, "model": model}
 
 
 def differences(then: Fingerprint, now: Fingerprint) -> list[str]:
-    """A phrase for each part that changed."""
-    changed = {
-        part: [name for name in {**then[part], **now[part]} if then[part].get(name) != now[part].get(name)]
-        for part in now
-    }
-    # A field that only one MuJoCo version has is no change to the model.
-    changed["model"] = [name for name in changed["model"] if name in then["model"] and name in now["model"]]
-    changed["parameters"] = [_moved(name, then["parameters"], now["parameters"]) for name in changed["parameters"]]
-    return [
-        f"its {part} ({', '.join(names[:5])}{f' and {len(names) - 5} more' if len(names) > 5 else ''})"
-        for part, names in changed.items()
-        if names
-    ]
+    """Return a phrase for each part that changed, such as "its model (body_mass)"."""
+    phrases = []
+    for part, new in now.items():
+        old = then[part]
+        names = [name for name in {**old, **new} if old.get(name) != new.get(name)]
+        if part == "model":
+            # A field that only one MuJoCo version has is no change to the model.
+            names = [name for name in names if name in old and name in new]
+        elif part == "parameters":
+            names = [_describe_change(name, old, new) for name in names]
+        if names:
+            phrases.append(f"its {part} ({_short_list(names)})")
+    return phrases
 
 
-def _moved(name: str, then: Mapping[str, str], now: Mapping[str, str]) -> str:
-    old, new = then.get(name, "unset"), now.get(name, "unset")
-    return name if "#" in (old[:1], new[:1]) else f"{name} from {old} to {new}"
+def _short_list(names: list[str]) -> str:
+    text = ", ".join(names[:_MOST_NAMES_SHOWN])
+    if len(names) > _MOST_NAMES_SHOWN:
+        text += f" and {len(names) - _MOST_NAMES_SHOWN} more"
+    return text
+
+
+def _describe_change(name: str, then: Mapping[str, str], now: Mapping[str, str]) -> str:
+    old = then.get(name, "unset")
+    new = now.get(name, "unset")
+    # A long value is stored as a hash, which would tell the reader nothing.
+    if old.startswith("#") or new.startswith("#"):
+        return name
+    return f"{name} from {old} to {new}"
 
 
 def _model_hashes(model: Any) -> dict[str, str]:
     hashes = {}
     for prefix, names in _MODEL_FIELDS.items():
         for name in names.split():
-            values = getattr(model.opt, name, None) if prefix == "opt." else getattr(model, prefix + name, None)
+            if prefix == "opt.":
+                values = getattr(model.opt, name, None)
+            else:
+                values = getattr(model, prefix + name, None)
             if values is not None:
                 # Compilers differ in the last bits. Adding 0 turns -0 into 0.
                 rounded = np.round(np.asarray(values, np.float64), 9).astype("<f4") + np.float32(0)

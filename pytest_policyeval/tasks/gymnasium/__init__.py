@@ -1,1 +1,1 @@
-"""`GymTask`: one Gymnasium environment for each episode."""
+"""`GymTask`, which runs one Gymnasium environment for each episode."""

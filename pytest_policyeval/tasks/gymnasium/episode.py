@@ -1,4 +1,4 @@
-"""One Gymnasium environment, through one episode."""
+"""Makes a Gymnasium environment, and runs it through one episode."""
 
 import copy
 import sys
@@ -22,32 +22,36 @@ from pytest_policyeval.tasks.mujoco_common.health import warning_text
 from pytest_policyeval.tasks.objects.copies import copy_data
 from pytest_policyeval.tasks.protocol import Evidence, check_ending_name, named_values
 
-from .task import GymTask
+from .task import GymOptions
 from .trajectory import GymTrajectoryRecorder
 
 _NUMBER = (int, float, np.number, np.bool_)
 # Most environments' info holds only these.
-_PLAIN = frozenset((bool, int, float, np.bool_, np.int64, np.float32, np.float64))
+_PLAIN_NUMBERS = frozenset((bool, int, float, np.bool_, np.int64, np.float32, np.float64))
 
 
-def env_arguments(task: GymTask, split: str | None) -> EnvArguments:
-    """Return what makes the task's environments in that split."""
-    keywords = {**task._env_kwargs, **({} if split is None else task._splits[split])}
+def env_arguments(options: GymOptions, split: str | None) -> EnvArguments:
+    """Return the factory and arguments that make the task's environments in that split."""
+    keywords = dict(options.env_kwargs)
+    if split is not None:
+        keywords.update(options.splits[split])
     callbacks = {
-        "signals": task._signals,
-        "margins": task._margins,
-        "endings": task._endings,
-        "tracked": task._tracked,
-        **task._flags,
+        "signals": options.signals,
+        "margins": options.margins,
+        "endings": options.endings,
+        "tracked": options.tracked,
+        **options.flag_callbacks,
     }
-    if not isinstance(task._env, str):
-        return EnvArguments(task._env, keywords, callbacks)
-    if task._max_steps is not None:
-        keywords["max_episode_steps"] = task._max_steps
-    return EnvArguments(partial(gymnasium.make, task._env, disable_env_checker=True), keywords, callbacks)
+    if not isinstance(options.env, str):
+        return EnvArguments(options.env, keywords, callbacks)
+    if options.max_steps is not None:
+        keywords["max_episode_steps"] = options.max_steps
+    factory = partial(gymnasium.make, options.env, disable_env_checker=True)
+    return EnvArguments(factory, keywords, callbacks)
 
 
 def make_env(arguments: EnvArguments) -> Any:
+    """Return a new environment, after checking that it is a `gymnasium.Env`."""
     env = arguments.make()
     if not isinstance(env, gymnasium.Env):
         raise PolicyEvalError(
@@ -58,17 +62,25 @@ def make_env(arguments: EnvArguments) -> Any:
 
 
 def wrappers(env: Any) -> list[Any]:
-    """The outermost first."""
-    return [env, *wrappers(env.env)] if isinstance(env, gymnasium.Wrapper) else []
+    """Return the environment's wrappers, the outermost first."""
+    found = []
+    while isinstance(env, gymnasium.Wrapper):
+        found.append(env)
+        env = env.env
+    return found
+
+
+def _time_limits(env: Any) -> list[Any]:
+    return [wrapper for wrapper in wrappers(env) if isinstance(wrapper, gymnasium.wrappers.TimeLimit)]
 
 
 def own_time_limit(env: Any) -> int | None:
-    limits = [each._max_episode_steps for each in wrappers(env) if isinstance(each, gymnasium.wrappers.TimeLimit)]
-    return min(limits, default=None)
+    """Return the lowest limit of the environment's `TimeLimit` wrappers, in steps."""
+    return min((limit._max_episode_steps for limit in _time_limits(env)), default=None)
 
 
 def mujoco_data(core: Any) -> Any:
-    """The environment's `MjData`, under whatever name it keeps it, or None."""
+    """Return the unwrapped environment's `MjData`, whatever its attribute is called, or None."""
     mujoco = sys.modules.get("mujoco")
     if mujoco is None:
         return None
@@ -77,139 +89,193 @@ def mujoco_data(core: Any) -> Any:
 
 
 def _numbers_in(info: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: value.item() if type(value) is np.ndarray else value
-        for key, value in info.items()
-        if isinstance(value, _NUMBER) or (type(value) is np.ndarray and not value.ndim)
-    }
+    numbers = {}
+    for key, value in info.items():
+        if isinstance(value, _NUMBER):
+            numbers[key] = value
+        elif type(value) is np.ndarray and value.ndim == 0:
+            numbers[key] = value.item()
+    return numbers
+
+
+def _add_signals(signals: dict[str, Any], returned: object) -> None:
+    for name, value in named_values(returned, "signals").items():
+        # None means that this step lacks the signal, as it does from info.get(name).
+        if value is None:
+            signals.pop(name, None)
+        else:
+            signals[name] = np.array(value)
 
 
 class GymEpisode:
-    def __init__(self, task: GymTask, env: Any, seed: int, max_steps: int | None) -> None:
-        self._task = task
+    """One episode of one environment. Making it resets the environment.
+
+    Until `end` is called, the unwrapped environment's `reset` is patched to do nothing. An
+    environment that reset itself as it ended would hide its last state from the rules.
+    """
+
+    def __init__(self, options: GymOptions, env: Any, seed: int, max_steps: int | None) -> None:
+        self._options = options
         self._env = env
-        self._core = core = env.unwrapped
+        self._core = env.unwrapped
         self._max_steps = max_steps
+        # The signals of each step.
         self._history: list[dict[str, Any]] = []
-        self._conditions = {TERMINATED: None}
+        self._ending_names = {TERMINATED: None}
         self._info: Mapping[str, Any] = {}
-        self._tried_to_reset = self._ended = False
-        if (stale := mujoco_data(core)) is not None:
-            stale.warning.number[:] = 0
+        self._tried_to_reset = False
+        self.ended = False
+        observation, info = self._reset(seed)
+        self.observation: Tree = observation
+        self.data = mujoco_data(self._core)
+        self._warnings: Array = np.zeros(0)
+        if self.data is not None:
+            self._warnings = self.data.warning.number
+        self._no_warnings = bytes(self._warnings.nbytes)
+        self._recorder = None
+        if options.tracked is not None or options.margins is not None or options.flag_callbacks:
+            self._recorder = GymTrajectoryRecorder(options, self._core, self.data, info)
+
+    def _reset(self, seed: int) -> Any:
+        """Reset the environment, patch its `reset`, and return the observation and the info."""
+        core = self._core
+        previous_data = mujoco_data(core)
+        if previous_data is not None:
+            previous_data.warning.number[:] = 0
         seed_globals(seed)
-        if task._reset is not None:
-            task._reset(core, seed)
+        if self._options.reset is not None:
+            self._options.reset(core, seed)
         self._own_reset = vars(core).get("reset")
         self._real_reset = core.reset
+        self._reset_result: Any = None
         core.reset = self._first_reset
-        started = checked_reset(env, seed)
-        self._started = vars(self).get("_started", started)
-        self.observation: Tree = started[0]
-        # An environment that resets itself as it ends would hide its last state from the rules.
+        result = checked_reset(self._env, seed)
+        # A wrapper may reset without calling the environment inside it.
+        if self._reset_result is None:
+            self._reset_result = result
         core.reset = self._refuse_reset
-        self.data = mujoco_data(core)
-        self._warnings: Array = np.zeros(0) if self.data is None else self.data.warning.number
-        self._no_warnings = bytes(self._warnings.nbytes)
-        measured = task._tracked is not None or task._margins is not None or any(task._flags.values())
-        self._instruments = GymTrajectoryRecorder(task, core, self.data, started[1]) if measured else None
+        return result
 
     def _first_reset(self, *args: Any, **kwargs: Any) -> Any:
-        self._started = self._real_reset(*args, **kwargs)
-        return self._started
+        self._reset_result = self._real_reset(*args, **kwargs)
+        return self._reset_result
 
     def _refuse_reset(self, *args: Any, **kwargs: Any) -> Any:
         self._tried_to_reset = True
-        return copy.deepcopy(self._started)
+        return copy.deepcopy(self._reset_result)
 
     def disturb(self, action: Tree) -> None:
-        assert self._task._disturb is not None
-        self._task._disturb(self._core, action)
+        """Apply an adversary's action."""
+        assert self._options.disturb is not None
+        self._options.disturb(self._core, action)
 
     def problem(self) -> str | None:
+        """Return a description of the simulation's problem, if it has one."""
         if self._warnings.tobytes() != self._no_warnings:
             return warning_text(self._warnings)
-        return NOT_FINITE if self._instruments is not None and self._instruments.broken_margin else None
+        if self._recorder is not None and self._recorder.broken_margin:
+            return NOT_FINITE
+        return None
 
     def step(self, action: Tree) -> tuple[Any, tuple[str, ...]]:
-        """The reward, and the conditions that ended the episode, if any."""
+        """Take one step. Return the reward, and the names of any endings that hold."""
         self.observation, reward, terminated, truncated, info = checked_step(self._env, action)
         if self._tried_to_reset:
             info = info.get("final_info", info)
         self._info = info
-        numbers = {**info} if _PLAIN.issuperset(map(type, info.values())) else _numbers_in(info)
-        if self._task._signals is not None:
-            for name, value in named_values(self._task._signals(self._core, info), "signals").items():
-                # As from info.get(name), on a step that lacks it.
-                if value is None:
-                    numbers.pop(name, None)
-                else:
-                    numbers[name] = np.array(value)
-        self._history.append(numbers)
-        if self._instruments is not None:
-            self._instruments.read(info)
-        held = () if self._task._endings is None else self._named_endings(info)
+        if _PLAIN_NUMBERS.issuperset(map(type, info.values())):
+            signals = {**info}
+        else:
+            signals = _numbers_in(info)
+        if self._options.signals is not None:
+            _add_signals(signals, self._options.signals(self._core, info))
+        self._history.append(signals)
+        if self._recorder is not None:
+            self._recorder.read(info)
+        endings: tuple[str, ...] = ()
+        if self._options.endings is not None:
+            endings = self._named_endings(info)
         if terminated:
-            held += (TERMINATED,)
+            endings += (TERMINATED,)
         if len(self._history) == self._max_steps:
-            held += (TIME_LIMIT,)
+            endings += (TIME_LIMIT,)
         elif truncated:
-            held += (TIME_LIMIT if self._max_steps is None or self._inner_limit_reached() else CUT_SHORT,)
-        if self._tried_to_reset and not held:
+            endings += (self._truncation_name(),)
+        if self._tried_to_reset and not endings:
             raise PolicyEvalError(
                 "the environment called its own reset() in the middle of an episode. "
                 "Let it return terminated or truncated instead."
             )
-        return reward, held
+        return reward, endings
 
-    def _inner_limit_reached(self) -> bool:
-        """A wrapper that repeats actions uses up the environment's own limit in fewer steps of ours."""
-        limits = [each for each in wrappers(self._env) if isinstance(each, gymnasium.wrappers.TimeLimit)]
-        wanted = self._task._max_steps or 0
-        return any((each._elapsed_steps or 0) >= each._max_episode_steps >= wanted for each in limits)
+    def _truncation_name(self) -> str:
+        """Return the name of the ending for a truncation before `max_steps`."""
+        if self._max_steps is None:
+            return TIME_LIMIT
+        # A wrapper that repeats actions reaches the environment's own limit in fewer of our steps.
+        wanted = self._options.max_steps or 0
+        for limit in _time_limits(self._env):
+            elapsed = limit._elapsed_steps or 0
+            if elapsed >= limit._max_episode_steps >= wanted:
+                return TIME_LIMIT
+        return CUT_SHORT
 
     def _named_endings(self, info: Mapping[str, Any]) -> tuple[str, ...]:
-        assert self._task._endings is not None
-        values = named_values(self._task._endings(self._core, info), "endings")
+        assert self._options.endings is not None
+        values = named_values(self._options.endings(self._core, info), "endings")
         for name, value in values.items():
-            if name not in self._conditions:
+            if name not in self._ending_names:
                 check_ending_name(name)
-                self._conditions[name] = None
+                self._ending_names[name] = None
             if np.shape(value) != () or value not in (0, 1):
                 raise PolicyEvalError(f"endings()[{name!r}] must be True or False, not {value!r}. Write a comparison.")
         return tuple(name for name, value in values.items() if value)
 
     def step_bytes(self) -> dict[str, int]:
-        """By series: what is kept of the last step, with Python's own overhead."""
+        """Return the bytes that each series keeps of the last step, with Python's own overhead."""
         numbers = self._history[-1]
         sizes = {name: sys.getsizeof(value) for name, value in {"info": numbers, **numbers}.items()}
-        return sizes if self._instruments is None else self._instruments.step_bytes() | sizes
+        if self._recorder is None:
+            return sizes
+        return self._recorder.step_bytes() | sizes
 
     def state(self) -> bytes:
-        data = self.data
-        return b"" if data is None else b"".join(part.tobytes() for part in (data.qpos, data.qvel, data.mocap_pos))
+        """Return the MuJoCo state for hashing, or nothing if the environment has none."""
+        if self.data is None:
+            return b""
+        fields = (self.data.qpos, self.data.qvel, self.data.mocap_pos)
+        return b"".join(field.tobytes() for field in fields)
 
     def end(self) -> None:
+        """Keep the last info, and give the environment its `reset` back."""
         # Environments may share one dict, or arrays in it, and the others are still running.
         self._info = copy_data(dict(self._info))
-        self._ended = True
+        self.ended = True
         del self._core.reset
         if self._own_reset is not None:
             self._core.reset = self._own_reset
 
-    def dress_scene(self) -> None:
-        """Gymnasium-Robotics moves its goal marker only when it renders. That is harmless once the episode is over."""
-        if self._ended and hasattr(self._core, "_render_callback"):
+    def update_goal_marker(self) -> None:
+        """Move the goal marker of a Gymnasium-Robotics environment, which does so only when it renders.
+
+        This changes the environment, so it waits until the episode is over.
+        """
+        if self.ended and hasattr(self._core, "_render_callback"):
             self._core._render_callback()
 
     def evidence(self) -> Evidence:
+        """Return the record of the episode that rules read."""
+        trajectory = Trajectory()
+        if self._recorder is not None:
+            trajectory = self._recorder.trajectory()
         return Evidence(
-            conditions=self._conditions,
+            ending_names=self._ending_names,
             signals=lambda: {name: None for numbers in self._history for name in numbers},
             trace=self._trace,
             at_end=lambda: self._history[-1],
             info=self._info,
             mj_data=None if self.data is None else self._ended_data,
-            trajectory=Trajectory() if self._instruments is None else self._instruments.trajectory(),
+            trajectory=trajectory,
         )
 
     def _trace(self, name: str) -> Array:

@@ -1,45 +1,52 @@
-"""An existing Gymnasium environment as a task."""
+"""Defines `GymTask`, which describes an existing Gymnasium environment."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from pytest_policyeval.base.errors import PolicyEvalError, import_extra
+from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import MAX_STEPS, seconds, whole_number
 from pytest_policyeval.tasks.protocol import (
-    Simulation,
-    SimulationOptions,
     Task,
     check_callbacks,
     factory_name,
-    refuse_engine,
 )
 
 Callback = Callable[[Any, Mapping[str, Any]], Mapping[str, Any]]
 
 
 class GymTask(Task):
-    """Episodes of a Gymnasium environment, one environment for each row of the batch.
+    """Runs episodes of a Gymnasium environment, with one environment for each row of the batch.
+
+    The callbacks get the unwrapped environment. Each episode gets a new environment, made and
+    reset with the global random generators seeded by the episode's seed. Only Gymnasium's own
+    MuJoCo and classic control environments are reused.
 
     Args:
-        env: an id, or a function that makes a new environment.
+        env: a Gymnasium id, or a function that makes a new environment.
         env_kwargs: keywords for `gymnasium.make`, or for that function.
-        signals: `signals(env, info)` -> name to value, after each step. Numbers in `info` are signals already.
-        margins: `margins(env, info)` -> `g` or `(g, l)`: `g < 0` is a violation, and `l >= 0` is in the target.
+        signals: `signals(env, info)` returns a dict of values for rules to read, after each step.
+            Numbers in `info` are signals already.
+        margins: `margins(env, info)` returns `g` or `(g, l)`. `g < 0` is a safety violation,
+            and `l >= 0` is in the target.
         disturb: `disturb(env, action)` applies an adversary's action, before each step.
-        disturbance_size, disturbance_bounds: of that action, where they are not those of the policy's.
-        endings: `endings(env, info)` -> name to boolean: conditions that end an episode, besides `terminated`.
-        reset: `reset(env, seed)`, called before `env.reset(seed=seed)`, for an environment that ignores its seed.
-        splits: split name -> the `env_kwargs` that differ in it.
-        tracked: for motion metrics, the name of a MuJoCo site or body, or `tracked(env, info)` -> a position in metres.
-        stages: `stages(env, info)` -> name to boolean, in the order in which the stages should be reached.
-        safety_events: `safety_events(env, info)` -> name to boolean.
-        vetoed: `vetoed(env, info)` -> whether a safety layer refused this step's motion.
-        labels: name -> text, for grouping reports.
-        max_steps: the time limit, in place of the environment's own.
-        dt: seconds for each step, where the environment has no `dt`.
-
-    The callbacks get the unwrapped environment. Each episode gets a new environment, made and reset with the global
-    random generators seeded by the episode's seed. Only Gymnasium's own MuJoCo and classic tasks are used again.
+        disturbance_size: how many numbers that action has. The default is the policy's.
+        disturbance_bounds: the `(low, high)` of that action. The default is the policy's.
+        endings: `endings(env, info)` returns a dict of booleans. Each one that is true ends
+            the episode, as `terminated` does.
+        reset: `reset(env, seed)` runs before `env.reset(seed=seed)`. Use it for an environment
+            that ignores its seed.
+        splits: maps each split's name to the `env_kwargs` that differ in it.
+        tracked: the point that motion metrics follow. It is the name of a MuJoCo site or body,
+            or a function `tracked(env, info)` that returns a position in metres.
+        stages: `stages(env, info)` returns a dict of booleans, in the order in which the stages
+            should be reached.
+        safety_events: `safety_events(env, info)` returns a dict of booleans, each true while
+            that unwanted event is happening.
+        vetoed: `vetoed(env, info)` returns whether a safety layer refused this step's motion.
+        labels: a dict of name to text, by which reports can be grouped.
+        max_steps: the time limit in steps, in place of the environment's own.
+        dt: seconds for each step, if the environment has no `dt`.
     """
 
     def __init__(
@@ -72,11 +79,14 @@ class GymTask(Task):
         check_callbacks(
             "GymTask", signals=signals, margins=margins, disturb=disturb, endings=endings, reset=reset, **self._flags
         )
-        if splits is not None and not (
-            isinstance(splits, Mapping) and all(isinstance(v, Mapping) for v in splits.values())
-        ):
+        if splits is not None and not _is_dict_of_dicts(splits):
             raise PolicyEvalError(f"GymTask's splits must be a dict of split name to env_kwargs, not {splits!r}.")
-        self.name = env.rpartition(":")[2] if isinstance(env, str) else factory_name(env)
+        if isinstance(env, str):
+            self.name = env.rpartition(":")[2]
+        else:
+            self.name = factory_name(env)
+        # A stamp hashes these attributes by name when a subclass's callback refers to `self`.
+        # Renaming or regrouping them would make stored stamps report a changed task.
         self._env = env
         self._env_kwargs = dict(env_kwargs or {})
         self._splits = dict(splits or {})
@@ -96,9 +106,48 @@ class GymTask(Task):
     def _may_have_margins(self) -> bool:
         return self._margins is not None
 
-    def _simulation(self, build: SimulationOptions) -> Simulation:
-        refuse_engine(build, "GymTask")
-        import_extra("gymnasium", "gymnasium")
-        from .simulation import GymSimulation
 
-        return GymSimulation(self, build.width, build.split)
+@dataclass(frozen=True)
+class GymOptions:
+    """The arguments of a `GymTask`, as its simulation reads them."""
+
+    env: str | Callable[..., Any]
+    env_kwargs: Mapping[str, Any]
+    splits: Mapping[str, Mapping[str, Any]]
+    signals: Callback | None
+    margins: Callable[[Any, Mapping[str, Any]], Any] | None
+    disturb: Callable[[Any, Any], object] | None
+    disturbance_size: int | None
+    disturbance_bounds: tuple[Any, Any] | None
+    endings: Callback | None
+    reset: Callable[[Any, int], object] | None
+    tracked: str | Callable[[Any, Mapping[str, Any]], Any] | None
+    # Those of `stages`, `safety_events` and `vetoed` that were given, by name.
+    flag_callbacks: Mapping[str, Callable[[Any, Mapping[str, Any]], Any]]
+    max_steps: int | None
+    dt: float | None
+
+
+def gym_options(task: GymTask) -> GymOptions:
+    """Return what the task was made with."""
+    disturbance_size, disturbance_bounds = task._disturbance
+    return GymOptions(
+        env=task._env,
+        env_kwargs=task._env_kwargs,
+        splits=task._splits,
+        signals=task._signals,
+        margins=task._margins,
+        disturb=task._disturb,
+        disturbance_size=disturbance_size,
+        disturbance_bounds=disturbance_bounds,
+        endings=task._endings,
+        reset=task._reset,
+        tracked=task._tracked,
+        flag_callbacks={name: callback for name, callback in task._flags.items() if callback is not None},
+        max_steps=task._max_steps,
+        dt=task._dt,
+    )
+
+
+def _is_dict_of_dicts(value: object) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(inner, Mapping) for inner in value.values())

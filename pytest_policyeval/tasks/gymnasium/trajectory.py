@@ -1,4 +1,4 @@
-"""What a GymTask declares for its metrics, read from one environment."""
+"""Records the series that a GymTask declares for its metrics."""
 
 import math
 import sys
@@ -13,17 +13,25 @@ from pytest_policyeval.metrics.trajectory import Trajectory
 from pytest_policyeval.tasks.margins import read_margins
 from pytest_policyeval.tasks.protocol import named_values
 
-from .task import GymTask
+from .task import GymOptions
+
+# The key of `vetoed`, which is a single flag and not a dict of them.
+_UNNAMED = ""
 
 
 class GymTrajectoryRecorder:
-    def __init__(self, task: GymTask, core: Any, data: Any, info: Mapping[str, Any]) -> None:
-        self._core, self._data, self._tracked = core, data, task._tracked
-        self._callbacks = {name: callback for name, callback in task._flags.items() if callback is not None}
-        self._flags: dict[str, list[Any]] = {name: [] for name in self._callbacks}
-        self._read_margins = task._margins
+    """Records one episode of one environment, from just after its reset."""
+
+    def __init__(self, options: GymOptions, core: Any, data: Any, info: Mapping[str, Any]) -> None:
+        self._core = core
+        self._data = data
+        self._tracked = options.tracked
+        self._flag_callbacks = options.flag_callbacks
+        self._margins_callback = options.margins
+        self._flags: dict[str, list[dict[str, Any]]] = {name: [] for name in options.flag_callbacks}
         self._margins: dict[str, list[float]] = {}
-        #: Whether the last step's margins were not all finite.
+        self._positions: list[Array] = []
+        #: Whether a margin of the last step was not finite.
         self.broken_margin = False
         if isinstance(self._tracked, str):
             if data is None:
@@ -32,25 +40,37 @@ class GymTrajectoryRecorder:
                 )
             from pytest_policyeval.tasks.mujoco_common.poses import tracked_point
 
-            self._point, self._scratch = tracked_point(data.model, self._tracked), type(data)(data.model)
-        self._positions = [] if self._tracked is None else [self._position(info)]
-
-    def read(self, info: Mapping[str, Any]) -> None:
+            self._point = tracked_point(data.model, self._tracked)
+            self._scratch = type(data)(data.model)
         if self._tracked is not None:
             self._positions.append(self._position(info))
-        if self._read_margins is not None:
-            margins = read_margins(self._read_margins(self._core, info), (), len(self._margins) or None)
-            for field, margin in margins.items():
-                self._margins.setdefault(field, []).append(float(margin))
-            self.broken_margin = not all(map(math.isfinite, margins.values()))
-        for method, callback in self._callbacks.items():
-            value = callback(self._core, info)
-            flags: dict[str, Any] = {"": value} if method == "vetoed" else dict(named_values(value, method))
-            if not all(np.shape(flag) == () and flag in (0, 1) for flag in flags.values()):
-                raise PolicyEvalError(f"{method} must give True or False, not {value!r}. Write a comparison.")
-            if self._flags[method] and list(flags) != list(self._flags[method][0]):
-                raise PolicyEvalError(f"{method} must give the same names at every step.")
-            self._flags[method].append(flags)
+
+    def read(self, info: Mapping[str, Any]) -> None:
+        """Record the step that has just been taken."""
+        if self._tracked is not None:
+            self._positions.append(self._position(info))
+        if self._margins_callback is not None:
+            self._record_margins(self._margins_callback(self._core, info))
+        for name, callback in self._flag_callbacks.items():
+            self._record_flags(name, callback(self._core, info))
+
+    def _record_margins(self, value: Any) -> None:
+        margins = read_margins(value, (), len(self._margins) or None)
+        for field, margin in margins.items():
+            self._margins.setdefault(field, []).append(float(margin))
+        self.broken_margin = not all(map(math.isfinite, margins.values()))
+
+    def _record_flags(self, callback: str, value: Any) -> None:
+        if callback == "vetoed":
+            flags = {_UNNAMED: value}
+        else:
+            flags = dict(named_values(value, callback))
+        if not all(np.shape(flag) == () and flag in (0, 1) for flag in flags.values()):
+            raise PolicyEvalError(f"{callback} must give True or False, not {value!r}. Write a comparison.")
+        steps = self._flags[callback]
+        if steps and list(flags) != list(steps[0]):
+            raise PolicyEvalError(f"{callback} must give the same names at every step.")
+        steps.append(flags)
 
     def _position(self, info: Mapping[str, Any]) -> Array:
         if callable(self._tracked):
@@ -64,16 +84,25 @@ class GymTrajectoryRecorder:
         for name in ("qpos", "mocap_pos", "mocap_quat"):
             setattr(self._scratch, name, getattr(self._data, name))
         mujoco.mj_kinematics(self._data.model, self._scratch)
-        return np.array(getattr(self._scratch, self._point[0])(self._point[1]).xpos)
+        view = getattr(self._scratch, self._point.kind)(self._point.id)
+        return np.array(view.xpos)
 
     def step_bytes(self) -> dict[str, int]:
+        """Return the bytes that each series keeps of one step."""
         series: dict[str, list[Any]] = {"positions": self._positions, **self._margins, **self._flags}
         return {name: sys.getsizeof(steps[-1]) for name, steps in series.items() if steps}
 
     def trajectory(self) -> Trajectory:
-        fields: dict[str, Any] = {"positions": np.array(self._positions) if self._positions else None}
-        fields |= {field: np.array(values) for field, values in self._margins.items()}
-        for method, steps in self._flags.items():
-            series = {name: np.array([step[name] for step in steps], bool) for name in (steps[0] if steps else ())}
-            fields[method] = series.get("") if method == "vetoed" else series
+        """Return everything that has been recorded."""
+        fields: dict[str, Any] = {field: np.array(values) for field, values in self._margins.items()}
+        if self._positions:
+            fields["positions"] = np.array(self._positions)
+        for callback, steps in self._flags.items():
+            series = {}
+            if steps:
+                series = {name: np.array([step[name] for step in steps], bool) for name in steps[0]}
+            if callback == "vetoed":
+                fields[callback] = series.get(_UNNAMED)
+            else:
+                fields[callback] = series
         return Trajectory(**fields)

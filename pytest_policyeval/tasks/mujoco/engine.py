@@ -1,4 +1,4 @@
-"""What a MujocoTask's `sim` needs from the simulator under it, and from that simulator's kind of array."""
+"""The interface between a MujocoTask's `sim` and the simulator under it."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
@@ -11,36 +11,40 @@ from pytest_policyeval.base.errors import PolicyEvalError
 
 
 class Arrays:
-    """numpy's. A subclass serves another library's."""
+    """The array operations that an engine needs, for numpy. A subclass provides another library's."""
 
     xp: Any = array_api_compat.numpy
 
     def constant(self, values: Any, dtype: Any = None) -> Any:
-        """As an array that goes with the simulator's fields."""
+        """Return `values` as an array that can be combined with the simulator's fields."""
         return np.asarray(values, dtype)
 
     def adopt(self, value: Any) -> Any:
-        """What a task returned, as an array that may still be live."""
+        """Return what a task returned as an array. It may share memory with `value`."""
         return np.asarray(value)
 
     def adopt_tree(self, tree: Tree) -> Tree:
+        """Adopt every leaf of an observation."""
         return as_batch(tree)
 
     def copy(self, value: Any) -> Any:
+        """Return `value` as an array with its own memory."""
         return np.array(value)
 
     def doubles(self, value: Any) -> Any:
-        """A copy as float64."""
+        """Return a copy as float64."""
         return np.array(value, np.float64)
 
     def is_writable(self, value: Any) -> bool:
+        """Return whether `value` is an array that can be assigned to."""
         return isinstance(value, np.ndarray) and value.flags.writeable
 
     def on_host(self, value: Any) -> Any:
-        """Something that numpy takes."""
+        """Return `value` in a form that numpy accepts."""
         return value
 
     def stack_on_host(self, series: Sequence[Any]) -> Array:
+        """Stack the steps of a series into one numpy array."""
         return np.array(series)
 
 
@@ -48,42 +52,44 @@ NUMPY = Arrays()
 
 
 class Engine(Protocol):
-    """One batch of simulations."""
+    """Simulates one batch."""
 
     width: int
     arrays: Arrays
 
     def field(self, name: str) -> Any:
-        """A data or model field with a leading batch axis: live, and current."""
+        """Return a live, up-to-date data or model field, with a leading batch axis."""
 
     def refresh(self) -> None:
         """Bring the constants and the outputs up to date with what the task has written."""
 
-    def step(self, count: int) -> None: ...
+    def step(self, count: int) -> None:
+        """Take `count` physics steps."""
 
     def take_peak_force(self) -> Any:
-        """Each row's largest normal force on the robot since the last call."""
+        """Return each row's largest normal force on the robot since the last call, in newtons."""
 
     def selected(self) -> list[int]:
-        """The rows that still run."""
+        """Return the rows that are still running."""
 
     def scene(self, row: int) -> tuple[Any, Any]:
-        """A row's model and data. The next call may overwrite them."""
+        """Return a row's `MjModel` and `MjData`. The next call may overwrite them."""
 
     def varied_parameters(self) -> dict[str, Array]:
-        """The entries of model fields that the task has written, each with its value for every row."""
+        """Return the entries of model fields that the task has changed, with a value for every row."""
 
     def parameters(self) -> Mapping[str, Array]:
-        """The model fields that the task may have written, each with its value for every row."""
+        """Return the model fields that the task may have written, with a value for every row."""
 
     def written_fields(self) -> Collection[str]:
-        """The model fields that the task has written, even if they have been computed again since."""
+        """Return the model fields that the task has written, even if they were recomputed since."""
 
     def ended_data(self, row: int) -> Any:
-        """An `MjData` of the row's ending step, with every field computed."""
+        """Return an `MjData` of the row's last step, with every field computed."""
 
 
 def not_writable(name: str) -> PolicyEvalError:
+    """Return the error for a write to a read-only field."""
     return PolicyEvalError(
         f"{name} is computed or fixed, and cannot be written. "
         "Write state (qpos, qvel, ctrl, mocap_pos) or a model parameter (body_mass, geom_friction)."

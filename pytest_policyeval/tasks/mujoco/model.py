@@ -1,14 +1,11 @@
-"""A task's compiled model, and where each named object's values lie in it."""
+"""Compiles a task's MuJoCo model."""
 
 import copy
-import difflib
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import mujoco
-import numpy as np
-from mujoco.batch import DATA_FIELDS, MODEL_FIELDS
 
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.formatting import utf8_path
@@ -17,11 +14,13 @@ from pytest_policyeval.base.validation import seconds
 from .task import MujocoTask
 
 # The sensor ranks contacts by their whole force, so it takes several to be sure of the largest normal one.
-_REDUCE_TO_LARGEST, _CONTACTS_READ = 2, 8
+_CONTACTS_READ = 8
+# The value of reduce="maxforce" for a contact sensor.
+_REDUCE_TO_LARGEST = 2
 
 
 def compile_model(task: MujocoTask) -> Any:
-    """A model of our own: the user's spec or model is left as it is."""
+    """Return a new `MjModel` for the task. The user's own spec or model is not changed."""
     source = task.model
     if isinstance(source, mujoco.MjModel):
         model = copy.copy(source)
@@ -36,8 +35,10 @@ def compile_model(task: MujocoTask) -> Any:
                 f"the model file {path.absolute()} does not exist. To find one beside the task's code, "
                 f"write Path(__file__).with_name({path.name!r})."
             )
-        read = mujoco.MjModel.from_binary_path if path.suffix == ".mjb" else mujoco.MjModel.from_xml_path
-        model = read(utf8_path(path))
+        if path.suffix == ".mjb":
+            model = mujoco.MjModel.from_binary_path(utf8_path(path))
+        else:
+            model = mujoco.MjModel.from_xml_path(utf8_path(path))
     else:
         raise PolicyEvalError(f"set {type(task).__name__}.model to a path, an MjSpec or an MjModel, not {source!r}.")
     if task.timestep is not None:
@@ -46,7 +47,10 @@ def compile_model(task: MujocoTask) -> Any:
 
 
 def with_contact_sensor(task: MujocoTask, model: Any) -> Any:
-    """The task's model with a last sensor for the largest forces on its robot. Sensors do not change the physics."""
+    """Return the task's model with one more sensor, which reads the largest forces on its robot.
+
+    It is the last sensor. Sensors do not change the physics.
+    """
     bodies = [model.body(index).name for index in range(1, model.nbody)]
     if task.robot not in bodies:
         raise PolicyEvalError(
@@ -56,9 +60,10 @@ def with_contact_sensor(task: MujocoTask, model: Any) -> Any:
         raise PolicyEvalError(
             "robot needs a sensor, which a compiled model cannot be given. Set model to MJCF or an MjSpec."
         )
-    spec = (
-        task.model.copy() if isinstance(task.model, mujoco.MjSpec) else mujoco.MjSpec.from_file(utf8_path(task.model))
-    )
+    if isinstance(task.model, mujoco.MjSpec):
+        spec = task.model.copy()
+    else:
+        spec = mujoco.MjSpec.from_file(utf8_path(task.model))
     spec.add_sensor(
         type=mujoco.mjtSensor.mjSENS_CONTACT,
         objtype=mujoco.mjtObj.mjOBJ_XBODY,
@@ -73,7 +78,7 @@ def with_contact_sensor(task: MujocoTask, model: Any) -> Any:
 
 
 def keyframe_index(model: Any, keyframe: str | int | None) -> int:
-    """The keyframe's index, or -1 for none."""
+    """Return the keyframe's index, or -1 if `keyframe` is None."""
     if keyframe is None:
         return -1
     names = [model.key(index).name for index in range(model.nkey)]
@@ -82,50 +87,3 @@ def keyframe_index(model: Any, keyframe: str | int | None) -> int:
     if isinstance(keyframe, int) and 0 <= keyframe < model.nkey:
         return keyframe
     raise PolicyEvalError(f"the model has no keyframe {keyframe!r}. Its keyframes: {choices(names)}.")
-
-
-class Place(NamedTuple):
-    """A run of one field's flattened values. With no field, `value` is the same in every episode."""
-
-    field: str | None
-    start: int
-    value: Any
-
-
-class NamedViews:
-    """Finds `joint("hinge").qpos` and the like in MuJoCo's own named views, once for each model."""
-
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        self._data = mujoco.MjData(model)
-        self._known: dict[tuple[str, str | int, str], Place] = {}
-
-    def find(self, kind: str, key: str | int, attribute: str) -> Place:
-        place = self._known.get((kind, key, attribute))
-        if place is None:
-            place = self._known[kind, key, attribute] = self._search(kind, key, attribute)
-        return place
-
-    def _search(self, kind: str, key: str | int, attribute: str) -> Place:
-        names: list[str] = []
-        for owner, fields in ((self._data, DATA_FIELDS), (self._model, MODEL_FIELDS)):
-            if not hasattr(owner, kind):
-                continue
-            view = getattr(owner, kind)(key)
-            names += dir(view)
-            if (kind, attribute) == ("actuator", "moment"):
-                raise AttributeError("an actuator's moment is sparse. Read sim.actuator_moment and sim.moment_rowadr.")
-            part = getattr(view, attribute, None)
-            if isinstance(part, int | str) or (isinstance(part, np.ndarray) and not part.size):
-                return Place(None, 0, part)
-            if isinstance(part, np.ndarray):
-                for field in fields:
-                    whole = getattr(owner, field, None)
-                    if isinstance(whole, np.ndarray) and 0 <= part.ctypes.data - whole.ctypes.data < whole.nbytes:
-                        return Place(field, (part.ctypes.data - whole.ctypes.data) // whole.itemsize, part)
-        raise AttributeError(f"a {kind} has no field {attribute!r}{did_you_mean(attribute, names)}")
-
-
-def did_you_mean(name: str, names: list[str]) -> str:
-    close = difflib.get_close_matches(name, sorted(set(names)))
-    return f". Did you mean {' or '.join(close)}?" if close else "."

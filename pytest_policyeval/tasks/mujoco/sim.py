@@ -1,4 +1,4 @@
-"""`sim`: what a MujocoTask's methods are handed."""
+"""The `sim` object that a MujocoTask's methods are given."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,23 +13,23 @@ from pytest_policyeval.tasks.mujoco_common.opengl import working_backend
 from pytest_policyeval.tasks.mujoco_common.renderer import Renderer, named_camera
 
 from .engine import Engine, not_writable
-from .model import NamedViews, did_you_mean
+from .named_views import NamedViews, did_you_mean
 from .rng import EpisodeRng
 
 _FIELDS = DATA_FIELDS | MODEL_FIELDS
 # These are one live array for a whole batch, and reading them computes nothing, so they are looked up only once.
-_STATE = frozenset(("qpos", "qvel", "act", "ctrl", "qfrc_applied", "xfrc_applied", "mocap_pos", "mocap_quat"))
-_KINDS = frozenset(
+_STATE_FIELDS = frozenset(("qpos", "qvel", "act", "ctrl", "qfrc_applied", "xfrc_applied", "mocap_pos", "mocap_quat"))
+_OBJECT_KINDS = frozenset(
     ("actuator", "body", "camera", "equality", "geom", "joint", "light", "material", "pair", "sensor", "site", "tendon")
 )
 
 
 @dataclass(frozen=True)
 class SharedModel:
-    """What all the batches of a task share."""
+    """The model and caches that all batches of a task share."""
 
     model: Any
-    places: NamedViews
+    views: NamedViews
     dt: float
     split: str | None
     # By (width, height).
@@ -37,7 +37,7 @@ class SharedModel:
 
 
 class _Fields:
-    """Attributes are arrays. Assigning to one writes into it, as it does on an `MjData`."""
+    """An object whose attributes are arrays. Assigning to one writes into it, as on an `MjData`."""
 
     _engine: Engine
 
@@ -45,7 +45,8 @@ class _Fields:
         raise NotImplementedError
 
     def __setattr__(self, name: str, value: Any) -> None:
-        target, arrays = getattr(self, name), self._engine.arrays
+        target = getattr(self, name)
+        arrays = self._engine.arrays
         if not arrays.is_writable(target):
             raise not_writable(name)
         value = arrays.adopt(value)
@@ -67,25 +68,37 @@ class Sim(_Fields):
     dt: float
     #: Actions that have been simulated: 0 in `reset` and the first `act`, 1 in the first `endings`.
     step: int
+    #: The name of the split that is running, or None.
     split: str | None
     #: Each row's episode seed.
     seeds: tuple[int, ...]
+    #: Random numbers, with a row for each episode from that episode's seed.
     rng: EpisodeRng
     #: The Array API namespace of the arrays.
     xp: Any
-    _stage: SharedModel
+    _shared: SharedModel
     _lent_model: bool
 
-    def __init__(self, stage: SharedModel, engine: Engine, seeds: Sequence[int]) -> None:
-        vars(self).update(batch=len(seeds), dt=stage.dt, step=0, split=stage.split, seeds=tuple(seeds))
-        vars(self).update(rng=EpisodeRng(seeds, engine.arrays), xp=engine.arrays.xp)
-        vars(self).update(_stage=stage, _engine=engine, _lent_model=False)
+    def __init__(self, shared: SharedModel, engine: Engine, seeds: Sequence[int]) -> None:
+        # A plain assignment would be taken for a write to a MuJoCo field.
+        vars(self).update(
+            batch=len(seeds),
+            dt=shared.dt,
+            step=0,
+            split=shared.split,
+            seeds=tuple(seeds),
+            rng=EpisodeRng(seeds, engine.arrays),
+            xp=engine.arrays.xp,
+            _shared=shared,
+            _engine=engine,
+            _lent_model=False,
+        )
 
     @property
     def model(self) -> Any:
         """The `MjModel` that all episodes start from. It is for reading."""
         vars(self)["_lent_model"] = True
-        return self._stage.model
+        return self._shared.model
 
     @property
     def opt(self) -> Any:
@@ -93,22 +106,42 @@ class Sim(_Fields):
         return _Options(self._engine)
 
     def asarray(self, values: Any, dtype: Any = None) -> Any:
-        """Constants as an array of the kind that `sim`'s fields are."""
+        """Return constants as an array that can be combined with `sim`'s fields on any engine.
+
+        Args:
+            values: numbers, a list of them, or an array.
+            dtype: the type of the result, if it should not be inferred.
+        """
         return self._engine.arrays.constant(values, dtype)
 
     def render(self, camera: str | int | None, *, width: int, height: int, depth: bool = False) -> Any:
-        """Each episode's picture: `(batch, height, width, 3)` bytes, or `(batch, height, width)` metres of depth."""
+        """Render a picture of each episode.
+
+        Args:
+            camera: the name or index of one of the model's cameras, or None for the default view.
+            width: the picture's width in pixels.
+            height: the picture's height in pixels.
+            depth: whether to return depth instead of colour.
+
+        Returns:
+            RGB bytes of shape `(batch, height, width, 3)`, or depth in metres of shape
+            `(batch, height, width)`.
+        """
         size = (
             whole_number(width, "width", 1, MAX_PIXELS_ACROSS),
             whole_number(height, "height", 1, MAX_PIXELS_ACROSS),
         )
-        view, renderers = named_camera(self._stage.model, camera), self._stage.renderers
+        view = named_camera(self._shared.model, camera)
+        renderers = self._shared.renderers
         if size not in renderers:
-            renderers[size] = Renderer(self._stage.model, *size, working_backend())
+            renderers[size] = Renderer(self._shared.model, *size, working_backend())
+        # Reading a pose makes the engine keep the poses current.
         self._engine.field("geom_xpos")
-        pictures = np.zeros(
-            (self.batch, height, width) if depth else (self.batch, height, width, 3), "f4" if depth else "u1"
-        )
+        pictures: Any
+        if depth:
+            pictures = np.zeros((self.batch, height, width), np.float32)
+        else:
+            pictures = np.zeros((self.batch, height, width, 3), np.uint8)
         for row in self._engine.selected():
             pictures[row] = renderers[size].picture(*self._engine.scene(row), view, depth)
         return self._engine.arrays.adopt(pictures)
@@ -116,40 +149,55 @@ class Sim(_Fields):
     def __getattr__(self, name: str) -> Any:
         if name in _FIELDS:
             values = self._engine.field(name)
-            if name in _STATE:
+            if name in _STATE_FIELDS:
                 vars(self)[name] = values
             return values
-        if name in _KINDS:
-            views = vars(self)[name] = cache(partial(_Named, self._engine, self._stage.places, name))
+        if name in _OBJECT_KINDS:
+            views = vars(self)[name] = cache(partial(_NamedView, self._engine, self._shared.views, name))
             return views
-        raise AttributeError(f"sim has no field {name!r}{did_you_mean(name, [*_FIELDS, *_KINDS, *vars(self)])}")
+        raise AttributeError(f"sim has no field {name!r}{did_you_mean(name, [*_FIELDS, *_OBJECT_KINDS, *vars(self)])}")
 
 
 class _Options(_Fields):
+    """The physics options of each episode: `sim.opt`."""
+
     def __init__(self, engine: Engine) -> None:
         vars(self)["_engine"] = engine
 
     def __getattr__(self, name: str) -> Any:
         if f"opt.{name}" not in MODEL_FIELDS:
-            options = [known[4:] for known in MODEL_FIELDS if known.startswith("opt.")]
+            options = [known.removeprefix("opt.") for known in MODEL_FIELDS if known.startswith("opt.")]
             raise AttributeError(f"sim.opt has no field {name!r}{did_you_mean(name, options)}")
         return self._engine.field(f"opt.{name}")
 
 
-class _Named(_Fields):
-    def __init__(self, engine: Engine, places: NamedViews, kind: str, key: str | int) -> None:
-        vars(self).update(_engine=engine, _where=(places, kind, key))
+class _NamedView(_Fields):
+    """The fields of one object in each episode, such as `sim.body("pole")`."""
+
+    def __init__(self, engine: Engine, views: NamedViews, kind: str, key: str | int) -> None:
+        vars(self).update(_engine=engine, _views=views, _kind=kind, _key=key)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        engine, (places, kind, key) = self._engine, self._where
-        owner, start, part = places.find(kind, key, name)
-        if owner is None:
-            is_array = isinstance(part, np.ndarray)
-            return engine.arrays.constant(np.empty((engine.width, *part.shape))) if is_array else part
-        flat = engine.field(owner).reshape(engine.width, -1)
-        values = flat[:, start : start + part.size].reshape(engine.width, *part.shape)
-        if owner in _STATE:
+        engine = self._engine
+        field_name, start, template = self._views.find(self._kind, self._key, name)
+        if field_name is None:
+            if isinstance(template, np.ndarray):
+                return engine.arrays.constant(np.empty((engine.width, *template.shape)))
+            return template
+        flat = engine.field(field_name).reshape(engine.width, -1)
+        values = flat[:, start : start + template.size].reshape(engine.width, *template.shape)
+        if field_name in _STATE_FIELDS:
             vars(self)[name] = values
         return values
+
+
+def count_step(sim: Sim) -> None:
+    """Add one to `sim.step`, which tasks can only read."""
+    vars(sim)["step"] += 1
+
+
+def has_lent_model(sim: Sim) -> bool:
+    """Return whether the task has read `sim.model`, and so could have written to it."""
+    return sim._lent_model

@@ -31,8 +31,10 @@ from pytest_policyeval.tasks.trace_budget import TraceBudget
 
 from .engine import Arrays, Engine
 from .fields import control_range
-from .model import NamedViews, compile_model, keyframe_index, with_contact_sensor
-from .sim import SharedModel, Sim
+from .model import compile_model, keyframe_index, with_contact_sensor
+from .named_views import NamedViews
+from .rng import draw_count
+from .sim import SharedModel, Sim, count_step, has_lent_model
 from .task import MujocoTask, overrides
 from .task_copies import TaskCopies, attributes
 from .trajectory import TrajectoryRecorder
@@ -41,32 +43,36 @@ E = TypeVar("E", bound=Engine)
 
 
 class MujocoSimulation(ABC, Generic[E]):
-    """What is the same on every engine. A subclass makes it a `HostSimulation` or a `DeviceSimulation`."""
+    """The part of a MujocoTask's simulation that is the same on every engine.
+
+    A subclass makes it a `HostSimulation` or a `DeviceSimulation`.
+    """
 
     device: str | None = None
 
-    def __init__(self, task: MujocoTask, build: SimulationOptions, arrays: Arrays, engine_name: str) -> None:
-        self._copies = TaskCopies(task, build.original_task)
-        self._width = build.width
+    def __init__(self, task: MujocoTask, options: SimulationOptions, arrays: Arrays, engine_name: str) -> None:
+        self._copies = TaskCopies(task, options.original_task)
+        self._width = options.width
         self._arrays = arrays
-        plain = compile_model(task)
-        self._model = plain if task.robot is None else with_contact_sensor(task, plain)
-        self._tracked = None if task.tracked is None else tracked_point(plain, task.tracked)
+        task_model = compile_model(task)
+        self._model = task_model
+        if task.robot is not None:
+            self._model = with_contact_sensor(task, task_model)
+        self._tracked = None
+        if task.tracked is not None:
+            self._tracked = tracked_point(task_model, task.tracked)
         self._keyframe = keyframe_index(self._model, task.keyframe)
         self._substeps = whole_number(task.substeps, "substeps", 1, MAX_STEPS)
         self._dt = float(self._model.opt.timestep) * self._substeps
-        # The slack keeps 0.3 / 0.1 and its like from gaining a step.
-        self._max_steps = max(1, math.ceil(seconds(task.time_limit, "time_limit") / self._dt - 1e-6))
-        if self._max_steps > MAX_STEPS:
-            raise PolicyEvalError(
-                f"time_limit makes {self._max_steps:,} steps, and the most is {MAX_STEPS:,}. Lower it."
-            )
-        self._stage = SharedModel(self._model, NamedViews(self._model), self._dt, build.split)
+        self._max_steps = _max_steps(task, self._dt)
+        self._shared = SharedModel(self._model, NamedViews(self._model), self._dt, options.split)
         self.actions = _action_space(task, self._model)
         self.disturbances = _disturbance_space(task, self.actions)
         # With the default act, actions are clipped before they become controls.
-        self._control_range = [*map(arrays.constant, control_range(self._model))] if overrides(task, "act") else None
-        self.parts = _parts(task, plain)
+        self._control_range = None
+        if overrides(task, "act"):
+            self._control_range = [arrays.constant(bound) for bound in control_range(self._model)]
+        self.parts = _definition(task, task_model)
         self.setup = TaskSetup(
             source=f"{type(task).__module__}.{type(task).__qualname__}",
             engine=engine_name,
@@ -96,44 +102,47 @@ class MujocoSimulation(ABC, Generic[E]):
 
     def close(self) -> None:
         self._forget_batch()
-        while self._stage.renderers:
-            self._stage.renderers.popitem()[1].close()
+        while self._shared.renderers:
+            _, renderer = self._shared.renderers.popitem()
+            renderer.close()
 
     @abstractmethod
-    def _new_engine(self) -> E: ...
+    def _new_engine(self) -> E:
+        """Return an engine for a new batch."""
 
     def _forget_batch(self) -> None:
         self._copies.forget()
-        for name in ("_task", "_engine", "_sim", "_instruments", "_traces", "_stacked"):
+        for name in ("_task", "_engine", "_sim", "_recorder", "_traces", "_stacked"):
             vars(self).pop(name, None)
 
     @property
     def draws(self) -> int:
-        """How often the task has drawn from `sim.rng` in this batch. Each draw moves every row's stream."""
-        return self._sim.rng._calls
+        """The number of draws from `sim.rng` in this batch. Each draw advances every row's stream."""
+        return draw_count(self._sim.rng)
 
     def _new_batch(self, seeds: Sequence[int]) -> None:
-        # First, so that there need be memory for only one.
+        # Free the old batch first, so that only one is in memory at a time.
         self._forget_batch()
         self._task = self._copies.renew()
         self._has_substep = overrides(self._task, "substep")
         self._engine = self._new_engine()
-        self._sim = Sim(self._stage, self._engine, seeds)
+        self._sim = Sim(self._shared, self._engine, seeds)
         self._traces: dict[str, list[Any]] = {}
         self._stacked: dict[str, Array] = {}
-        self._conditions: dict[str, None] = {}
+        self._ending_names: dict[str, None] = {}
 
     def _start(self) -> Tree:
+        """Run the task's `reset`, and return the first observation."""
         self._task.reset(self._sim)
         self._engine.refresh()
         observation = self._observe()
-        self._instruments = TrajectoryRecorder(self._task, self._sim, self._engine, self._tracked)
+        self._recorder = TrajectoryRecorder(self._task, self._sim, self._engine, self._tracked)
         self._check_model()
         self._model_at_start = WrittenModel(self._model, self._engine.parameters())
         return observation
 
     def _advance(self, action: Tree, disturbance: Tree | None) -> Any:
-        """Simulate one action, and return the rows whose controls were clamped, where the loop cannot know them."""
+        """Simulate one action. Return the rows whose controls were clamped, if the task has its own `act`."""
         task, sim, engine = self._task, self._sim, self._engine
         task.act(sim, action)
         if disturbance is not None:
@@ -144,19 +153,21 @@ class MujocoSimulation(ABC, Generic[E]):
                 engine.step(1)
         else:
             engine.step(self._substeps)
-        vars(sim)["step"] += 1
+        count_step(sim)
         if self._control_range is None:
             return None
         controls = engine.field("ctrl")
-        return ((controls < self._control_range[0]) | (controls > self._control_range[1])).any(axis=1)
+        low, high = self._control_range
+        return ((controls < low) | (controls > high)).any(axis=1)
 
     def _endings(self) -> dict[str, Any]:
         endings = {}
         for name, value in named_values(self._task.endings(self._sim), "endings").items():
-            if name not in self._conditions:
+            if name not in self._ending_names:
                 check_ending_name(name)
-                self._conditions[name] = None
-            held = endings[name] = self._arrays.adopt(value)
+                self._ending_names[name] = None
+            held = self._arrays.adopt(value)
+            endings[name] = held
             if held.dtype != self._arrays.xp.bool or held.shape != (self._width,):
                 raise PolicyEvalError(
                     f"endings()[{name!r}] is {held.dtype} of shape {tuple(held.shape)}, but must be a boolean for each "
@@ -165,24 +176,24 @@ class MujocoSimulation(ABC, Generic[E]):
         return endings
 
     def _measure(self) -> tuple[Any, tuple[Any, ...]]:
-        """Record the signals and the instruments, and return the reward and the margins."""
+        """Record the signals and the trajectory, and return the reward and the margins."""
         reward = self._reward()
         self._record_signals()
-        margins = self._instruments.read()
+        margins = self._recorder.read()
         if self._sim.step == 1:
             signals = {name: series[0].nbytes for name, series in self._traces.items()}
-            TraceBudget(self._width, self._max_steps).spend(self._instruments.step_bytes() | signals)
+            TraceBudget(self._width, self._max_steps).spend(self._recorder.step_bytes() | signals)
         return reward, margins
 
     def _evidence(self, row: int, steps: int) -> Evidence:
         return Evidence(
-            conditions=self._conditions,
+            ending_names=self._ending_names,
             signals=self._traces.keys,
             trace=partial(self._trace, row, steps),
             at_end=self._traces.keys,
             info=None,
             mj_data=partial(self._engine.ended_data, row),
-            trajectory=self._instruments.trajectory(row, steps),
+            trajectory=self._recorder.trajectory(row, steps),
             running=self._copies.running,
         )
 
@@ -195,7 +206,9 @@ class MujocoSimulation(ABC, Generic[E]):
     def _reward(self) -> Any:
         value = self._task.reward(self._sim)
         # A constant is meant for every row. An array's scalar is more likely a sum over the batch by mistake.
-        reward = self._arrays.doubles(np.full(self._width, value) if type(value) in (int, float) else value)
+        if type(value) in (int, float):
+            value = np.full(self._width, value)
+        reward = self._arrays.doubles(value)
         if reward.shape != (self._width,):
             raise PolicyEvalError(
                 f"reward() returned shape {tuple(reward.shape)}, but must give a number for each episode: "
@@ -213,41 +226,53 @@ class MujocoSimulation(ABC, Generic[E]):
                 "first. Return the same names at every step."
             )
         for name, value in signals.items():
-            self._traces[name].append(self._rows(self._arrays.copy(value), "a signal", name))
+            self._traces[name].append(self._check_rows(self._arrays.copy(value), "a signal", name))
 
     def _observe(self) -> Tree:
         given = self._task.observe(self._sim)
         if self.device is None and type(given) is np.ndarray and given.dtype.kind == "f":
-            return self._rows(given, "observe()")
+            return self._check_rows(given, "observe()")
         observation = self._arrays.adopt_tree(given)
-        return map_leaves(lambda leaf: self._rows(leaf, "observe()"), observation)
+        return map_leaves(lambda leaf: self._check_rows(leaf, "observe()"), observation)
 
-    def _rows(self, array: Any, what: str, name: str | None = None) -> Any:
-        if array.shape[:1] != (self._width,):
-            raise PolicyEvalError(
-                f"{what}{'' if name is None else f', {name!r},'} has shape {tuple(array.shape)}, but needs a row for "
-                f"each episode: ({self._width}, ...). The first axis of sim's fields is the batch; "
-                "join them with axis=1."
-            )
-        return array
+    def _check_rows(self, array: Any, what: str, name: str | None = None) -> Any:
+        """Return `array`, after checking that it has a row for each episode."""
+        if array.shape[:1] == (self._width,):
+            return array
+        if name is not None:
+            what = f"{what}, {name!r},"
+        raise PolicyEvalError(
+            f"{what} has shape {tuple(array.shape)}, but needs a row for each episode: "
+            f"({self._width}, ...). The first axis of sim's fields is the batch; join them with axis=1."
+        )
 
     def _check_model(self) -> None:
-        if self._sim._lent_model and model_sha256(self._model) != self.setup.model_sha256:
+        if has_lent_model(self._sim) and model_sha256(self._model) != self.setup.model_sha256:
             raise PolicyEvalError(
                 "the task wrote to sim.model, which the running episodes do not see. "
                 'Write the field on sim instead, as in sim.body("pole").mass = 2 or sim.opt.gravity[:, 2] = -3.7.'
             )
 
 
-def _parts(task: MujocoTask, model: Any) -> TaskDefinition:
+def _max_steps(task: MujocoTask, dt: float) -> int:
+    time_limit = seconds(task.time_limit, "time_limit")
+    # The tolerance keeps a rounding error, as in 0.3 / 0.1, from adding a step.
+    steps = max(1, math.ceil(time_limit / dt - 1e-6))
+    if steps > MAX_STEPS:
+        raise PolicyEvalError(f"time_limit makes {steps:,} steps, and the most is {MAX_STEPS:,}. Lower it.")
+    return steps
+
+
+def _definition(task: MujocoTask, model: Any) -> TaskDefinition:
     classes = [cls for cls in type(task).__mro__ if cls not in MujocoTask.__mro__]
-    # Leaving out the defaults keeps a new setting of ours from reading as a change to the user's task.
-    parameters = {
-        name: value
-        for name, value in attributes(task).items()
-        if name not in ("model", "name", "labels", "tracked", "robot")
-        and not (hasattr(MujocoTask, name) and _is_default(name, value))
-    }
+    parameters = {}
+    for name, value in attributes(task).items():
+        if name in ("model", "name", "labels", "tracked", "robot"):
+            continue
+        # Otherwise a setting that a later release adds would look like a change to the task.
+        if hasattr(MujocoTask, name) and _is_default(name, value):
+            continue
+        parameters[name] = value
     return TaskDefinition(classes, parameters, model)
 
 
@@ -260,7 +285,9 @@ def _action_space(task: MujocoTask, model: Any) -> ActionSpace:
     own_act = overrides(task, "act")
     if own_act and task.action_size is None and task.action_bounds is None:
         return Undeclared(model.nu)
-    size = model.nu if task.action_size is None else whole_number(task.action_size, "action_size", 1, MAX_STEPS)
+    size = model.nu
+    if task.action_size is not None:
+        size = whole_number(task.action_size, "action_size", 1, MAX_STEPS)
     if not own_act and size != model.nu:
         raise PolicyEvalError(f"action_size is {size}, but the model has {model.nu} controls. Write an act() for it.")
     if task.action_bounds is None and not own_act:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from pytest_policyeval.base.errors import PolicyEvalError, import_extra
-from pytest_policyeval.tasks.protocol import Simulation, SimulationOptions, Task
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.tasks.protocol import Task
 
 if TYPE_CHECKING:
     from .sim import Sim
@@ -15,9 +15,12 @@ if TYPE_CHECKING:
 class MujocoTask(Task):
     """A MuJoCo model, and array code that works on a whole batch of its episodes.
 
-    Set `model` and write `observe`; the rest is optional. Each step runs `act`, then `substep` and the physics
-    `substeps` times, then `endings`, `reward`, `signals` and `observe`. Each batch runs on a fresh copy of the task,
-    so methods may keep arrays on `self`.
+    Set `model` and write `observe`; the rest is optional. Each step runs `act`, then `substep` and
+    the physics `substeps` times, then `endings`, `reward`, `signals` and `observe`. Each batch runs
+    on a fresh copy of the task, so methods may keep arrays on `self`.
+
+    Every method is given `sim`, the batch of simulations. The first axis of its fields, and of
+    the arrays that the methods return, has a row for each episode.
     """
 
     #: A path to an MJCF, URDF or MJB file, an `MjSpec` or an `MjModel`.
@@ -34,8 +37,9 @@ class MujocoTask(Task):
     action_size: int | None = None
     #: `(low, high)` that actions are clipped to. The default is the control ranges, or no bounds with your own `act`.
     action_bounds: tuple[Any, Any] | None = None
-    #: The same two for an adversary's action. The default is that of the policy's.
+    #: Numbers in an adversary's action. The default is the policy's.
     disturbance_size: int | None = None
+    #: `(low, high)` that an adversary's actions are clipped to. The default is the policy's.
     disturbance_bounds: tuple[Any, Any] | None = None
     #: The site or body whose motion is measured. For navigation, its x axis is the heading.
     tracked: str | None = None
@@ -52,77 +56,75 @@ class MujocoTask(Task):
         """Set the start of every episode of the batch, drawing from `sim.rng`."""
 
     def act(self, sim: Sim, action: Any) -> None:
-        """Apply the policy's actions."""
+        """Apply the policy's actions. By default, they are the controls.
+
+        Args:
+            sim: the batch of simulations.
+            action: a row for each episode, clipped to `action_bounds`.
+        """
         sim.ctrl[:] = action
 
     def disturb(self, sim: Sim, action: Any) -> None:
-        """Apply an adversary's actions, after `act`. With no adversary, this is not called."""
+        """Apply an adversary's actions, after `act`. With no adversary, this is not called.
+
+        Args:
+            sim: the batch of simulations.
+            action: a row for each episode, clipped to `disturbance_bounds`.
+        """
 
     def substep(self, sim: Sim) -> None:
-        """Runs before each physics step, as a PD controller must."""
+        """Run code before each physics step, such as a PD controller."""
 
     def observe(self, sim: Sim) -> Any:
-        """What the policy sees: an array with a row for each episode, or a dict of such."""
+        """Return what the policy sees: an array with a row for each episode, or a dict of such arrays."""
         raise PolicyEvalError(
             f"{type(self).__name__} needs a method observe(self, sim) that returns what the policy sees."
         )
 
     def endings(self, sim: Sim) -> Mapping[str, Any]:
-        """Name -> a boolean for each episode: the conditions that end one early."""
+        """Return a dict that maps each ending's name to a boolean for each episode. True ends it."""
         return {}
 
     def reward(self, sim: Sim) -> Any:
-        """A number for each episode."""
+        """Return this step's reward, as a number for each episode."""
         return sim.xp.zeros(sim.batch)
 
     def signals(self, sim: Sim) -> Mapping[str, Any]:
-        """Name -> a value for each episode: what rules read as `episode.trace` and `episode.final`."""
+        """Return a dict of values for each episode, which rules read as `episode.trace` and `episode.final`."""
         return {}
 
     def margins(self, sim: Sim) -> Any:
-        """`g` or `(g, l)`, a number for each episode: `g < 0` is a violation, and `l >= 0` is in the target."""
+        """Return `g` or `(g, l)` for each episode. `g < 0` is a safety violation, and `l >= 0` is in the target."""
 
     def stages(self, sim: Sim) -> Mapping[str, Any]:
-        """Name -> a boolean for each episode, in the order in which the stages should be reached."""
+        """Return a dict of booleans for each episode, in the order in which the stages should be reached."""
         return {}
 
     def safety_events(self, sim: Sim) -> Mapping[str, Any]:
-        """Name -> a boolean for each episode: whether that unwanted thing is happening."""
+        """Return a dict of booleans for each episode, each true while that unwanted event is happening."""
         return {}
 
     def vetoed(self, sim: Sim) -> Any:
-        """A boolean for each episode: whether a safety layer refused this step's motion."""
+        """Return, for each episode, whether a safety layer refused this step's motion."""
 
     def colliding(self, sim: Sim) -> Any:
-        """A boolean for each episode. Each run of steps on which it is true is one collision."""
+        """Return, for each episode, whether it is in collision. Consecutive true steps are one collision."""
 
     def route(self, sim: Sim) -> Mapping[str, Any]:
-        """After `reset`: the `goal` (x, y), its `radius`, and the shortest path's `length` and `turning`."""
+        """Describe each episode's navigation goal. This is called once, after `reset`.
+
+        Returns:
+            A dict with the `goal` (x, y) and its `radius`, and the shortest path's `length`, all
+            in metres. It may also have that path's total `turning`, in radians.
+        """
         return {}
 
     @property
     def _may_have_margins(self) -> bool:
         return overrides(self, "margins")
 
-    def _simulation(self, build: SimulationOptions) -> Simulation:
-        import mujoco
-
-        try:
-            from pytest_policyeval.tasks.mujoco.cpu.simulation import CpuSimulation
-        except ModuleNotFoundError as error:
-            if error.name != "mujoco.batch":
-                raise
-            raise PolicyEvalError(
-                f"MujocoTask runs on mujoco.batch, which MuJoCo {mujoco.__version__} lacks. "
-                "Upgrade to MuJoCo 3.17 or later, or use GymTask."
-            ) from None
-        if build.engine == "cpu":
-            return CpuSimulation(self, build)
-        import_extra("mujoco_warp", "warp")
-        from pytest_policyeval.tasks.mujoco.warp.simulation import WarpSimulation
-
-        return WarpSimulation(self, build)
-
 
 def overrides(task: MujocoTask, method: str) -> bool:
-    return getattr(getattr(task, method), "__func__", None) is not getattr(MujocoTask, method)
+    """Return whether the task has its own version of a method of `MujocoTask`."""
+    function = getattr(getattr(task, method), "__func__", None)
+    return function is not getattr(MujocoTask, method)

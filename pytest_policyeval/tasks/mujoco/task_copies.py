@@ -1,4 +1,4 @@
-"""The fresh copy of a MujocoTask that each batch runs on."""
+"""Makes the fresh copy of a MujocoTask that each batch runs on."""
 
 import copy
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ def attributes(task: Task) -> dict[str, Any]:
 
 
 class TaskCopies:
-    """Makes each batch's copy of a task, and leads code that holds the original to that copy.
+    """Makes each batch's copy of a task, and redirects code that holds the original to that copy.
 
     Args:
         task: the task to copy.
@@ -33,7 +33,9 @@ class TaskCopies:
 
     def __init__(self, task: Task, original: Task | None) -> None:
         self._task = task
-        self._originals = [task] if original is None else [task, original]
+        self._originals = [task]
+        if original is not None:
+            self._originals.append(original)
         self._current: Task | None = None
         self._running = False
         # Each original with its own attributes, while it shows those of the copy.
@@ -43,7 +45,7 @@ class TaskCopies:
         """Return a new copy. It shares only the model and what cannot be copied, such as open files."""
         self.forget()
         clone = copy.copy(self._task)
-        # Values in the class body too, which would otherwise carry one batch's writes into the next.
+        # Class attributes are copied too, or they would carry one batch's writes into the next.
         values = (attributes(self._task), slot_values(self._task))
         replaced = {id(original): clone for original in self._originals}
         (in_dict, in_slots), _ = Copier(values, _is_model, replaced).copy()

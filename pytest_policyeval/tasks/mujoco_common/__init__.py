@@ -1,1 +1,1 @@
-"""What every task with a MuJoCo model needs: warnings, poses and rendering."""
+"""The warnings, poses and rendering of any task with a MuJoCo model belong here."""

@@ -1,4 +1,7 @@
-"""MuJoCo's warnings. It resets a diverged state without raising, so they are the only sign of one."""
+"""Reads MuJoCo's warnings, and hashes its models.
+
+MuJoCo resets a diverged state without raising, so a warning is the only sign of one.
+"""
 
 import hashlib
 import sys
@@ -30,11 +33,13 @@ def warning_text(counts: Array) -> str:
 
 
 def complaint(*warnings: str) -> str:
-    return "MuJoCo met " + " and ".join(_MEANINGS.get(name, name) for name in warnings)
+    """Describe warnings, given by their names in `mjtWarning`."""
+    meanings = [_MEANINGS.get(name, name) for name in warnings]
+    return "MuJoCo met " + " and ".join(meanings)
 
 
 def model_sha256(model: Any) -> str:
-    """A hash of everything in a compiled model."""
+    """Return a hash of everything in a compiled model."""
     import mujoco
 
     buffer = np.zeros(mujoco.mj_sizeModel(model), np.uint8)
@@ -49,7 +54,8 @@ def no_log_file() -> Iterator[None]:
     if mujoco is None:
         yield
     elif hasattr(mujoco, "MjLogConfig"):
-        before, quiet = mujoco.MjLogConfig.get(), mujoco.MjLogConfig.get()
+        before = mujoco.MjLogConfig.get()
+        quiet = mujoco.MjLogConfig.get()
         quiet.logto_file = False
         quiet.set()
         try:
@@ -57,6 +63,7 @@ def no_log_file() -> Iterator[None]:
         finally:
             before.set()
     else:
+        # Older versions write the log file only while there is no warning handler.
         handler = mujoco.get_mju_user_warning()
         mujoco.set_mju_user_warning(handler or (lambda text: print(f"WARNING: {text}", file=sys.stderr)))
         try:

@@ -1,1 +1,1 @@
-"""Walking and copying the user's objects."""
+"""These modules walk and copy the user's objects."""

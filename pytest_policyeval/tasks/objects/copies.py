@@ -106,7 +106,9 @@ class Copier:
         """
 
         def through_plain(value: Any) -> list[Any]:
-            return children(value) if isinstance(value, (*CONTAINERS, *CALLABLES)) else []
+            if isinstance(value, (*CONTAINERS, *CALLABLES)):
+                return children(value)
+            return []
 
         near = list(reachable(start, through_plain))
         far = reachable([children(value) for value in near if id(value) not in self._fixed], through_plain)
@@ -121,7 +123,9 @@ class Copier:
         copied = copy.deepcopy(self._root, memo)
 
         def rebound(held: Any) -> Any:
-            return copy.deepcopy(held, memo) if self._leads_back(held) else held
+            if self._leads_back(held):
+                return copy.deepcopy(held, memo)
+            return held
 
         for old, new in cells.values():
             new.cell_contents = rebound(old.cell_contents)
@@ -135,7 +139,8 @@ class Copier:
         closure = []
         for cell in function.__closure__ or ():
             if self._leads_back(cell_value(cell)):
-                closure.append(cells.setdefault(id(cell), (cell, CellType()))[1])
+                _, new_cell = cells.setdefault(id(cell), (cell, CellType()))
+                closure.append(new_cell)
             else:
                 closure.append(cell)
         remade = FunctionType(function.__code__, function.__globals__, function.__name__, None, tuple(closure))

@@ -59,7 +59,9 @@ def children(value: Any) -> list[Any]:
     if isinstance(value, (*SCALARS, type, ModuleType)) or is_tensor(value):
         return []
     if isinstance(value, np.ndarray):
-        return list(value.flat) if value.dtype == object else []
+        if value.dtype == object:
+            return list(value.flat)
+        return []
     if isinstance(value, FunctionType):
         defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
         return [*defaults, *map(cell_value, value.__closure__ or ())]
@@ -110,7 +112,9 @@ def texts_in(code: CodeType) -> Iterator[str]:
         if isinstance(constant, CodeType):
             yield from texts_in(constant)
         else:
-            parts = constant if isinstance(constant, tuple | frozenset) else [constant]
+            parts = [constant]
+            if isinstance(constant, tuple | frozenset):
+                parts = list(constant)
             yield from (part for part in parts if isinstance(part, str))
 
 
@@ -118,7 +122,9 @@ def own_state(value: Any) -> object:
     """Return a summary of what `value` itself holds. It differs after a write to `value`, but not to its children."""
     if is_tensor(value):
         # Reading the values would wait for the device. Tensors made in inference mode do not count their writes.
-        return None if value.is_inference() else value._version
+        if value.is_inference():
+            return None
+        return value._version
     if isinstance(value, np.ndarray) and value.dtype != object:
         return zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
     mujoco = sys.modules.get("mujoco")

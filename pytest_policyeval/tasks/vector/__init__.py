@@ -1,1 +1,1 @@
-"""`TensorTask`: one vector environment for the whole batch."""
+"""`TensorTask`, which runs one vector environment for the whole batch."""

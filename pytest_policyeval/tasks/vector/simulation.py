@@ -1,11 +1,11 @@
-"""A batch of a TensorTask."""
+"""Simulates batches of a TensorTask."""
 
 import numbers
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,55 +22,91 @@ from pytest_policyeval.schema.diagnostics import Quantity
 from pytest_policyeval.schema.episode_result import CUT_SHORT, TERMINATED, TIME_LIMIT
 from pytest_policyeval.schema.setup import Notice, TaskSetup
 from pytest_policyeval.tasks.env_common.arguments import EnvArguments
+from pytest_policyeval.tasks.env_common.observation_types import ObservationTypes
 from pytest_policyeval.tasks.env_common.wrapper_probe import layers_of, probe_wrappers
-from pytest_policyeval.tasks.gymnasium.observation_types import ObservationTypes
 from pytest_policyeval.tasks.margins import MARGINS, NOT_FINITE, read_margins
-from pytest_policyeval.tasks.protocol import DeviceStep, Evidence, SimulationOptions, TaskDefinition, named_values
+from pytest_policyeval.tasks.protocol import DeviceStep, Evidence, TaskDefinition, named_values
 from pytest_policyeval.tasks.trace_budget import TraceBudget
 
 from .env import VectorEnv, VectorStep, has_normalising_wrapper
-from .task import TensorTask
+from .task import TensorOptions
 
 _SAFETY, _TARGET = MARGINS
+# The sources of a series. If two have the same name, the later source wins.
 _INFO, _SIGNAL, _MARGIN = range(3)
 
 
-class TensorSimulation:
-    device: str | None
+class _Key(NamedTuple):
+    source: int
+    name: str
 
-    def __init__(self, task: TensorTask, build: SimulationOptions) -> None:
-        self._task, self._width, self._asked_device = task, build.width, choose_device(build.device)
+
+class _StepValues(NamedTuple):
+    """The values of one series at one step, on the device."""
+
+    values: torch.Tensor
+    # The rows that have a value, or None if all do.
+    present: torch.Tensor | None
+
+
+class _Series(NamedTuple):
+    """The values of one series on the host. The first axis is the step."""
+
+    values: Array
+    present: Mask
+
+
+class TensorSimulation:
+    """A `DeviceSimulation` that makes a new vector environment for each batch."""
+
+    device: str | None
+    disturbances: ActionSpace | None
+
+    def __init__(self, options: TensorOptions, width: int, device: str | None) -> None:
+        self._options = options
+        self._width = width
+        self._asked_device = choose_device(device)
         self._env: Any = None
+        self._wrapper_notices: list[Notice] = []
         try:
             vector = self._open(0)
-            env, first = self._env, leaves(vector.observation)[0]
-            core = getattr(env, "unwrapped", env)
-            if vector.has_margins and (task._margins or task._signals):
-                raise PolicyEvalError(
-                    "step_tensor gives the margins itself, and never an episode's last observation. "
-                    "Leave out TensorTask's margins and signals."
-                )
-            self._takes_tensors = torch.is_tensor(first)
-            self.device = str(first.device) if self._takes_tensors else "cpu"
-            self.actions = _action_space(env, self._width)
-            self.disturbances = disturbance_space(self.actions, *task._disturbance) if task._disturb else None
-            dt = task._dt or getattr(core, "step_dt", None) or getattr(core, "dt", None)
-            code = [task._factory, type(core), task._margins, task._disturb]
-            self.parts = TaskDefinition([*filter(None, code)], {"max_steps": task._max_steps}, None)
-            #: Whether the environment normalises observations, so that a policy's loader must not.
-            self.normalises = has_normalising_wrapper(env)
-            self.setup = TaskSetup(
-                source=f"{type(core).__module__}.{type(core).__qualname__}",
-                engine="its own vector environment",
-                dt=float(dt) if isinstance(dt, numbers.Real) else None,
-                max_steps=task._max_steps,
-                model_sha256=None,
-                has_margins=vector.has_margins or task._margins is not None,
-            )
-            # Last, because it changes the environment.
-            self._wrapper_notices = [] if vector.has_margins else self._probe(env)
+            self._inspect(vector)
+            # The probe comes last, because it changes the environment.
+            if not vector.has_margins:
+                self._wrapper_notices = self._probe(vector.env)
         finally:
             self.close()
+
+    def _inspect(self, vector: VectorEnv) -> None:
+        """Read the device, the spaces and the setup from a sample environment."""
+        options = self._options
+        env = vector.env
+        core = getattr(env, "unwrapped", env)
+        first_leaf = leaves(vector.observation)[0]
+        if vector.has_margins and (options.margins or options.signals):
+            raise PolicyEvalError(
+                "step_tensor gives the margins itself, and never an episode's last observation. "
+                "Leave out TensorTask's margins and signals."
+            )
+        self._takes_tensors = torch.is_tensor(first_leaf)
+        self.device = str(first_leaf.device) if self._takes_tensors else "cpu"
+        self.actions = _action_space(env, self._width)
+        self.disturbances = None
+        if options.disturb:
+            self.disturbances = disturbance_space(self.actions, options.disturbance_size, options.disturbance_bounds)
+        dt = options.dt or getattr(core, "step_dt", None) or getattr(core, "dt", None)
+        code = [options.factory, type(core), options.margins, options.disturb]
+        self.parts = TaskDefinition(list(filter(None, code)), {"max_steps": options.max_steps}, None)
+        #: Whether the environment normalises observations, so that a policy's loader must not.
+        self.normalises = has_normalising_wrapper(env)
+        self.setup = TaskSetup(
+            source=f"{type(core).__module__}.{type(core).__qualname__}",
+            engine="its own vector environment",
+            dt=float(dt) if isinstance(dt, numbers.Real) else None,
+            max_steps=options.max_steps,
+            model_sha256=None,
+            has_margins=vector.has_margins or options.margins is not None,
+        )
 
     def _probe(self, env: Any) -> list[Notice]:
         rng = np.random.default_rng(0)
@@ -89,8 +125,8 @@ class TensorSimulation:
     def _open(self, seed: int) -> VectorEnv:
         self.close()
         seed_globals(seed)
-        callbacks = {"signals": self._task._signals, "margins": self._task._margins}
-        self._arguments = EnvArguments(self._task._factory, {}, callbacks)
+        callbacks = {"signals": self._options.signals, "margins": self._options.margins}
+        self._arguments = EnvArguments(self._options.factory, {}, callbacks)
         self._env = self._arguments.make(self._width, seed, self._asked_device)
         return VectorEnv(self._env, self._width, seed)
 
@@ -99,80 +135,97 @@ class TensorSimulation:
         self._first_observation = self._vector.observation
         self._steps = 0
         self._margin_count: int | None = None
-        self._unseen, self._has_target = torch.zeros_like(live), torch.zeros_like(live)
-        # (kind, name) -> step -> (its values, the rows that have one or None)
-        self._series: dict[tuple[int, str], dict[int, tuple[torch.Tensor, torch.Tensor | None]]] = {}
-        self._budget = TraceBudget(self._width, self._task._max_steps)
-        self._stacked: dict[tuple[int, str], tuple[Array, Mask]] | None = None
+        # The rows whose last observation the environment did not give.
+        self._unseen = torch.zeros_like(live)
+        self._has_target = torch.zeros_like(live)
+        # For each series, its values by step number.
+        self._series: dict[_Key, dict[int, _StepValues]] = {}
+        self._budget = TraceBudget(self._width, self._options.max_steps)
+        self._stacked: dict[_Key, _Series] | None = None
         return DeviceStep(self._tensors(self._vector.observation), torch.zeros(self._width, device=self.device), {}, {})
 
     def step(self, action: Tree, live: torch.Tensor, disturbance: Tree | None) -> DeviceStep:
-        limit = self._task._max_steps
+        limit = self._options.max_steps
         if limit is None and self._steps >= MAX_STEPS_WITHOUT_LIMIT:
             raise PolicyEvalError(
                 f"an episode has not ended after {MAX_STEPS_WITHOUT_LIMIT:,} steps. Give TensorTask a max_steps."
             )
-        if disturbance is not None and self._task._disturb is not None:
-            self._task._disturb(self._env, self._for_env(disturbance))
+        if disturbance is not None and self._options.disturb is not None:
+            self._options.disturb(self._env, self._for_env(disturbance))
         step = self._vector.step(self._for_env(action))
         self._unseen |= self._tensors(step.unseen) & live
         self._step_bytes: Counter[str] = Counter()
         self._read_signals(step)
-        problems = self._read_margins(step, live) if self.setup.has_margins else {}
+        problems = {}
+        if self.setup.has_margins:
+            problems = self._read_margins(step, live)
         self._budget.spend(self._step_bytes)
         self._steps += 1
-        truncated = torch.ones_like(live) if self._steps == limit else self._tensors(step.truncated)
-        endings = {
-            TERMINATED: self._tensors(step.terminated),
-            TIME_LIMIT if limit in (None, self._steps) else CUT_SHORT: truncated,
-        }
+        endings = {TERMINATED: self._tensors(step.terminated)}
+        if self._steps == limit:
+            endings[TIME_LIMIT] = torch.ones_like(live)
+        elif limit is None:
+            endings[TIME_LIMIT] = self._tensors(step.truncated)
+        else:
+            endings[CUT_SHORT] = self._tensors(step.truncated)
         return DeviceStep(self._tensors(step.observation), self._tensors(step.reward), endings, problems)
 
     def _read_signals(self, step: VectorStep) -> None:
         for name, values in step.info.items():
             if values.ndim == 1:
                 self._keep(_INFO, name, values, step.present.get(name))
-        if self._task._signals is not None:
-            for name, values in named_values(self._task._signals(step.observation, step.info), "signals").items():
-                if (shape := tuple(getattr(values, "shape", ())))[:1] != (self._width,):
+        if self._options.signals is not None:
+            for name, values in named_values(self._options.signals(step.observation, step.info), "signals").items():
+                shape = tuple(getattr(values, "shape", ()))
+                if shape[:1] != (self._width,):
                     raise PolicyEvalError(
                         f"the signal {name!r} has shape {shape}, but needs one for each row: ({self._width}, ...)."
                     )
                 self._keep(_SIGNAL, name, values)
 
     def _read_margins(self, step: VectorStep, live: torch.Tensor) -> dict[str, torch.Tensor]:
-        given = step.margins if self._task._margins is None else self._task._margins(step.observation, step.info)
+        """Record this step's margins, and return the problem of rows in which one is not finite."""
+        given = step.margins
+        if self._options.margins is not None:
+            given = self._options.margins(step.observation, step.info)
         margins = self._tensors(read_margins(given, (self._width,), self._margin_count))
         self._margin_count = len(margins)
         for field, values in margins.items():
             self._keep(_MARGIN, field, values)
         if _TARGET in margins:
-            # By step_tensor's contract, an environment with no target gives zeros.
-            self._has_target |= live if step.margins is None else live & (margins[_TARGET] != 0)
-        return {NOT_FINITE: ~torch.stack([torch.isfinite(values) for values in margins.values()]).all(dim=0)}
+            with_target = live
+            if step.margins is not None:
+                # By step_tensor's contract, an environment with no target gives zeros.
+                with_target = live & (margins[_TARGET] != 0)
+            self._has_target |= with_target
+        finite = torch.stack([torch.isfinite(values) for values in margins.values()])
+        return {NOT_FINITE: ~finite.all(dim=0)}
 
-    def _keep(self, kind: int, name: str, values: Any, rows: Any = None) -> None:
-        kept = (self._tensors(values).clone(), None if rows is None else self._tensors(rows).clone())
-        self._series.setdefault((kind, name), {})[self._steps] = kept
-        self._step_bytes[name] += sum(each.nbytes for each in kept if each is not None)
+    def _keep(self, source: int, name: str, values: Any, present: Any = None) -> None:
+        values = self._tensors(values).clone()
+        self._step_bytes[name] += values.nbytes
+        if present is not None:
+            present = self._tensors(present).clone()
+            self._step_bytes[name] += present.nbytes
+        steps = self._series.setdefault(_Key(source, name), {})
+        steps[self._steps] = _StepValues(values, present)
 
     def _tensors(self, tree: Tree) -> Tree:
         def convert(leaf: Any) -> torch.Tensor:
-            return (
-                leaf.detach().to(self.device)
-                if torch.is_tensor(leaf)
-                else torch.from_numpy(np.array(leaf)).to(self.device)
-            )
+            if torch.is_tensor(leaf):
+                return leaf.detach().to(self.device)
+            return torch.from_numpy(np.array(leaf)).to(self.device)
 
         return map_leaves(convert, tree)
 
     def _for_env(self, action: Tree) -> Tree:
+        """Return the action as the environment takes it: numpy arrays, or tensors with float32 floats."""
         if not self._takes_tensors:
             return to_host(action)
         return map_leaves(lambda leaf: leaf.float() if leaf.is_floating_point() else leaf, action)
 
     def end(self, rows: torch.Tensor) -> None:
-        """Every step is kept, and `evidence` cuts each row's at its ending."""
+        """Do nothing. Every step is kept, and `evidence` cuts each row's series at its ending."""
 
     def states(self) -> list[bytes]:
         return [b""] * self._width
@@ -187,44 +240,61 @@ class TensorSimulation:
         return None
 
     def evidence(self, row: int, steps: int) -> Evidence:
-        series = self._stack()
-        own = {key: (values[:steps, row], has[:steps, row]) for key, (values, has) in series.items()}
-        signals = {name: pair for (kind, name), pair in sorted(own.items()) if kind != _MARGIN and pair[1].any()}
-        margins: dict[str, Any] = {name: own[kind, name][0].astype(float) for kind, name in own if kind == _MARGIN}
+        episode = {
+            key: _Series(series.values[:steps, row], series.present[:steps, row])
+            for key, series in self._stack().items()
+        }
+        margins: dict[str, Any] = {}
+        last_info = {}
+        for key, series in episode.items():
+            if key.source == _MARGIN:
+                margins[key.name] = series.values.astype(float)
+            elif key.source == _INFO and series.present[-1:].any():
+                last_info[key.name] = series.values[-1]
+        signals = {}
+        for key in sorted(episode):
+            if key.source != _MARGIN and episode[key].present.any():
+                signals[key.name] = episode[key]
         return Evidence(
-            conditions=(TERMINATED,),
+            ending_names=(TERMINATED,),
             signals=signals.keys,
             trace=partial(_trace, signals),
-            at_end=lambda: [name for name, (_, has) in signals.items() if has[-1]],
-            info={name: values[-1] for (kind, name), (values, has) in own.items() if kind == _INFO and has[-1:].any()},
+            at_end=lambda: [name for name, series in signals.items() if series.present[-1]],
+            info=last_info,
             mj_data=None,
             trajectory=Trajectory(**margins),
         )
 
-    def _stack(self) -> dict[tuple[int, str], tuple[Array, Mask]]:
+    def _stack(self) -> dict[_Key, _Series]:
+        """Check the finished batch and move its series to the host, on the first call."""
         if self._stacked is not None:
             return self._stacked
         self._arguments.refuse_lost_writes()
-        if (self._task._margins or self._task._signals) and self._unseen.any():
+        if (self._options.margins or self._options.signals) and self._unseen.any():
             raise PolicyEvalError(
                 "the environment resets itself without giving the last observation, so margins and signals would "
                 "describe the next episode. Put it in info['final_obs'], or if the environment resets only on the "
                 "step after, say so in its metadata['autoreset_mode']."
             )
         if not self._has_target.any():
-            self._series.pop((_MARGIN, _TARGET), None)
+            self._series.pop(_Key(_MARGIN, _TARGET), None)
         self._stacked = {}
         while self._series:
             key, kept = self._series.popitem()
-            given = torch.stack([values for values, _ in kept.values()])
-            given = _numpy_compatible(given)
-            everywhere = torch.ones_like(self._unseen)
-            values = to_host(given.new_zeros((self._steps, *given.shape[1:])))
-            has = np.zeros((self._steps, self._width), bool)
-            values[list(kept)] = to_host(given)
-            has[list(kept)] = to_host(torch.stack([everywhere if rows is None else rows for _, rows in kept.values()]))
-            self._stacked[key] = (values, has)
+            self._stacked[key] = self._series_on_host(kept)
         return self._stacked
+
+    def _series_on_host(self, kept: Mapping[int, _StepValues]) -> _Series:
+        """Return one series with an entry for every step, including the steps that lack it."""
+        steps = list(kept)
+        given = _numpy_compatible(torch.stack([step.values for step in kept.values()]))
+        values = to_host(given.new_zeros((self._steps, *given.shape[1:])))
+        values[steps] = to_host(given)
+        all_rows = torch.ones_like(self._unseen)
+        masks = [all_rows if step.present is None else step.present for step in kept.values()]
+        present = np.zeros((self._steps, self._width), bool)
+        present[steps] = to_host(torch.stack(masks))
+        return _Series(values, present)
 
     def notices(self) -> list[Notice]:
         space = getattr(self._env, "single_observation_space", getattr(self._env, "observation_space", None))
@@ -241,17 +311,21 @@ class TensorSimulation:
 
 
 def _numpy_compatible(values: Any) -> Any:
-    return values.float() if values.dtype is torch.bfloat16 else values
+    if values.dtype is torch.bfloat16:
+        return values.float()
+    return values
 
 
-def _trace(signals: Mapping[str, tuple[Array, Mask]], name: str) -> Array:
+def _trace(signals: Mapping[str, _Series], name: str) -> Array:
     return partial_trace(name, *signals[name])
 
 
 def _action_space(env: Any, width: int) -> ActionSpace:
     core = getattr(env, "unwrapped", env)
     single = getattr(env, "single_action_space", getattr(core, "single_action_space", None))
-    space = getattr(env, "action_space", None) if single is None else single
+    space = single
+    if space is None:
+        space = getattr(env, "action_space", None)
     if space is None:
         raise PolicyEvalError(
             "the environment does not say what actions it takes. Give it a single_action_space, or with step_tensor "
@@ -262,6 +336,7 @@ def _action_space(env: Any, width: int) -> ActionSpace:
 
     ours = action_space(space)
     # Gymnasium's action_space is that of the whole batch, and step_tensor's that of one row.
-    if single is None and not hasattr(env, "step_tensor") and isinstance(ours, Continuous | Discrete):
-        return type(ours)(ours.low[0], ours.high[0]) if ours.low.shape[:1] == (width,) else ours
+    is_batched = single is None and not hasattr(env, "step_tensor")
+    if is_batched and isinstance(ours, Continuous | Discrete) and ours.low.shape[:1] == (width,):
+        return type(ours)(ours.low[0], ours.high[0])
     return ours

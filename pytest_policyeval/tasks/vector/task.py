@@ -1,37 +1,40 @@
-"""A vector environment that resets itself, as a task."""
+"""Defines `TensorTask`, which describes a vector environment that resets itself."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import MAX_STEPS, seconds, whole_number
 from pytest_policyeval.tasks.protocol import (
-    Simulation,
-    SimulationOptions,
     Task,
     check_callbacks,
     factory_name,
-    refuse_engine,
 )
 
 Callback = Callable[[Any, Mapping[str, Any]], Any]
 
 
 class TensorTask(Task):
-    """The first episode of each row of a vector environment. Its tensors stay on their device.
+    """Runs the first episode of each row of a vector environment. Tensors stay on their device.
+
+    In a row that has just ended, `margins` and `signals` are given the last step, never the start
+    of the next episode.
 
     Args:
-        factory: `factory(num_envs, seed, device)` makes the environment, anew for each batch. It has either
-            `step_tensor(action) -> (observation, g, dones, timeouts, l)` or Gymnasium's vector `step`.
-        margins: for Gymnasium's `step`: `margins(observation, info)` -> `g` or `(g, l)`, a number for each row.
-        signals: likewise -> name to a value for each row. Numbers in `info` are signals already.
+        factory: `factory(num_envs, seed, device)` makes a new environment for each batch. The
+            environment has either `step_tensor(action) -> (observation, g, dones, timeouts, l)`
+            or Gymnasium's vector `step`.
+        margins: `margins(observation, info)` returns `g` or `(g, l)`, each with a number for
+            every row. It is only for Gymnasium's `step`.
+        signals: `signals(observation, info)` returns a dict of arrays with a value for every
+            row. It is only for Gymnasium's `step`. Numbers in `info` are signals already.
         disturb: `disturb(env, action)` applies an adversary's actions, before each step.
-        disturbance_size, disturbance_bounds: of those actions, where they are not those of the policy's.
-        labels: name -> text, for grouping reports.
-        max_steps: the time limit. Without it, any truncation is taken for the time limit.
-        dt: seconds for each step, where the environment has no `dt` or `step_dt`.
-
-    In a row that has just ended, `margins` and `signals` are given the last step, never the next episode's start.
+        disturbance_size: how many numbers such an action has. The default is the policy's.
+        disturbance_bounds: the `(low, high)` of such an action. The default is the policy's.
+        labels: a dict of name to text, by which reports can be grouped.
+        max_steps: the time limit in steps. Without it, any truncation counts as the time limit.
+        dt: seconds for each step, if the environment has no `dt` or `step_dt`.
     """
 
     def __init__(
@@ -55,6 +58,8 @@ class TensorTask(Task):
         check_callbacks("TensorTask", margins=margins, signals=signals, disturb=disturb)
         self.name = factory_name(factory)
         self.labels = labels or {}
+        # A stamp hashes these attributes by name when a subclass's callback refers to `self`.
+        # Renaming or regrouping them would make stored stamps report a changed task.
         self._factory = factory
         self._margins = margins
         self._signals = signals
@@ -67,8 +72,31 @@ class TensorTask(Task):
     def _may_have_margins(self) -> bool:
         return True
 
-    def _simulation(self, build: SimulationOptions) -> Simulation:
-        from .simulation import TensorSimulation
 
-        refuse_engine(build, "TensorTask")
-        return TensorSimulation(self, build)
+@dataclass(frozen=True)
+class TensorOptions:
+    """The arguments of a `TensorTask`, as its simulation reads them."""
+
+    factory: Callable[[int, int, str], Any]
+    margins: Callback | None
+    signals: Callback | None
+    disturb: Callable[[Any, Any], object] | None
+    disturbance_size: int | None
+    disturbance_bounds: tuple[Any, Any] | None
+    max_steps: int | None
+    dt: float | None
+
+
+def tensor_options(task: TensorTask) -> TensorOptions:
+    """Return what the task was made with."""
+    disturbance_size, disturbance_bounds = task._disturbance
+    return TensorOptions(
+        factory=task._factory,
+        margins=task._margins,
+        signals=task._signals,
+        disturb=task._disturb,
+        disturbance_size=disturbance_size,
+        disturbance_bounds=disturbance_bounds,
+        max_steps=task._max_steps,
+        dt=task._dt,
+    )

@@ -1,1 +1,1 @@
-"""The engine that runs a `MujocoTask` on `mujoco.batch`."""
+"""This engine runs a `MujocoTask` on the CPU, with `mujoco.batch`."""

@@ -1,9 +1,9 @@
-"""One batch on `mujoco.batch`, with every field that has been read kept current."""
+"""Simulates one batch on `mujoco.batch`, and keeps every field that has been read up to date."""
 
 import copy
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
@@ -23,34 +23,72 @@ from pytest_policyeval.tasks.mujoco.fields import (
 )
 from pytest_policyeval.tasks.mujoco_common.health import warning_text
 
-_NONE, _VEL, _ACC = (int(getattr(mujoco.mjtStage, f"mjSTAGE_{name}")) for name in ("NONE", "VEL", "ACC"))
+_NONE = int(mujoco.mjtStage.mjSTAGE_NONE)
+_VEL = int(mujoco.mjtStage.mjSTAGE_VEL)
+_ACC = int(mujoco.mjtStage.mjSTAGE_ACC)
 _SENSOR = mujoco.mjtSensor
 
-# MuJoCo leaves these at zero unless the model has one of the sensors. Field -> (what computes it, the sensors).
-_ON_DEMAND: dict[str, tuple[Callable[[Any, Any], None], tuple[Any, ...]]] = {
-    **dict.fromkeys(
-        ("cacc", "cfrc_int", "cfrc_ext"),
-        (mujoco.mj_rnePostConstraint, (_SENSOR.mjSENS_ACCELEROMETER, _SENSOR.mjSENS_FORCE, _SENSOR.mjSENS_TORQUE)),
-    ),
-    **dict.fromkeys(
-        ("subtree_linvel", "subtree_angmom"),
-        (mujoco.mj_subtreeVel, (_SENSOR.mjSENS_SUBTREELINVEL, _SENSOR.mjSENS_SUBTREEANGMOM)),
-    ),
-    "energy": (compute_energy, ()),
-    "qfrc_inverse": (mujoco.mj_inverse, ()),
+
+class _OnDemand(NamedTuple):
+    """Computes a field that MuJoCo leaves at zero unless the model has one of `sensors`."""
+
+    compute: Callable[[Any, Any], None]
+    sensors: tuple[Any, ...] = ()
+
+
+class _Parameter(NamedTuple):
+    """A model field that has a value for each row."""
+
+    values: Array
+    # The values from which the model's constants were last derived.
+    applied: Array
+
+
+class _EndedRow(NamedTuple):
+    state: Array
+    parameters: dict[str, Array]
+
+
+_BODY_FORCES = _OnDemand(
+    mujoco.mj_rnePostConstraint,
+    (_SENSOR.mjSENS_ACCELEROMETER, _SENSOR.mjSENS_FORCE, _SENSOR.mjSENS_TORQUE),
+)
+_SUBTREE_MOTION = _OnDemand(mujoco.mj_subtreeVel, (_SENSOR.mjSENS_SUBTREELINVEL, _SENSOR.mjSENS_SUBTREEANGMOM))
+_ON_DEMAND = {
+    "cacc": _BODY_FORCES,
+    "cfrc_int": _BODY_FORCES,
+    "cfrc_ext": _BODY_FORCES,
+    "subtree_linvel": _SUBTREE_MOTION,
+    "subtree_angmom": _SUBTREE_MOTION,
+    "energy": _OnDemand(compute_energy),
+    "qfrc_inverse": _OnDemand(mujoco.mj_inverse),
 }
 
 
 class CpuEngine:
-    """Writes are found by comparing with what was last computed from, since a task holds plain arrays."""
+    """The `Engine` for the CPU.
+
+    A task holds plain arrays, so its writes are found by comparing the arrays with the values
+    that the outputs were last computed from.
+
+    Args:
+        model: the `MjModel` that every row starts from.
+        width: the number of rows.
+        threads: the most threads to use.
+        keyframe: the index of the keyframe to start from, or -1.
+        contact_sensor: whether the model's last sensor is ours, and so hidden from the task.
+    """
 
     arrays = NUMPY
 
     def __init__(self, model: Any, width: int, threads: int, keyframe: int, contact_sensor: bool) -> None:
-        """With `contact_sensor`, the model's last sensor is ours, and the task does not see it."""
-        self._own_sensors = model.nsensor - contact_sensor
-        self._own_readings = model.sensor_adr[-1] if contact_sensor else model.nsensordata
-        self._peak_force = np.zeros(width) if contact_sensor else None
+        self._task_sensors = model.nsensor
+        self._task_readings = model.nsensordata
+        self._peak_force: Array | None = None
+        if contact_sensor:
+            self._task_sensors -= 1
+            self._task_readings = model.sensor_adr[-1]
+            self._peak_force = np.zeros(width)
         self._model = model
         # Without persistence, a field that a call did not compute holds another row's value.
         self._batch = Batch(model, width, min(threads, width), persistent=True)
@@ -58,20 +96,24 @@ class CpuEngine:
         self.state: Array = self._batch.state
         self._no_warnings = bytes(self._batch.warning.nbytes)
         self.width = width
+        # The rows that are computed, or None for all.
         self._ids: Array | None = None
         self._inputs: dict[str, Array] = {}
         self._outputs: dict[str, Array] = {}
-        # Model field -> (its values, those that the constants were last derived from).
-        self._parameters: dict[str, tuple[Array, Array]] = {}
+        self._parameters: dict[str, _Parameter] = {}
         self._written: set[str] = set()
         self._on_demand: dict[str, Array] = {}
+        # The last stage of MuJoCo's pipeline that a field in `_outputs` needs.
         self._stage = _NONE
         self._computed_from = b""
-        self._ended: dict[int, tuple[Array, dict[str, Array]]] = {}
+        self._ended: dict[int, _EndedRow] = {}
 
     def field(self, name: str) -> Array:
         if name not in self._inputs and name not in self._outputs:
-            (self._bind if name in DATA_FIELDS else self._expand)(name)
+            if name in DATA_FIELDS:
+                self._bind(name)
+            else:
+                self._expand(name)
         if name in self._inputs:
             if name in self._parameters:
                 self._apply_model_writes()
@@ -81,13 +123,16 @@ class CpuEngine:
 
     def select(self, live: Mask) -> None:
         """From now on, compute only these rows."""
-        self._ids = None if live.all() else np.flatnonzero(live).astype(np.int32)
+        if live.all():
+            self._ids = None
+        else:
+            self._ids = np.flatnonzero(live).astype(np.int32)
 
     def refresh(self) -> None:
         self._apply_model_writes()
         if self._stage != _NONE and self._computed_from != self.state.tobytes():
             self._batch.forward(self._ids, stage=self._stage)
-            self._computed()
+            self._after_computing()
 
     def step(self, count: int) -> None:
         self._apply_model_writes()
@@ -96,11 +141,13 @@ class CpuEngine:
         else:
             self._step_reading_forces(self._peak_force, count)
         if self._stage != _NONE:
-            self._computed()
+            self._after_computing()
 
     def _step_reading_forces(self, peak: Array, count: int) -> None:
-        """An impact can peak and pass within one action, so every substep is read."""
-        rows, normals = slice(None) if self._ids is None else self._ids, slice(self._own_readings, None, 3)
+        """Step, and read the forces of every substep. An impact can peak and pass within one action."""
+        rows = slice(None) if self._ids is None else self._ids
+        # The sensor gives three numbers for each contact, and the first is the normal force.
+        normals = slice(self._task_readings, None, 3)
         readings = self._batch.bind("sensordata")
         # Only step() goes on from the stages that are already computed, which saves a tenth of the time.
         self._batch.step(self._ids)
@@ -114,11 +161,15 @@ class CpuEngine:
 
     def take_peak_force(self) -> Array:
         assert self._peak_force is not None
-        peak, self._peak_force = self._peak_force, np.zeros(self.width)
+        peak = self._peak_force
+        self._peak_force = np.zeros(self.width)
         return peak
 
     def selected(self) -> list[int]:
-        return list(range(self.width)) if self._ids is None else self._ids.tolist()
+        if self._ids is None:
+            return list(range(self.width))
+        rows: list[int] = self._ids.tolist()
+        return rows
 
     def scene(self, row: int) -> tuple[Any, Any]:
         model, data = self._scratch
@@ -130,43 +181,51 @@ class CpuEngine:
         return varied_entries(self._model, self.parameters())
 
     def problems(self, live: Mask) -> dict[int, str]:
+        """Return a description for each live row that MuJoCo has warned about."""
         if self._batch.warning.tobytes() == self._no_warnings:
             return {}
         counts = self._batch.warning[:, :, 1]
         return {int(row): warning_text(counts[row]) for row in np.flatnonzero(counts.any(axis=1) & live)}
 
     def end(self, row: int) -> None:
-        """Keep the row as it is now: the task goes on writing to the whole batch."""
-        parameters = {name: values[row].copy() for name, (values, _) in self._parameters.items()}
-        self._ended[row] = (self.state[row].copy(), parameters)
+        """Save the row as it is now, because the task goes on writing to the whole batch."""
+        parameters = {name: values[row].copy() for name, values in self.parameters().items()}
+        self._ended[row] = _EndedRow(self.state[row].copy(), parameters)
 
     def ended_data(self, row: int) -> Any:
         return ended_row(self._model, *self._ended[row])
 
     def row_bytes(self, row: int) -> bytes:
+        """Return the row's state, for hashing."""
         return state_bytes(self._model, self.state, self.parameters(), row)
 
     def parameters(self) -> dict[str, Array]:
-        return {name: values for name, (values, _) in self._parameters.items()}
+        return {name: parameter.values for name, parameter in self._parameters.items()}
 
     def written_fields(self) -> set[str]:
         return self._written
 
     def _bind(self, name: str) -> None:
+        """Start to use a data field."""
         values = self._batch.bind(name)
         if values.flags.writeable:
             self._inputs[name] = values
             return
-        if name in _ON_DEMAND and not self._has_sensor(_ON_DEMAND[name][1]):
+        if name in _ON_DEMAND and not self._has_sensor(_ON_DEMAND[name].sensors):
             self._on_demand[name] = np.zeros_like(values)
             values = self._on_demand[name].view()
             values.flags.writeable = False
-        self._outputs[name] = values[:, : self._own_readings] if name == "sensordata" else values
-        kinematic = needs_no_solver(name, self._model, self._own_sensors)
-        self._stage = max(self._stage, _VEL if kinematic else _ACC)
+        if name == "sensordata":
+            values = values[:, : self._task_readings]
+        self._outputs[name] = values
+        if needs_no_solver(name, self._model, self._task_sensors):
+            self._stage = max(self._stage, _VEL)
+        else:
+            self._stage = _ACC
         self._computed_from = b""
 
     def _has_sensor(self, kinds: tuple[Any, ...]) -> bool:
+        """Return whether MuJoCo reads a sensor of one of these kinds at every step."""
         model = self._model
         if model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_SENSOR):
             return False
@@ -174,38 +233,44 @@ class CpuEngine:
         return bool(np.isin(model.sensor_type[every_step], [int(kind) for kind in kinds]).any())
 
     def _expand(self, name: str) -> None:
+        """Start to use a model field, and give it a value for each row if it may vary."""
         if is_fixed(self._model, name):
             shared = shared_value(self._model, name)
             self._inputs[name] = np.broadcast_to(shared, (self.width, *shared.shape))
             return
-        values = self._inputs[name] = self._batch.expand(name)
-        self._parameters[name] = (values, values.copy())
+        values = self._batch.expand(name)
+        self._inputs[name] = values
+        self._parameters[name] = _Parameter(values, values.copy())
 
     def _apply_model_writes(self) -> None:
+        """Derive the model's constants again in the rows whose model fields the task has changed."""
         names = [name for name, (new, old) in self._parameters.items() if new.tobytes() != old.tobytes()]
         if not names:
             return
         self._written.update(names)
-        written = [self._parameters[name] for name in names]
         for name in ("body_pos", "body_quat"):
             if name in self._parameters:
                 moved = np.not_equal(*self._parameters[name]).any(axis=(0, 2))
                 refuse_placing_by_model(self._model, name, np.flatnonzero(moved).tolist())
-        # Only the rows that changed: deriving constants again may move their last bit.
-        changed = np.logical_or.reduce([(new != old).reshape(self.width, -1).any(axis=1) for new, old in written])
+        # Deriving the constants again may change their last bit, so unchanged rows are left out.
+        changed = np.zeros(self.width, bool)
+        for name in names:
+            values, applied = self._parameters[name]
+            changed |= (values != applied).reshape(self.width, -1).any(axis=1)
         changed[list(self._ended)] = False
         self._batch.set_const(changed)
         for values, applied in self._parameters.values():
             applied[...] = values
         self._computed_from = b""
 
-    def _computed(self) -> None:
+    def _after_computing(self) -> None:
+        """Note the state that the outputs now describe, and compute the on-demand fields."""
         self._computed_from = self.state.tobytes()
         if not self._on_demand:
             return
         for row in self.selected():
             model, data = self.scene(row)
-            for compute in dict.fromkeys(_ON_DEMAND[name][0] for name in self._on_demand):
+            for compute in dict.fromkeys(_ON_DEMAND[name].compute for name in self._on_demand):
                 compute(model, data)
             for name, values in self._on_demand.items():
                 values[row] = getattr(data, name)

@@ -1,4 +1,4 @@
-"""A MujocoTask on `mujoco.batch`."""
+"""Simulates a MujocoTask on `mujoco.batch`."""
 
 from collections.abc import Sequence
 
@@ -15,33 +15,42 @@ from .engine import CpuEngine
 
 
 class CpuSimulation(MujocoSimulation[CpuEngine]):
-    def __init__(self, task: MujocoTask, build: SimulationOptions) -> None:
-        super().__init__(task, build, CpuEngine.arrays, "mujoco.batch")
-        self._threads = build.threads
+    """A `HostSimulation` of a MujocoTask."""
+
+    def __init__(self, task: MujocoTask, options: SimulationOptions) -> None:
+        super().__init__(task, options, CpuEngine.arrays, "mujoco.batch")
+        self._threads = options.threads
 
     def reset(self, seeds: Sequence[int], live: Mask) -> Step:
         self._new_batch(seeds)
+        # The length of each episode that has ended, by row.
         self._steps: dict[int, int] = {}
-        self._counted = int(live.sum())
-        self._selected = False
-        return Step(self._start(), np.zeros(self._width), {}, self._engine.problems(live))
+        self._episode_count = int(live.sum())
+        self._selection_is_current = False
+        observation = self._start()
+        return Step(observation, np.zeros(self._width), {}, self._engine.problems(live))
 
     def step(self, action: Tree, live: Mask, disturbance: Tree | None) -> Step:
-        if not self._selected:
+        if not self._selection_is_current:
             self._engine.select(live)
-            self._selected = True
+            self._selection_is_current = True
         clamped = self._advance(action, disturbance)
-        ended: dict[int, tuple[str, ...]] = {}
-        for name, held in self._endings().items():
-            for row in (held & live).nonzero()[0].tolist():
-                ended[row] = (*ended.get(row, ()), name)
-        if self._sim.step == self._max_steps:
-            ended = {row: (*ended.get(row, ()), TIME_LIMIT) for row in np.flatnonzero(live).tolist()}
+        endings = self._endings_by_row(live)
         reward, margins = self._measure()
         problems = self._engine.problems(live)
         if margins and (broken := non_finite_rows(margins)) is not None:
             problems = dict.fromkeys(np.flatnonzero(broken & live).tolist(), NOT_FINITE) | problems
-        return Step(self._observe(), reward, ended, problems, clamped)
+        return Step(self._observe(), reward, endings, problems, clamped)
+
+    def _endings_by_row(self, live: Mask) -> dict[int, tuple[str, ...]]:
+        endings: dict[int, tuple[str, ...]] = {}
+        for name, holds in self._endings().items():
+            for row in (holds & live).nonzero()[0].tolist():
+                endings[row] = (*endings.get(row, ()), name)
+        if self._sim.step == self._max_steps:
+            live_rows = np.flatnonzero(live).tolist()
+            return {row: (*endings.get(row, ()), TIME_LIMIT) for row in live_rows}
+        return endings
 
     def state(self, row: int) -> bytes:
         return self._engine.row_bytes(row)
@@ -49,12 +58,13 @@ class CpuSimulation(MujocoSimulation[CpuEngine]):
     def end(self, row: int) -> None:
         self._engine.end(row)
         self._steps[row] = self._sim.step
-        self._selected = False
-        if len(self._steps) == self._counted:
+        self._selection_is_current = False
+        if len(self._steps) == self._episode_count:
             self._check_model()
 
     def evidence(self, row: int) -> Evidence:
         return self._evidence(row, self._steps[row])
 
     def _new_engine(self) -> CpuEngine:
-        return CpuEngine(self._model, self._width, self._threads, self._keyframe, self._task.robot is not None)
+        contact_sensor = self._task.robot is not None
+        return CpuEngine(self._model, self._width, self._threads, self._keyframe, contact_sensor)

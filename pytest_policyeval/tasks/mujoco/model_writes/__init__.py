@@ -1,1 +1,1 @@
-"""Notices for writes to a MuJoCo model that the physics ignores."""
+"""These modules find writes to a MuJoCo model that the physics ignores."""

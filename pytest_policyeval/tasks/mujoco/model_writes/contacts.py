@@ -9,7 +9,7 @@ from pytest_policyeval.schema.setup import Notice
 
 from .written import WrittenModel, ignored_write
 
-# A geom's field -> the field of an explicit pair that replaces it.
+# For each field of a geom, the field of an explicit pair that replaces it.
 _PAIR_FIELDS = {
     "geom_friction": "pair_friction",
     "geom_condim": "pair_dim",
@@ -25,7 +25,7 @@ _CONDIM_NEEDED = np.array([3, 4, 6])
 # Values of mjtFricMix. Older versions of MuJoCo have no such option, and always take the maximum.
 _MAXIMUM, _GEOMETRIC, _MINIMUM = range(3)
 
-# A field's name -> its value in each episode.
+# Returns a field's value in each episode, from its name.
 _Fields = Callable[[str], Array]
 
 
@@ -46,15 +46,17 @@ def _check(written: WrittenModel, field: str) -> Notice | None:
     for geom in geoms:
         pairs = _explicit_pairs(written, geom)
         partners = _partners(written, geom, list(pairs))
-        differs = (_mixed(written, written.after, field, geom) != _mixed(written, written.before, field, geom)).any(2)
+        after = _mixed(written, written.after, field, geom)
+        before = _mixed(written, written.before, field, geom)
+        differs = (after != before).any(axis=2)
         for other, pair in pairs.items():
             differs[:, other] = written.changed(_PAIR_FIELDS[field])[:, pair]
         any_collides = any_collides or bool(partners.any())
         ignored = changed[:, geom] & partners.any(axis=1) & ~(differs & partners).any(axis=1)
         if ignored.any():
             row = int(ignored.argmax())
-            return _explained(written, field, row, geom, int(partners[row].argmax()))
-    # Writing to every geom takes in the visual ones too, and that is harmless.
+            return _explain(written, field, row, geom, int(partners[row].argmax()))
+    # A write to every geom includes the visual ones, and that is harmless.
     if any_collides:
         return None
     return ignored_write(
@@ -78,6 +80,7 @@ def _partners(written: WrittenModel, geom: int, paired: list[int]) -> Mask:
     partners: Mask = ((contype[:, [geom]] & conaffinity) | (conaffinity[:, [geom]] & contype)) != 0
     bodies = model.geom_bodyid.astype(np.int64)
     partners &= model.body_weldid[bodies] != model.body_weldid[bodies[geom]]
+    # MuJoCo encodes an excluded pair of bodies as one number.
     signatures = (np.minimum(bodies, bodies[geom]) << 16) + np.maximum(bodies, bodies[geom])
     partners &= ~np.isin(signatures, model.exclude_signature)
     partners[:, paired] = True
@@ -98,8 +101,10 @@ def _mixed(written: WrittenModel, fields: _Fields, field: str, geom: int) -> Arr
         mixed = np.maximum(own, others)
     elif field == "geom_friction":
         rule = _friction_rule(written, fields).reshape(-1, 1, 1)
-        smaller, product, larger = np.minimum(own, others), np.sqrt(abs(own * others)), np.maximum(own, others)
-        mixed = np.select([rule == _MINIMUM, rule == _GEOMETRIC], [smaller, product], larger)
+        smaller = np.minimum(own, others)
+        larger = np.maximum(own, others)
+        geometric_mean = np.sqrt(abs(own * others))
+        mixed = np.select([rule == _MINIMUM, rule == _GEOMETRIC], [smaller, geometric_mean], larger)
     else:
         # The solver's parameters are blended, so a change to either geom's shows.
         mixed = (own + others) / 2
@@ -117,7 +122,7 @@ def _friction_rule(written: WrittenModel, fields: _Fields) -> Array:
     return np.full(len(fields("geom_priority")), _MAXIMUM)
 
 
-def _explained(written: WrittenModel, field: str, row: int, geom: int, other: int) -> Notice:
+def _explain(written: WrittenModel, field: str, row: int, geom: int, other: int) -> Notice:
     what = f"{field} of {written.label('geom', geom)}"
     contact = f"its contact with {written.label('geom', other)}"
     if other in _explicit_pairs(written, geom):

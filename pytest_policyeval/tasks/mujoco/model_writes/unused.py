@@ -16,7 +16,7 @@ DERIVED = (
     *("dof_M0", "dof_invweight0", "dof_length", "geom_aabb", "geom_rbound", "tendon_invweight0", "tendon_length0"),
     *("cam_mat0", "cam_pos0", "cam_poscom0", "light_dir0", "light_pos0", "light_poscom0"),
 )
-# A field's prefix -> the kind of object that it describes.
+# The kind of object that the fields with each prefix describe.
 _KINDS = {
     "jnt": "joint",
     "body": "body",
@@ -27,7 +27,7 @@ _KINDS = {
 }
 
 
-class _Condition(NamedTuple):
+class _UnusedWhen(NamedTuple):
     """A state of the model in which some fields are not read."""
 
     fields: tuple[str, ...]
@@ -37,17 +37,17 @@ class _Condition(NamedTuple):
     cure: str
 
 
-def _switch(field: str, switch: str, cure: str) -> _Condition:
-    return _Condition((field,), lambda written: written.after(switch) == 0, f"its {switch} is off", cure)
+def _switch(field: str, switch: str, cure: str) -> _UnusedWhen:
+    return _UnusedWhen((field,), lambda written: written.after(switch) == 0, f"its {switch} is off", cure)
 
 
-def _limit(field: str, switch: str) -> _Condition:
+def _limit(field: str, switch: str) -> _UnusedWhen:
     return _switch(field, switch, f"Give it a range in the model, or also set sim.{switch}")
 
 
-def _disabled(flag: str, *fields: str) -> _Condition:
+def _disabled(flag: str, *fields: str) -> _UnusedWhen:
     bit = int(getattr(mujoco.mjtDisableBit, f"mjDSBL_{flag.upper()}"))
-    return _Condition(
+    return _UnusedWhen(
         fields,
         lambda written: (written.after("opt.disableflags")[:, None] & bit) != 0,
         f"the model's {flag} flag is disabled",
@@ -68,13 +68,13 @@ def _has_a_fixed_shape(written: WrittenModel) -> Any:
 
 
 def _moves_no_mass(written: WrittenModel) -> Any:
-    """Scaling every mass takes in the bodies that cannot move, and that is harmless."""
+    """Return whether only immovable bodies changed. Scaling every mass includes those, and is harmless."""
     model = written.model
     changed = written.changed("body_mass") | written.changed("body_inertia")
     return not (changed & (model.body_dofnum[model.body_weldid] > 0)).any()
 
 
-_CONDITIONS = (
+_CASES = (
     _limit("jnt_range", "jnt_limited"),
     _limit("jnt_actfrcrange", "jnt_actfrclimited"),
     _limit("tendon_range", "tendon_limited"),
@@ -90,35 +90,35 @@ _CONDITIONS = (
     _disabled("spring", "jnt_stiffness", "tendon_stiffness"),
     _disabled("damper", "dof_damping", "tendon_damping"),
     _disabled("contact", "geom_friction", "pair_friction"),
-    _Condition(
+    _UnusedWhen(
         ("geom_friction", "geom_solref", "geom_solimp", "geom_margin", "pair_friction"),
         _overrides_contacts,
         "the model's override flag gives every contact the values in sim.opt",
         "Write those, such as sim.opt.o_friction",
     ),
-    _Condition(
+    _UnusedWhen(
         ("opt.o_friction", "opt.o_solref", "opt.o_solimp", "opt.o_margin"),
         lambda written: ~_overrides_contacts(written),
         "the model's override flag is disabled",
         "Enable it",
     ),
-    _Condition(
+    _UnusedWhen(
         ("opt.wind",),
         _is_in_a_vacuum,
         "the medium has neither density nor viscosity",
         "Also set sim.opt.density, which is 1.2 for air",
     ),
-    _Condition(
+    _UnusedWhen(
         ("geom_size",),
         _has_a_fixed_shape,
         "a mesh or a height field takes its shape from its asset",
         "Scale the asset in the model, or use a primitive shape",
     ),
-    _Condition(
+    _UnusedWhen(
         ("body_mass", "body_inertia"), _moves_no_mass, "the body is fixed or a mocap body", "Give the body a joint"
     ),
-    _Condition(("sensor_noise",), lambda written: True, "MuJoCo adds no noise to sensors", "Add it in observe"),
-    _Condition(
+    _UnusedWhen(("sensor_noise",), lambda written: True, "MuJoCo adds no noise to sensors", "Add it in observe"),
+    _UnusedWhen(
         ("eq_active0", "key_qpos", "key_qvel", "key_ctrl"),
         lambda written: True,
         "MuJoCo reads it only to start an episode, before the task's reset",
@@ -129,15 +129,15 @@ _CONDITIONS = (
 
 def unused_field_writes(written: WrittenModel) -> Iterator[Notice]:
     """Yield a notice for each field that was written where the model does not read it."""
-    for condition in _CONDITIONS:
-        for field in filter(written.is_changed, condition.fields):
-            objects = np.flatnonzero((written.changed(field) & condition.holds(written)).any(axis=0))
+    for case in _CASES:
+        for field in filter(written.is_changed, case.fields):
+            objects = np.flatnonzero((written.changed(field) & case.holds(written)).any(axis=0))
             if not len(objects):
                 continue
             what = field
             if kind := _KINDS.get(field.partition("_")[0]):
                 what += f" of {written.label(kind, int(objects[0]))}"
-            yield ignored_write(what, condition.cause, condition.cure)
+            yield ignored_write(what, case.cause, case.cure)
 
 
 def derived_field_writes(written_fields: Collection[str]) -> Iterator[Notice]:

@@ -1,1 +1,1 @@
-"""The engine that runs a `MujocoTask` on MuJoCo Warp."""
+"""This engine runs a `MujocoTask` on a torch device, with MuJoCo Warp."""

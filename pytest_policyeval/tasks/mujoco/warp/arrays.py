@@ -1,4 +1,4 @@
-"""Torch tensors as the arrays of a MujocoTask."""
+"""Lets a MujocoTask use torch tensors as its arrays."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -30,21 +30,31 @@ _ADVICE = (
 
 
 class DeviceArrays(Arrays):
-    """Only `on_host` and `stack_on_host` wait for the device. Text stays in numpy's arrays."""
+    """The array operations for torch tensors on one device. Text stays in numpy arrays.
+
+    Only `on_host` and `stack_on_host` wait for the device.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        names = vars(array_api_compat.torch)
+        functions = dict(vars(array_api_compat.torch))
         # Otherwise sim.xp.zeros(sim.batch) would be on the CPU, whichever device the fields are on.
-        creators = {name: partial(names[name], device=device) for name in _CREATORS}
-        filling = {name: partial(_filling_numbers, names[name]) for name in _WITH_NUMBERS}
-        self.xp = SimpleNamespace(**names | creators | filling | {"asarray": partial(_asarray, device=device)})
+        for name in _CREATORS:
+            functions[name] = partial(functions[name], device=device)
+        for name in _WITH_NUMBERS:
+            functions[name] = partial(_call_with_tensors, functions[name])
+        functions["asarray"] = partial(_asarray, device=device)
+        self.xp = SimpleNamespace(**functions)
 
     def constant(self, values: Any, dtype: Any = None) -> Any:
         if isinstance(dtype, torch.dtype):
             return self.adopt(values).to(dtype)
-        array = self.adopt(values if dtype is None else np.asarray(self.on_host(values), dtype))
-        return array.float() if torch.is_tensor(array) and array.is_floating_point() else array
+        if dtype is not None:
+            values = np.asarray(self.on_host(values), dtype)
+        array = self.adopt(values)
+        if torch.is_tensor(array) and array.is_floating_point():
+            return array.float()
+        return array
 
     def adopt(self, value: Any) -> Any:
         if torch.is_tensor(value):
@@ -54,18 +64,22 @@ class DeviceArrays(Arrays):
         array = np.array(value, order="C")
         if array.dtype.kind not in "fiub":
             return array.astype(object)
-        return _sent(torch.from_numpy(array), self.device)
+        return _to_device(torch.from_numpy(array), self.device)
 
     def adopt_tree(self, tree: Tree) -> Tree:
         return map_leaves(self.adopt, tree)
 
     def copy(self, value: Any) -> Any:
         array = self.adopt(value)
-        return array.clone() if torch.is_tensor(array) else array
+        if torch.is_tensor(array):
+            return array.clone()
+        return array
 
     def doubles(self, value: Any) -> Any:
         array = self.adopt(value)
-        return array.to(torch.float64, copy=True) if torch.is_tensor(array) else self.adopt(array.astype(float))
+        if torch.is_tensor(array):
+            return array.to(torch.float64, copy=True)
+        return self.adopt(array.astype(float))
 
     def is_writable(self, value: Any) -> bool:
         # Torch has no read-only tensors. The engine finds such a write afterwards.
@@ -74,14 +88,18 @@ class DeviceArrays(Arrays):
     def on_host(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [self.on_host(part) for part in value]
-        return value.numpy(force=True) if torch.is_tensor(value) else value
+        if torch.is_tensor(value):
+            return value.numpy(force=True)
+        return value
 
     def stack_on_host(self, series: Sequence[Any]) -> Array:
-        return torch.stack(list(series)).numpy(force=True) if torch.is_tensor(series[0]) else np.array(series)
+        if torch.is_tensor(series[0]):
+            return torch.stack(list(series)).numpy(force=True)
+        return np.array(series)
 
     @contextmanager
     def running_task(self) -> Iterator[None]:
-        """Around a task's methods, so that code for numpy alone fails with advice, and on every device alike."""
+        """Wrap a task's methods, so that numpy-only code fails with advice, and on every device."""
         try:
             with _NoSilentNumpy() if self.device.type == "cpu" else nullcontext():
                 yield
@@ -93,18 +111,21 @@ class DeviceArrays(Arrays):
             raise advised.with_traceback(_outside_torch(error.__traceback__)) from None
 
 
-def _sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Only a copy from pinned memory lets the host go on."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+def _to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if device.type == "cuda":
+        # The host waits for the copy unless it is from pinned memory.
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def _asarray(values: Any, /, *, device: torch.device | str, **options: Any) -> Any:
     if torch.is_tensor(values):
         return array_api_compat.torch.asarray(values, device=device, **options)
-    return _sent(array_api_compat.torch.asarray(values, **options), torch.device(device))
+    return _to_device(array_api_compat.torch.asarray(values, **options), torch.device(device))
 
 
-def _filling_numbers(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+def _call_with_tensors(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """Call `function`, with each Python number replaced by a tensor that is made on the device."""
     other = next(filter(torch.is_tensor, arguments), None)
 
     def filled(value: Any) -> Any:
@@ -116,13 +137,14 @@ def _filling_numbers(function: Callable[..., Any], /, *arguments: Any, **keyword
 
 
 def _outside_torch(trace: TracebackType | None) -> TracebackType | None:
+    """Return the traceback without torch's own frames, so that it ends in the task's code."""
     if trace is None or trace.tb_frame.f_globals.get("__name__") in ("torch._tensor", "torch.overrides"):
         return None
     return TracebackType(_outside_torch(trace.tb_next), trace.tb_frame, trace.tb_lasti, trace.tb_lineno)
 
 
 class _NoSilentNumpy(torch.overrides.TorchFunctionMode):
-    """numpy takes a tensor that is on the CPU, but not one that is on a GPU."""
+    """Stops numpy from accepting a CPU tensor, because the same code would fail on a GPU."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.__array__:

@@ -1,6 +1,6 @@
-"""One batch on MuJoCo Warp, with every field that has been read kept current."""
+"""Simulates one batch on MuJoCo Warp, and keeps every field that has been read up to date."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -31,176 +31,233 @@ from .arrays import DeviceArrays
 from .runtime import Graphs, building_on
 from .unsupported import USE_THE_CPU, put_model, refuse_lost_writes, refuse_overflow
 
-# Numbers in a row. A larger field that all episodes share, such as a mesh, is broadcast and not copied.
+# A shared field with more numbers than this in a row, such as a mesh, is broadcast and not copied.
 _MOST_COPIED = 256
+# The value of `_stage` while the task has read no computed field.
+_NO_STAGE = -1
 
 
 class _Field:
-    """Comparing values would wait for the device, so writes are found by torch's count of them, on the host."""
+    """A field whose writes are found through torch's version counter.
 
-    def __init__(self, own: Tensor) -> None:
-        self.own = own
-        # The same memory with a count of its own, which only the task's writes raise.
-        self.lent = own.data
+    The counter is on the host. Comparing the values instead would wait for the device.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        # This is the same memory with its own count of writes, which only the task raises.
+        self.task_view = tensor.data
         self._seen = self.writes
 
     @property
     def writes(self) -> int:
-        return self.lent._version
+        return self.task_view._version
 
     def newly_written(self) -> bool:
-        seen, self._seen = self._seen, self.writes
-        return seen != self._seen
+        """Return whether the task has written to the field since the last call."""
+        previous = self._seen
+        self._seen = self.writes
+        return self._seen != previous
 
 
 class WarpEngine:
-    """An ordinary step never waits for the device. The first use of a field does, and so does whatever gives arrays."""
+    """The `Engine` for MuJoCo Warp.
+
+    An ordinary step never waits for the device. The first use of a field does, and so does every
+    method that returns numpy arrays.
+
+    Args:
+        model: the `MjModel` that every row starts from.
+        width: the number of rows.
+        arrays: the array operations for the device.
+        keyframe: the index of the keyframe to start from, or -1.
+        contact_sensor: whether the model's last sensor is ours, and so hidden from the task.
+        sizes: each row's `nconmax` and `njmax`.
+    """
 
     def __init__(
         self, model: Any, width: int, arrays: DeviceArrays, keyframe: int, contact_sensor: bool, sizes: dict[str, int]
     ) -> None:
-        """With `contact_sensor`, the model's last sensor is ours, and the task does not see it."""
         self.width = width
         self.arrays: Arrays = arrays
-        self._model, self._sizes, self._device = model, sizes, arrays.device
-        self._own_sensors = model.nsensor - contact_sensor
-        self._own_readings = int(model.sensor_adr[-1]) if contact_sensor else model.nsensordata
+        self._model = model
+        self._sizes = sizes
+        self._device = arrays.device
         with building_on(self._device):
-            self._m, self._d = put_model(model), mjw.make_data(model, nworld=width, **sizes)
-        self._m.opt.warn_overflow = False
+            self._warp_model = put_model(model)
+            self._warp_data = mjw.make_data(model, nworld=width, **sizes)
+        self._warp_model.opt.warn_overflow = False
         # Recordings are replays, which must come out as the judged episode did.
-        self._m.opt.deterministic = True
+        self._warp_model.opt.deterministic = True
         self._graphs = Graphs(self._device)
-        self._template = mujoco.MjData(model)
+        self._init_state(keyframe)
+        self._init_outputs(contact_sensor)
+        self._init_rows()
+
+    def _init_state(self, keyframe: int) -> None:
+        self._template = mujoco.MjData(self._model)
         if keyframe >= 0:
-            mujoco.mj_resetDataKeyframe(model, self._template, keyframe)
+            mujoco.mj_resetDataKeyframe(self._model, self._template, keyframe)
         self._state = {name: _Field(self._data_tensor(name)) for name in fields.STATE}
         for name, field in self._state.items():
-            field.own[:] = arrays.adopt(getattr(self._template, name))
+            field.tensor[:] = self.arrays.adopt(getattr(self._template, name))
         # Summed in float32, time would drift by whole steps.
-        self._clock = torch.full((width,), self._template.time, dtype=torch.float64, device=self._device)
+        self._clock = torch.full((self.width,), self._template.time, dtype=torch.float64, device=self._device)
         self._clock_writes = 0
         self._parameters: dict[str, _Field] = {}
-        self._read_only: dict[str, _Field] = {}
-        # Output -> how to get it from Warp's own fields.
-        self._converted: dict[str, Callable[[], Tensor]] = {}
-        self._stage = -1
-        self._on_demand: dict[fields.Work, None] = {}
-        self._current = False
-        self._flags: Tensor = wp.to_torch(self._d.overflow)
-        self._forces = self._data_tensor("sensordata")[:, self._own_readings :: 3] if contact_sensor else None
-        self._peak_force = torch.zeros(width, device=self._device)
-        self._live = torch.ones(width, dtype=torch.bool, device=self._device)
-        self._bad = {name: ~self._live for name in ("qpos", "qvel", "ctrl") if self._state[name].own.numel()}
-        self._control_range = [arrays.constant(end) for end in control_range(model)]
-        self._parked = {name: field.own.clone() for name, field in self._state.items() if field.own.numel()}
-        del self._parked["time"]
-        self._ended = ~self._live
-        # Each ended row as it was then: its state, Warp's flags, and model fields by name.
-        self._kept_state, self._kept_flags = self._state_rows(), self._flags.clone()
-        self._kept_parameters: dict[str, Tensor] = {}
+        # The model's own value of each parameter, as it is rounded on the device.
         self._first_values: dict[str, Tensor] = {}
+
+    def _init_outputs(self, contact_sensor: bool) -> None:
+        self._read_only: dict[str, _Field] = {}
+        # For each output that Warp lacks, the function that computes it from Warp's fields.
+        self._converted: dict[str, Callable[[], Tensor]] = {}
+        self._stage = _NO_STAGE
+        self._on_demand: dict[fields.Work, None] = {}
+        self._is_current = False
+        self._task_sensors = self._model.nsensor
+        self._task_readings = self._model.nsensordata
+        self._forces: Tensor | None = None
+        if contact_sensor:
+            self._task_sensors -= 1
+            self._task_readings = int(self._model.sensor_adr[-1])
+            # The sensor gives three numbers for each contact, and the first is the normal force.
+            self._forces = self._data_tensor("sensordata")[:, self._task_readings :: 3]
+        self._peak_force = torch.zeros(self.width, device=self._device)
+
+    def _init_rows(self) -> None:
+        """Set up the record of which rows are live, have diverged or have ended."""
+        self._flags: Tensor = wp.to_torch(self._warp_data.overflow)
+        self._live = torch.ones(self.width, dtype=torch.bool, device=self._device)
+        self._ended = ~self._live
+        non_empty = {name: field.tensor for name, field in self._state.items() if field.tensor.numel()}
+        # For each of these fields, the rows in which it has been huge or not finite.
+        self._bad = {name: ~self._live for name in ("qpos", "qvel", "ctrl") if name in non_empty}
+        self._control_range = [self.arrays.constant(bound) for bound in control_range(self._model)]
+        # The state at which idle rows are held. See `park_at_start`.
+        self._parked = {name: tensor.clone() for name, tensor in non_empty.items() if name != "time"}
+        # Each ended row's state, flags and model fields, as they were when it ended.
+        self._kept_state = self._state_rows()
+        self._kept_flags = self._flags.clone()
+        self._kept_parameters: dict[str, Tensor] = {}
 
     def field(self, name: str) -> Tensor:
         if name in self._state:
-            return self._state[name].lent
+            return self._state[name].task_view
         if name not in self._parameters and name not in self._read_only:
-            (self._bind if name in DATA_FIELDS else self._expand)(name)
+            if name in DATA_FIELDS:
+                self._bind(name)
+            else:
+                self._expand(name)
         if name in self._parameters:
             self._apply_model_writes()
-            return self._parameters[name].lent
+            return self._parameters[name].task_view
         if name in DATA_FIELDS:
             self.refresh()
-        return self._read_only[name].lent
+        return self._read_only[name].task_view
 
     def select(self, live: Tensor) -> None:
         """From now on, only these rows count."""
         self._live = live
 
     def park_at_start(self) -> None:
-        """Warp steps every row, and all share one list of contacts. So a row that has ended is held where it began."""
-        healthy = ~(_is_bad(self._state["qpos"].own) | _is_bad(self._state["qvel"].own))
+        """Choose each row's present pose as the one at which it is held after it ends.
+
+        Warp steps every row, and all rows share one list of contacts. A row that was left to
+        fall over could fill that list.
+        """
+        healthy = ~(_is_bad(self._state["qpos"].tensor) | _is_bad(self._state["qvel"].tensor))
         for name in ("qpos", "qvel", "mocap_pos", "mocap_quat") & self._parked.keys():
-            _copy_rows(healthy, self._state[name].own, self._parked[name])
+            _copy_rows(healthy, self._state[name].tensor, self._parked[name])
 
     def refresh(self) -> None:
         self._apply_model_writes()
-        # Poses do not depend on velocities or controls, which tasks write before every step.
-        watched = self._state if self._stage else ("qpos", "mocap_pos", "mocap_quat")
+        watched: Iterable[str] = self._state
+        if self._stage == fields.POSES_STAGE:
+            # Poses do not depend on velocities or controls, which tasks write before every step.
+            watched = ("qpos", "mocap_pos", "mocap_quat")
         written = [self._state[name].newly_written() for name in watched]
-        if self._stage < 0 or (self._current and not any(written)):
+        if self._stage == _NO_STAGE or (self._is_current and not any(written)):
             return
         works = (fields.STAGES[self._stage], *self._on_demand)
-        self._graphs.run(works, lambda: [work(self._m, self._d) for work in works])
+        self._graphs.run(works, partial(self._run_all, works))
         for name, convert in self._converted.items():
-            self._read_only[name].own.copy_(convert())
-        self._current = True
+            self._read_only[name].tensor.copy_(convert())
+        self._is_current = True
+
+    def _run_all(self, works: Iterable[fields.Work]) -> None:
+        for work in works:
+            work(self._warp_model, self._warp_data)
 
     def step(self, count: int) -> None:
         self._apply_model_writes()
         self._park()
         time = self._state["time"]
         if time.writes != self._clock_writes:
+            # The task has set the time, so the clock follows it in those rows.
             self._clock_writes = time.writes
-            _copy_rows(time.own != self._clock.float(), time.own.double(), self._clock)
+            _copy_rows(time.tensor != self._clock.float(), time.tensor.double(), self._clock)
         for _ in range(count):
-            self._graphs.run(mjw.step, partial(mjw.step, self._m, self._d))
+            self._graphs.run(mjw.step, partial(mjw.step, self._warp_model, self._warp_data))
             # An impact can peak and pass within one action, so every substep is read.
             if self._forces is not None:
                 self._peak_force = torch.maximum(self._peak_force, self._forces.abs().amax(dim=1))
         self._clock += count * float(self._model.opt.timestep)
-        time.own.copy_(self._clock)
-        self._current = False
+        time.tensor.copy_(self._clock)
+        self._is_current = False
         self.refresh()
 
     def take_peak_force(self) -> Tensor:
-        peak, self._peak_force = self._peak_force, torch.zeros_like(self._peak_force)
+        peak = self._peak_force
+        self._peak_force = torch.zeros_like(peak)
         return peak
 
     def problems(self) -> dict[str, Tensor]:
-        """What MuJoCo would have warned of -> the rows."""
+        """Return each warning that MuJoCo would have given, with a mask of the rows that it is about."""
         found = {**self._bad, "qacc": (self._flags & int(mjw.OverflowType.BADQACC)).bool()}
         return {complaint(f"mjWARN_BAD{name.upper()}"): rows for name, rows in found.items()}
 
     def end(self, rows: Tensor) -> None:
-        """Keep these rows as they are now: Warp and the task go on writing to the whole batch."""
+        """Save these rows as they are now, because Warp and the task go on writing to the whole batch."""
         _copy_rows(rows, self._state_rows(), self._kept_state)
         _copy_rows(rows, self._flags, self._kept_flags)
         for name, field in self._parameters.items():
             if field.writes:
-                _copy_rows(rows, field.own, self._kept_parameters[name])
+                _copy_rows(rows, field.tensor, self._kept_parameters[name])
         self._ended = self._ended | rows
 
     def selected(self) -> list[int]:
         return (self._live & ~self._ended).nonzero()[:, 0].tolist()
 
     def scene(self, row: int) -> tuple[Any, Any]:
-        state, parameters = self._on_host(slice(row, row + 1))
-        return computed_row(self._model, state[0], {name: values[0] for name, values in parameters.items()})
+        return computed_row(self._model, *self._row_on_host(row))
 
     def ended_data(self, row: int) -> Any:
-        state, parameters = self._on_host(slice(row, row + 1))
-        return ended_row(self._model, state[0], {name: values[0] for name, values in parameters.items()})
+        return ended_row(self._model, *self._row_on_host(row))
 
     def varied_parameters(self) -> dict[str, Array]:
-        return varied_entries(self._model, self._on_host(slice(None))[1])
+        _, parameters = self._rows_on_host(slice(None))
+        return varied_entries(self._model, parameters)
 
     def parameters(self) -> Mapping[str, Array]:
-        return self._on_host(slice(None))[1] if self.written_fields() else {}
+        if not self.written_fields():
+            return {}
+        _, parameters = self._rows_on_host(slice(None))
+        return parameters
 
     def written_fields(self) -> list[str]:
         return [name for name, field in self._parameters.items() if field.writes]
 
     def checked_states(self) -> list[bytes]:
-        """Each row's bytes, unless Warp has lost part of the physics of a row that counts."""
+        """Return each row's state for hashing. Raise if Warp dropped physics in a row that counts."""
         flags = torch.where(self._ended, self._kept_flags, self._flags * self._live)
         refuse_overflow(int(np.bitwise_or.reduce(flags.numpy(force=True))), self._sizes)
-        state, parameters = self._on_host(slice(None))
-        refuse_lost_writes(self._model, self._m, parameters)
+        state, parameters = self._rows_on_host(slice(None))
+        refuse_lost_writes(self._model, self._warp_model, parameters)
         return [state_bytes(self._model, state, parameters, row) for row in range(self.width)]
 
-    def _on_host(self, rows: slice) -> tuple[Array, Mapping[str, Array]]:
-        """The states and the written model fields of some rows: as they are, or as they ended."""
+    def _rows_on_host(self, rows: slice) -> tuple[Array, Mapping[str, Array]]:
+        """Return the states and written model fields of some rows, as they are now or as they ended."""
 
         def chosen(now: Tensor, kept: Tensor) -> Array:
             values = now[rows].clone()
@@ -210,67 +267,89 @@ class WarpEngine:
         parameters = {}
         for name, field in self._parameters.items():
             if field.writes:
-                values = chosen(field.own, self._kept_parameters[name])
+                values = chosen(field.tensor, self._kept_parameters[name])
                 # An entry that the task left alone is the model's own number, and not its rounding to float32.
                 left_alone = values == self._first_values[name].numpy(force=True)
                 parameters[name] = np.where(left_alone, shared_value(self._model, name), values)
         return chosen(self._state_rows(), self._kept_state).astype(np.float64), parameters
 
+    def _row_on_host(self, row: int) -> tuple[Array, Mapping[str, Array]]:
+        state, parameters = self._rows_on_host(slice(row, row + 1))
+        return state[0], {name: values[0] for name, values in parameters.items()}
+
     def _state_rows(self) -> Tensor:
-        return torch.cat([each.own.reshape(self.width, -1) for each in self._state.values() if each.own.numel()], dim=1)
+        """Return each row's state as one vector, laid out as by `mj_getState`."""
+        tensors = [field.tensor for field in self._state.values() if field.tensor.numel()]
+        return torch.cat([tensor.reshape(self.width, -1) for tensor in tensors], dim=1)
 
     def _park(self) -> None:
-        """Warp checks only accelerations, so what MuJoCo checks before a step is checked here."""
+        """Put the rows that have ended or diverged back at their parked state.
+
+        Warp checks only accelerations, so what MuJoCo checks before a step is checked here.
+        """
         idle = ~self._live
         for name, rows in self._bad.items():
-            values = self._state[name].own
-            self._bad[name] = rows | _is_bad(values.clamp(*self._control_range) if name == "ctrl" else values)
+            values = self._state[name].tensor
+            if name == "ctrl":
+                values = values.clamp(*self._control_range)
+            self._bad[name] = rows | _is_bad(values)
             idle |= self._bad[name]
         for name, parked in self._parked.items():
-            _copy_rows(idle, parked, self._state[name].own)
+            _copy_rows(idle, parked, self._state[name].tensor)
 
     def _data_tensor(self, name: str) -> Tensor:
-        return fields.as_tensor(getattr(self._d, name), np.shape(getattr(self._template, name)))
+        return fields.as_tensor(getattr(self._warp_data, name), np.shape(getattr(self._template, name)))
 
     def _bind(self, name: str) -> None:
+        """Start to use a data field."""
         if name in fields.MATRICES:
             self._converted[name] = partial(fields.rotation_matrices, self._data_tensor(fields.MATRICES[name]))
         elif name == "ncon":
-            self._converted[name] = fields.ContactCounter(self._d)
+            self._converted[name] = fields.ContactCounter(self._warp_data)
         elif not self._warp_has(name):
             raise PolicyEvalError(f"MuJoCo Warp has no {name}. Read another field, or {USE_THE_CPU}.")
-        values = self._converted[name]() if name in self._converted else self._data_tensor(name)
-        self._read_only[name] = _Field(values[:, : self._own_readings] if name == "sensordata" else values)
-        self._stage = max(self._stage, fields.stage_for(name, self._model, self._own_sensors))
+        if name in self._converted:
+            values = self._converted[name]()
+        else:
+            values = self._data_tensor(name)
+        if name == "sensordata":
+            values = values[:, : self._task_readings]
+        self._read_only[name] = _Field(values)
+        self._stage = max(self._stage, fields.stage_for(name, self._model, self._task_sensors))
         self._on_demand |= dict.fromkeys(fields.ON_DEMAND.get(name, ()))
-        self._current = False
+        self._is_current = False
 
     def _warp_has(self, name: str) -> bool:
-        array = getattr(self._d, name, None)
+        array = getattr(self._warp_data, name, None)
         if not isinstance(array, wp.array) or name.startswith(fields.NOT_COMPARABLE):
             return False
         return bool(wp.to_torch(array).numel() == self.width * np.size(getattr(self._template, name)))
 
     def _expand(self, name: str) -> None:
+        """Start to use a model field, and give it a value for each row if it may vary."""
         shared = shared_value(self._model, name)
         if is_fixed(self._model, name) or not shared.size or not (name in fields.BATCHED or fields.is_cosmetic(name)):
             values = self.arrays.constant(shared).expand(self.width, *shared.shape)
-            self._read_only[name] = _Field(values.clone() if shared.size <= _MOST_COPIED else values)
+            if shared.size <= _MOST_COPIED:
+                values = values.clone()
+            self._read_only[name] = _Field(values)
             return
         if name in fields.BATCHED:
             with building_on(self._device):
                 for each in (name, *fields.CONSTANTS):
-                    fields.widen(self._m, each, self.width)
-                values = fields.as_tensor(fields.widen(self._m, name, self.width), shared.shape)
+                    fields.widen(self._warp_model, each, self.width)
+                values = fields.as_tensor(fields.widen(self._warp_model, name, self.width), shared.shape)
                 self._graphs.forget()
         else:
             values = self.arrays.constant(shared).expand(self.width, *shared.shape).clone()
         self._parameters[name] = _Field(values)
-        self._first_values[name], self._kept_parameters[name] = self.arrays.constant(shared), values.clone()
+        self._first_values[name] = self.arrays.constant(shared)
+        self._kept_parameters[name] = values.clone()
 
     def _apply_model_writes(self) -> None:
+        """Refuse writes to read-only fields, and derive the model's constants again after other writes."""
         for name, field in self._read_only.items():
-            if field.writes and field.own.numel():
+            if field.writes and field.tensor.numel():
                 if name in DATA_FIELDS or is_fixed(self._model, name):
                     raise not_writable(name)
                 raise PolicyEvalError(
@@ -278,14 +357,16 @@ class WarpEngine:
                 )
         written = [name for name, field in self._parameters.items() if field.newly_written() and name in fields.BATCHED]
         if any(not name.startswith("opt.") for name in written):
-            self._graphs.run(fields.set_constants, partial(fields.set_constants, self._m, self._d))
-        self._current &= not written
+            self._graphs.run(fields.set_constants, partial(fields.set_constants, self._warp_model, self._warp_data))
+        if written:
+            self._is_current = False
 
 
 def _is_bad(values: Tensor) -> Tensor:
+    """Return the rows that hold a huge or non-finite value."""
     return ~(values.abs() <= float(mujoco.mjMAXVAL)).all(dim=1)
 
 
 def _copy_rows(rows: Tensor, source: Tensor, target: Tensor) -> None:
-    """Indexing with a mask would wait for the device, to learn how many rows there are."""
+    """Copy the masked rows. Indexing with the mask would wait for the device, to count them."""
     torch.where(rows.view(-1, *[1] * (target.ndim - 1)), source, target, out=target)

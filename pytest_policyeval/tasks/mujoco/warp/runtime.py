@@ -1,4 +1,4 @@
-"""Warp itself: starting it quietly on a torch device, and running work there as captured graphs."""
+"""Starts Warp quietly on a torch device, and runs work there as captured graphs."""
 
 import gc
 import os
@@ -15,10 +15,14 @@ from pytest_policyeval.base.errors import PolicyEvalError
 
 
 def open_device(asked: str | None) -> torch.device:
+    """Start Warp, and return the device to use after checking that Warp can run on it."""
     device = torch.device(choose_device(asked))
     if device.type not in ("cpu", "cuda"):
         raise PolicyEvalError(f"the warp engine runs on cuda or cpu, not on the device {asked!r}.")
-    device = torch.device("cuda", cuda_index(str(device))) if device.type == "cuda" else torch.device("cpu")
+    if device.type == "cuda":
+        device = torch.device("cuda", cuda_index(str(device)))
+    else:
+        device = torch.device("cpu")
     with _quiet(), _no_native_errors():
         wp.init()
     if device.type == "cpu":
@@ -35,7 +39,7 @@ def open_device(asked: str | None) -> torch.device:
 
 @contextmanager
 def building_on(device: torch.device) -> Iterator[None]:
-    """For allocating and capturing. It waits for the device, so it is no part of an ordinary step."""
+    """Select the device for allocating and capturing. This waits for it, so ordinary steps avoid it."""
     with _quiet(), wp.ScopedDevice(str(device)):
         wp.synchronize_device()
         yield
@@ -43,37 +47,41 @@ def building_on(device: torch.device) -> Iterator[None]:
 
 
 class Graphs:
-    """Each piece of work is captured on its first run, and replayed from then on. Warp's CPU device does so too."""
+    """Captures each piece of work on its first run, and replays it afterwards. It works on the CPU too."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._graphs: dict[Hashable, Any] = {}
-        self._stream = wp.stream_to_torch(str(device)) if device.type == "cuda" else None
+        self._stream = None
+        if device.type == "cuda":
+            self._stream = wp.stream_to_torch(str(device))
 
     def run(self, name: Hashable, work: Callable[[], object]) -> None:
+        """Launch the graph called `name`, after capturing it from `work` if it is new."""
         if name not in self._graphs:
-            with building_on(self._device), _no_collection(), wp.ScopedCapture() as capture:
+            with building_on(self._device), _no_garbage_collection(), wp.ScopedCapture() as capture:
                 work()
             self._graphs[name] = capture.graph
         if self._stream is None:
             wp.capture_launch(self._graphs[name])
             return
-        # Warp and torch each have a stream. These waits are the device's, and the host goes on.
+        # Warp and torch each have a stream. Only the device waits here, and the host goes on.
         torch_stream = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(torch_stream)
         wp.capture_launch(self._graphs[name])
         torch_stream.wait_stream(self._stream)
 
     def forget(self) -> None:
-        """A graph holds the addresses of its arrays, so it cannot outlive one's replacement."""
+        """Drop every graph. A graph holds its arrays' addresses, so replacing an array invalidates it."""
         self._graphs.clear()
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Warp greets, and reports each kernel that it loads. Its warnings stay, and so does a log level for debugging."""
+    """Silence Warp's greeting and its reports of loaded kernels. Warnings and debug logging remain."""
     level = wp.config.log_level
-    wp.config.log_level = wp.LOG_WARNING if level == wp.LOG_INFO else level
+    if level == wp.LOG_INFO:
+        wp.config.log_level = wp.LOG_WARNING
     try:
         yield
     finally:
@@ -82,7 +90,7 @@ def _quiet() -> Iterator[None]:
 
 @contextmanager
 def _no_native_errors() -> Iterator[None]:
-    """With no NVIDIA driver, Warp's native library says so on standard error, whatever the log level."""
+    """Silence standard error, where Warp reports a missing NVIDIA driver at any log level."""
     sys.stderr.flush()
     saved = os.dup(2)
     try:
@@ -95,8 +103,8 @@ def _no_native_errors() -> Iterator[None]:
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """Freeing someone else's array or graph in the middle of a capture would spoil it."""
+def _no_garbage_collection() -> Iterator[None]:
+    """Pause garbage collection. Freeing an unrelated array or graph would corrupt a capture."""
     enabled = gc.isenabled()
     gc.disable()
     try:

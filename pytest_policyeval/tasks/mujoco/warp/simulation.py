@@ -1,4 +1,4 @@
-"""A MujocoTask on MuJoCo Warp, whose arrays stay on their device."""
+"""Simulates a MujocoTask on MuJoCo Warp, with arrays that stay on their device."""
 
 from collections.abc import Sequence
 
@@ -18,14 +18,16 @@ from .unsupported import buffer_sizes, put_model
 
 
 class WarpSimulation(MujocoSimulation[WarpEngine]):
-    def __init__(self, task: MujocoTask, build: SimulationOptions) -> None:
-        device = open_device(build.device)
+    """A `DeviceSimulation` of a MujocoTask."""
+
+    def __init__(self, task: MujocoTask, options: SimulationOptions) -> None:
+        device = open_device(options.device)
         self._tensors = DeviceArrays(device)
-        # Workers may each have another GPU, and must agree on the name.
-        super().__init__(task, build, self._tensors, f"mujoco_warp ({device.type})")
+        # The name leaves out the GPU's index, because workers on different GPUs must agree on it.
+        super().__init__(task, options, self._tensors, f"mujoco_warp ({device.type})")
         self.device = str(device)
         with building_on(device):
-            # So that a model that Warp lacks something for is refused before any checkpoint is loaded.
+            # This refuses a model that Warp does not support, before any checkpoint is loaded.
             put_model(self._model)
             self._sizes = buffer_sizes(self._model)
 
@@ -39,12 +41,13 @@ class WarpSimulation(MujocoSimulation[WarpEngine]):
 
     def step(self, action: Tree, live: torch.Tensor, disturbance: Tree | None) -> DeviceStep:
         self._engine.select(live)
-        # A policy's float64 would not go into every operation with float32 fields.
+        # Some operations refuse to combine a policy's float64 with float32 fields.
         action = map_leaves(self._tensors.constant, action)
-        disturbance = None if disturbance is None else map_leaves(self._tensors.constant, disturbance)
+        if disturbance is not None:
+            disturbance = map_leaves(self._tensors.constant, disturbance)
         with self._tensors.running_task():
             clamped = self._advance(action, disturbance)
-            # Copies, because a condition may be an array that a later method writes to.
+            # An ending may be an array that a later method writes to, so each one is copied.
             endings = {name: held.clone() for name, held in self._endings().items()}
             reward, margins = self._measure()
             observation = self._observe()
@@ -66,5 +69,5 @@ class WarpSimulation(MujocoSimulation[WarpEngine]):
         return self._evidence(row, steps)
 
     def _new_engine(self) -> WarpEngine:
-        robot = self._task.robot is not None
-        return WarpEngine(self._model, self._width, self._tensors, self._keyframe, robot, self._sizes)
+        contact_sensor = self._task.robot is not None
+        return WarpEngine(self._model, self._width, self._tensors, self._keyframe, contact_sensor, self._sizes)

@@ -1,4 +1,4 @@
-"""Where MuJoCo Warp stops short of MuJoCo. Each of these would otherwise give a wrong number without a word."""
+"""Refuses what MuJoCo Warp does not support. Each case would otherwise silently give a wrong number."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,13 +13,13 @@ from pytest_policyeval.tasks.mujoco.fields import refuse_placing_by_model, share
 
 USE_THE_CPU = "leave out --policy-engine to run on the CPU engine"
 
-_FULL = mjw.OverflowType
+_OVERFLOW = mjw.OverflowType
 # MuJoCo also goes on from a solver that has used up its iterations, and a bad acceleration is a simulation problem.
-NO_OVERFLOW = int(_FULL.ITERATIONS | _FULL.LS_ITERATIONS | _FULL.BADQACC)
+NO_OVERFLOW = int(_OVERFLOW.ITERATIONS | _OVERFLOW.LS_ITERATIONS | _OVERFLOW.BADQACC)
 # Warp's own 64 are too few for a fallen legged robot.
 _CONSTRAINTS_PER_DOF = 8
 
-# Warp leaves out the code for what a model does not use. Flag of its model -> the fields that need it.
+# Warp leaves out the code for what a model does not use. Each flag of its model enables these fields.
 _SWITCHES = {
     "has_fluid": ("opt.wind", "opt.density", "opt.viscosity"),
     "flg_adhesion": ("geom_adhesion", "pair_adhesion"),
@@ -37,6 +37,7 @@ _NOT_FROM_ZERO = ("actuator_armature", "actuator_damping", "actuator_dampingpoly
 
 
 def put_model(model: Any) -> Any:
+    """Return Warp's copy of the model."""
     if model.npluginstate:
         raise PolicyEvalError(f"MuJoCo Warp cannot run a plugin that has a state. Take it out, or {USE_THE_CPU}.")
     try:
@@ -48,23 +49,28 @@ def put_model(model: Any) -> Any:
 
 
 def buffer_sizes(model: Any) -> dict[str, int]:
-    """For each episode: those of the model's size element, or else a guess."""
+    """Return each episode's room for contacts and constraints, from the MJCF's size element or a guess."""
     guess = mjw.make_data(model)
-    # With no room at all, Warp would leave out contacts or constraints and report no overflow.
-    return {
-        "nconmax": max(1, model.nconmax) if model.nconmax >= 0 else guess.naconmax,
-        "njmax": max(1, model.njmax) if model.njmax >= 0 else max(guess.njmax, _CONSTRAINTS_PER_DOF * model.nv),
+    sizes = {
+        "nconmax": guess.naconmax,
+        "njmax": max(guess.njmax, _CONSTRAINTS_PER_DOF * model.nv),
     }
+    for name in sizes:
+        declared = getattr(model, name)
+        if declared >= 0:
+            # With no room at all, Warp would drop contacts or constraints and report no overflow.
+            sizes[name] = max(1, declared)
+    return sizes
 
 
 def refuse_overflow(flags: int, sizes: Mapping[str, int]) -> None:
-    """Warp drops what does not fit. That is no fault of the policy's, so it is an error and not a failed episode."""
+    """Raise if Warp dropped what did not fit a buffer. That is not the policy's fault, so no episode fails."""
     flags &= ~NO_OVERFLOW
     if not flags:
         return
     buffers = {
-        "nconmax": ("contacts", _FULL.BROADPHASE | _FULL.NARROWPHASE | _FULL.CCD),
-        "njmax": ("constraints", _FULL.NEFC | _FULL.NJMAX_NNZ),
+        "nconmax": ("contacts", _OVERFLOW.BROADPHASE | _OVERFLOW.NARROWPHASE | _OVERFLOW.CCD),
+        "njmax": ("constraints", _OVERFLOW.NEFC | _OVERFLOW.NJMAX_NNZ),
     }
     full = {size: what for size, (what, bits) in buffers.items() if flags & bits}
     if full:
@@ -72,26 +78,32 @@ def refuse_overflow(flags: int, sizes: Mapping[str, int]) -> None:
         doubled = " ".join(f'{size}="{max(16, 2 * sizes[size])}"' for size in full)
         cause = f"room for {lacked} in each episode was too little"
         cure = f"Put <size {doubled}/> or more into the MJCF, in place of any memory attribute"
-    elif flags & _FULL.CONTACT_MATCH:
+    elif flags & _OVERFLOW.CONTACT_MATCH:
         cause = "a contact sensor, or the one that robot adds, matched too many contacts"
         cure = 'Put <custom><numeric name="contact_sensor_maxmatch" data="256"/></custom> or more into the MJCF'
     else:
-        cause = f"a buffer of fixed size overflowed ({_FULL(flags).name})"
+        cause = f"a buffer of fixed size overflowed ({_OVERFLOW(flags).name})"
         cure = f"Simplify the colliding geoms, or {USE_THE_CPU}"
     raise PolicyEvalError(f"MuJoCo Warp dropped part of the physics, so no result counts: {cause}. {cure}.")
 
 
 def refuse_lost_writes(model: Any, warp_model: Any, parameters: Mapping[str, Array]) -> None:
-    """`parameters` has every row of the model fields that the task wrote."""
-    discrete = model.opt.integrator == mujoco.mjtIntegrator.mjINT_DISCRETE
-    switches = _SWITCHES | _DISCRETE_SWITCHES if discrete else _SWITCHES
-    left_out = {name for flag, names in switches.items() if not getattr(warp_model, flag) for name in names}
+    """Raise if Warp ignores a write. `parameters` has every row of the model fields that were written."""
+    switches = dict(_SWITCHES)
+    if model.opt.integrator == mujoco.mjtIntegrator.mjINT_DISCRETE:
+        switches.update(_DISCRETE_SWITCHES)
+    left_out: set[str] = set()
+    for flag, names in switches.items():
+        if not getattr(warp_model, flag):
+            left_out.update(names)
     for name, values in parameters.items():
         shared = shared_value(model, name)
         changed = (values != shared).any(axis=0)
         if name in ("body_pos", "body_quat"):
             refuse_placing_by_model(model, name, np.flatnonzero(changed.any(axis=1)).tolist())
-        if (name in left_out and changed.any()) or (name in _NOT_FROM_ZERO and changed[shared == 0].any()):
+        switched_off = name in left_out and changed.any()
+        changed_from_zero = name in _NOT_FROM_ZERO and changed[shared == 0].any()
+        if switched_off or changed_from_zero:
             raise PolicyEvalError(
                 f"MuJoCo Warp would ignore what the task wrote to {name}, because the model does not use it. "
                 f"Give it a small value in the MJCF, or {USE_THE_CPU}."

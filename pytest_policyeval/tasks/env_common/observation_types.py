@@ -44,10 +44,14 @@ class ObservationTypes:
 
 def _integer_parts(space: Any, path: tuple[Any, ...]) -> Iterator[_Part]:
     parts = getattr(space, "spaces", None)
-    if isinstance(parts, Mapping | tuple):
-        for key, part in parts.items() if isinstance(parts, Mapping) else enumerate(parts):
+    if isinstance(parts, tuple):
+        parts = dict(enumerate(parts))
+    if isinstance(parts, Mapping):
+        for key, part in parts.items():
             yield from _integer_parts(part, (*path, key))
-    elif isinstance(dtype := getattr(space, "dtype", None), np.dtype) and dtype.kind in "iub":
+        return
+    dtype = getattr(space, "dtype", None)
+    if isinstance(dtype, np.dtype) and dtype.kind in "iub":
         yield _Part(path, dtype)
 
 
@@ -58,7 +62,9 @@ def _part_of(observation: Tree, path: tuple[Any, ...]) -> Array | None:
             observation = observation[key]
     except (LookupError, TypeError):
         return None
-    return observation if isinstance(observation, np.ndarray) else None
+    if not isinstance(observation, np.ndarray):
+        return None
+    return observation
 
 
 def _notice(part: _Part) -> Notice:

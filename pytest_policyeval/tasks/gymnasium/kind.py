@@ -1,0 +1,27 @@
+"""Opens a `GymTask`. Gymnasium is optional, so it is imported only then."""
+
+from pytest_policyeval.base.errors import import_extra
+from pytest_policyeval.tasks.protocol import Cures, Simulation, SimulationOptions, TaskKind, refuse_engine
+
+from .task import GymTask, gym_options
+
+
+def _open(task: GymTask, options: SimulationOptions) -> Simulation:
+    refuse_engine(options, "GymTask")
+    import_extra("gymnasium", "gymnasium")
+    from .simulation import GymSimulation
+
+    return GymSimulation(gym_options(task), options.width, options.split)
+
+
+GYMNASIUM = TaskKind(
+    task_class=GymTask,
+    open=_open,
+    bounds_from_env=True,
+    cures=Cures(
+        seed="Have reset() call super().reset(seed=seed) and draw from self.np_random, "
+        "or give GymTask a reset function.",
+        forget="Keep state on the environment, never in a module or a class.",
+        separate="Give each environment its own state, simulator and generator, not those of a module or a class.",
+    ),
+)

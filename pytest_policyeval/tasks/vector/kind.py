@@ -1,0 +1,23 @@
+"""Opens a `TensorTask`. Importing torch is slow, so that waits until then."""
+
+from pytest_policyeval.tasks.protocol import Cures, Simulation, SimulationOptions, TaskKind, refuse_engine
+
+from .task import TensorTask, tensor_options
+
+
+def _open(task: TensorTask, options: SimulationOptions) -> Simulation:
+    refuse_engine(options, "TensorTask")
+    from .simulation import TensorSimulation
+
+    return TensorSimulation(tensor_options(task), options.width, options.device)
+
+
+VECTOR = TaskKind(
+    task_class=TensorTask,
+    open=_open,
+    bounds_from_env=True,
+    cures=Cures(
+        seed="Have the factory seed the environment with the seed that it is given.",
+        forget="Have the factory make a new environment, or clear all of the old one's state.",
+    ),
+)
