@@ -57,7 +57,7 @@ class Continuous:
 
     low: Array
     high: Array
-    # The bounds for each batch width and dtype, so that numpy need not broadcast and cast at each step.
+    # The bounds for each batch width and dtype, which saves broadcasting and casting at each step.
     _batch_bounds: dict[tuple[int, Any], list[Array]] = field(default_factory=dict, init=False, repr=False)
 
     def accept(self, action: Tree, live: Mask) -> Tree:
@@ -163,7 +163,7 @@ class Undeclared:
         advice = "If the task's act() takes another size, set action_size on the task."
         if isinstance(action, np.ndarray) and action.shape == (len(live),) and action.dtype.kind in "iu":
             return action
-        # Any size is accepted but one column, which numpy would silently broadcast over the controls.
+        # Any size is accepted but one column, which numpy would silently broadcast to every control.
         size = self.controls
         if isinstance(action, np.ndarray) and action.ndim == 2 and (action.shape[1] > 1 or self.controls == 0):
             size = action.shape[1]

@@ -1,4 +1,7 @@
-"""The trace of a signal that some steps lack. It holds NaN there, and refuses to read that as true or false."""
+"""The trace of a signal that some steps lack.
+
+It holds NaN there, and refuses to read that as true or false.
+"""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -19,7 +22,10 @@ _MISREAD_NAN = (np.where, np.nonzero, np.flatnonzero, np.argwhere, np.count_nonz
 
 
 def partial_trace(name: str, values: Array, present: Mask) -> Array:
-    """Return the trace of the signal `name`. `present` says for each step whether `values` has a value there."""
+    """Return the trace of the signal `name`.
+
+    `present` says for each step whether `values` has a value there.
+    """
     if present.all():
         return values
     filled = np.where(present.reshape(-1, *[1] * (values.ndim - 1)), values, np.nan)
@@ -64,7 +70,8 @@ class AbsentValue(np.float64):
 class PartialTrace(np.ndarray[Any, Any]):
     """An array that knows which of its entries stand for absent steps, also after a comparison.
 
-    A reduction, such as `any` or `max`, is an error if leaving out those entries would change its result.
+    A reduction, such as `any` or `max`, is an error if leaving out those entries would change its
+    result.
     """
 
     signal: str
@@ -152,7 +159,8 @@ class PartialTrace(np.ndarray[Any, Any]):
             return super().__array_function__(function, types, args, kwargs)
         if function in _MISREAD_NAN and isinstance(args[0], PartialTrace):
             condition = args[0]
-            # A comparison that was false for the absent steps selects among the others, which is as it was meant.
+            # A comparison that was false for the absent steps selects among the others, which is as
+            # it was meant.
             if function is np.argmin or np.asarray(condition)[_gaps_in(condition)].any():
                 condition._refuse_gaps()
         result = function(*_plain(args), **{name: _plain(value) for name, value in kwargs.items()})
@@ -217,7 +225,10 @@ def _gaps_in(values: Any) -> Any:
 
 
 def _marked(values: Any, signal: str, gaps: Any = np.False_) -> Any:
-    """Return `values` as a `PartialTrace` if it has gaps, and otherwise as it is. In floats, the NaNs are the gaps."""
+    """Return `values` as a `PartialTrace` if it has gaps, and otherwise as it is.
+
+    In floats, the NaNs are the gaps.
+    """
     if not isinstance(values, np.ndarray):
         return values
     is_float = values.dtype.kind == "f"

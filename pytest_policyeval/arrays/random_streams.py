@@ -1,7 +1,7 @@
 """The table of random streams that an episode's seed gives rise to.
 
-A task's own draws (`sim.rng`, or a Gymnasium environment's `np_random`) use the bare seed. Every other use of the
-seed has a key here, so that no two of them draw the same numbers.
+A task's own draws (`sim.rng`, or a Gymnasium environment's `np_random`) use the bare seed. Every
+other use of the seed has a key here, so that no two of them draw the same numbers.
 """
 
 from enum import Enum, unique
@@ -11,7 +11,10 @@ import numpy as np
 
 @unique
 class Stream(Enum):
-    """The key of each stream. Changing one changes users' episodes, so a new stream takes a new number."""
+    """The key of each stream.
+
+    Changing one changes users' episodes, so a new stream takes a new number.
+    """
 
     GLOBAL_GENERATORS = 1
     RANDOM_POLICY = 2

@@ -12,7 +12,8 @@ def seed_globals(seed: int) -> None:
     """Seed all of the global generators."""
     random.seed(seed)
     np.random.seed(seed)
-    # torch.manual_seed takes 80 times as long, and queues seeds for devices that are not in use yet.
+    # torch.manual_seed takes 80 times as long, and queues seeds for devices that are not in use
+    # yet.
     torch.default_generator.manual_seed(seed)
     if _on_cuda():
         torch.cuda.manual_seed_all(seed)

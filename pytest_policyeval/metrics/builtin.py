@@ -89,7 +89,10 @@ def after_problem(trajectory: Trajectory, judged: bool) -> dict[str, float]:
 
 
 def _stages_reached(stages: Mapping[str, Flags]) -> int:
-    """Count the stages reached in order. Each counts only from the step that reached the one before."""
+    """Count the stages reached in order.
+
+    Each counts only from the step that reached the one before.
+    """
     step = 0
     for reached, flags in enumerate(stages.values()):
         if not flags[step:].any():

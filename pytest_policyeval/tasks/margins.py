@@ -8,7 +8,7 @@ from typing import Any
 from pytest_policyeval.base.errors import PolicyEvalError
 
 NOT_FINITE = "a margin was not finite"
-# Maps each field of Trajectory to the name of its signal, in the order in which a task returns them.
+# Maps each field of Trajectory to its signal's name, in the order that a task returns them.
 MARGINS = {"safety_margins": "safety margin", "target_margins": "target margin"}
 
 

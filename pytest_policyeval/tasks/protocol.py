@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 
 
 class Step(NamedTuple):
-    """The result of one step of a batch. The loop reads only live rows, and copies what it keeps."""
+    """The result of one step of a batch.
+
+    The loop reads only live rows, and copies what it keeps.
+    """
 
     observation: Tree
     reward: Array
@@ -74,7 +77,10 @@ class SimulationOptions:
 
 
 class Simulation(Protocol):
-    """Runs batches of a fixed width. It is a `DeviceSimulation` if it has a `device`, or else a `HostSimulation`."""
+    """Runs batches of a fixed width.
+
+    It is a `DeviceSimulation` if it has a `device`, or else a `HostSimulation`.
+    """
 
     setup: TaskSetup
     actions: ActionSpace
@@ -93,7 +99,10 @@ class Simulation(Protocol):
         """Return a live row's `MjModel` and `MjData`, to be read at once, or None without MuJoCo."""
 
     def notices(self) -> Sequence[Notice]:
-        """Return warnings about the task, once every row has ended. Their text is the same in every batch."""
+        """Return warnings about the task, once every row has ended.
+
+        Their text is the same in every batch.
+        """
 
     def close(self) -> None:
         """Release the environments, renderers and memory."""
@@ -132,22 +141,34 @@ class DeviceStep(NamedTuple):
 
 
 class DeviceSimulation(Simulation, Protocol):
-    """A simulation whose arrays are torch tensors on `device`. `step` and `end` never wait for it."""
+    """A simulation whose arrays are torch tensors on `device`.
+
+    `step` and `end` never wait for it.
+    """
 
     def reset(self, seeds: Sequence[int], live: "torch.Tensor") -> DeviceStep:
         """Start a batch that is independent of the previous one."""
 
     def step(self, action: Tree, live: "torch.Tensor", disturbance: Tree | None) -> DeviceStep:
-        """Advance the batch. It may be called a few times after the last row has ended, but not past `max_steps`."""
+        """Advance the batch.
+
+        It may be called a few times after the last row has ended, but not past `max_steps`.
+        """
 
     def end(self, rows: "torch.Tensor") -> None:
-        """Freeze the results of the masked rows, of which there are usually none. They may be stepped again."""
+        """Freeze the results of the masked rows, of which there are usually none.
+
+        They may be stepped again.
+        """
 
     def states(self) -> list[bytes]:
         """Return each row's state for hashing: its first after a reset, or its last once all have ended."""
 
     def evidence(self, row: int, steps: int) -> Evidence:
-        """Return the record of the row's first `steps` steps. Call it only when every row has ended."""
+        """Return the record of the row's first `steps` steps.
+
+        Call it only when every row has ended.
+        """
 
 
 class Task(ABC):
@@ -157,7 +178,8 @@ class Task(ABC):
     name: str
     #: The names of the task's variants, such as held-out placements.
     splits: Collection[str] = ()
-    #: Such as {"category": "pushing", "difficulty": "hard"}. Reports carry them, and can be grouped by them.
+    #: Such as {"category": "pushing", "difficulty": "hard"}. Reports carry them, and can be grouped
+    #: by them.
     labels: Mapping[str, object] = MappingProxyType({})
 
     @property
@@ -199,7 +221,7 @@ def named_values(values: object, method: str) -> Mapping[str, Any]:
 def check_ending_name(name: object) -> None:
     """Raise unless `name` is text that no built-in ending uses."""
     if not isinstance(name, str) or not name or name in BUILT_IN_ENDINGS:
-        raise PolicyEvalError(f"endings() cannot call a condition {name!r}. Give it a name of its own.")
+        raise PolicyEvalError(f"endings() cannot have an ending called {name!r}. Give it a name of its own.")
 
 
 def check_callbacks(kind: str, **callbacks: object) -> None:

@@ -22,7 +22,10 @@ class TraceBudget:
         self._steps = 0
 
     def spend(self, step_bytes: Mapping[str, int], steps: int = 1) -> None:
-        """Count the next `steps` steps. `step_bytes` gives each series' bytes for one step of the batch."""
+        """Count the next `steps` steps.
+
+        `step_bytes` gives each series' bytes for one step of the batch.
+        """
         if self._max_steps is not None:
             steps = min(steps, self._max_steps - self._steps)
             if self._steps == 0:

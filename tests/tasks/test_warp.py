@@ -471,7 +471,7 @@ def test_a_batch_is_freed_before_the_next_is_built_without_a_garbage_collection(
     def watched(self, *arguments):
         alive.append(sum(each() is not None for each in made))
         build(self, *arguments)
-        made.extend(map(weakref.ref, (self, self._d, self._d.qpos)))
+        made.extend(map(weakref.ref, (self, self._warp_data, self._warp_data.qpos)))
 
     monkeypatch.setattr(WarpEngine, "__init__", watched)
     gc.disable()

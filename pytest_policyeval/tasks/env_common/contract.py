@@ -74,7 +74,8 @@ def _failed_to_unpack(error: ValueError, method: str, count: int) -> bool:
     if match is None or int(match[2]) != count:
         return False
     frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
-    # A wrapper's step() calls the step() inside it, and a vector environment's calls that of each of its rows.
+    # A wrapper's step() calls the step() inside it, and a vector environment's calls that of each
+    # of its rows.
     return frame.f_code.co_name == method and method in frame.f_code.co_names
 
 

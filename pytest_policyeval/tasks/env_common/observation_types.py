@@ -18,8 +18,8 @@ class _Part(NamedTuple):
 class ObservationTypes:
     """Watches the parts of an observation that are declared as integers or booleans.
 
-    Most trainers copy observations into a buffer of the declared type, and some do not. So it is not known which
-    values the policy was trained on, and they are passed on unchanged.
+    Most trainers copy observations into a buffer of the declared type, and some do not. So it is
+    not known which values the policy was trained on, and they are passed on unchanged.
 
     Args:
         space: the Gymnasium observation space, or None.

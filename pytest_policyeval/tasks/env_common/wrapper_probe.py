@@ -12,7 +12,8 @@ from pytest_policyeval.schema.setup import Notice
 from pytest_policyeval.tasks.objects.copies import copy_data
 from pytest_policyeval.tasks.objects.graph import children, is_random_generator, reachable
 
-# These replace the environment's rewards, which may be all zero in so few steps. There is one for each step.
+# These replace the environment's rewards, which may be all zero in so few steps. There is one for
+# each step.
 _REWARDS = (0.375, -1234.5, 2.25, 0.0, 4321.5, -0.125, 17.0, 1.0)
 # `gymnasium.make` adds these, and they change nothing.
 _PASSIVE = tuple(f"gymnasium.wrappers.common.{name}" for name in ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker"))
@@ -31,7 +32,9 @@ def layers_of(env: Any) -> list[Any]:
 
 
 def probe_wrappers(layers: list[Any], reset: Callable[[], object], action: Callable[[], Tree]) -> list[Notice]:
-    """Return a notice for each wrapper that learns as it runs, or changes rewards. The environment is used up.
+    """Return a notice for each wrapper that learns as it runs, or changes rewards.
+
+    The environment is used up.
 
     Args:
         layers: the wrappers, the outermost first, and then the environment.
@@ -43,7 +46,8 @@ def probe_wrappers(layers: list[Any], reset: Callable[[], object], action: Calla
     probes = [_LayerProbe(layers[-1], None)]
     for layer in reversed(layers[:-1]):
         probes.insert(0, _LayerProbe(layer, probes[0]))
-    # An environment that cannot be run this way is left to the rollout, which reports real errors with their cause.
+    # An environment that cannot be run this way is left to the rollout, which reports real errors
+    # with their cause.
     with suppress(Exception), _installed(probes):
         actions = [action() for _ in _REWARDS]
         # A wrapper may draw noise from a generator of its own, and that is not learning.
@@ -76,8 +80,8 @@ class _Replay(NamedTuple):
 class _LayerProbe:
     """Stands in for one layer's `reset` and `step`.
 
-    It records the first episode. In the second it notes what differs, and passes on the recording instead. So every
-    wrapper gets the same inputs twice, whatever the layers around it do.
+    It records the first episode. In the second it notes what differs, and passes on the recording
+    instead. So every wrapper gets the same inputs twice, whatever the layers around it do.
     """
 
     def __init__(self, layer: Any, inner: "_LayerProbe | None") -> None:
@@ -89,7 +93,8 @@ class _LayerProbe:
         self._actions: list[Tree] = []
         self._rewards: list[Any] = []
         self._replay: _Replay | None = None
-        # Of "observations", "rewards" and "actions": what this layer made of the same inputs differently.
+        # Of "observations", "rewards" and "actions": what this layer made of the same inputs
+        # differently.
         self._unrepeated: set[str] = set()
         self._given_other_actions = False
         self._changes_rewards = False

@@ -173,7 +173,8 @@ def _is_bare_constant(statement: ast.AST) -> bool:
 def _named_values(tree: ast.AST, namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yield the module-level names that the code reads, and the members it reads of project modules."""
     if isinstance(tree, ast.ClassDef):
-        # Each method has local names of its own, and the class body has none that hide the module's.
+        # Each method has local names of its own, and the class body has none that hide the
+        # module's.
         for part in (*tree.bases, *tree.body):
             yield from _named_values(part, namespace)
         return

@@ -28,8 +28,8 @@ from pytest_policyeval.tasks.trace_budget import TraceBudget
 from .episode import GymEpisode, env_arguments, make_env, mujoco_data, own_time_limit, wrappers
 from .task import GymOptions
 
-# These environments keep nothing across a reset. Any other is made anew for each batch, because what it carried over
-# would depend on which batches its worker happened to run before.
+# These environments keep nothing across a reset. Any other is made anew for each batch, because
+# what it carried over would depend on which batches its worker happened to run before.
 _RESET_COMPLETELY = ("gymnasium.envs.mujoco.", "gymnasium.envs.classic_control.")
 _PASSIVE_WRAPPERS = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "Monitor", "RecordEpisodeStatistics")
 _BASE_MODULES = ("builtins", "typing", "abc", "gymnasium.core", "gymnasium.utils", "gymnasium.envs.mujoco.mujoco_env")

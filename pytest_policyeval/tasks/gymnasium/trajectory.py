@@ -80,7 +80,8 @@ class GymTrajectoryRecorder:
             return position
         import mujoco
 
-        # The environment's own positions lag by a substep, and updating them could change its observations.
+        # The environment's own positions lag by a substep, and updating them could change its
+        # observations.
         for name in ("qpos", "mocap_pos", "mocap_quat"):
             setattr(self._scratch, name, getattr(self._data, name))
         mujoco.mj_kinematics(self._data.model, self._scratch)

@@ -11,7 +11,10 @@ from pytest_policyeval.base.errors import PolicyEvalError
 
 
 class Arrays:
-    """The array operations that an engine needs, for numpy. A subclass provides another library's."""
+    """The array operations that an engine needs, for numpy.
+
+    A subclass provides another library's.
+    """
 
     xp: Any = array_api_compat.numpy
 

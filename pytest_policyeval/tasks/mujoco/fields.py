@@ -29,7 +29,10 @@ def needs_no_solver(name: str, model: Any, task_sensors: int) -> bool:
 
 
 def control_range(model: Any) -> tuple[Array, Array]:
-    """Return the lowest and highest value of each control. They are infinite if MuJoCo does not clamp it."""
+    """Return the lowest and highest value of each control.
+
+    They are infinite if MuJoCo does not clamp it.
+    """
     clamps = not model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_CLAMPCTRL)
     limited = model.actuator_ctrllimited.astype(bool) & clamps
     low, high = model.actuator_ctrlrange.T
@@ -85,7 +88,10 @@ def computed_row(model: Any, state: Array, parameters: Mapping[str, Array]) -> t
 
 
 def ended_row(model: Any, state: Array, parameters: Mapping[str, Array]) -> Any:
-    """Return one row's `MjData` for a rule. It has a model of its own, which the rule can reach as `data.model`."""
+    """Return one row's `MjData` for a rule.
+
+    It has a model of its own, which the rule can reach as `data.model`.
+    """
     # With parameters, computed_row copies the model itself.
     if not parameters:
         model = copy.copy(model)
@@ -110,7 +116,8 @@ def varied_entries(model: Any, parameters: Mapping[str, Array]) -> dict[str, Arr
         for index in np.argwhere(differs).tolist():
             # A scalar field has an empty index.
             label = f"{name}{index or ''}"
-            entries[label] = values[(slice(None), *index)]
+            every_row: Any = (slice(None), *index)
+            entries[label] = values[every_row]
     return entries
 
 

@@ -13,7 +13,8 @@ from pytest_policyeval.base.validation import seconds
 
 from .task import MujocoTask
 
-# The sensor ranks contacts by their whole force, so it takes several to be sure of the largest normal one.
+# The sensor ranks contacts by their whole force, so it takes several to be sure of the largest
+# normal one.
 _CONTACTS_READ = 8
 # The value of reduce="maxforce" for a contact sensor.
 _REDUCE_TO_LARGEST = 2

@@ -14,7 +14,9 @@ Size = int | tuple[int, ...] | None
 
 
 class EpisodeRng:
-    """Draws arrays of shape `(batch, *size)`. Without `size`, a row has the shape of the parameters.
+    """Draws arrays of shape `(batch, *size)`.
+
+    Without `size`, a row has the shape of the parameters.
 
     Row `i` gets what `numpy.random.default_rng(seed)` gives for its episode's seed, which is also
     what a Gymnasium environment's `np_random` gives. So a ported task can start its episodes where

@@ -17,7 +17,8 @@ from .named_views import NamedViews, did_you_mean
 from .rng import EpisodeRng
 
 _FIELDS = DATA_FIELDS | MODEL_FIELDS
-# These are one live array for a whole batch, and reading them computes nothing, so they are looked up only once.
+# These are one live array for a whole batch, and reading them computes nothing, so they are looked
+# up only once.
 _STATE_FIELDS = frozenset(("qpos", "qvel", "act", "ctrl", "qfrc_applied", "xfrc_applied", "mocap_pos", "mocap_quat"))
 _OBJECT_KINDS = frozenset(
     ("actuator", "body", "camera", "equality", "geom", "joint", "light", "material", "pair", "sensor", "site", "tendon")
@@ -59,7 +60,8 @@ class _Fields:
 class Sim(_Fields):
     """A batch of simulations, with the fields and named views of `MjData` and `MjModel` behind a batch axis.
 
-    Whatever is read is that row's own, and current. The arrays are live: copy one to keep its present value.
+    Whatever is read is that row's own, and current. The arrays are live: copy one to keep its
+    present value.
     """
 
     #: Rows in the batch.

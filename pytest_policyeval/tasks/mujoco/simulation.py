@@ -117,7 +117,10 @@ class MujocoSimulation(ABC, Generic[E]):
 
     @property
     def draws(self) -> int:
-        """The number of draws from `sim.rng` in this batch. Each draw advances every row's stream."""
+        """The number of draws from `sim.rng` in this batch.
+
+        Each draw advances every row's stream.
+        """
         return draw_count(self._sim.rng)
 
     def _new_batch(self, seeds: Sequence[int]) -> None:
@@ -142,7 +145,10 @@ class MujocoSimulation(ABC, Generic[E]):
         return observation
 
     def _advance(self, action: Tree, disturbance: Tree | None) -> Any:
-        """Simulate one action. Return the rows whose controls were clamped, if the task has its own `act`."""
+        """Simulate one action.
+
+        Return the rows whose controls were clamped, if the task has its own `act`.
+        """
         task, sim, engine = self._task, self._sim, self._engine
         task.act(sim, action)
         if disturbance is not None:
@@ -205,7 +211,8 @@ class MujocoSimulation(ABC, Generic[E]):
 
     def _reward(self) -> Any:
         value = self._task.reward(self._sim)
-        # A constant is meant for every row. An array's scalar is more likely a sum over the batch by mistake.
+        # A constant is meant for every row. An array's scalar is more likely a sum over the batch
+        # by mistake.
         if type(value) in (int, float):
             value = np.full(self._width, value)
         reward = self._arrays.doubles(value)

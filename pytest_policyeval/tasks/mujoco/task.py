@@ -35,7 +35,8 @@ class MujocoTask(Task):
     keyframe: str | int | None = None
     #: Numbers in an action, where `act` takes another count than the model has controls.
     action_size: int | None = None
-    #: `(low, high)` that actions are clipped to. The default is the control ranges, or no bounds with your own `act`.
+    #: `(low, high)` that actions are clipped to. The default is the control ranges, or no bounds
+    #: with your own `act`.
     action_bounds: tuple[Any, Any] | None = None
     #: Numbers in an adversary's action. The default is the policy's.
     disturbance_size: int | None = None
@@ -82,7 +83,10 @@ class MujocoTask(Task):
         )
 
     def endings(self, sim: Sim) -> Mapping[str, Any]:
-        """Return a dict that maps each ending's name to a boolean for each episode. True ends it."""
+        """Return a dict that maps each ending's name to a boolean for each episode.
+
+        True ends it.
+        """
         return {}
 
     def reward(self, sim: Sim) -> Any:
@@ -94,7 +98,10 @@ class MujocoTask(Task):
         return {}
 
     def margins(self, sim: Sim) -> Any:
-        """Return `g` or `(g, l)` for each episode. `g < 0` is a safety violation, and `l >= 0` is in the target."""
+        """Return `g` or `(g, l)` for each episode.
+
+        `g < 0` is a safety violation, and `l >= 0` is in the target.
+        """
 
     def stages(self, sim: Sim) -> Mapping[str, Any]:
         """Return a dict of booleans for each episode, in the order in which the stages should be reached."""
@@ -108,7 +115,10 @@ class MujocoTask(Task):
         """Return, for each episode, whether a safety layer refused this step's motion."""
 
     def colliding(self, sim: Sim) -> Any:
-        """Return, for each episode, whether it is in collision. Consecutive true steps are one collision."""
+        """Return, for each episode, whether it is in collision.
+
+        Consecutive true steps are one collision.
+        """
 
     def route(self, sim: Sim) -> Mapping[str, Any]:
         """Describe each episode's navigation goal. This is called once, after `reset`.

@@ -42,7 +42,10 @@ class TaskCopies:
         self._hidden: list[tuple[Task, dict[str, Any]]] = []
 
     def renew(self) -> Any:
-        """Return a new copy. It shares only the model and what cannot be copied, such as open files."""
+        """Return a new copy.
+
+        It shares only the model and what cannot be copied, such as open files.
+        """
         self.forget()
         clone = copy.copy(self._task)
         # Class attributes are copied too, or they would carry one batch's writes into the next.
@@ -64,10 +67,12 @@ class TaskCopies:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Within the block, the original has the attributes of the current copy. Afterwards it has its own again.
+        """Within the block, the original has the attributes of the current copy.
 
-        A rule, a policy or a method may hold the original in a global, a fixture or a closure. Without this, it would
-        read the values from before `reset`.
+        Afterwards it has its own again.
+
+        A rule, a policy or a method may hold the original in a global, a fixture or a closure.
+        Without this, it would read the values from before `reset`.
         """
         self._running = True
         self._redirect_originals()

@@ -12,7 +12,10 @@ from pytest_policyeval.schema.diagnostics import Quantity
 
 
 def _fields(model: Any, data: Any) -> list[Array]:
-    """Return the arrays that make up a pose. Tasks move goals by writing to the model, so that counts."""
+    """Return the arrays that make up a pose.
+
+    Tasks move goals by writing to the model, so that counts.
+    """
     return [data.qpos, data.mocap_pos, data.mocap_quat, model.body_pos, model.body_quat]
 
 

@@ -14,7 +14,10 @@ from .graph import CALLABLES, CONTAINERS, SCALARS, cell_value, children, is_tens
 
 
 def copy_data(value: Any) -> Any:
-    """Return a copy of arrays and tensors, and of the dicts, lists and tuples around them. Other objects are shared."""
+    """Return a copy of arrays and tensors, and of the dicts, lists and tuples around them.
+
+    Other objects are shared.
+    """
     if isinstance(value, np.ndarray):
         return value.copy()
     if type(value) in (list, tuple):
@@ -39,8 +42,8 @@ def deep_copy(value: Any) -> Any:
 class Copier:
     """Makes deep copies of one object. It differs from `copy.deepcopy` in two ways.
 
-    A function that closes over a copied object is remade to close over the copy. What cannot be copied, such as an
-    open file, is shared, and the container around it is still copied.
+    A function that closes over a copied object is remade to close over the copy. What cannot be
+    copied, such as an open file, is shared, and the container around it is still copied.
 
     Args:
         root: the object to copy.
@@ -57,7 +60,8 @@ class Copier:
         self._root = root
         self._share = share
         self._fixed = dict(replaced or {})
-        #: The objects that the root holds as data. The search stops at functions and at what is shared.
+        #: The objects that the root holds as data. The search stops at functions and at what is
+        #: shared.
         self.data = list(reachable(root, self._data_children))
         self._owned = {id(value) for value in self.data if self._is_owned(value)} | set(replaced or ())
         self._closures = self._find_closures()
@@ -116,7 +120,8 @@ class Copier:
 
     def _copy(self) -> tuple[Any, Mapping[int, Any]]:
         memo = dict(self._fixed)
-        # Functions that share a variable must go on sharing it. The cells are filled last, as they may form a cycle.
+        # Functions that share a variable must go on sharing it. The cells are filled last, as they
+        # may form a cycle.
         cells: dict[int, tuple[CellType, CellType]] = {}
         for function in self._closures:
             memo[id(function)] = self._remade(function, cells)

@@ -55,7 +55,10 @@ def cell_value(cell: CellType) -> Any:
 
 
 def children(value: Any) -> list[Any]:
-    """Return the objects that `value` holds. A function holds its closure and its defaults, but not its globals."""
+    """Return the objects that `value` holds.
+
+    A function holds its closure and its defaults, but not its globals.
+    """
     if isinstance(value, (*SCALARS, type, ModuleType)) or is_tensor(value):
         return []
     if isinstance(value, np.ndarray):
@@ -78,7 +81,10 @@ def children(value: Any) -> list[Any]:
 
 
 def reachable(root: object, expand: Callable[[Any], list[Any]] = children) -> Iterator[Any]:
-    """Yield `root` and every object that `expand` leads to from it, each once. Scalars are left out."""
+    """Yield `root` and every object that `expand` leads to from it, each once.
+
+    Scalars are left out.
+    """
     seen: dict[int, object] = {}
     waiting = [root]
     while waiting:
@@ -119,9 +125,13 @@ def texts_in(code: CodeType) -> Iterator[str]:
 
 
 def own_state(value: Any) -> object:
-    """Return a summary of what `value` itself holds. It differs after a write to `value`, but not to its children."""
+    """Return a summary of what `value` itself holds.
+
+    It differs after a write to `value`, but not to its children.
+    """
     if is_tensor(value):
-        # Reading the values would wait for the device. Tensors made in inference mode do not count their writes.
+        # Reading the values would wait for the device. Tensors made in inference mode do not count
+        # their writes.
         if value.is_inference():
             return None
         return value._version

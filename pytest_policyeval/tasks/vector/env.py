@@ -161,7 +161,10 @@ def _write_row(batch: Tree, row: int, single: Tree) -> None:
 
 
 def _own_attributes(env: Any) -> Mapping[str, Any]:
-    """Return a layer's own attributes. A wrapper's `getattr` would also find those of the layers inside."""
+    """Return a layer's own attributes.
+
+    A wrapper's `getattr` would also find those of the layers inside.
+    """
     return getattr(env, "__dict__", {})
 
 

@@ -41,7 +41,10 @@ class InfoReader:
         self._previous: dict[str, Any] = {}
 
     def read(self, info: Mapping[str, Any], done: Any) -> StepInfo:
-        """Return the step's numbers. In the `done` rows they come from `final_info`, if there is one."""
+        """Return the step's numbers.
+
+        In the `done` rows they come from `final_info`, if there is one.
+        """
         current = self._entries(info)
         final_info = info.get("final_info")
         final: dict[str, _Entry] = {}

@@ -144,12 +144,15 @@ class CpuEngine:
             self._after_computing()
 
     def _step_reading_forces(self, peak: Array, count: int) -> None:
-        """Step, and read the forces of every substep. An impact can peak and pass within one action."""
+        """Step, and read the forces of every substep.
+
+        An impact can peak and pass within one action.
+        """
         rows = slice(None) if self._ids is None else self._ids
         # The sensor gives three numbers for each contact, and the first is the normal force.
         normals = slice(self._task_readings, None, 3)
         readings = self._batch.bind("sensordata")
-        # Only step() goes on from the stages that are already computed, which saves a tenth of the time.
+        # Only step() reuses the stages that are already computed, which saves a tenth of the time.
         self._batch.step(self._ids)
         largest = np.abs(readings[rows, normals]).max(axis=1)
         if count > 1:

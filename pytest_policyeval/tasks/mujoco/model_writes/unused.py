@@ -68,7 +68,10 @@ def _has_a_fixed_shape(written: WrittenModel) -> Any:
 
 
 def _moves_no_mass(written: WrittenModel) -> Any:
-    """Return whether only immovable bodies changed. Scaling every mass includes those, and is harmless."""
+    """Return whether only immovable bodies changed.
+
+    Scaling every mass includes those, and is harmless.
+    """
     model = written.model
     changed = written.changed("body_mass") | written.changed("body_inertia")
     return not (changed & (model.body_dofnum[model.body_weldid] > 0)).any()

@@ -42,7 +42,10 @@ class WrittenModel:
         return name in self._parameters and bool((self.after(name) != self.before(name)).any())
 
     def changed(self, name: str) -> Mask:
-        """Return, by episode and object, whether the field differs from the model's. An option is one object."""
+        """Return, by episode and object, whether the field differs from the model's.
+
+        An option is one object.
+        """
         differs = self.after(name) != self.before(name)
         objects = 1 if name.startswith("opt.") else differs.shape[1]
         return np.asarray(differs.reshape(self._rows, objects, -1).any(axis=2))

@@ -132,7 +132,7 @@ class WarpEngine:
         self._ended = ~self._live
         non_empty = {name: field.tensor for name, field in self._state.items() if field.tensor.numel()}
         # For each of these fields, the rows in which it has been huge or not finite.
-        self._bad = {name: ~self._live for name in ("qpos", "qvel", "ctrl") if name in non_empty}
+        self._bad: dict[str, Tensor] = {name: ~self._live for name in ("qpos", "qvel", "ctrl") if name in non_empty}
         self._control_range = [self.arrays.constant(bound) for bound in control_range(self._model)]
         # The state at which idle rows are held. See `park_at_start`.
         self._parked = {name: tensor.clone() for name, tensor in non_empty.items() if name != "time"}
@@ -249,7 +249,10 @@ class WarpEngine:
         return [name for name, field in self._parameters.items() if field.writes]
 
     def checked_states(self) -> list[bytes]:
-        """Return each row's state for hashing. Raise if Warp dropped physics in a row that counts."""
+        """Return each row's state for hashing.
+
+        Raise if Warp dropped physics in a row that counts.
+        """
         flags = torch.where(self._ended, self._kept_flags, self._flags * self._live)
         refuse_overflow(int(np.bitwise_or.reduce(flags.numpy(force=True))), self._sizes)
         state, parameters = self._rows_on_host(slice(None))
@@ -268,7 +271,8 @@ class WarpEngine:
         for name, field in self._parameters.items():
             if field.writes:
                 values = chosen(field.tensor, self._kept_parameters[name])
-                # An entry that the task left alone is the model's own number, and not its rounding to float32.
+                # An entry that the task left alone is the model's own number, and not its rounding
+                # to float32.
                 left_alone = values == self._first_values[name].numpy(force=True)
                 parameters[name] = np.where(left_alone, shared_value(self._model, name), values)
         return chosen(self._state_rows(), self._kept_state).astype(np.float64), parameters

@@ -118,7 +118,8 @@ class ContactCounter:
         self._width = data.nworld
 
     def __call__(self) -> torch.Tensor:
-        # The first bit marks the contacts that the solver sees. The others are there for distance sensors.
+        # The first bit marks the contacts that the solver sees. The others are there for distance
+        # sensors.
         counted = (self._indices < self._total) & (self._kinds & 1).bool()
         counts = torch.zeros(self._width, dtype=torch.int32, device=counted.device)
         return counts.index_add_(0, self._rows * counted, counted.int())

@@ -39,7 +39,10 @@ def open_device(asked: str | None) -> torch.device:
 
 @contextmanager
 def building_on(device: torch.device) -> Iterator[None]:
-    """Select the device for allocating and capturing. This waits for it, so ordinary steps avoid it."""
+    """Select the device for allocating and capturing.
+
+    This waits for it, so ordinary steps avoid it.
+    """
     with _quiet(), wp.ScopedDevice(str(device)):
         wp.synchronize_device()
         yield
@@ -47,7 +50,10 @@ def building_on(device: torch.device) -> Iterator[None]:
 
 
 class Graphs:
-    """Captures each piece of work on its first run, and replays it afterwards. It works on the CPU too."""
+    """Captures each piece of work on its first run, and replays it afterwards.
+
+    It works on the CPU too.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -72,13 +78,19 @@ class Graphs:
         torch_stream.wait_stream(self._stream)
 
     def forget(self) -> None:
-        """Drop every graph. A graph holds its arrays' addresses, so replacing an array invalidates it."""
+        """Drop every graph.
+
+        A graph holds its arrays' addresses, so replacing an array invalidates it.
+        """
         self._graphs.clear()
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Silence Warp's greeting and its reports of loaded kernels. Warnings and debug logging remain."""
+    """Silence Warp's greeting and its reports of loaded kernels.
+
+    Warnings and debug logging remain.
+    """
     level = wp.config.log_level
     if level == wp.LOG_INFO:
         wp.config.log_level = wp.LOG_WARNING

@@ -1,4 +1,7 @@
-"""Refuses what MuJoCo Warp does not support. Each case would otherwise silently give a wrong number."""
+"""Refuses what MuJoCo Warp does not support.
+
+Each case would otherwise silently give a wrong number.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,12 +17,14 @@ from pytest_policyeval.tasks.mujoco.fields import refuse_placing_by_model, share
 USE_THE_CPU = "leave out --policy-engine to run on the CPU engine"
 
 _OVERFLOW = mjw.OverflowType
-# MuJoCo also goes on from a solver that has used up its iterations, and a bad acceleration is a simulation problem.
+# MuJoCo also goes on from a solver that has used up its iterations, and a bad acceleration is a
+# simulation problem.
 NO_OVERFLOW = int(_OVERFLOW.ITERATIONS | _OVERFLOW.LS_ITERATIONS | _OVERFLOW.BADQACC)
 # Warp's own 64 are too few for a fallen legged robot.
 _CONSTRAINTS_PER_DOF = 8
 
-# Warp leaves out the code for what a model does not use. Each flag of its model enables these fields.
+# Warp leaves out the code for what a model does not use.
+# Each key is a flag of Warp's model, and its fields are read only if that flag is set.
 _SWITCHES = {
     "has_fluid": ("opt.wind", "opt.density", "opt.viscosity"),
     "flg_adhesion": ("geom_adhesion", "pair_adhesion"),
@@ -64,7 +69,10 @@ def buffer_sizes(model: Any) -> dict[str, int]:
 
 
 def refuse_overflow(flags: int, sizes: Mapping[str, int]) -> None:
-    """Raise if Warp dropped what did not fit a buffer. That is not the policy's fault, so no episode fails."""
+    """Raise if Warp dropped what did not fit a buffer.
+
+    That is not the policy's fault, so no episode fails.
+    """
     flags &= ~NO_OVERFLOW
     if not flags:
         return
@@ -88,7 +96,10 @@ def refuse_overflow(flags: int, sizes: Mapping[str, int]) -> None:
 
 
 def refuse_lost_writes(model: Any, warp_model: Any, parameters: Mapping[str, Array]) -> None:
-    """Raise if Warp ignores a write. `parameters` has every row of the model fields that were written."""
+    """Raise if Warp ignores a write.
+
+    `parameters` has every row of the model fields that were written.
+    """
     switches = dict(_SWITCHES)
     if model.opt.integrator == mujoco.mjtIntegrator.mjINT_DISCRETE:
         switches.update(_DISCRETE_SWITCHES)
