@@ -21,6 +21,8 @@ import cloudpickle
 import gymnasium
 import numpy as np
 import pytest
+from functools import partial
+from pytest_policyeval.cache.batch_cache import BatchCache
 import torch
 from policy_server import packed, server
 from toys import SLIDER
@@ -153,7 +155,7 @@ class Bench:
         plan = EvaluationPlan("name", task.name, 2, 2, 0, ("rule",), plans, adversary=against)
         plan = dataclasses.replace(plan, **changes)
         settings = LoadSettings(trust=trust, sampled=plan.actions == "sampled")
-        return Job(plan, task, sources, [Rule("rule", main.rule)], settings, 1, main.load, caching)
+        return Job(plan, task, sources, [Rule("rule", main.rule)], settings, 1, main.load, partial(BatchCache, caching=caching))
 
     def run(self, *arguments, **keywords):
         return finish(self.job(*arguments, **keywords))

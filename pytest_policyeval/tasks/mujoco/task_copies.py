@@ -1,4 +1,4 @@
-"""The fresh copy of a MujocoTask that each batch runs on."""
+"""Makes the fresh copy of a MujocoTask that each batch runs on."""
 
 import copy
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ def attributes(task: Task) -> dict[str, Any]:
 
 
 class TaskCopies:
-    """Makes each batch's copy of a task, and leads code that holds the original to that copy.
+    """Makes each batch's copy of a task, and redirects code that holds the original to that copy.
 
     Args:
         task: the task to copy.
@@ -33,17 +33,22 @@ class TaskCopies:
 
     def __init__(self, task: Task, original: Task | None) -> None:
         self._task = task
-        self._originals = [task] if original is None else [task, original]
+        self._originals = [task]
+        if original is not None:
+            self._originals.append(original)
         self._current: Task | None = None
         self._running = False
         # Each original with its own attributes, while it shows those of the copy.
         self._hidden: list[tuple[Task, dict[str, Any]]] = []
 
     def renew(self) -> Any:
-        """Return a new copy. It shares only the model and what cannot be copied, such as open files."""
+        """Return a new copy.
+
+        It shares only the model and what cannot be copied, such as open files.
+        """
         self.forget()
         clone = copy.copy(self._task)
-        # Values in the class body too, which would otherwise carry one batch's writes into the next.
+        # Class attributes are copied too, or they would carry one batch's writes into the next.
         values = (attributes(self._task), slot_values(self._task))
         replaced = {id(original): clone for original in self._originals}
         (in_dict, in_slots), _ = Copier(values, _is_model, replaced).copy()
@@ -62,10 +67,12 @@ class TaskCopies:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Within the block, the original has the attributes of the current copy. Afterwards it has its own again.
+        """Within the block, the original has the attributes of the current copy.
 
-        A rule, a policy or a method may hold the original in a global, a fixture or a closure. Without this, it would
-        read the values from before `reset`.
+        Afterwards it has its own again.
+
+        A rule, a policy or a method may hold the original in a global, a fixture or a closure.
+        Without this, it would read the values from before `reset`.
         """
         self._running = True
         self._redirect_originals()

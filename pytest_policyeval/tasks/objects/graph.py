@@ -55,11 +55,16 @@ def cell_value(cell: CellType) -> Any:
 
 
 def children(value: Any) -> list[Any]:
-    """Return the objects that `value` holds. A function holds its closure and its defaults, but not its globals."""
+    """Return the objects that `value` holds.
+
+    A function holds its closure and its defaults, but not its globals.
+    """
     if isinstance(value, (*SCALARS, type, ModuleType)) or is_tensor(value):
         return []
     if isinstance(value, np.ndarray):
-        return list(value.flat) if value.dtype == object else []
+        if value.dtype == object:
+            return list(value.flat)
+        return []
     if isinstance(value, FunctionType):
         defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
         return [*defaults, *map(cell_value, value.__closure__ or ())]
@@ -76,7 +81,10 @@ def children(value: Any) -> list[Any]:
 
 
 def reachable(root: object, expand: Callable[[Any], list[Any]] = children) -> Iterator[Any]:
-    """Yield `root` and every object that `expand` leads to from it, each once. Scalars are left out."""
+    """Yield `root` and every object that `expand` leads to from it, each once.
+
+    Scalars are left out.
+    """
     seen: dict[int, object] = {}
     waiting = [root]
     while waiting:
@@ -110,15 +118,23 @@ def texts_in(code: CodeType) -> Iterator[str]:
         if isinstance(constant, CodeType):
             yield from texts_in(constant)
         else:
-            parts = constant if isinstance(constant, tuple | frozenset) else [constant]
+            parts = [constant]
+            if isinstance(constant, tuple | frozenset):
+                parts = list(constant)
             yield from (part for part in parts if isinstance(part, str))
 
 
 def own_state(value: Any) -> object:
-    """Return a summary of what `value` itself holds. It differs after a write to `value`, but not to its children."""
+    """Return a summary of what `value` itself holds.
+
+    It differs after a write to `value`, but not to its children.
+    """
     if is_tensor(value):
-        # Reading the values would wait for the device. Tensors made in inference mode do not count their writes.
-        return None if value.is_inference() else value._version
+        # Reading the values would wait for the device. Tensors made in inference mode do not count
+        # their writes.
+        if value.is_inference():
+            return None
+        return value._version
     if isinstance(value, np.ndarray) and value.dtype != object:
         return zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
     mujoco = sys.modules.get("mujoco")
