@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Writing a file so that it appears whole or not at all."""
 
 import os
 import shutil
@@ -8,18 +8,27 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 # Even at four bytes a character, a draft's name stays within the 255 that file systems allow.
-_NAME_KEPT = 48
+_MAX_NAME_LENGTH = 48
 
 
 @contextmanager
 def replacing(path: Path, *, sole_writer: bool = False, durable: bool = True) -> Iterator[Path]:
-    """Gives a draft to write, which takes the place of `path` if the block ends well.
+    """Yield the path of a draft, which replaces `path` if the block raises nothing.
 
-    A draft that a kill leaves is hidden and ends in `.draft`, so nothing reads it. A `sole_writer` always uses one
-    name, and so clears it next time. `durable` waits for the disk, so that a power cut leaves no half file either.
+    If the process is killed, the draft that remains is hidden and ends in `.draft`, so nothing
+    reads it.
+
+    Args:
+        path: The file to write.
+        sole_writer: Whether no other process writes this file. The draft then always has the
+            same name, so the next write clears a leftover one.
+        durable: Whether to wait for the disk, so that a power cut leaves no partial file either.
     """
-    token = uuid.uuid5(uuid.NAMESPACE_URL, ascii(path.name)) if sole_writer else uuid.uuid4()
-    draft = path.with_name(f".{path.name[:_NAME_KEPT]}.{token.hex}.draft")
+    if sole_writer:
+        token = uuid.uuid5(uuid.NAMESPACE_URL, ascii(path.name))
+    else:
+        token = uuid.uuid4()
+    draft = path.with_name(f".{path.name[:_MAX_NAME_LENGTH]}.{token.hex}.draft")
     try:
         draft.unlink(missing_ok=True)
         yield draft

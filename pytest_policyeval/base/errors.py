@@ -1,4 +1,4 @@
-"""The two ways in which an evaluation says no, and how a user's exception becomes one of them."""
+"""The package's two exceptions, and how to report any other exception as one of them."""
 
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,8 +9,9 @@ from types import ModuleType
 from .package import PACKAGE_FOLDER
 
 _PACKAGE = str(PACKAGE_FOLDER)
-_PLUMBING = ("/contextlib.py", "/torch/nn/modules/module.py", "/importlib/__init__.py")
+_HIDDEN_FILES = ("/contextlib.py", "/torch/nn/modules/module.py", "/importlib/__init__.py")
 _FRAMES_SHOWN = 8
+_CHOICES_SHOWN = 4
 
 NO_VALUE = (
     "the policy has no value function. Give it a method value(observation) that returns a number for each episode; "
@@ -31,28 +32,37 @@ class GateFailed(AssertionError):
 
 
 def choices(names: Iterable[object]) -> str:
-    """Valid choices, for an error message."""
+    """Format the valid choices for an error message."""
     return ", ".join(map(repr, names)) or "none"
 
 
 def some_choices(names: Sequence[object]) -> str:
-    """The first few of what may be hundreds, such as a network's tensors."""
-    return choices(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    """Format the first few of what may be hundreds of choices, such as a network's tensors."""
+    text = choices(names[:_CHOICES_SHOWN])
+    if len(names) > _CHOICES_SHOWN:
+        text += f" and {len(names) - _CHOICES_SHOWN} more"
+    return text
 
 
 def explain(error: BaseException, doing: str) -> PolicyEvalError:
-    """Turn any exception into ours: what was being done, the cause, and the frames outside this package."""
-    cause = str(error) if isinstance(error, PolicyEvalError) else f"{type(error).__name__}: {error}"
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith((_PACKAGE, "<frozen ")) and not frame.filename.endswith(_PLUMBING)
-    ]
-    where = "".join(
-        f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}\n    {frame.line}\n'
-        for frame in frames[-_FRAMES_SHOWN:]
-    )
-    return PolicyEvalError(f"{doing}: {cause}\n{where}".rstrip())
+    """Return an error that says what was being done, the cause, and where in the user's code."""
+    if isinstance(error, PolicyEvalError):
+        cause = str(error)
+    else:
+        cause = f"{type(error).__name__}: {error}"
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_shown(frame)]
+    lines = [f"{doing}: {cause}"]
+    for frame in frames[-_FRAMES_SHOWN:]:
+        lines.append(f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}')
+        lines.append(f"    {frame.line}")
+    return PolicyEvalError("\n".join(lines).rstrip())
+
+
+def _is_shown(frame: traceback.FrameSummary) -> bool:
+    """Return whether a frame is outside this package and the wrappers that only pass a call on."""
+    if frame.filename.startswith((_PACKAGE, "<frozen ")):
+        return False
+    return not frame.filename.endswith(_HIDDEN_FILES)
 
 
 @contextmanager

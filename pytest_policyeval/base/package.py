@@ -7,9 +7,10 @@ PACKAGE_FOLDER = Path(__file__).parents[1]
 
 
 def source_path(name: str) -> str:
-    """Return the file of one of this package's modules, or the folder of a subpackage, without importing it.
+    """Return the file of a module of this package, or the folder of a subpackage.
 
-    A folder ends with a separator. An unknown name is an error, so that a module cannot be moved unnoticed.
+    Nothing is imported. A folder ends with a separator. An unknown name is an error, so that a
+    module cannot be moved unnoticed.
     """
     path = PACKAGE_FOLDER.joinpath(*name.split(".")[1:])
     if path.is_dir():

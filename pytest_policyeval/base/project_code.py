@@ -19,17 +19,26 @@ _TEST_RUNNER = ("_pytest", "pytest", "pluggy")
 
 
 def is_project_file(path: str) -> bool:
-    """Whether it is outside Python, the installed libraries and this package. An editable install's files are."""
-    if path.startswith(("<", *_INSTALLED)) or (path.startswith(_NOT_FILES) and not path.startswith("/dev/shm/")):
+    """Return whether a file is outside Python, the installed libraries and this package.
+
+    The files of an editable install count as the project's.
+    """
+    if path.startswith(("<", *_INSTALLED)):
+        return False
+    if path.startswith(_NOT_FILES) and not path.startswith("/dev/shm/"):
         return False
     return not any(f"{os.sep}{name}{os.sep}" in path for name in LIBRARY_FOLDERS)
 
 
 def file_of(module: object) -> str | None:
-    """None unless it is a module of the project's."""
-    # getattr would wake a lazy module.
-    file = object.__getattribute__(module, "__dict__").get("__file__") if issubclass(type(module), ModuleType) else None
-    return file if isinstance(file, str) and is_project_file(file) and os.path.isfile(file) else None
+    """Return the file of one of the project's modules, or None for anything else."""
+    if not issubclass(type(module), ModuleType):
+        return None
+    # getattr would make a lazy module load itself.
+    file = object.__getattribute__(module, "__dict__").get("__file__")
+    if isinstance(file, str) and is_project_file(file) and os.path.isfile(file):
+        return file
+    return None
 
 
 def is_project_module(module: object) -> bool:
@@ -41,7 +50,9 @@ def is_project_class(cls: type) -> bool:
 
 
 def is_project_function(function: FunctionType) -> bool:
-    return is_project_file(function.__code__.co_filename) and not _is_test_runner(function.__globals__.get("__name__"))
+    if not is_project_file(function.__code__.co_filename):
+        return False
+    return not _is_test_runner(function.__globals__.get("__name__"))
 
 
 def _is_test_runner(module_name: object) -> bool:

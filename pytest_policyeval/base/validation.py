@@ -1,24 +1,35 @@
-"""Stated limits, and the checks on the numbers that users type."""
+"""The package's limits, and the checks on values that users type.
 
+Each check takes a value and the name by which the user knows it. It returns the value, or
+raises `PolicyEvalError`.
+"""
+
+import math
 import numbers
+from typing import TypeGuard
 
 from .errors import PolicyEvalError
 
-# Also the distance between two values of --policy-seed, so that their episodes never overlap.
+# This is also the distance between two values of --policy-seed, so their episodes never overlap.
 MAX_EPISODES = 10_000_000
 MAX_BATCH = 65_536
 MAX_STEPS = 1_000_000
 MAX_STEPS_WITHOUT_LIMIT = 100_000
 MAX_CHECKS = 1_000
-# Each is a column of episodes.csv.
+# Each name is a column of episodes.csv.
 MAX_NAMES = 10_000
 MAX_PIXELS_ACROSS = 4_096
 MAX_TRACE_BYTES = 2 * 2**30
-# Unpacked. The largest robot policies of today take a tenth of this.
+# This is the unpacked size. The largest robot policies of today take a tenth of it.
 MAX_ARCHIVE_BYTES = 256 * 2**30
 MAX_RECORDED = 10_000
 MAX_THREADS = 1_024
 MAX_SEED = 2**32 - 1
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    """Return whether a value is a real number. True and False do not count."""
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
 def whole_number(value: object, name: str, low: int, high: int) -> int:
@@ -28,13 +39,13 @@ def whole_number(value: object, name: str, low: int, high: int) -> int:
 
 
 def seconds(value: object, name: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < float("inf"):
+    if not is_number(value) or not 0 < float(value) < math.inf:
         raise PolicyEvalError(f"{name} must be a number of seconds above 0, not {value!r}.")
     return float(value)
 
 
 def fraction(value: object, name: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+    if not is_number(value) or not 0 <= float(value) <= 1:
         raise PolicyEvalError(f"{name} must be a rate from 0 to 1, such as 0.9 for 90%, not {value!r}.")
     return float(value)
 

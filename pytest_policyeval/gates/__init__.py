@@ -1,1 +1,1 @@
-"""`Evaluation`, `Suite` and their `require_*` methods."""
+"""`Evaluation` and `Suite`, and the gates behind their `require_*` methods."""

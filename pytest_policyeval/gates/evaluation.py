@@ -1,4 +1,4 @@
-"""`evaluation` and `suite`: results, and the gates on them."""
+"""What the `evaluation` and `suite` fixtures return: results, and the gates on them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -7,13 +7,14 @@ from functools import cached_property
 from typing import Self
 
 from pytest_policyeval.base.errors import GateFailed, PolicyEvalError
-from pytest_policyeval.base.lookup import Named
+from pytest_policyeval.base.lookup import Lookup
 from pytest_policyeval.base.validation import fraction
 from pytest_policyeval.gates.comparison.metric import compare_on_metric, gate_metric_comparison
 from pytest_policyeval.gates.comparison.success import check_tolerance, compare_on_success, gate_success
 from pytest_policyeval.gates.metric.gate import gate_metric, metrics_of
 from pytest_policyeval.results.certificate import Certificate
-from pytest_policyeval.results.result import Comparison, Mean, Rate
+from pytest_policyeval.results.comparison import Comparison
+from pytest_policyeval.results.result import Mean, Rate
 from pytest_policyeval.schema.bounds import Bounds, read_bounds
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
@@ -23,7 +24,10 @@ from .rate import SAFETY, SUCCESS, certificate_of, gate_precision, gate_rate
 
 
 class _Gated:
-    """The episodes of some evaluations, for one checkpoint. They are simulated when something first reads them."""
+    """One checkpoint's episodes in one evaluation or several, and the gates on them.
+
+    The episodes are simulated when something first reads them.
+    """
 
     def __init__(self, pool: EpisodePool, verdicts: list[Verdict]) -> None:
         self.name = pool.name
@@ -34,70 +38,112 @@ class _Gated:
         return f"<{type(self).__name__.lower()} {self.name} of {self._pool.label}>"
 
     @property
-    def _confirmed(self) -> EpisodePool:
+    def _checked_pool(self) -> EpisodePool:
+        """The pool, after checking that no task has changed since its episodes ran."""
         for plan in self._pool.plans:
             self._pool.supply.confirm(plan)
         return self._pool
 
     @property
     def success(self) -> Rate:
-        """How many episodes met every rule."""
-        return self._confirmed.success
+        """The rate of episodes that met every rule."""
+        return self._checked_pool.success
 
     @property
     def safe(self) -> Rate:
-        """How many episodes never violated the task's safety margin."""
-        if (safe := self._confirmed.result.safe) is None:
+        """The rate of episodes that never violated the task's safety margin."""
+        safe = self._checked_pool.result.safe
+        if safe is None:
             raise self._pool.no_margins()
         return safe
 
     @property
     def certificate(self) -> Certificate:
-        """How well the policy's value at the start foretold success."""
-        return certificate_of(self._confirmed)
+        """How well the policy's value at the start of an episode predicted success."""
+        return certificate_of(self._checked_pool)
 
     @property
     def checks(self) -> Mapping[str, Rate]:
-        """Check name -> how often it held, among the episodes in which a rule made it."""
-        return Named("check", self._confirmed.result.checks, self._pool.label)
+        """How often each named check held, among the episodes in which a rule made it."""
+        return Lookup("check", self._checked_pool.result.checks, self._pool.label)
 
     @property
     def metrics(self) -> Mapping[str, Mean]:
-        return metrics_of(self._confirmed)
+        """The mean of each metric that some episode has, by name."""
+        return metrics_of(self._checked_pool)
 
     @cached_property
     def episodes(self) -> Sequence[EpisodeResult]:
-        """A row for each episode, in order."""
-        return self._confirmed.result.rows
+        """The result of each episode, in order."""
+        return self._checked_pool.result.rows
 
     @cached_property
     def baseline(self) -> Self | None:
-        return None if self._pool.baseline is None else type(self)(self._pool.baseline, self._verdicts)
+        """The baseline's results on the same episodes, or None without a baseline."""
+        if self._pool.baseline is None:
+            return None
+        return type(self)(self._pool.baseline, self._verdicts)
 
     def compare(self, *, metric: str | None = None) -> Comparison:
-        """Success, or a metric, against the baseline's on the same episodes."""
+        """Compare the policy with the baseline on the same episodes. This is not a gate.
+
+        Args:
+            metric: The name of a metric to compare instead of success.
+        """
         if metric is None:
-            return compare_on_success(self._confirmed)
-        return compare_on_metric(self._confirmed, metric)
+            return compare_on_success(self._checked_pool)
+        return compare_on_metric(self._checked_pool, metric)
 
     def require_success(self, rate: float, *, proven: bool = False) -> None:
-        """Gate: the observed success rate is at least `rate`, or with `proven`, its exact lower bound is."""
+        """Require a success rate of at least `rate`.
+
+        Args:
+            rate: The lowest rate that passes, from 0 to 1.
+            proven: Whether the exact lower confidence bound must reach `rate`, and not only
+                the observed rate.
+
+        Raises:
+            GateFailed: If the policy does not meet the gate.
+        """
         __tracebackhide__ = True
         with self._gating() as pool:
             rate = fraction(rate, "require_success's argument")
-            self._settle(gate_rate(pool, SUCCESS, rate, proven)._replace(rate=rate))
+            verdict = gate_rate(pool, SUCCESS, rate, proven)
+            self._record(verdict._replace(rate=rate))
 
     def require_safe(self, rate: float, *, proven: bool = False) -> None:
-        """Gate: the same for the safe rate."""
+        """Require that at least `rate` of the episodes stayed safe.
+
+        Args:
+            rate: The lowest rate that passes, from 0 to 1.
+            proven: Whether the exact lower confidence bound must reach `rate`, and not only
+                the observed rate.
+
+        Raises:
+            GateFailed: If the policy does not meet the gate.
+        """
         __tracebackhide__ = True
         with self._gating() as pool:
-            self._settle(gate_rate(pool, SAFETY, fraction(rate, "require_safe's argument"), proven))
+            rate = fraction(rate, "require_safe's argument")
+            self._record(gate_rate(pool, SAFETY, rate, proven))
 
     def require_precision(self, rate: float, *, proven: bool = False) -> None:
-        """Gate: the same for the success rate of the episodes that the policy's value function certified."""
+        """Require a success rate of at least `rate` among the certified episodes.
+
+        An episode is certified if the policy's value at its start is 0 or more.
+
+        Args:
+            rate: The lowest rate that passes, from 0 to 1.
+            proven: Whether the exact lower confidence bound must reach `rate`, and not only
+                the observed rate.
+
+        Raises:
+            GateFailed: If the policy does not meet the gate.
+        """
         __tracebackhide__ = True
         with self._gating() as pool:
-            self._settle(gate_precision(pool, fraction(rate, "require_precision's argument"), proven))
+            rate = fraction(rate, "require_precision's argument")
+            self._record(gate_precision(pool, rate, proven))
 
     def require_metric(
         self,
@@ -109,21 +155,25 @@ class _Gated:
         allow_missing: bool = False,
         bounds: tuple[float | None, float | None] | None = None,
     ) -> None:
-        """Gate: the metric's mean is within the limits.
+        """Require that a metric's mean is within limits.
 
         Args:
             name: A built-in metric, or one that a rule recorded.
             at_least: The lowest mean that passes, in the metric's units.
-            at_most: The highest mean that passes.
-            proven: Whether the true mean must be shown to be within the limits. That is a proof only where the metric
-                has a bound on the side of each limit, and is otherwise called approximate.
+            at_most: The highest mean that passes, in the metric's units.
+            proven: Whether the true mean must be shown to be within the limits. That is a proof
+                only if the metric has a bound on the side of each limit, and is otherwise
+                called approximate.
             allow_missing: Whether episodes that should have the metric may lack it.
             bounds: The least and the greatest value that the metric can take. Either may be None.
+
+        Raises:
+            GateFailed: If the policy does not meet the gate.
         """
         __tracebackhide__ = True
         with self._gating() as pool:
             given = read_bounds(bounds, name)
-            self._settle(gate_metric(pool, name, at_least, at_most, proven, allow_missing, given))
+            self._record(gate_metric(pool, name, at_least, at_most, proven, allow_missing, given))
 
     def require_not_worse(
         self,
@@ -133,15 +183,20 @@ class _Gated:
         optional: bool = False,
         bounds: tuple[float | None, float | None] | None = None,
     ) -> None:
-        """Gate: the policy is not clearly worse than the baseline, which is not the same as being as good.
+        """Require that the policy is not significantly worse than the baseline.
+
+        Without a tolerance, a pass does not show that the policy is as good.
 
         Args:
-            tolerance: With it, the gate passes only when any loss is shown to be less than this. It is a rate, or in
-                the metric's units.
-            metric: What to compare instead of success.
-            optional: Whether the gate is skipped where there is no baseline.
-            bounds: The least and the greatest value that the metric can take. Without both, a tolerance on a metric
-                is called approximate.
+            tolerance: If given, the gate passes only when any loss is shown to be less than
+                this. It is a rate from 0 to 1, or is in the metric's units.
+            metric: The name of a metric to compare instead of success.
+            optional: Whether the gate is skipped if there is no baseline.
+            bounds: The least and the greatest value that the metric can take. Without both, a
+                tolerance on a metric is called approximate.
+
+        Raises:
+            GateFailed: If the policy does not meet the gate.
         """
         __tracebackhide__ = True
         with self._gating():
@@ -149,10 +204,19 @@ class _Gated:
                 check_tolerance(tolerance, metric)
             if metric is None and bounds is not None:
                 raise PolicyEvalError("bounds are the values that a metric can take. Name it with metric=.")
-            self._require_comparison(WORSE, metric, tolerance, optional, read_bounds(bounds, metric or ""))
+            given = read_bounds(bounds, metric or "")
+            self._require_comparison(WORSE, metric, tolerance, optional, given)
 
     def require_better(self, *, metric: str | None = None, optional: bool = False) -> None:
-        """Gate: the policy is clearly better than the baseline."""
+        """Require that the policy is significantly better than the baseline.
+
+        Args:
+            metric: The name of a metric to compare instead of success.
+            optional: Whether the gate is skipped if there is no baseline.
+
+        Raises:
+            GateFailed: If the policy does not meet the gate.
+        """
         __tracebackhide__ = True
         with self._gating():
             self._require_comparison(BETTER, metric, None, optional, Bounds())
@@ -165,21 +229,22 @@ class _Gated:
             # Raising a skip here would drop the gates that follow in the same test.
             self._verdicts.append(Verdict(SKIPPED, "There is no baseline to compare with."))
         elif metric is None:
-            self._settle(gate_success(self._pool, asked, tolerance))
+            self._record(gate_success(self._pool, asked, tolerance))
         else:
-            self._settle(gate_metric_comparison(self._pool, asked, metric, tolerance, bounds))
+            self._record(gate_metric_comparison(self._pool, asked, metric, tolerance, bounds))
 
     @contextmanager
     def _gating(self) -> Iterator[EpisodePool]:
-        """Note a gate that cannot be judged, in case the test catches the error."""
+        """Record a gate that cannot be judged as failed, in case the test catches the error."""
         __tracebackhide__ = True
         try:
-            yield self._confirmed
+            yield self._checked_pool
         except PolicyEvalError as error:
             self._verdicts.append(Verdict(FAILED, f"The gate could not be judged: {error}"))
             raise
 
-    def _settle(self, verdict: Verdict) -> None:
+    def _record(self, verdict: Verdict) -> None:
+        """Record a verdict, and raise `GateFailed` if it is a failure."""
         __tracebackhide__ = True
         if verdict.status == FAILED and self._pool.is_suite:
             verdict = verdict._replace(message=f"In {self.name}: {verdict.message}")
@@ -189,28 +254,46 @@ class _Gated:
 
 
 class Evaluation(_Gated):
-    """One task in one split."""
+    """The results of one task in one split, and the gates on them.
+
+    Attributes:
+        name: The evaluation's name in reports.
+    """
 
     @property
     def task(self) -> str:
+        """The task's name."""
         return self._pool.plans[0].task
 
     @property
     def split(self) -> str | None:
+        """The split's name, or None without splits."""
         return self._pool.plans[0].split
 
     @property
     def adversary(self) -> str | None:
-        """The adversary's reference."""
+        """The adversary's reference, or None without an adversary."""
         adversary = self._pool.plans[0].adversary
-        return None if adversary is None else adversary.label
+        if adversary is None:
+            return None
+        return adversary.label
 
 
 class Suite(_Gated):
-    """A marker's evaluations, pooled. `episodes` holds one evaluation after another, and a comparison's `improved` and
-    `regressed` are places in that list."""
+    """The pooled results of a marker's evaluations, and the gates on them.
+
+    `episodes` holds one evaluation after another. A comparison's `improved` and `regressed` are
+    indices into that list.
+
+    Attributes:
+        name: The suite's name in reports.
+    """
 
     @cached_property
     def evaluations(self) -> Mapping[str, Evaluation]:
-        pools = (replace(self._pool, name=plan.name, plans=[plan], is_suite=False) for plan in self._pool.plans)
-        return Named("evaluation", {pool.name: Evaluation(pool, self._verdicts) for pool in pools}, self.name)
+        """The suite's evaluations, by name."""
+        evaluations = {}
+        for plan in self._pool.plans:
+            pool = replace(self._pool, name=plan.name, plans=[plan], is_suite=False)
+            evaluations[plan.name] = Evaluation(pool, self._verdicts)
+        return Lookup("evaluation", evaluations, self.name)

@@ -1,4 +1,4 @@
-"""What a gate reads: one checkpoint's episodes in one evaluation or several, whole or one after another."""
+"""The episodes that a gate reads, and the verdict that it returns."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -21,38 +21,55 @@ PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 # A gate that was missed, or could not be judged, in a test that caught the error.
 CAUGHT = "caught"
 
+_EVALUATIONS_LISTED = 4
+
 
 class Verdict(NamedTuple):
+    """The outcome of one gate.
+
+    Attributes:
+        status: PASSED, FAILED or SKIPPED.
+        message: What the gate found.
+        rate: The success rate that the gate required, if it required one.
+        note: For a pass, what it showed that a report's own numbers do not.
+    """
+
     status: str
     message: str
-    # The success rate that the gate required, if it was of that kind.
     rate: float | None = None
-    # For a pass: what it showed that a report's own numbers do not.
     note: str = ""
 
 
 class EpisodeSource(Protocol):
-    """Simulates episodes as they are asked for."""
+    """An object that simulates episodes as gates ask for them."""
 
     def result(self, plan: EvaluationPlan, role: str) -> Result:
-        """All of them."""
+        """Return all of one side's episodes."""
 
     def batch(self, plan: EvaluationPlan, number: int) -> Mapping[str, Sequence[EpisodeResult]]:
-        """By role."""
+        """Return the episodes of one batch, by role."""
 
     def keep(self, plan: EvaluationPlan, episodes: int) -> None:
-        """The report must hold at least this many."""
+        """Make the report hold at least this many episodes."""
 
     def confirm(self, plan: EvaluationPlan) -> None:
         """Raise an error if the task has changed, so that its episodes no longer stand for it."""
 
 
 class Pair(NamedTuple):
-    # In the pool's whole list of episodes.
-    place: int
+    """One episode, with the baseline's run of it if there is a baseline."""
+
+    # The episode's index in the pool's whole list of episodes.
+    position: int
     row: EpisodeResult
-    # The baseline's.
-    twin: EpisodeResult | None
+    baseline: EpisodeResult | None
+
+    @property
+    def digests(self) -> tuple[str, str | None]:
+        """The digests of both sides. Pairs with equal digests are copies of each other."""
+        if self.baseline is None:
+            return self.row.digest, None
+        return self.row.digest, self.baseline.digest
 
 
 class Reading(NamedTuple):
@@ -64,26 +81,40 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True)
 class EpisodePool:
+    """One checkpoint's episodes in one evaluation or several, read whole or one at a time.
+
+    Attributes:
+        name: The name of the evaluation or the suite.
+        plans: Its evaluations. They all have the same number of episodes.
+        supply: The source of the episodes.
+        siblings: The evaluations under the same marker.
+        role: Whose episodes these are, the policy's or the baseline's.
+        is_suite: Whether a test asked for them as a suite.
+    """
+
     name: str
     plans: Sequence[EvaluationPlan]
     supply: EpisodeSource
-    # The evaluations under the same marker.
     siblings: Sequence[EvaluationPlan] = ()
     role: str = POLICY
     is_suite: bool = False
 
     @cached_property
     def label(self) -> str:
+        """What messages call the checkpoint."""
         labels = {plan.checkpoints[self.role].label for plan in self.plans}
-        return labels.pop() if len(labels) == 1 else f"the {self.role}"
+        if len(labels) == 1:
+            return labels.pop()
+        return f"the {self.role}"
 
     @property
     def size(self) -> int:
+        """The planned number of episodes, in all evaluations together."""
         return sum(plan.episodes for plan in self.plans)
 
     @property
     def level(self) -> float:
-        """At which `worse` is tested."""
+        """The one-sided significance level at which `worse` is tested."""
         return worse_level(self.plans)
 
     @property
@@ -100,79 +131,107 @@ class EpisodePool:
 
     @cached_property
     def result(self) -> Result:
+        """All the episodes. Reading this simulates those that have not run yet."""
         results = [self.supply.result(plan, self.role) for plan in self.plans]
         refuse_shared_starts(self.plans, [result.rows for result in results])
         return pooled(results, self.plans[0])
 
     @cached_property
     def baseline(self) -> "EpisodePool | None":
-        compared = self.role == POLICY and all(BASELINE in plan.checkpoints for plan in self.plans)
-        return replace(self, role=BASELINE) if compared else None
+        """The baseline's episodes, or None unless every evaluation has a baseline."""
+        if self.role == POLICY and all(BASELINE in plan.checkpoints for plan in self.plans):
+            return replace(self, role=BASELINE)
+        return None
 
-    def all_seen(self) -> list[Pair]:
-        twins = self.baseline.result.rows if self.baseline else [None] * self.size
-        return [Pair(place, *pair) for place, pair in enumerate(zip(self.result.rows, twins, strict=True))]
+    def all_pairs(self) -> list[Pair]:
+        """Return every episode, each with the baseline's."""
+        baseline_rows: Sequence[EpisodeResult | None] = [None] * self.size
+        if self.baseline:
+            baseline_rows = self.baseline.result.rows
+        pairs = zip(self.result.rows, baseline_rows, strict=True)
+        return [Pair(position, row, baseline) for position, (row, baseline) in enumerate(pairs)]
 
-    def one_by_one(self, seen: list[Pair]) -> Iterator[Pair]:
-        """In rounds of one episode from each evaluation. Each is added to `seen` as it is read."""
-        first = self.plans[0]
-        for start in range(0, first.episodes, first.batch):
-            batches = [self.supply.batch(plan, start // first.batch) for plan in self.plans]
+    def _pairs_in_rounds(self) -> Iterator[Pair]:
+        """Yield one episode from each evaluation in turn, and simulate batches as they are needed."""
+        episodes = self.plans[0].episodes
+        batch_size = self.plans[0].batch
+        for start in range(0, episodes, batch_size):
+            batches = [self.supply.batch(plan, start // batch_size) for plan in self.plans]
             for row in range(len(batches[0][self.role])):
-                for index, batch in enumerate(batches):
-                    twin = batch[BASELINE][row] if self.baseline else None
-                    seen.append(Pair(index * first.episodes + start + row, batch[self.role][row], twin))
-                    yield seen[-1]
+                for evaluation, batch in enumerate(batches):
+                    baseline = batch[BASELINE][row] if self.baseline else None
+                    yield Pair(evaluation * episodes + start + row, batch[self.role][row], baseline)
 
     def readings(self, seen: list[Pair], value_of: Callable[[Pair], int], *, paired: bool) -> Iterator[Reading]:
-        """Read episodes one by one. With `paired`, an episode is a copy only if the baseline's is one too."""
+        """Read episodes one at a time, for a sequential test.
+
+        Args:
+            seen: A list to which each episode is added as it is read.
+            value_of: Returns what the test takes from an episode.
+            paired: Whether an episode is a copy only if the baseline's is one too.
+        """
         finder = CopyFinder(self.shared_seeds)
-        for each in self.one_by_one(seen):
-            rows = [each.row, each.twin] if paired and each.twin else [each.row]
-            value = value_of(each)
-            yield Reading(value, finder.is_copy(each.place // self.plans[0].episodes, rows, value))
+        for pair in self._pairs_in_rounds():
+            seen.append(pair)
+            sides = [pair.row]
+            if paired and pair.baseline:
+                sides.append(pair.baseline)
+            value = value_of(pair)
+            evaluation = pair.position // self.plans[0].episodes
+            yield Reading(value, finder.is_copy(evaluation, sides, value))
 
     def rounds_before_horizon(self, readings: Iterator[Reading]) -> Iterator[Sample]:
-        """Group a suite's readings into rounds. The last round is left to the fixed test."""
+        """Group a suite's readings into rounds. The last round is left to the fixed-size test."""
         for _ in range(self.plans[0].episodes - 1):
-            values, copies = zip(*islice(readings, len(self.plans)), strict=True)
-            yield Sample(np.array(values, float)[:, None], self.shared_seeds, np.array(copies)[:, None])
+            one_round = list(islice(readings, len(self.plans)))
+            values = np.array([[reading.value] for reading in one_round], float)
+            copies = np.array([[reading.is_copy] for reading in one_round])
+            yield Sample(values, self.shared_seeds, copies)
 
     def stop_after(self, seen: Sequence[Pair]) -> str:
-        """Have the report end no sooner. Returns the words for where that is."""
+        """Keep the episodes seen in the report, and return a phrase such as "after 8 of 100 episodes"."""
         count = len(self.plans)
-        refuse_shared_starts(self.plans, [[each.row for each in seen[index::count]] for index in range(count)])
+        rows = [pair.row for pair in seen]
+        refuse_shared_starts(self.plans, [rows[evaluation::count] for evaluation in range(count)])
         for plan in self.plans:
             self.supply.keep(plan, len(seen) // count)
         return f"after {len(seen):,} of {counted(self.size, 'episode')}"
 
-    def listed(self, places: Iterable[int]) -> str:
+    def listed(self, positions: Iterable[int]) -> str:
+        """List episodes for a message. For a suite, count them by evaluation."""
         if not self.is_suite:
-            return episode_list(list(places))
-        counts = Counter(self.plans[place // self.plans[0].episodes].name for place in places)
-        shown = [f"{counted(count, 'episode')} of {name}" for name, count in counts.most_common(4)]
-        return ", ".join(shown) + (f" and {counted(len(counts) - 4, 'more evaluation')}" if len(counts) > 4 else "")
+            return episode_list(list(positions))
+        episodes = self.plans[0].episodes
+        counts = Counter(self.plans[position // episodes].name for position in positions)
+        most_common = counts.most_common(_EVALUATIONS_LISTED)
+        text = ", ".join(f"{counted(count, 'episode')} of {name}" for name, count in most_common)
+        if len(counts) > _EVALUATIONS_LISTED:
+            text += f" and {counted(len(counts) - _EVALUATIONS_LISTED, 'more evaluation')}"
+        return text
 
     @property
     def success(self) -> Rate:
         if self.result.success is None:
-            raise self.unjudged()
+            raise self.no_success_rule()
         return self.result.success
 
-    def unjudged(self) -> PolicyEvalError:
+    def no_success_rule(self) -> PolicyEvalError:
+        """Return the error for a success rate that does not exist."""
         return PolicyEvalError(
             f"{self.name} has no success rule, so it has no success rate. "
             "Add a test that takes episode, and mark it @pytest.mark.success_rule."
         )
 
     def no_margins(self) -> PolicyEvalError:
+        """Return the error for a safe rate that does not exist."""
         which = "a task" if self.is_suite else "the task"
         return PolicyEvalError(f"{which} of {self.name} has no margins, so it has no safe rate. Give it margins.")
 
-    def refuse_copies(self, episodes: Sequence[object]) -> None:
-        """Refuse a task that mostly repeats itself. Fewer copies are only left out of what must be shown."""
-        if 2 * (distinct := len(set(episodes))) < len(episodes):
+    def refuse_copies(self, digests: Sequence[object]) -> None:
+        """Raise an error if most episodes are copies. Fewer copies only add no evidence."""
+        distinct = len(set(digests))
+        if 2 * distinct < len(digests):
             raise PolicyEvalError(
-                f"the {len(episodes):,} episodes of {self.name} were {counted(distinct, 'distinct episode')}, and "
-                "copies show nothing. Make the task draw each start from its seed."
+                f"the {len(digests):,} episodes of {self.name} were {counted(distinct, 'distinct episode')}, "
+                "and copies add no evidence. Make the task draw each start from its seed."
             )

@@ -1,7 +1,7 @@
-"""Gates on one rate."""
+"""The gates on one rate: success, safety, and the precision of a value function."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import tee
 from typing import NamedTuple
@@ -19,84 +19,113 @@ from pytest_policyeval.stats.samples import Sample
 from pytest_policyeval.stats.sequential.evaluation import follow_observed_rate, follow_proven_rate
 from pytest_policyeval.stats.sequential.suite import follow_suite_rate
 
-from .pool import FAILED, PASSED, EpisodePool, Pair, Verdict
+from .pool import FAILED, PASSED, EpisodePool, Pair, Reading, Verdict
 from .undecided import about_copies, advice
 
 
-class Counted(NamedTuple):
-    """What a rate is a rate of."""
+class RateKind(NamedTuple):
+    """What a rate counts."""
 
-    did: str
-    holds: Callable[[EpisodeResult], bool | None]
-    absent: Callable[[EpisodePool], PolicyEvalError]
+    # The verb for messages, such as "succeeded".
+    verb: str
+    # Returns the episode's flag, or None if the evaluation has no such rate.
+    flag_of: Callable[[EpisodeResult], bool | None]
+    error_if_absent: Callable[[EpisodePool], PolicyEvalError]
+
+    def holds(self, pool: EpisodePool, row: EpisodeResult) -> bool:
+        flag = self.flag_of(row)
+        if flag is None:
+            raise self.error_if_absent(pool)
+        return flag
 
 
-SUCCESS = Counted("succeeded", lambda row: row.success, EpisodePool.unjudged)
-SAFETY = Counted("stayed safe", lambda row: row.safe, EpisodePool.no_margins)
+SUCCESS = RateKind("succeeded", lambda row: row.success, EpisodePool.no_success_rule)
+SAFETY = RateKind("stayed safe", lambda row: row.safe, EpisodePool.no_margins)
 
 
-def gate_rate(pool: EpisodePool, what: Counted, rate: float, proven: bool) -> Verdict:
-    def holds(row: EpisodeResult) -> bool:
-        if (held := what.holds(row)) is None:
-            raise what.absent(pool)
-        return held
-
-    if pool.stops_early and (verdict := _follow(pool, what, holds, rate, proven)):
-        return verdict
-    flags = [float(holds(row)) for row in pool.result.rows]
-    return _fixed(pool, f"{pool.label} {what.did} in", flags, rate, proven, LEVEL * horizon_share(pool.plans))
+def gate_rate(pool: EpisodePool, kind: RateKind, rate: float, proven: bool) -> Verdict:
+    """Judge whether the observed rate, or with `proven` its lower bound, is at least `rate`."""
+    if pool.stops_early:
+        verdict = _sequential_verdict(pool, kind, rate, proven)
+        if verdict is not None:
+            return verdict
+    flags = [float(kind.holds(pool, row)) for row in pool.result.rows]
+    level = LEVEL * horizon_share(pool.plans)
+    return _fixed_size_verdict(pool, f"{pool.label} {kind.verb} in", flags, rate, proven, level)
 
 
 def certificate_of(pool: EpisodePool) -> Certificate:
+    """Return the pool's certificate, or raise an error that says why it has none."""
     if pool.result.success is None:
-        raise pool.unjudged()
-    if (certificate := grade(pool.result)) is None:
+        raise pool.no_success_rule()
+    certificate = grade(pool.result)
+    if certificate is None:
         raise PolicyEvalError(f"{pool.label} has no certificate: {NO_VALUE}")
     return certificate
 
 
 def gate_precision(pool: EpisodePool, rate: float, proven: bool) -> Verdict:
+    """Judge the success rate of the episodes that the value function certified."""
     certificate = certificate_of(pool)
     if certificate.ungraded:
         return Verdict(FAILED, f"The value of {pool.label} was not finite in {pool.listed(certificate.ungraded)}.")
     if not certificate.precision.n:
         return Verdict(FAILED, f"{pool.label} certified no episode: its value was below 0 at every start.")
-    flags = [float(bool(row.success)) if (row.value or 0) >= 0 else math.nan for row in pool.result.rows]
-    return _fixed(pool, f"Of the episodes that {pool.label} certified, it succeeded in", flags, rate, proven, LEVEL)
+    flags = [_success_if_certified(row) for row in pool.result.rows]
+    opening = f"Of the episodes that {pool.label} certified, it succeeded in"
+    return _fixed_size_verdict(pool, opening, flags, rate, proven, LEVEL)
 
 
-def _fixed(pool: EpisodePool, opening: str, flags: Sequence[float], rate: float, proven: bool, level: float) -> Verdict:
-    """`flags` has a 1 or a 0 for each episode, or NaN for one that does not count."""
-    rows, observed = pool.result.rows, pool.result.rate(flags)
-    message = _stated(f"{opening} {observed}", rate, proven)
+def _success_if_certified(row: EpisodeResult) -> float:
+    if (row.value or 0) >= 0:
+        return float(bool(row.success))
+    return math.nan
+
+
+def _fixed_size_verdict(
+    pool: EpisodePool, opening: str, flags: Sequence[float], rate: float, proven: bool, level: float
+) -> Verdict:
+    """Judge a rate on all the episodes.
+
+    Args:
+        pool: The episodes.
+        opening: The words that come before the observed rate in the message.
+        flags: 1 or 0 for each episode, or NaN for one that does not count.
+        rate: The required rate.
+        proven: Whether the lower confidence bound must reach it too.
+        level: The one-sided significance level of that bound.
+    """
+    rows = pool.result.rows
+    observed = pool.result.rate(flags)
+    message = _with_requirement(f"{opening} {observed}", rate, proven)
     if proven:
-        pool.refuse_copies([row.digest for row, flag in zip(rows, flags, strict=True) if not math.isnan(flag)])
+        digests = [row.digest for row, flag in zip(rows, flags, strict=True) if not math.isnan(flag)]
+        pool.refuse_copies(digests)
     if observed.rate < rate:
-        failures = [Pair(place, rows[place], None) for place, flag in enumerate(flags) if flag == 0]
-        return Verdict(FAILED, f"{message} {_look_at(pool, failures)}")
+        failures = [Pair(index, rows[index], None) for index, flag in enumerate(flags) if flag == 0]
+        return Verdict(FAILED, f"{message} {_point_to_failures(pool, failures)}")
     if not proven:
         return Verdict(PASSED, message)
+
     sample = pool.result.sample(flags)
     low = rate_lower_bound(sample, level)
     if (low >= rate) != (observed.low >= rate):
-        # The likely range is not the one that decides, and here it would seem to say otherwise.
-        message = _stated(f"{opening} {replace(observed, low=math.nan, high=math.nan)}", rate, proven)
-    shown = f"The exact lower bound is {bound(low, up=False)}.{about_copies(sample)}"
+        # The reported interval does not decide the gate, and here it would seem to contradict it.
+        without_interval = replace(observed, low=math.nan, high=math.nan)
+        message = _with_requirement(f"{opening} {without_interval}", rate, proven)
+    finding = f"The exact lower bound is {bound(low, up=False)}.{about_copies(sample)}"
     if low >= rate:
-        return Verdict(PASSED, f"{message} {shown}", note=shown)
-    return Verdict(FAILED, f"Undecided: {message} {shown} {_advice(pool, sample, rate)}")
+        return Verdict(PASSED, f"{message} {finding}", note=finding)
+    return Verdict(FAILED, f"Undecided: {message} {finding} {_advice(pool, sample, rate)}")
 
 
-def _follow(
-    pool: EpisodePool, what: Counted, holds: Callable[[EpisodeResult], bool], rate: float, proven: bool
-) -> Verdict | None:
-    """Run the sequential test. Returns None where the fixed test is to decide."""
+def _sequential_verdict(pool: EpisodePool, kind: RateKind, rate: float, proven: bool) -> Verdict | None:
+    """Read episodes until the gate is settled. Return None if the fixed-size test is to decide."""
     seen: list[Pair] = []
-    readings = pool.readings(seen, lambda each: holds(each.row), paired=False)
-    # No run proves 100%, and any proves 0.
+    readings = pool.readings(seen, lambda pair: kind.holds(pool, pair.row), paired=False)
+    # No run proves 100%, and every run proves 0.
     if not proven or rate in (0, 1):
-        hits = (bool(reading.value) for reading in readings)
-        met = follow_observed_rate(hits, pool.size, rate, every=len(pool.plans)).met
+        met = follow_observed_rate(_hits(readings), pool.size, rate, every=len(pool.plans)).met
         if proven and met and rate == 1:
             return None
     elif pool.is_pooled:
@@ -105,32 +134,49 @@ def _follow(
             return None
     else:
         for_hits, for_copies = tee(readings)
-        hits = (bool(reading.value) for reading in for_hits)
-        met = follow_proven_rate(hits, pool.size, rate, copies=(reading.is_copy for reading in for_copies)).met
+        copies = (reading.is_copy for reading in for_copies)
+        met = follow_proven_rate(_hits(for_hits), pool.size, rate, copies=copies).met
+    return _verdict_at_stop(pool, kind, rate, proven, seen, met)
+
+
+def _hits(readings: Iterator[Reading]) -> Iterator[bool]:
+    return (bool(reading.value) for reading in readings)
+
+
+def _verdict_at_stop(
+    pool: EpisodePool, kind: RateKind, rate: float, proven: bool, seen: Sequence[Pair], met: bool | None
+) -> Verdict:
+    """Word the result of a sequential test. `met` is None if it ran out of episodes."""
     when = pool.stop_after(seen)
-    failures = [each for each in seen if not holds(each.row)]
-    facts = f"{pool.label} {what.did} in {len(seen) - len(failures):,} of the first {counted(len(seen), 'episode')}"
-    message = _stated(facts, rate, proven)
+    failures = [pair for pair in seen if not kind.holds(pool, pair.row)]
+    hits = len(seen) - len(failures)
+    facts = f"{pool.label} {kind.verb} in {hits:,} of the first {counted(len(seen), 'episode')}"
+    message = _with_requirement(facts, rate, proven)
     if proven:
-        pool.refuse_copies([each.row.digest for each in seen])
+        pool.refuse_copies([pair.row.digest for pair in seen])
     if met is None:
-        sample = pool.result.sample([holds(row) for row in pool.result.rows])
-        return Verdict(FAILED, f"Undecided {when}: {message}{about_copies(sample)} {_advice(pool, sample, rate)}")
-    if proven:
-        shown = f"The rate was shown to be {'at least' if met else 'below'} {percent(rate)} {when}."
+        sample = pool.result.sample([kind.holds(pool, row) for row in pool.result.rows])
+        message += about_copies(sample)
+        return Verdict(FAILED, f"Undecided {when}: {message} {_advice(pool, sample, rate)}")
+    if not proven:
+        finding = f"That was settled {when}, whatever the others do."
+    elif met:
+        finding = f"The rate was shown to be at least {percent(rate)} {when}."
     else:
-        shown = f"That was settled {when}, whatever the others do."
+        finding = f"The rate was shown to be below {percent(rate)} {when}."
     if met:
-        return Verdict(PASSED, f"{message} {shown}", note=shown)
-    return Verdict(FAILED, f"{message} {shown} {_look_at(pool, failures)}")
+        return Verdict(PASSED, f"{message} {finding}", note=finding)
+    return Verdict(FAILED, f"{message} {finding} {_point_to_failures(pool, failures)}")
 
 
-def _stated(facts: str, rate: float, proven: bool) -> str:
-    return f"{facts}; the gate is {'a proven ' if proven else ''}{percent(rate)}."
+def _with_requirement(facts: str, rate: float, proven: bool) -> str:
+    if proven:
+        return f"{facts}; the gate is a proven {percent(rate)}."
+    return f"{facts}; the gate is {percent(rate)}."
 
 
 def episodes_for_rate(sample: Sample, rate: float) -> int | None:
-    """Return the episodes that it would take to prove `rate`, if values of 1 and 0 go on as in this sample."""
+    """Return the episodes needed to prove `rate`, if 1s and 0s go on as in this sample."""
     if sample.is_correlated:
         return episodes_for_bet(sample, 0, rate)
     return episodes_to_prove(float(sample.present.mean()), rate)
@@ -140,8 +186,9 @@ def _advice(pool: EpisodePool, sample: Sample, rate: float) -> str:
     return advice(pool, sample, episodes_for_rate(sample, rate))
 
 
-def _look_at(pool: EpisodePool, failures: Sequence[Pair]) -> str:
-    """The worst of each kind of failure comes first."""
-    worst = {id(group.rows[0]) for group in Result([each.row for each in failures], ()).failure_groups}
-    ordered = sorted(failures, key=lambda each: id(each.row) not in worst)
-    return f"Look at {pool.listed(each.place for each in ordered)}."
+def _point_to_failures(pool: EpisodePool, failures: Sequence[Pair]) -> str:
+    """Name the failed episodes, starting with the worst of each kind of failure."""
+    groups = Result([pair.row for pair in failures], ()).failure_groups
+    worst = {id(group.rows[0]) for group in groups}
+    ordered = sorted(failures, key=lambda pair: id(pair.row) not in worst)
+    return f"Look at {pool.listed(pair.position for pair in ordered)}."

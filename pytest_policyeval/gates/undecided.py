@@ -1,6 +1,7 @@
-"""What a gate that must show something says of its evidence, and what it advises where that was too little."""
+"""What a gate says about the strength of its evidence, and its advice when that is too weak."""
 
 import hashlib
+import math
 
 from pytest_policyeval.base.formatting import counted
 from pytest_policyeval.stats.samples import Sample
@@ -18,21 +19,28 @@ def about_copies(sample: Sample) -> str:
     episodes = len(sample.present)
     if sample.distinct == episodes:
         return ""
-    return f" Only {sample.distinct:,} of the {episodes:,} episodes were distinct, and copies show nothing."
+    return f" Only {sample.distinct:,} of the {episodes:,} episodes were distinct, and copies add no evidence."
 
 
 def about_seeds(sample: Sample) -> str:
-    """Return two sentences, with a space before them, if shared seeds made the evidence less than the episodes."""
+    """Return two sentences, with a space before them, if shared seeds weakened the evidence."""
     if not sample.is_correlated:
         return ""
+    seeds = len(sample.units().totals)
     return (
-        f" Its evaluations share their seeds, so the evidence is {counted(len(sample.units().totals), 'seed')}. "
+        f" Its evaluations share their seeds, so the evidence is {counted(seeds, 'seed')}. "
         'To let every episode count, give the marker seeds="independent".'
     )
 
 
 def advice(pool: EpisodePool, sample: Sample, needed: int | None) -> str:
-    """Return the end of an undecided gate's message. `needed` is the episodes with a value that would settle it."""
+    """Return the end of an undecided gate's message.
+
+    Args:
+        pool: The gate's episodes.
+        sample: The values that it tested.
+        needed: The episodes with a value that would settle it, or None if no number would.
+    """
     episodes = len(sample.present)
     if episodes - sample.distinct > _MOST_COPIES_TO_PLAN * episodes:
         text = "More episodes would mostly be more copies: give the task more starts, drawn from the seed."
@@ -44,21 +52,29 @@ def advice(pool: EpisodePool, sample: Sample, needed: int | None) -> str:
 
 
 def _fresh_run(pool: EpisodePool, episodes: int) -> str:
-    """More episodes for the same run would be a second try at one test, so this names another seed."""
-    # Power is not quite monotonic, and this many were too few.
-    each = -(-max(episodes, 1 + pool.size) // len(pool.plans))
-    count = counted(each, "episode") + (" of each evaluation" if pool.is_pooled else "")
-    fixed = " without early stopping" if pool.stops_early else ""
+    """Advise a run with a new seed. Extending this run would be a second try at the same test."""
+    # Power is not quite monotonic, so make sure to ask for more episodes than this run had.
+    total = max(episodes, pool.size + 1)
+    each = math.ceil(total / len(pool.plans))
+    run = counted(each, "episode")
+    if pool.is_pooled:
+        run += " of each evaluation"
+    if pool.stops_early:
+        run += " without early stopping"
     return (
-        f"If these numbers hold, a fresh run of about {count}{fixed} has an 80% chance to settle it: "
+        f"If these numbers hold, a fresh run of about {run} has an 80% chance to settle it: "
         f"--episodes={each} --policy-seed={fresh_seed(pool)}."
     )
 
 
 def fresh_seed(pool: EpisodePool) -> int:
-    """Return a seed that nothing is likely to have selected on. It follows from the checkpoint, so it is repeatable."""
+    """Return a seed that is unlikely to have been used for training or selection.
+
+    It is derived from the checkpoint, so the advice is repeatable.
+    """
     plan = pool.plans[0]
     checkpoint = plan.checkpoints[pool.role]
-    digest = hashlib.sha256(ascii((checkpoint.sha256 or checkpoint.label, plan.seed)).encode()).digest()
+    identity = (checkpoint.sha256 or checkpoint.label, plan.seed)
+    digest = hashlib.sha256(ascii(identity).encode()).digest()
     seeds = [seed for seed in _FRESH_SEEDS if seed != plan.seed]
     return seeds[int.from_bytes(digest[:8]) % len(seeds)]

@@ -4,8 +4,9 @@ import math
 
 from pytest_policyeval.base.formatting import bound, counted, number, one_sided, possible_drop
 from pytest_policyeval.results.certificate import Bin
+from pytest_policyeval.results.comparison import Comparison
 from pytest_policyeval.results.cost import Cost
-from pytest_policyeval.results.result import Comparison, FailureGroup, Result
+from pytest_policyeval.results.result import FailureGroup, Result
 from pytest_policyeval.results.summary import AdversarySet, EvaluationSummary, Gated, SuiteSummary
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import POLICY, episode_seed

@@ -1,6 +1,8 @@
-"""How far a policy's value function can be believed. It certifies an episode that starts at a value of 0 or more."""
+"""How well a policy's value function predicts success.
 
-import math
+The value function certifies an episode if the value at its start is 0 or more.
+"""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,7 +16,7 @@ _FEWEST_IN_A_BIN = 10
 
 @dataclass(frozen=True)
 class Bin:
-    """The episodes whose values lie from `low` to `high`."""
+    """The success rate of the episodes whose values lie from `low` to `high`."""
 
     low: float
     high: float
@@ -23,38 +25,51 @@ class Bin:
 
 @dataclass(frozen=True)
 class Certificate:
-    #: Successes among the certified episodes.
+    """How well the policy's value at the start of an episode predicted success.
+
+    Attributes:
+        precision: The rate of successes among the certified episodes.
+        false_safe: The rate of certified episodes among the failures.
+        calibration: Bins from the lowest values to the highest. No bin lies on both sides of 0.
+        ungraded: The episodes that are left out, because their value was not finite.
+    """
+
     precision: Rate
-    #: Certified episodes among the failures.
     false_safe: Rate
-    #: From the lowest values to the highest. No bin lies on both sides of 0.
     calibration: tuple[Bin, ...]
-    #: The episodes that are left out, because their value was not finite.
     ungraded: tuple[int, ...]
 
 
 def grade(result: Result) -> Certificate | None:
-    """None without values, or without verdicts to hold them against."""
+    """Compare start values with successes. Return None if the episodes lack either."""
     if result.success is None or all(row.value is None for row in result.rows):
         return None
-    values = np.array([math.nan if row.value is None else row.value for row in result.rows])
+    # None becomes NaN.
+    values = np.array([row.value for row in result.rows], np.float64)
     graded = np.isfinite(values)
     solved = np.array([bool(row.success) for row in result.rows])
     certified = values >= 0
 
-    def share(flags: np.ndarray, among: np.ndarray) -> Rate:
+    def rate(flags: np.ndarray, among: np.ndarray) -> Rate:
         return result.rate(np.where(among & graded, flags, np.nan))
 
     bins = []
     for side in (graded & ~certified, graded & certified):
-        places = np.searchsorted(_edges(values[side]), values, side="left")
-        for inside in (side & (places == place) for place in np.unique(places[side])):
-            bins.append(Bin(float(values[inside].min()), float(values[inside].max()), share(solved, inside)))
-    ungraded = tuple(np.flatnonzero(~graded).tolist())
-    return Certificate(share(solved, certified), share(certified, ~solved), tuple(bins), ungraded)
+        bin_numbers = np.searchsorted(_bin_edges(values[side]), values, side="left")
+        for bin_number in np.unique(bin_numbers[side]):
+            inside = side & (bin_numbers == bin_number)
+            low = float(values[inside].min())
+            high = float(values[inside].max())
+            bins.append(Bin(low, high, rate(solved, among=inside)))
+    return Certificate(
+        precision=rate(solved, among=certified),
+        false_safe=rate(certified, among=~solved),
+        calibration=tuple(bins),
+        ungraded=tuple(np.flatnonzero(~graded).tolist()),
+    )
 
 
-def _edges(values: np.ndarray) -> Sequence[float]:
-    """Between bins of about equal size. Equal values share a bin."""
+def _bin_edges(values: np.ndarray) -> Sequence[float]:
+    """Return the edges between bins of about equal size. Equal values share a bin."""
     count = min(_BINS_ON_EACH_SIDE, len(values) // _FEWEST_IN_A_BIN)
-    return [float(np.quantile(values, place / count)) for place in range(1, count)]
+    return [float(np.quantile(values, edge / count)) for edge in range(1, count)]

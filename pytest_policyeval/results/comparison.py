@@ -1,11 +1,13 @@
-"""The policy against the baseline, on success or on a metric."""
+"""The comparison of the policy with the baseline, on success or on a metric."""
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.formatting import points
 from pytest_policyeval.schema.bounds import Bounds
 from pytest_policyeval.schema.metric_kinds import HIGHER
 from pytest_policyeval.schema.plan import EvaluationPlan, horizon_share, worse_level
@@ -17,7 +19,7 @@ from pytest_policyeval.stats.samples import Sample
 from pytest_policyeval.stats.sequential.evaluation import follow_pairs
 from pytest_policyeval.stats.sequential.suite import follow_suite_pairs
 
-from .result import NO_INTERVAL, Comparison, Result
+from .result import Result
 
 WORSE_ON_COPIES = "That it is worse is approximate: it rests on episodes that are copies of each other."
 _WORSE_ON_SHARED_SEEDS = (
@@ -27,10 +29,55 @@ _WORSE_ON_SHARED_SEEDS = (
 )
 
 
+@dataclass(frozen=True)
+class Comparison:
+    """The policy against the baseline, episode by episode.
+
+    Attributes:
+        verdict: "better", "worse" or "no clear difference".
+        improved: The numbers of the episodes in which the policy did better.
+        regressed: The numbers of the episodes in which it did worse.
+        difference: The policy's rate or mean minus the baseline's. A mean is in the metric's units.
+        low: The lower end of the difference's confidence interval, or NaN after an early stop.
+        high: The upper end, or NaN after an early stop.
+        p_value: The two-sided p-value, or NaN after an early stop.
+        pairs: The number of episodes in which both sides have a value.
+        means: For a metric, the policy's mean and the baseline's.
+        level: The one-sided level at which "worse" was tested. The interval's end on that side is
+            at this level too.
+        approximate: Whether the verdict is "better" or "worse" with no guarantee on its error rate.
+    """
+
+    verdict: str
+    improved: tuple[int, ...]
+    regressed: tuple[int, ...]
+    difference: float
+    low: float
+    high: float
+    p_value: float
+    pairs: int
+    means: tuple[float, ...] = ()
+    level: float = LEVEL
+    approximate: bool = False
+
+    def __str__(self) -> str:
+        if self.means:
+            difference = f"{self.difference:+.4g}, likely {self.low:+.4g} to {self.high:+.4g}"
+        else:
+            difference = points(self.difference, self.low, self.high)
+        details = [f"{len(self.improved):,} improved", f"{len(self.regressed):,} regressed"]
+        if not math.isnan(self.p_value):
+            details.append(f"p = {self.p_value:.2g}")
+        if self.approximate:
+            details.append("approximate")
+        return f"{difference} ({', '.join(details)})"
+
+
 def why_approximate(policy: Result) -> str:
-    """Return why a `worse` on success has no guarantee."""
-    on_shared_seeds = policy.evaluations > 1 and policy.shared_seeds and not policy.stopped
-    return _WORSE_ON_SHARED_SEEDS if on_shared_seeds else WORSE_ON_COPIES
+    """Return why a verdict of `worse` on success has no guarantee."""
+    if policy.evaluations > 1 and policy.shared_seeds and not policy.stopped:
+        return _WORSE_ON_SHARED_SEEDS
+    return WORSE_ON_COPIES
 
 
 def success_gains(policy: Result, baseline: Result) -> Sample:
@@ -40,17 +87,12 @@ def success_gains(policy: Result, baseline: Result) -> Sample:
 
 
 def compare_success(policy: Result, baseline: Result, plans: Sequence[EvaluationPlan]) -> Comparison:
-    """After an early stop, the verdict is that of the sequential test, and there is no interval."""
+    """Compare the two sides' success on the same episodes."""
     gains = success_gains(policy, baseline)
+    if policy.stopped:
+        return _compare_after_early_stop(gains, plans)
     improved, regressed = _changed(gains)
     pairs = len(policy.rows)
-    difference = (len(improved) - len(regressed)) / pairs
-    if policy.stopped:
-        verdict, level = _sequential_verdict(gains, plans), worse_level(plans)
-        on_copies = verdict == WORSE and int((gains.without_copies().present < 0).sum()) < len(regressed)
-        return Comparison(
-            verdict, improved, regressed, difference, *NO_INTERVAL, math.nan, pairs, level=level, approximate=on_copies
-        )
     share = horizon_share(plans)
     level = share * worse_level(plans)
     test = compare_gains(gains, 1.0, yes_or_no=True, worse_level=level, level=share * LEVEL)
@@ -58,7 +100,7 @@ def compare_success(policy: Result, baseline: Result, plans: Sequence[Evaluation
         verdict=test.verdict,
         improved=improved,
         regressed=regressed,
-        difference=difference,
+        difference=(len(improved) - len(regressed)) / pairs,
         low=test.low,
         high=test.high,
         p_value=test.p_value,
@@ -68,39 +110,73 @@ def compare_success(policy: Result, baseline: Result, plans: Sequence[Evaluation
     )
 
 
+def _compare_after_early_stop(gains: Sample, plans: Sequence[EvaluationPlan]) -> Comparison:
+    """Return the verdict of the sequential test, which has no interval and no p-value."""
+    improved, regressed = _changed(gains)
+    pairs = gains.values.size
+    verdict = _sequential_verdict(gains, plans)
+    distinct_regressions = int((gains.without_copies().present < 0).sum())
+    return Comparison(
+        verdict=verdict,
+        improved=improved,
+        regressed=regressed,
+        difference=(len(improved) - len(regressed)) / pairs,
+        low=math.nan,
+        high=math.nan,
+        p_value=math.nan,
+        pairs=pairs,
+        level=worse_level(plans),
+        approximate=verdict == WORSE and distinct_regressions < len(regressed),
+    )
+
+
 def _sequential_verdict(gains: Sample, plans: Sequence[EvaluationPlan]) -> str:
     level = worse_level(plans)
     if gains.is_pooled:
         return follow_suite_pairs(_rounds(gains), level)
     assert gains.copies is not None
     differences = gains.values[0].astype(int).tolist()
-    return follow_pairs(differences, plans[0].episodes, worse_level=level, copies=gains.copies[0].tolist()).verdict
+    copies = gains.copies[0].tolist()
+    return follow_pairs(differences, plans[0].episodes, worse_level=level, copies=copies).verdict
 
 
 def _rounds(sample: Sample) -> Iterator[Sample]:
+    """Split a suite's sample into rounds of one episode from each evaluation."""
     assert sample.copies is not None
     for seed in range(sample.values.shape[1]):
         yield Sample(sample.values[:, [seed]], sample.shared_seeds, sample.copies[:, [seed]])
 
 
 def metric_gains(name: str, policy: Result, baseline: Result) -> Sample:
-    """Return how much better the policy did in each episode, which is NaN where either side lacks the metric."""
+    """Return how much better the policy did in each episode, or NaN if a side lacks the metric."""
     new, old = policy.metrics[name], baseline.metrics[name]
     if new.better is None:
         raise PolicyEvalError(
             f"it is not known whether more {name} is better. Record a metric with episode.metric(..., better=...)."
         )
-    gains = new.values - old.values if new.better == HIGHER else old.values - new.values
+    if new.better == HIGHER:
+        gains = new.values - old.values
+    else:
+        gains = old.values - new.values
     if np.isnan(gains).all():
         raise PolicyEvalError(f"there is no episode in which both sides have {name}, so it cannot be compared.")
     return policy.sample(gains, baseline)
 
 
 def compare_metric(name: str, policy: Result, baseline: Result, bounds: Bounds, level: float) -> Comparison:
-    """`bounds` are the metric's, and `level` is the one at which `worse` is tested."""
+    """Compare the two sides' means of a metric, over the episodes in which both have it.
+
+    Args:
+        name: The metric.
+        policy: The policy's episodes.
+        baseline: The baseline's episodes.
+        bounds: The values that the metric can take.
+        level: The one-sided level at which `worse` is tested.
+    """
     gains = metric_gains(name, policy, baseline)
     both = ~np.isnan(gains.values.ravel())
-    new, old = policy.metrics[name].values[both], baseline.metrics[name].values[both]
+    new = policy.metrics[name].values[both]
+    old = baseline.metrics[name].values[both]
     yes_or_no = bounds.span is not None and bool(np.isin([new, old], np.array(bounds)).all())
     test = compare_gains(gains, bounds.span, yes_or_no=yes_or_no, worse_level=level)
     difference, low, high = test.difference, test.low, test.high
@@ -124,5 +200,7 @@ def compare_metric(name: str, policy: Result, baseline: Result, bounds: Bounds, 
 
 
 def _changed(gains: Sample) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Return the places of the episodes that improved, and of those that regressed."""
-    return tuple(np.flatnonzero(gains.values > 0).tolist()), tuple(np.flatnonzero(gains.values < 0).tolist())
+    """Return the indices of the episodes that improved, and of those that regressed."""
+    improved = np.flatnonzero(gains.values > 0).tolist()
+    regressed = np.flatnonzero(gains.values < 0).tolist()
+    return tuple(improved), tuple(regressed)

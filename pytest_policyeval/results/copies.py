@@ -1,4 +1,4 @@
-"""Episodes that repeat each other, and so are no new evidence."""
+"""Finding episodes that repeat each other, and so add no evidence."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -9,17 +9,23 @@ from pytest_policyeval.schema.plan import SHARED, EvaluationPlan
 
 
 class CopyFinder:
-    """Says of each episode in turn whether it repeats an earlier one."""
+    """A record of the episodes seen so far, which says whether the next one repeats any of them."""
 
     def __init__(self, shared_seeds: bool) -> None:
         self._shared_seeds = shared_seeds
         self._seen: set[Hashable] = set()
 
     def is_copy(self, evaluation: int, sides: Sequence[EpisodeResult], value: float) -> bool:
-        """`sides` are the policy's episode, and in a comparison the baseline's. `value` is what a test reads off."""
+        """Return whether an episode repeats an earlier one, and remember it.
+
+        Args:
+            evaluation: The index of the episode's evaluation in its suite.
+            sides: The policy's episode, and in a comparison also the baseline's.
+            value: What the statistical test takes from the episode, or NaN if it does not count.
+        """
         if math.isnan(value):
             return False
-        # Where the seed is the unit, evaluations that repeat each other already count once.
+        # With shared seeds, tests count seeds, so evaluations that repeat each other already count once.
         group = evaluation if self._shared_seeds else None
         key = (group, value, *(row.digest for row in sides))
         if key in self._seen:
@@ -29,20 +35,25 @@ class CopyFinder:
 
 
 def refuse_shared_starts(plans: Sequence[EvaluationPlan], episodes: Sequence[Sequence[EpisodeResult]]) -> None:
-    """Refuse independent seeds that lead to the same starts. `episodes` are each evaluation's."""
+    """Raise an error if evaluations with independent seeds had the same starts.
+
+    Args:
+        plans: The evaluations of a suite.
+        episodes: The episodes of each evaluation.
+    """
     if plans[0].seeding == SHARED:
         return
-    met_in: dict[str, list[str]] = {}
+    evaluations_by_start: dict[str, list[str]] = {}
     for plan, rows in zip(plans, episodes, strict=True):
-        in_common: set[str] = set()
+        sharing_a_start: set[str] = set()
         for start in dict.fromkeys(row.start for row in rows):
-            # One start in common is a fixed start, and says nothing of what the seeds go on to draw.
-            for other in met_in.setdefault(start, []):
-                if other in in_common:
+            # One start in common is allowed: it may be a fixed start, after which the seeds differ.
+            for other in evaluations_by_start.setdefault(start, []):
+                if other in sharing_a_start:
                     raise PolicyEvalError(
                         f"{other} and {plan.name} have seeds of their own, but met the same starts, as when both draw "
                         "from one bank of stored starts. Their episodes are then not independent. Remove "
                         'seeds="independent" from the marker, or draw each start from the seed.'
                     )
-                in_common.add(other)
-            met_in[start].append(plan.name)
+                sharing_a_start.add(other)
+            evaluations_by_start[start].append(plan.name)

@@ -1,4 +1,7 @@
-"""What one side of an evaluation cost. Timings differ from run to run, so none of this is in episodes.csv."""
+"""The time, tokens and dollars that one side of an evaluation cost.
+
+Timings differ from run to run, so none of this is in episodes.csv.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,60 +12,99 @@ import numpy as np
 from pytest_policyeval.schema.diagnostics import BatchDiagnostics
 from pytest_policyeval.schema.prices import Prices
 
-_TOKENS = ("prompt_tokens", "completion_tokens", "cached_tokens")
-
 
 @dataclass(frozen=True)
 class Cost:
-    # Summed over the batches, whichever workers ran them.
+    """What the simulated episodes of one side cost. A figure that is not known is None.
+
+    Attributes:
+        wall_s: Seconds, summed over the batches, whichever workers ran them.
+        latency_median_s: The median seconds of one call of the policy, for a whole batch.
+        latency_p99_s: The 99th percentile of the same.
+        prompt_tokens: The tokens that the policy sent to language models.
+        completion_tokens: The tokens that they returned.
+        cached_tokens: The prompt tokens that the provider had cached.
+        dollars: The price of the tokens.
+        cached_episodes: The episodes that came from the cache. No other figure includes them.
+    """
+
     wall_s: float
-    # Of one call of the policy, for a whole batch.
     latency_median_s: float | None
     latency_p99_s: float | None
     prompt_tokens: int | None
     completion_tokens: int | None
     cached_tokens: int | None
     dollars: float | None
-    # Episodes that came from the cache. The figures above are for the others only.
     cached_episodes: int = 0
 
 
-def _simulated(surveys: Sequence[BatchDiagnostics]) -> list[BatchDiagnostics]:
-    return [survey for survey in surveys if not survey.cached]
-
-
-def usage_by_model(surveys: Sequence[BatchDiagnostics]) -> dict[str, Counter[str]]:
-    models: dict[str, Counter[str]] = {}
-    for survey in _simulated(surveys):
-        for (model, name), amount in survey.usage.items():
-            models.setdefault(model, Counter())[name] += amount  # type: ignore[assignment]
-    return models
-
-
-def cost_of(surveys: Sequence[BatchDiagnostics], prices: Prices) -> Cost:
-    reused, surveys = sum(survey.episodes for survey in surveys if survey.cached), _simulated(surveys)
-    latencies = np.concatenate([[], *(survey.latencies for survey in surveys)])
-    median, p99 = np.quantile(latencies, [0.5, 0.99]).tolist() if len(latencies) else (None, None)
-    models = usage_by_model(surveys)
-    prompt, completion, cached = (
-        round(sum(used[name] for used in models.values())) if any(name in used for used in models.values()) else None
-        for name in _TOKENS
+def cost_of(batches: Sequence[BatchDiagnostics], prices: Prices) -> Cost:
+    """Add up the cost of one side's batches."""
+    simulated = _simulated(batches)
+    latencies = np.concatenate([[], *(batch.latencies for batch in simulated)])
+    median = p99 = None
+    if len(latencies):
+        median, p99 = np.quantile(latencies, [0.5, 0.99]).tolist()
+    usage = usage_by_model(simulated)
+    return Cost(
+        wall_s=sum((batch.wall_s for batch in simulated), 0.0),
+        latency_median_s=median,
+        latency_p99_s=p99,
+        prompt_tokens=_total_tokens(usage, "prompt_tokens"),
+        completion_tokens=_total_tokens(usage, "completion_tokens"),
+        cached_tokens=_total_tokens(usage, "cached_tokens"),
+        dollars=_total_dollars(usage, prices),
+        cached_episodes=sum(batch.episodes for batch in batches if batch.cached),
     )
-    dollars = [dollars_for(used, prices.get(model)) for model, used in models.items()]
-    # A total that left out one model would look cheaper than it was.
-    total = None if not dollars or None in dollars else sum(filter(None, dollars), 0.0)
-    wall_s = sum((survey.wall_s for survey in surveys), 0.0)
-    return Cost(wall_s, median, p99, prompt, completion, cached, total, reused)
+
+
+def usage_by_model(batches: Sequence[BatchDiagnostics]) -> dict[str, Counter[str]]:
+    """Return the tokens and dollars that the policy reported for each language model."""
+    usage: dict[str, Counter[str]] = {}
+    for batch in _simulated(batches):
+        for (model, name), amount in batch.usage.items():
+            usage.setdefault(model, Counter())[name] += amount  # type: ignore[assignment]
+    return usage
 
 
 def dollars_for(used: Mapping[str, float], price: Mapping[str, float] | None) -> float | None:
-    """The policy's own figure comes first. Cached tokens are some of the prompt tokens, at their own price."""
+    """Return what one model's usage cost, or None if that is not known.
+
+    Args:
+        used: What the policy reported. Its own figure for dollars takes precedence.
+        price: Dollars for a million tokens of each kind.
+    """
     if "dollars" in used:
         return used["dollars"]
     if price is None:
         return None
-    prompt, completion, cached = (used.get(name, 0) for name in _TOKENS)
-    fresh = max(prompt - cached, 0)
-    return (
-        fresh * price["prompt"] + cached * price.get("cached", price["prompt"]) + completion * price["completion"]
-    ) / 1e6
+    # Cached tokens are some of the prompt tokens, at their own price.
+    cached = used.get("cached_tokens", 0)
+    uncached = max(used.get("prompt_tokens", 0) - cached, 0)
+    prompt_cost = uncached * price["prompt"] + cached * price.get("cached", price["prompt"])
+    completion_cost = used.get("completion_tokens", 0) * price["completion"]
+    return (prompt_cost + completion_cost) / 1e6
+
+
+def _simulated(batches: Sequence[BatchDiagnostics]) -> list[BatchDiagnostics]:
+    return [batch for batch in batches if not batch.cached]
+
+
+def _total_tokens(usage: Mapping[str, Counter[str]], kind: str) -> int | None:
+    amounts = [used[kind] for used in usage.values() if kind in used]
+    if not amounts:
+        return None
+    return round(sum(amounts))
+
+
+def _total_dollars(usage: Mapping[str, Counter[str]], prices: Prices) -> float | None:
+    amounts = []
+    for model, used in usage.items():
+        dollars = dollars_for(used, prices.get(model))
+        if dollars is None:
+            # A total that left out one model would look cheaper than it was.
+            return None
+        amounts.append(dollars)
+    if not amounts:
+        return None
+    return sum(amounts, 0.0)

@@ -1,153 +1,190 @@
-"""What a reader must know before believing a report's numbers."""
+"""Notices: what a reader must know before believing a report's numbers.
 
-from __future__ import annotations
+Each function covers one topic. A summary's `notices` lists the topics in order. `results` and
+`batches` are keyed by role.
+"""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from pytest_policyeval.base.formatting import counted, episode_list, one_sided
-from pytest_policyeval.schema.diagnostics import NOT_CACHED
+from pytest_policyeval.schema.diagnostics import NOT_CACHED, BatchDiagnostics
 from pytest_policyeval.schema.episode_result import BROKEN_OBSERVATION
-from pytest_policyeval.schema.plan import BASELINE, POLICY
-from pytest_policyeval.schema.setup import Notice
+from pytest_policyeval.schema.plan import BASELINE, POLICY, EvaluationPlan
+from pytest_policyeval.schema.prices import Prices
+from pytest_policyeval.schema.recordings import NotRecorded
+from pytest_policyeval.schema.setup import Notice, Setup
 from pytest_policyeval.schema.significance import LEVEL
 from pytest_policyeval.stats.paired.mcnemar import NO_CLEAR_DIFFERENCE
 
-from .comparison import why_approximate
+from .comparison import Comparison, why_approximate
 from .cost import dollars_for, usage_by_model
+from .result import Result
 
-if TYPE_CHECKING:
-    from .summary import EvaluationSummary, Gated, SuiteSummary
-
-_IF_A_READING = " If infinity is a valid reading, as from a range sensor that sees nothing, set allow_infinite=True."
+_Batches = Mapping[str, Sequence[BatchDiagnostics]]
 
 
-def of_evaluation(evaluation: EvaluationSummary) -> list[Notice]:
-    loaded = [notice for setup in evaluation.setup.policies.values() for notice in setup.notices]
-    topics = (
-        _from_batches,
-        _about_device,
-        _about_episodes,
-        _about_pairs,
-        _about_level,
-        _about_cache,
-        _about_prices,
-        _about_recordings,
-    )
-    return list(dict.fromkeys([*loaded, *(notice for about in topics for notice in about(evaluation))]))
+def from_loading(setup: Setup) -> Iterator[Notice]:
+    """Pass on what was noticed as the policies were loaded."""
+    for policy in setup.policies.values():
+        yield from policy.notices
 
 
-def of_suite(suite: SuiteSummary) -> list[Notice]:
-    return [*_about_repeats(suite), *_about_approximation(suite), *_about_level(suite)]
+def from_batches(batches: _Batches) -> Iterator[Notice]:
+    """Pass on what was noticed as the batches ran."""
+    for side in batches.values():
+        for batch in side:
+            yield from batch.notices
 
 
-def _about_repeats(suite: SuiteSummary) -> Iterator[Notice]:
-    """Copies within one evaluation have that evaluation's notice."""
-    distinct = suite.policy.distinct_episodes
-    shared = len(suite.policy.rows) // len(suite.members)
-    if distinct < sum(len({row.digest for row in each.policy.rows[:shared]}) for each in suite.members):
+def about_device(setup: Setup) -> Iterator[Notice]:
+    """Warn that episodes on a GPU may not repeat."""
+    if setup.task.on_gpu:
         yield Notice(
-            "repeated episodes",
-            f"The {len(suite.policy.rows):,} episodes of {suite.name} were {counted(distinct, 'distinct episode')}. "
-            "Its tasks or splits repeat each other: check that reset reads sim.split.",
+            "not repeatable",
+            "The task was simulated on a GPU, where rounding can differ between runs, workers and cards. "
+            "The confidence intervals hold, but another run or a replay may give other episodes.",
         )
 
 
-def _about_approximation(suite: SuiteSummary) -> Iterator[Notice]:
-    if suite.comparison and suite.comparison.approximate:
-        yield Notice("approximate", why_approximate(suite.policy))
+def about_episodes(plan: EvaluationPlan, results: Mapping[str, Result]) -> Iterator[Notice]:
+    """Warn of simulation problems, and of episodes that are copies of each other."""
+    episodes = len(results[POLICY].rows)
+    for role, result in results.items():
+        label = plan.checkpoints[role].label
+        if result.problems:
+            yield _simulation_problems(label, result, episodes, plan.allow_infinite)
+        if result.distinct_episodes < episodes:
+            yield Notice(
+                "repeated episodes",
+                f"The {episodes:,} episodes of {label} were "
+                f"{counted(result.distinct_episodes, 'distinct episode')}. If the task ignores its seed, "
+                "the confidence intervals below are too narrow: draw each start from sim.rng, "
+                "or give GymTask a reset function.",
+            )
 
 
-def _about_level(gated: Gated) -> Iterator[Notice]:
-    comparison = gated.comparison
+def _simulation_problems(label: str, result: Result, episodes: int, allow_infinite: bool) -> Notice:
+    causes = Counter(row.problem for row in result.problems)
+    main_cause, _ = causes.most_common(1)[0]
+    numbers = [row.number for row in result.problems]
+    text = (
+        f"{label} had a simulation problem in {len(numbers):,} of {counted(episodes, 'episode')}, "
+        f"counted as failures. In most, {main_cause}. See {episode_list(numbers)}."
+    )
+    if main_cause == BROKEN_OBSERVATION and not allow_infinite:
+        text += " If infinity is a valid reading, as from a range sensor that sees nothing, set allow_infinite=True."
+    return Notice("simulation problems", text)
+
+
+def about_starts(results: Mapping[str, Result]) -> Iterator[Notice]:
+    """Warn if the policy and the baseline started an episode from different states."""
+    if BASELINE not in results:
+        return
+    pairs = list(zip(results[POLICY].rows, results[BASELINE].rows, strict=True))
+    different = [new.number for new, old in pairs if new.start != old.start]
+    if different:
+        yield Notice(
+            "different starts",
+            f"The two checkpoints started {len(different):,} of {counted(len(pairs), 'episode')} "
+            "from different states, so those are not true pairs. The task draws from an unseeded "
+            f"generator, or keeps state between episodes. See {episode_list(different)}.",
+        )
+
+
+def about_same_checkpoint(plan: EvaluationPlan, setup: Setup, results: Mapping[str, Result]) -> Iterator[Notice]:
+    """Warn if the policy is compared with itself."""
+    if BASELINE not in results:
+        return
+    if _have_same_files(plan, setup):
+        how = "are the same checkpoint"
+    elif _have_same_episodes(results[POLICY], results[BASELINE]):
+        how = "acted alike in every episode, like the same checkpoint"
+    else:
+        return
+    labels = f"{plan.checkpoints[POLICY].label} and {plan.checkpoints[BASELINE].label}"
+    yield Notice("same checkpoint", f"{labels} {how}, so comparing them shows nothing.")
+
+
+def _have_same_files(plan: EvaluationPlan, setup: Setup) -> bool:
+    """Return whether the two checkpoints differ in nothing but the names of their files."""
+    policy = plan.checkpoints[POLICY]
+    baseline = plan.checkpoints[BASELINE]
+    if not policy.sha256 or replace(policy, reference=baseline.reference) != baseline:
+        return False
+    policy_files = list(setup.policies[POLICY].files.values())
+    baseline_files = list(setup.policies[BASELINE].files.values())
+    return policy_files == baseline_files
+
+
+def _have_same_episodes(policy: Result, baseline: Result) -> bool:
+    pairs = zip(policy.rows, baseline.rows, strict=True)
+    return all(new.digest == old.digest and new.checks == old.checks for new, old in pairs)
+
+
+def about_level(comparison: Comparison | None) -> Iterator[Notice]:
+    """Warn of a loss that would be significant but for the correction for multiple comparisons."""
     if comparison is None or comparison.verdict != NO_CLEAR_DIFFERENCE:
         return
     if comparison.difference < 0 and comparison.p_value <= 2 * LEVEL:
         yield Notice(
             "worse alone",
-            f"Tested alone, this would be worse than the baseline (p = {comparison.p_value:.2g}). The run's "
-            f"comparisons share their false alarms, and at its level of {one_sided(gated.level)} it is not. "
-            "To find out, run it alone with another --policy-seed.",
+            f"Tested alone, this would be worse than the baseline (p = {comparison.p_value:.2g}). "
+            "After correcting for the run's multiple comparisons, at its level of "
+            f"{one_sided(comparison.level)} it is not. To find out, run it alone with another --policy-seed.",
         )
 
 
-def _from_batches(evaluation: EvaluationSummary) -> Iterator[Notice]:
-    for surveys in evaluation.surveys.values():
-        for survey in surveys:
-            yield from survey.notices
+def about_cache(batches: _Batches) -> Iterator[Notice]:
+    """Say why batches could not be cached."""
+    for side in batches.values():
+        for batch in side:
+            if batch.not_cached:
+                yield Notice(NOT_CACHED, batch.not_cached)
 
 
-def _about_device(evaluation: EvaluationSummary) -> Iterator[Notice]:
-    if evaluation.setup.task.on_gpu:
-        yield Notice(
-            "not repeatable",
-            "The task was simulated on a GPU, where a last bit can change between runs, workers and cards. The "
-            "ranges hold, but another run or a replay may give other episodes.",
-        )
-
-
-def _about_episodes(evaluation: EvaluationSummary) -> Iterator[Notice]:
-    for role, result in evaluation.results.items():
-        if result.problems:
-            cause = Counter(row.problem for row in result.problems).most_common(1)[0][0]
-            cure = _IF_A_READING if cause == BROKEN_OBSERVATION and not evaluation.plan.allow_infinite else ""
-            yield Notice(
-                "simulation problems",
-                f"{evaluation.label(role)} had a simulation problem in {len(result.problems):,} of "
-                f"{counted(evaluation.episodes, 'episode')}, counted as failures. In most, {cause}. "
-                f"See {episode_list([row.number for row in result.problems])}.{cure}",
-            )
-        if result.distinct_episodes < evaluation.episodes:
-            yield Notice(
-                "repeated episodes",
-                f"The {evaluation.episodes:,} episodes of {evaluation.label(role)} were "
-                f"{counted(result.distinct_episodes, 'distinct episode')}. If the task ignores its seed, the "
-                "ranges below are too narrow: draw each start from sim.rng, or give GymTask a reset function.",
-            )
-
-
-def _about_cache(evaluation: EvaluationSummary) -> Iterator[Notice]:
-    for surveys in evaluation.surveys.values():
-        yield from (Notice(NOT_CACHED, survey.not_cached) for survey in surveys if survey.not_cached)
-
-
-def _about_prices(evaluation: EvaluationSummary) -> Iterator[Notice]:
-    for role, surveys in evaluation.surveys.items() if evaluation.prices else ():
-        for model, used in usage_by_model(surveys).items():
-            if dollars_for(used, evaluation.prices.get(model)) is None:
+def about_prices(plan: EvaluationPlan, batches: _Batches, prices: Prices) -> Iterator[Notice]:
+    """Name the language models that the price table lacks, if there is a table."""
+    if not prices:
+        return
+    for role, side in batches.items():
+        for model, used in usage_by_model(side).items():
+            if dollars_for(used, prices.get(model)) is None:
+                label = plan.checkpoints[role].label
                 yield Notice(
                     "no price",
-                    f"The price table has no model {model!r}, so the cost of {evaluation.label(role)} is not known.",
+                    f"The price table has no model {model!r}, so the cost of {label} is not known.",
                 )
 
 
-def _about_recordings(evaluation: EvaluationSummary) -> Iterator[Notice]:
+def about_recordings(plan: EvaluationPlan, unrecorded: Sequence[NotRecorded]) -> Iterator[Notice]:
+    """Say why episodes were not recorded, once for each side and reason."""
     missing: dict[tuple[str, str], list[int]] = {}
-    for each in evaluation.unrecorded:
+    for each in unrecorded:
         missing.setdefault((each.role, each.why), []).append(each.episode)
     for (role, why), numbers in missing.items():
+        label = plan.checkpoints[role].label
+        episodes = episode_list(sorted(numbers))
+        yield Notice("not recorded", f"{label} was not recorded in {episodes}: {why}")
+
+
+def about_repeated_evaluations(name: str, suite: Result, members: Sequence[Result]) -> Iterator[Notice]:
+    """Warn if a suite's evaluations repeat each other. Copies within one have their own notice."""
+    episodes_each = len(suite.rows) // len(members)
+    distinct_within_members = 0
+    for member in members:
+        distinct_within_members += len({row.digest for row in member.rows[:episodes_each]})
+    if suite.distinct_episodes < distinct_within_members:
         yield Notice(
-            "not recorded", f"{evaluation.label(role)} was not recorded in {episode_list(sorted(numbers))}: {why}"
+            "repeated episodes",
+            f"The {len(suite.rows):,} episodes of {name} were "
+            f"{counted(suite.distinct_episodes, 'distinct episode')}. "
+            "Its tasks or splits repeat each other: check that reset reads sim.split.",
         )
 
 
-def _about_pairs(evaluation: EvaluationSummary) -> Iterator[Notice]:
-    if evaluation.baseline is None:
-        return
-    pairs = list(zip(evaluation.policy.rows, evaluation.baseline.rows, strict=True))
-    if different := [new.number for new, old in pairs if new.start != old.start]:
-        yield Notice(
-            "different starts",
-            f"The two checkpoints started {len(different):,} of {counted(len(pairs), 'episode')} from different "
-            "states, so those are not true pairs. The task draws from an unseeded generator, or keeps state "
-            f"between episodes. See {episode_list(different)}.",
-        )
-    new, old = (evaluation.plan.checkpoints[role] for role in (POLICY, BASELINE))
-    files = [evaluation.setup.policies[role].files.values() for role in (POLICY, BASELINE)]
-    same_files = new.sha256 and (replace(new, reference=old.reference), [*files[0]]) == (old, [*files[1]])
-    same_episodes = all((new.digest, new.checks) == (old.digest, old.checks) for new, old in pairs)
-    if same_files or same_episodes:
-        how = "are the same checkpoint" if same_files else "acted alike in every episode, like the same checkpoint"
-        yield Notice("same checkpoint", f"{new.label} and {old.label} {how}, so comparing them shows nothing.")
+def about_approximation(policy: Result, comparison: Comparison | None) -> Iterator[Notice]:
+    """Say why a suite's verdict has no guarantee."""
+    if comparison and comparison.approximate:
+        yield Notice("approximate", why_approximate(policy))

@@ -1,4 +1,4 @@
-"""The numbers of one evaluation. Gates and every report read them from here."""
+"""The rates and means of one checkpoint's episodes. Gates and all reports read them from here."""
 
 import math
 from collections import Counter
@@ -10,11 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.base.formatting import counted, likely, number, percent, points
+from pytest_policyeval.base.formatting import counted, likely, number, percent
 from pytest_policyeval.schema.episode_result import SIMULATION_PROBLEM, EpisodeResult
 from pytest_policyeval.schema.metric_kinds import ALL, BUILT_IN_METRICS, FAILURES, MOTION, ROW_METRICS, SOLVED, Kind
 from pytest_policyeval.schema.plan import SHARED, EvaluationPlan
-from pytest_policyeval.schema.significance import LEVEL
 from pytest_policyeval.stats.bootstrap import exact_mean, mean_interval
 from pytest_policyeval.stats.intervals import rate_interval, wilson
 from pytest_policyeval.stats.samples import Sample
@@ -26,7 +25,15 @@ NO_INTERVAL = (math.nan, math.nan)
 
 @dataclass(frozen=True)
 class Rate:
-    """`count` of `n`, with its 95% interval. That is NaN after an early stop, as is the rate of 0 of 0."""
+    """How often something held, with its 95% confidence interval.
+
+    Attributes:
+        count: The number of episodes in which it held.
+        n: The number of episodes that count.
+        rate: `count / n`, from 0 to 1. It is NaN if `n` is 0.
+        low: The lower end of the interval, or NaN after an early stop.
+        high: The upper end of the interval, or NaN after an early stop.
+    """
 
     count: int
     n: int
@@ -35,17 +42,29 @@ class Rate:
     high: float
 
     def __str__(self) -> str:
-        return f"{self.count:,} of {self.n:,} ({percent(self.rate)}{self._range})" if self.n else "0 of 0"
+        if self.n == 0:
+            return "0 of 0"
+        return f"{self.count:,} of {self.n:,} ({percent(self.rate)}{self._range})"
 
     @property
     def _range(self) -> str:
-        return "" if math.isnan(self.low) else f", likely {likely(self.low, self.high)}"
+        """The confidence interval as a clause that follows the rate, or nothing if there is none."""
+        if math.isnan(self.low):
+            return ""
+        return f", likely {likely(self.low, self.high)}"
 
 
 def rate_of(count: int, n: int, stopped: bool = False) -> Rate:
-    """An interval holds only for a number of episodes that was fixed beforehand."""
-    low, high = NO_INTERVAL if stopped else wilson(count, n) if n else (0.0, 1.0)
-    return Rate(count, n, count / n if n else math.nan, low, high)
+    """Return the rate of `count` in `n` independent episodes."""
+    if stopped:
+        # An interval is valid only for a number of episodes that was fixed beforehand.
+        low, high = NO_INTERVAL
+    elif n == 0:
+        low, high = 0.0, 1.0
+    else:
+        low, high = wilson(count, n)
+    rate = count / n if n else math.nan
+    return Rate(count, n, rate, low, high)
 
 
 def sample_rate(sample: Sample, stopped: bool = False) -> Rate:
@@ -60,15 +79,24 @@ def sample_rate(sample: Sample, stopped: bool = False) -> Rate:
 
 @dataclass(frozen=True)
 class Mean:
-    """The mean of `n` values, with a 95% bootstrap interval. `values` has one for each episode, NaN where absent."""
+    """The mean of a metric, with its 95% confidence interval from `low` to `high`.
+
+    Attributes:
+        values: The value in each episode, in the metric's units, or NaN where it is absent.
+        mean: The mean of the values that are present.
+        n: The number of values that are present.
+        better: "higher", "lower", or None if that is not known.
+        missing: The episodes that should have a value and have none.
+        yes_or_no: Whether the metric is a rate. It then gets a rate's interval, because a
+            bootstrap of 50 successes would have no width.
+        stopped: Whether the evaluation stopped early. The interval is then NaN.
+    """
 
     values: NDArray[np.float64] = field(repr=False, compare=False)
     mean: float
     n: int
     better: str | None
-    # The episodes that should have a value and have none.
     missing: tuple[int, ...] = field(repr=False)
-    # A rate gets a rate's interval: a bootstrap of 50 yeses would have no width.
     yes_or_no: bool = field(default=False, repr=False)
     stopped: bool = field(default=False, repr=False)
     # How many evaluations ran each seed.
@@ -79,56 +107,35 @@ class Mean:
         if self.stopped:
             return NO_INTERVAL
         sample = Sample(self.values.reshape(self._per_seed, -1))
-        return rate_interval(sample) if self.yes_or_no else mean_interval(sample)
+        if self.yes_or_no:
+            return rate_interval(sample)
+        return mean_interval(sample)
 
     @property
     def low(self) -> float:
+        """The lower end of the confidence interval."""
         return self._interval[0]
 
     @property
     def high(self) -> float:
+        """The upper end of the confidence interval."""
         return self._interval[1]
 
     def __str__(self) -> str:
-        spread = "in each of" if self.low == self.high else f"likely {number(self.low)} to {number(self.high)},"
-        return f"{number(self.mean)} ({spread} {counted(self.n, 'episode')})"
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """The policy against the baseline, episode by episode. `improved` and `regressed` are episode numbers.
-
-    `difference` is the policy's rate or mean minus the baseline's, over the `pairs` episodes in which both have one.
-    """
-
-    verdict: str
-    improved: tuple[int, ...]
-    regressed: tuple[int, ...]
-    difference: float
-    low: float
-    high: float
-    p_value: float
-    pairs: int
-    # For a metric: the policy's and the baseline's.
-    means: tuple[float, ...] = ()
-    # The one-sided level at which `worse` was tested. The interval's end on that side is at this level too.
-    level: float = LEVEL
-    # Whether the verdict is `better` or `worse` with no guarantee on its error rate.
-    approximate: bool = False
-
-    def __str__(self) -> str:
-        p_value = "" if math.isnan(self.p_value) else f", p = {self.p_value:.2g}"
-        caveat = ", approximate" if self.approximate else ""
-        in_units = f"{self.difference:+.4g}, likely {self.low:+.4g} to {self.high:+.4g}"
-        return (
-            f"{in_units if self.means else points(self.difference, self.low, self.high)} "
-            f"({len(self.improved):,} improved, {len(self.regressed):,} regressed{p_value}{caveat})"
-        )
+        episodes = counted(self.n, "episode")
+        if self.low == self.high:
+            return f"{number(self.mean)} (in each of {episodes})"
+        return f"{number(self.mean)} (likely {number(self.low)} to {number(self.high)}, {episodes})"
 
 
 @dataclass(frozen=True)
 class FailureGroup:
-    """The failures that missed the same checks, worst first: the lowest reward, then the fewest steps."""
+    """The failures that missed the same checks.
+
+    Attributes:
+        missed: The names of those checks.
+        rows: The episodes, worst first: by the lowest reward, then the fewest steps.
+    """
 
     missed: tuple[str, ...]
     rows: tuple[EpisodeResult, ...]
@@ -139,7 +146,15 @@ class FailureGroup:
 
 
 class Result:
-    """One checkpoint's episodes. Those of a suite come one evaluation after another, equally many of each."""
+    """One checkpoint's episodes, and the numbers that follow from them.
+
+    Args:
+        rows: The episodes. Those of a suite come one evaluation after another, equally many of each.
+        rules: The names of the success rules.
+        stopped: Whether an early stop decided how many episodes there are.
+        evaluations: How many evaluations the rows come from.
+        shared_seeds: Whether those evaluations ran the same seeds.
+    """
 
     def __init__(
         self,
@@ -150,126 +165,134 @@ class Result:
         evaluations: int = 1,
         shared_seeds: bool = True,
     ) -> None:
-        #: The episodes themselves decided how many there are.
         self.stopped = stopped
         self.evaluations = evaluations
         self.shared_seeds = shared_seeds
-        # A rule with both checks and asserts is a check of its own only where an assert failed. It held elsewhere.
-        asserted = [rule for rule in rules if any(rule in row.checks for row in rows)]
-        self.rows = tuple(
-            row
-            if row.problem or all(rule in row.checks for rule in asserted)
-            else replace(row, checks={**row.checks, **{rule: row.checks.get(rule, True) for rule in asserted}})
-            for row in rows
-        )
-        self.success = self._share([row.success for row in rows])
+        rule_checks = [rule for rule in rules if any(rule in row.checks for row in rows)]
+        self.rows = tuple(_with_rule_checks(row, rule_checks) for row in rows)
+        self.success = self._rate_if_complete([row.success for row in rows])
 
     @cached_property
     def safe(self) -> Rate | None:
-        return self._share([row.safe for row in self.rows])
+        """The rate of episodes that stayed safe, or None without margins."""
+        return self._rate_if_complete([row.safe for row in self.rows])
 
     @cached_property
     def reach_avoid(self) -> Rate | None:
-        # An episode that blew up as it started does not know that its task has a target.
-        found = [row.metrics.get("reach_avoid") for row in self.rows]
-        if all(value is None for value in found):
+        """The rate of episodes that stayed safe and reached the target, or None without a target."""
+        # An episode with a simulation problem at its start does not know that its task has a target.
+        values = [row.metrics.get("reach_avoid") for row in self.rows]
+        if all(value is None for value in values):
             return None
-        return self._share([row.safe and value for row, value in zip(self.rows, found, strict=True)])
+        flags = [row.safe and value for row, value in zip(self.rows, values, strict=True)]
+        return self._rate_if_complete(flags)
 
-    def _share(self, values: Sequence[float | None]) -> Rate | None:
-        """None unless every episode has an answer, which in a suite of unlike tasks may not be so."""
+    def _rate_if_complete(self, values: Sequence[float | None]) -> Rate | None:
+        """Return None unless every episode has a value. In a suite, some tasks may have none."""
         if None in values:
             return None
         return self.rate([bool(value) for value in values])
 
     def rate(self, flags: ArrayLike) -> Rate:
-        """Return the rate of a flag for each episode, which is NaN where the episode does not count."""
+        """Return the rate of a flag for each episode. A NaN marks an episode that does not count."""
         return sample_rate(self._shaped(flags), self.stopped)
 
     def sample(self, values: ArrayLike, baseline: "Result | None" = None) -> Sample:
-        """Return a value for each episode, or each pair of episodes, with the copies among them marked."""
+        """Return a sample of a value for each episode, or each pair, with the copies marked."""
         sample = self._shaped(values)
-        sides = [self.rows] if baseline is None else [self.rows, baseline.rows]
-        finder, seeds = CopyFinder(self.shared_seeds), sample.values.shape[1]
-        copies = [
-            finder.is_copy(place // seeds, rows, value)
-            for place, (value, *rows) in enumerate(zip(sample.values.ravel().tolist(), *sides, strict=True))
-        ]
+        sides = [self.rows]
+        if baseline is not None:
+            sides.append(baseline.rows)
+        finder = CopyFinder(self.shared_seeds)
+        episodes_each = sample.values.shape[1]
+        flat_values = sample.values.ravel().tolist()
+        copies = []
+        for index, (value, *rows) in enumerate(zip(flat_values, *sides, strict=True)):
+            copies.append(finder.is_copy(index // episodes_each, rows, value))
         return replace(sample, copies=np.reshape(copies, sample.values.shape))
 
     def _shaped(self, values: ArrayLike) -> Sample:
-        return Sample(np.asarray(values, np.float64).reshape(self.evaluations, -1), self.shared_seeds)
+        by_evaluation = np.asarray(values, np.float64).reshape(self.evaluations, -1)
+        return Sample(by_evaluation, self.shared_seeds)
 
     @cached_property
     def checks(self) -> Mapping[str, Rate]:
+        """How often each check held, among the episodes in which a rule made it."""
         made = Counter(name for row in self.rows for name in row.checks)
         if self._per_seed > 1:
-            return {name: self.rate([row.checks.get(name, math.nan) for row in self.rows]) for name in made}
+            return {name: self._check_rate(name) for name in made}
         held = Counter(name for row in self.rows for name, value in row.checks.items() if value)
         return {name: rate_of(held[name], n, self.stopped) for name, n in made.items()}
 
+    def _check_rate(self, name: str) -> Rate:
+        return self.rate([row.checks.get(name, math.nan) for row in self.rows])
+
     @property
     def _per_seed(self) -> int:
-        return self.evaluations if self.shared_seeds else 1
+        """How many evaluations ran each seed."""
+        if self.shared_seeds:
+            return self.evaluations
+        return 1
 
     @cached_property
     def endings(self) -> Mapping[str, int]:
+        """How many episodes had each ending, the most common first."""
         return dict(Counter(row.ending for row in self.rows).most_common())
 
     @cached_property
     def metrics(self) -> Mapping[str, Mean]:
-        """Those that some episode has: the built-in ones, then the rules' own."""
+        """The metrics that some episode has: the built-in ones, then the rules' own."""
         kinds = dict(BUILT_IN_METRICS)
-        for name, better in dict.fromkeys(pair for row in self.rows for pair in row.directions):
-            if kinds.setdefault(name, Kind(better)).better != better:
+        directions = dict.fromkeys(pair for row in self.rows for pair in row.directions)
+        for name, better in directions:
+            kind = kinds.setdefault(name, Kind(better))
+            if kind.better != better:
                 raise PolicyEvalError(f"the metric {name!r} is recorded with two values of better. Give it one.")
         present = {name for row in self.rows for name in row.metrics}
-        present |= set(ROW_METRICS) if len(self.problems) < len(self.rows) else set()
+        if len(self.problems) < len(self.rows):
+            present.update(ROW_METRICS)
         return {name: self._mean(name, kind) for name, kind in kinds.items() if name in present}
 
     def _mean(self, name: str, kind: Kind) -> Mean:
-        def value(row: EpisodeResult) -> float:
-            # The reward and length of an episode that blew up say nothing about the policy.
-            return (
-                (np.nan if row.problem else getattr(row, name))
-                if name in ROW_METRICS
-                else row.metrics.get(name, np.nan)
-            )
-
-        def expected(row: EpisodeResult) -> bool:
-            unmeasured = "path_length_m" not in row.metrics
-            return bool({ALL: True, SOLVED: row.success, FAILURES: not row.success, MOTION: unmeasured}[kind.of])
-
-        values = list(map(value, self.rows))
-        missing = tuple(place for place, row in enumerate(self.rows) if math.isnan(values[place]) and expected(row))
-        array = np.array(values, np.float64)
-        present = array[~np.isnan(array)]
-        mean = exact_mean(present)
-        return Mean(array, mean, len(present), kind.better, missing, kind.yes_or_no, self.stopped, self._per_seed)
+        values = np.array([_metric_value(row, name) for row in self.rows], np.float64)
+        is_absent = np.isnan(values)
+        absent = np.flatnonzero(is_absent).tolist()
+        present = values[~is_absent]
+        return Mean(
+            values=values,
+            mean=exact_mean(present),
+            n=len(present),
+            better=kind.better,
+            missing=tuple(index for index in absent if _should_have(self.rows[index], kind)),
+            yes_or_no=kind.yes_or_no,
+            stopped=self.stopped,
+            _per_seed=self._per_seed,
+        )
 
     @cached_property
     def failure_groups(self) -> Sequence[FailureGroup]:
-        """The largest first."""
-        groups: dict[frozenset[str], list[EpisodeResult]] = {}
+        """The failures, grouped by the checks that they missed. The largest group is first."""
+        by_missed: dict[frozenset[str], list[EpisodeResult]] = {}
         for row in self.rows:
             if row.success is False:
-                groups.setdefault(frozenset(row.missed), []).append(row)
-        return [
-            FailureGroup(
-                rows[0].missed or (SIMULATION_PROBLEM,),
-                tuple(sorted(rows, key=lambda row: (row.total_reward, row.steps))),
-            )
-            for rows in sorted(groups.values(), key=len, reverse=True)
-        ]
+                by_missed.setdefault(frozenset(row.missed), []).append(row)
+        groups = []
+        for rows in sorted(by_missed.values(), key=len, reverse=True):
+            missed = rows[0].missed or (SIMULATION_PROBLEM,)
+            worst_first = sorted(rows, key=lambda row: (row.total_reward, row.steps))
+            groups.append(FailureGroup(missed, tuple(worst_first)))
+        return groups
 
     @cached_property
     def problems(self) -> Sequence[EpisodeResult]:
+        """The episodes that had a simulation problem."""
         return [row for row in self.rows if row.problem]
 
     @cached_property
     def clipped(self) -> float:
         """The share of steps on which the action had to be clipped to the task's bounds."""
-        return sum(row.clipped_steps for row in self.rows) / max(1, sum(row.steps for row in self.rows))
+        steps = sum(row.steps for row in self.rows)
+        return sum(row.clipped_steps for row in self.rows) / max(1, steps)
 
     @cached_property
     def distinct_episodes(self) -> int:
@@ -277,13 +300,49 @@ class Result:
 
 
 def pooled(results: Sequence[Result], plan: EvaluationPlan) -> Result:
-    """Evaluations that stopped early give the episodes that all of them ran, so that each weighs the same.
+    """Pool the results of a suite's evaluations.
 
-    `plan` is that of any of them.
+    After an early stop, only the episodes that all of them ran count, so that each weighs the same.
+
+    Args:
+        results: One checkpoint's result in each evaluation.
+        plan: The plan of any of the evaluations.
     """
     if len(results) == 1:
         return results[0]
-    shared = min(len(result.rows) for result in results)
-    rows = [row for result in results for row in result.rows[:shared]]
+    episodes_each = min(len(result.rows) for result in results)
+    rows = [row for result in results for row in result.rows[:episodes_each]]
     stopped = any(result.stopped for result in results)
     return Result(rows, plan.rules, stopped, evaluations=len(results), shared_seeds=plan.seeding == SHARED)
+
+
+def _with_rule_checks(row: EpisodeResult, rule_checks: Sequence[str]) -> EpisodeResult:
+    """Fill in the checks that are named after rules.
+
+    A rule with both checks and asserts is recorded under its own name only in the episodes where
+    an assert failed. In the others, it held.
+    """
+    if row.problem or all(rule in row.checks for rule in rule_checks):
+        return row
+    checks = dict(row.checks)
+    for rule in rule_checks:
+        checks.setdefault(rule, True)
+    return replace(row, checks=checks)
+
+
+def _metric_value(row: EpisodeResult, name: str) -> float:
+    if name not in ROW_METRICS:
+        return row.metrics.get(name, math.nan)
+    if row.problem:
+        # After a simulation problem, the reward and the length say nothing about the policy.
+        return math.nan
+    value: float = getattr(row, name)
+    return value
+
+
+def _should_have(row: EpisodeResult, kind: Kind) -> bool:
+    """Return whether an episode that lacks a metric of this kind counts as missing it."""
+    # A motion metric may be undefined for a valid trajectory. It is missing only without one.
+    has_trajectory = "path_length_m" in row.metrics
+    by_kind = {ALL: True, SOLVED: row.success, FAILURES: not row.success, MOTION: not has_trajectory}
+    return bool(by_kind[kind.of])

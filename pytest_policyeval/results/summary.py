@@ -1,4 +1,4 @@
-"""A finished run: the one object that every report is a view of."""
+"""The summary of a finished run. Every report is a view of it."""
 
 import math
 import platform
@@ -16,37 +16,45 @@ from pytest_policyeval.schema.recordings import ActionEffect, Clip, NotRecorded,
 from pytest_policyeval.schema.setup import Notice, Setup
 from pytest_policyeval.schema.spot_checks import SpotCheck
 
+from . import notices
 from .certificate import Certificate, grade
-from .comparison import compare_success
+from .comparison import Comparison, compare_success
 from .copies import refuse_shared_starts
 from .cost import Cost, cost_of
-from .notices import of_evaluation, of_suite
-from .result import Comparison, Result, pooled
+from .result import Result, pooled
 
 _LIBRARIES = ("pytest-policyeval", "pytest", "mujoco", "mujoco-warp", "gymnasium", "numpy", "scipy", "torch")
 
 
 @dataclass(frozen=True)
 class Gate:
-    """A test that read the evaluation, or a gate that a flag asked for."""
+    """The outcome of a test that read the evaluation, or of a gate that a flag asked for.
+
+    Attributes:
+        name: The test's or the flag's name.
+        status: Whether it passed, failed, was skipped or was caught.
+        message: What it found.
+        rates: The success rates that it required.
+        note: If it passed, what it showed that the report's own numbers do not.
+        excused: Whether it was missed in a test that caught the error or is expected to fail.
+    """
 
     name: str
     status: str
     message: str
-    # The success rates that it required.
     rates: tuple[float, ...] = ()
-    # If it passed: what it showed that the report's own numbers do not.
     note: str = ""
-    # Whether it was missed in a test that caught the error, or that is expected to fail.
     excused: bool = False
 
     @property
     def is_on_the_policy(self) -> bool:
-        """--policy-verify judges the evaluation instead."""
+        """Whether the gate judges the policy. That of --policy-verify judges the evaluation."""
         return not self.name.startswith(VERIFY_GATE)
 
 
-class _Sides:
+class _Summary:
+    """What the summaries of an evaluation and of a suite have in common."""
+
     # By role, the policy first.
     results: Mapping[str, Result]
 
@@ -60,13 +68,19 @@ class _Sides:
 
     @property
     def level(self) -> float:
-        """At which `worse` is tested."""
-        return worse_level(self._plans) if self.comparison is None else self.comparison.level
+        """The one-sided significance level at which `worse` is tested."""
+        if self.comparison is None:
+            return worse_level(self._plans)
+        return self.comparison.level
 
     @cached_property
     def certificates(self) -> Mapping[str, Certificate]:
-        """By role. Only where margins give the sign of a value a meaning."""
-        return {role: found for role, side in self.results.items() if side.safe and (found := grade(side))}
+        """Each side's certificate. Only a task with margins gives the sign of a value a meaning."""
+        certificates = {}
+        for role, result in self.results.items():
+            if result.safe and (certificate := grade(result)):
+                certificates[role] = certificate
+        return certificates
 
     @property
     def policy(self) -> Result:
@@ -78,38 +92,54 @@ class _Sides:
 
     @cached_property
     def comparison(self) -> Comparison | None:
+        """The comparison on success, or None without a baseline or a success rule."""
         if not (self.baseline and self.policy.success):
             return None
         return compare_success(self.policy, self.baseline, self._plans)
 
     @cached_property
     def check_names(self) -> list[str]:
+        """The checks that either side has."""
         return list({name: None for result in self.results.values() for name in result.checks})
 
     @cached_property
     def metric_names(self) -> list[str]:
+        """The metrics that either side has, the built-in ones first."""
         found = {name: None for result in self.results.values() for name in result.metrics}
         return [name for name in {**BUILT_IN_METRICS, **found} if name in found]
 
 
 @dataclass(frozen=True)
-class EvaluationSummary(_Sides):
+class EvaluationSummary(_Summary):
+    """One finished evaluation.
+
+    Attributes:
+        plan: What was to be run.
+        setup: The task and the policies, as they were loaded.
+        results: Each side's episodes by role, the policy first.
+        gates: The outcomes of the gates on it.
+        recordings: The recorded episodes, in order of interest. A regression is followed by the
+            baseline's run of the same episode.
+        clips: The clips of the first recordings, by (role, episode).
+        unrecorded: The episodes that could not be recorded.
+        surveys: The diagnostics of each side's batches, in order.
+        prices: The price table for language models.
+        traced: Whether traces were saved.
+        in_gated_suite: Whether a gate on its suite covers it.
+        control: The effect of the policy's actions, or None if that was not measured.
+    """
+
     plan: EvaluationPlan
     setup: Setup
     results: Mapping[str, Result]
     gates: Sequence[Gate]
-    # In order of interest. A regression is followed by the baseline's run of the same episode.
     recordings: Sequence[Recording] = ()
-    # By (role, episode), for the first recordings only.
     clips: Mapping[tuple[str, int], Clip] = field(default_factory=dict)
     unrecorded: Sequence[NotRecorded] = ()
-    # Each side's batches, in order.
     surveys: Mapping[str, Sequence[BatchDiagnostics]] = field(default_factory=dict)
     prices: Prices = field(default_factory=dict)
     traced: bool = False
-    # Whether a gate on its suite covers it.
     in_gated_suite: bool = False
-    # None where it was not measured.
     control: ActionEffect | None = None
 
     @property
@@ -118,7 +148,7 @@ class EvaluationSummary(_Sides):
 
     @property
     def episodes(self) -> int:
-        """Fewer than the plan's, after an early stop."""
+        """The number of episodes, which after an early stop is less than the plan's."""
         return len(self.policy.rows)
 
     @property
@@ -127,15 +157,16 @@ class EvaluationSummary(_Sides):
 
     @cached_property
     def costs(self) -> Mapping[str, Cost]:
-        return {role: cost_of(surveys, self.prices) for role, surveys in self.surveys.items()}
+        return {role: cost_of(batches, self.prices) for role, batches in self.surveys.items()}
 
     @cached_property
     def spot_checks(self) -> Mapping[str, Sequence[SpotCheck]]:
-        """By role, each once."""
-        return {
-            role: list(dict.fromkeys(check for survey in surveys for check in survey.spot_checks))
-            for role, surveys in self.surveys.items()
-        }
+        """Each side's spot checks, without duplicates."""
+        by_role = {}
+        for role, batches in self.surveys.items():
+            checks = [check for batch in batches for check in batch.spot_checks]
+            by_role[role] = list(dict.fromkeys(checks))
+        return by_role
 
     def label(self, role: str) -> str:
         return self.plan.checkpoints[role].label
@@ -149,11 +180,24 @@ class EvaluationSummary(_Sides):
 
     @cached_property
     def notices(self) -> list[Notice]:
-        return of_evaluation(self)
+        """What a reader must know before believing these numbers, without duplicates."""
+        found = [
+            *notices.from_loading(self.setup),
+            *notices.from_batches(self.surveys),
+            *notices.about_device(self.setup),
+            *notices.about_episodes(self.plan, self.results),
+            *notices.about_starts(self.results),
+            *notices.about_same_checkpoint(self.plan, self.setup, self.results),
+            *notices.about_level(self.comparison),
+            *notices.about_cache(self.surveys),
+            *notices.about_prices(self.plan, self.surveys, self.prices),
+            *notices.about_recordings(self.plan, self.unrecorded),
+        ]
+        return list(dict.fromkeys(found))
 
 
 @dataclass(frozen=True)
-class SuiteSummary(_Sides):
+class SuiteSummary(_Summary):
     """A marker's evaluations, pooled."""
 
     name: str
@@ -165,8 +209,13 @@ class SuiteSummary(_Sides):
 
     @cached_property
     def results(self) -> Mapping[str, Result]:  # type: ignore[override]
-        roles = [role for role in (POLICY, BASELINE) if all(role in each.results for each in self.members)]
-        return {role: pooled([each.results[role] for each in self.members], self._plans[0]) for role in roles}
+        """The pooled episodes of each role that every member has."""
+        by_role = {}
+        for role in (POLICY, BASELINE):
+            if all(role in each.results for each in self.members):
+                results = [each.results[role] for each in self.members]
+                by_role[role] = pooled(results, self._plans[0])
+        return by_role
 
     @property
     def _plans(self) -> Sequence[EvaluationPlan]:
@@ -174,11 +223,19 @@ class SuiteSummary(_Sides):
 
     def label(self, role: str) -> str:
         labels = {each.label(role) for each in self.members}
-        return labels.pop() if len(labels) == 1 else f"the {role}"
+        if len(labels) == 1:
+            return labels.pop()
+        return f"the {role}"
 
     @cached_property
     def notices(self) -> list[Notice]:
-        return of_suite(self)
+        """What a reader must know about the pooled numbers, beyond each member's notices."""
+        members = [each.policy for each in self.members]
+        return [
+            *notices.about_repeated_evaluations(self.name, self.policy, members),
+            *notices.about_approximation(self.policy, self.comparison),
+            *notices.about_level(self.comparison),
+        ]
 
 
 Gated = EvaluationSummary | SuiteSummary
@@ -193,14 +250,18 @@ class AdversarySet:
 
     @property
     def strongest(self) -> EvaluationSummary:
-        """Where the policy succeeded least; then where it was least safe, and then where it earned least."""
+        """The evaluation with the lowest success rate. Ties go by the safe rate, then the reward."""
+        return min(self.members, key=_policy_score)
 
-        def score(each: EvaluationSummary) -> list[float]:
-            reward = each.policy.metrics.get("total_reward")
-            rates = [rate.rate for rate in (each.policy.success, each.policy.safe) if rate]
-            return [*rates, reward.mean if reward else -math.inf]
 
-        return min(self.members, key=score)
+def _policy_score(evaluation: EvaluationSummary) -> list[float]:
+    policy = evaluation.policy
+    score = [rate.rate for rate in (policy.success, policy.safe) if rate]
+    if "total_reward" in policy.metrics:
+        score.append(policy.metrics["total_reward"].mean)
+    else:
+        score.append(-math.inf)
+    return score
 
 
 def _versions() -> dict[str, str]:
@@ -215,6 +276,8 @@ def _versions() -> dict[str, str]:
 
 @dataclass(frozen=True)
 class RunSummary:
+    """All the evaluations and suites of one run, and whether the run passed."""
+
     evaluations: Sequence[EvaluationSummary]
     passed: bool
     suites: Sequence[SuiteSummary] = ()
@@ -223,12 +286,15 @@ class RunSummary:
 
     @property
     def gated(self) -> list[Gated]:
+        """Everything that can have gates: the evaluations, then the suites."""
         return [*self.evaluations, *self.suites]
 
     @property
     def contests(self) -> list[AdversarySet]:
-        found: dict[tuple[str, tuple[str, ...], str], list[EvaluationSummary]] = {}
+        """The groups of evaluations that differ only in their adversary."""
+        groups: dict[tuple[str, tuple[str, ...], str], list[EvaluationSummary]] = {}
         for each in self.evaluations:
             if each.plan.contest:
-                found.setdefault((each.plan.contest, each.plan.rules, each.setup.task.source), []).append(each)
-        return [AdversarySet(name, members) for (name, _, _), members in found.items() if len(members) > 1]
+                key = (each.plan.contest, each.plan.rules, each.setup.task.source)
+                groups.setdefault(key, []).append(each)
+        return [AdversarySet(name, members) for (name, _, _), members in groups.items() if len(members) > 1]

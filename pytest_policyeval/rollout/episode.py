@@ -1,8 +1,9 @@
-"""`episode`: what a success rule judges."""
+"""The `episode` that a success rule reads, and records checks and metrics on."""
 
 import copy
+import math
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from types import TracebackType
@@ -13,6 +14,7 @@ import numpy as np
 from pytest_policyeval.arrays.partial_trace import PartialTrace
 from pytest_policyeval.arrays.trees import Array
 from pytest_policyeval.base.errors import NO_VALUE, PolicyEvalError, choices
+from pytest_policyeval.base.lookup import LazyLookup
 from pytest_policyeval.base.validation import MAX_CHECKS
 from pytest_policyeval.metrics.builtin import before_verdict
 from pytest_policyeval.schema.bounds import Bounds, read_bounds
@@ -25,7 +27,24 @@ from pytest_policyeval.tasks.protocol import Evidence
 
 @dataclass(frozen=True)
 class Outcome:
-    """How an episode went, before any rule has seen it."""
+    """What happened in an episode, before any rule has seen it.
+
+    Attributes:
+        number: The episode's number in its evaluation.
+        seed: The episode's seed.
+        steps: The number of steps that it took.
+        dt: The seconds of simulated time in one step, if that is known.
+        duration: The seconds of simulated time in all, if that is known.
+        total_reward: The sum of the rewards.
+        held: The endings that held on the last step. The first one names the episode's ending.
+        problem: The simulation problem that ended it, if there was one.
+        start: The digest of its start.
+        digest: The digest of the whole episode.
+        clipped_steps: The number of steps on which the action was clipped.
+        evidence: The signals and the state that rules can read.
+        has_margins: Whether the task has safety margins.
+        value: The policy's value of the first observation, if it has a value function.
+    """
 
     number: int
     seed: int
@@ -33,7 +52,6 @@ class Outcome:
     dt: float | None
     duration: float | None
     total_reward: float
-    # The conditions that held on the ending step. The first one names the ending.
     held: tuple[str, ...]
     problem: str | None
     start: str
@@ -46,6 +64,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Check:
+    """One check that a rule made on an episode."""
+
     name: str
     held: bool
     required: bool
@@ -54,39 +74,26 @@ class Check:
     where: TracebackType | None
 
 
-class _Lookup(Mapping[str, Any]):
-    """A mapping whose missing keys say which keys there are."""
-
-    def __init__(self, what: str, names: Callable[[], Collection[str]], read: Callable[[str], Any]) -> None:
-        self._what, self._names, self._read = what, names, read
-
-    def __getitem__(self, name: str) -> Any:
-        try:
-            return self._read(name)
-        except KeyError:
-            raise _UnknownName(f"the episode has no {self._what} {name!r}. It has: {choices(self._names())}.") from None
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names())
-
-    def __len__(self) -> int:
-        return len(self._names())
-
-    def __repr__(self) -> str:
-        return f"<{self._what}s: {choices(self._names())}>"
-
-
-class _UnknownName(PolicyEvalError, KeyError):
-    __str__ = Exception.__str__
-
-
 class Episode:
-    """One finished episode. Rules read the task's state from it and record checks on it."""
+    """One finished episode. Rules read the task's state from it and record checks on it.
+
+    Attributes:
+        number: The episode's number in its evaluation, from 0.
+        seed: The episode's seed.
+        task: The task's name.
+        split: The split's name, or None without splits.
+        steps: The number of steps that it took.
+        total_reward: The sum of the rewards.
+        ending: An ending that the task named, `time limit`, `cut short` or `simulation problem`.
+        trace: Each signal's values after every step, by name.
+        final: Each signal's value after the last step, by name.
+    """
 
     def __init__(self, outcome: Outcome, task: str, split: str | None) -> None:
         self._outcome = outcome
         self._checks: list[Check] = []
-        # Only for a replay. A kept frame is a reference cycle, which holds the whole batch until a full collection.
+        # Only a replay sets this. A kept frame is a reference cycle, which holds the whole batch
+        # in memory until a full garbage collection.
         self._keeps_frames = False
         self._own_metrics: dict[str, float] = {}
         self._directions: dict[str, str | None] = {}
@@ -97,31 +104,34 @@ class Episode:
         self.split = split
         self.steps = outcome.steps
         self.total_reward = outcome.total_reward
-        #: A condition that the task named, `time limit`, `cut short` or `simulation problem`.
         self.ending = outcome.held[0]
-        evidence = _with_margins(outcome.evidence) if outcome.has_margins else outcome.evidence
-        #: Signal name -> its value after each step.
-        self.trace: Mapping[str, Array] = _Lookup("signal", evidence.signals, partial(_trace, evidence))
-        #: Signal name -> its value after the last step.
-        self.final: Mapping[str, Any] = _Lookup("signal", evidence.at_end, partial(_last, evidence))
+        evidence = outcome.evidence
+        if outcome.has_margins:
+            evidence = _with_margins(evidence)
+        self.trace: Mapping[str, Array] = _lookup("signal", evidence.signals, partial(_trace, evidence))
+        self.final: Mapping[str, Any] = _lookup("signal", evidence.at_end, partial(_final, evidence))
 
     def __repr__(self) -> str:
         return f"<episode {self.number}: {self.ending} after {self.steps} steps, reward {self.total_reward:.6g}>"
 
     @property
     def duration(self) -> float:
-        """Seconds of simulated time."""
+        """The episode's length in seconds of simulated time."""
         if self._outcome.duration is None:
             raise PolicyEvalError("the environment has no dt, so episodes have no duration. Give GymTask a dt.")
         return self._outcome.duration
 
     @property
     def survived(self) -> bool:
-        """The episode reached its time limit, and no named condition held on the last step."""
+        """Whether the episode reached its time limit, with no named ending on the last step."""
         return self.ending == TIME_LIMIT
 
     def ended_by(self, name: str) -> bool:
-        """That condition held on the ending step."""
+        """Return whether an ending held on the last step. Several can hold at once.
+
+        Args:
+            name: An ending that the task named, or a built-in one such as "time limit".
+        """
         known = [*self._outcome.evidence.conditions, *BUILT_IN_ENDINGS]
         if name not in known:
             raise PolicyEvalError(f"the task has no ending {name!r}. It has: {choices(known)}.")
@@ -129,7 +139,7 @@ class Episode:
 
     @property
     def safe(self) -> bool:
-        """The safety margin `g` was never below 0."""
+        """Whether the safety margin `g` was never below 0."""
         if not self._outcome.has_margins:
             raise PolicyEvalError(
                 "the task has no margins, so nothing says what is safe. Give it margins that return g."
@@ -138,7 +148,7 @@ class Episode:
 
     @property
     def reached(self) -> bool:
-        """The target margin `l` was 0 or more after some step. That says nothing of safety."""
+        """Whether the target margin `l` was 0 or more after some step, safely or not."""
         margins = self._outcome.evidence.trajectory.target_margins
         if margins is None:
             raise PolicyEvalError("the task has no target to reach. Give it margins that return (g, l).")
@@ -153,18 +163,18 @@ class Episode:
 
     @cached_property
     def mj_data(self) -> Any:
-        """An `MjData` at the ending step."""
+        """MuJoCo's `MjData` after the last step."""
         if self._outcome.evidence.mj_data is None:
             raise PolicyEvalError("this environment has no MjData. Read episode.info, or give GymTask signals.")
         return self._outcome.evidence.mj_data()
 
     @cached_property
     def info(self) -> Mapping[str, Any]:
-        """The Gymnasium environment's `info` at the ending step."""
+        """The Gymnasium environment's `info` after the last step."""
         info = self._outcome.evidence.info
         if info is None:
             raise PolicyEvalError("only a Gymnasium environment has info. Read episode.final or episode.mj_data.")
-        return _Lookup("info key", info.keys, cache(lambda key: deep_copy(info[key])))
+        return _lookup("info key", info.keys, cache(lambda key: deep_copy(info[key])))
 
     def _for_one_rule(self) -> "Episode":
         """Return an episode that a rule may change freely. Only the metrics that it records reach this one."""
@@ -182,7 +192,7 @@ class Episode:
     def metrics(self) -> Mapping[str, float]:
         """The metrics that apply to this episode and do not depend on its verdict."""
         known = {"total_reward": self.total_reward, "steps": self.steps, **self._measured}
-        return _Lookup("metric", known.keys, known.__getitem__)
+        return _lookup("metric", known.keys, known.__getitem__)
 
     def metric(
         self,
@@ -195,11 +205,11 @@ class Episode:
         """Record a number for this episode. It never changes the episode's verdict.
 
         Args:
-            name: what gates and reports call the metric.
-            number: its value. A NaN or an infinity counts as absent.
+            name: What gates and reports call the metric.
+            number: Its value, in any units. A NaN or an infinity counts as absent.
             better: "higher" or "lower". Comparisons need it.
-            bounds: the least and the greatest value that it can take; either may be None. A gate can prove a mean
-                only with a bound on its bad side. A value outside them is an error.
+            bounds: The least and the greatest value that it can take. Either may be None. A gate
+                can prove a mean only with a bound on its bad side. A value outside is an error.
         """
         if not isinstance(name, str) or not name or name in BUILT_IN_METRICS:
             raise PolicyEvalError(f"a metric needs a name that is not a built-in one's, not {name!r}.")
@@ -209,47 +219,74 @@ class Episode:
             raise PolicyEvalError(
                 f"{name!r} is recorded twice, or is one of over {MAX_CHECKS:,}. Record one number for each name."
             )
-        array = _array(number)
-        if array.ndim or array.dtype.kind not in "fiub":
-            raise PolicyEvalError(
-                f"metric {name!r} needs one number, not {_described(number)}. Reduce it, as with .max()."
-            )
+        value = _as_number(name, number)
         limits = read_bounds(bounds, name)
-        if not limits.contains(float(array)):
+        if not limits.contains(value):
             raise PolicyEvalError(
-                f"metric {name!r} is {float(array)!r}, outside its bounds {limits}. "
+                f"metric {name!r} is {value!r}, outside its bounds {limits}. "
                 "Give bounds that hold every value that it can take."
             )
         self._directions[name] = better
         if limits != Bounds():
             self._bounds[name] = limits
-        if np.isfinite(array):
-            self._own_metrics[name] = float(array)
+        if math.isfinite(value):
+            self._own_metrics[name] = value
 
     def check(self, name: str, value: Any, *, required: bool = True) -> bool:
-        """Record whether something held, and return it. A required no misses the episode, and the rule goes on."""
-        flags = _booleans(value)
-        if flags is None or flags.ndim:
-            advice = (
-                "For a value at each step, use episode.always or episode.eventually; otherwise, .all() or .any()."
-                if np.ndim(flags if flags is not None else _array(value))
-                else "Write a comparison, such as distance < 0.05."
-            )
-            raise PolicyEvalError(f"check {name!r} needs True or False, not {_described(value)}. {advice}")
-        return self._record(name, bool(flags), required, None)
+        """Record whether something held. The rule goes on either way.
+
+        Args:
+            name: What reports call the check.
+            value: True or False, or 1 or 0.
+            required: Whether the episode fails if the check does not hold.
+
+        Returns:
+            Whether it held.
+        """
+        flag = _as_booleans(value)
+        if flag is None or flag.ndim:
+            if _as_array(value).ndim:
+                advice = (
+                    "For a value at each step, use episode.always or episode.eventually; otherwise, .all() or .any()."
+                )
+            else:
+                advice = "Write a comparison, such as distance < 0.05."
+            raise PolicyEvalError(f"check {name!r} needs True or False, not {_describe(value)}. {advice}")
+        return self._record(name, bool(flag), required, note=None)
 
     def always(self, name: str, series: Any) -> bool:
-        """Check that every value of a boolean series is true, and note the first step at which one was not."""
-        flags = _series("always", name, series)
-        held = bool(flags.all())
-        # A series of another length is a slice, whose first step is not known here.
-        place = "at step {} of {}" if len(flags) == self.steps else "at value {} of the {} given"
-        note = None if held else "first failed " + place.format(int(flags.argmin()) + 1, len(flags))
-        return self._record(name, held, True, note)
+        """Check that something held at every step, and note the first step at which it did not.
+
+        Args:
+            name: What reports call the check.
+            series: A boolean for each step, such as `episode.trace["height"] > 0.5`.
+
+        Returns:
+            Whether it held.
+        """
+        flags = _as_series("always", name, series)
+        if flags.all():
+            return self._record(name, True, required=True, note=None)
+        first_failure = int(flags.argmin()) + 1
+        if len(flags) == self.steps:
+            note = f"first failed at step {first_failure} of {len(flags)}"
+        else:
+            # A series of another length is a slice, whose first step is not known here.
+            note = f"first failed at value {first_failure} of the {len(flags)} given"
+        return self._record(name, False, required=True, note=note)
 
     def eventually(self, name: str, series: Any) -> bool:
-        """Check that some value of a boolean series is true."""
-        return self._record(name, bool(_series("eventually", name, series).any()), True, None)
+        """Check that something held at one step or more.
+
+        Args:
+            name: What reports call the check.
+            series: A boolean for each step, such as `episode.trace["distance"] < 0.05`.
+
+        Returns:
+            Whether it held.
+        """
+        flags = _as_series("eventually", name, series)
+        return self._record(name, bool(flags.any()), required=True, note=None)
 
     def _record(self, name: str, held: bool, required: bool, note: str | None) -> bool:
         if not isinstance(name, str) or not name:
@@ -260,48 +297,71 @@ class Episode:
             )
         where = None
         if required and not held and self._keeps_frames:
+            # The rule called check(), always() or eventually(), which called this method.
             rule = sys._getframe(2)
             where = TracebackType(None, rule, rule.f_lasti, rule.f_lineno)
         self._checks.append(Check(name, held, required, note, where))
         return held
 
 
+def _lookup(kind: str, names: Callable[[], Collection[str]], read: Callable[[str], Any]) -> Mapping[str, Any]:
+    return LazyLookup(kind, names, read, owner="the episode")
+
+
 def _with_margins(evidence: Evidence) -> Evidence:
-    """The margins are signals too, unless the task has signals of those names."""
-    found = {name: getattr(evidence.trajectory, field) for field, name in MARGINS.items()}
-    margins = {name: values for name, values in found.items() if values is not None and name not in evidence.signals()}
+    """Add the margins to the signals, unless the task has signals of those names."""
+    margins: dict[str, Array] = {}
+    for field, name in MARGINS.items():
+        values = getattr(evidence.trajectory, field)
+        if values is not None and name not in evidence.signals():
+            margins[name] = values
+
+    def trace(name: str) -> Array:
+        if name in margins:
+            return margins[name]
+        return evidence.trace(name)
+
     return replace(
         evidence,
         signals=lambda: [*evidence.signals(), *margins],
         at_end=lambda: [*evidence.at_end(), *margins],
-        trace=lambda name: margins[name] if name in margins else evidence.trace(name),
+        trace=trace,
     )
 
 
 def _trace(evidence: Evidence, name: str) -> Array:
+    """Return a copy of a signal's values, which a rule may change freely."""
     values = evidence.trace(name)
     if values.dtype == object:
         return copy.deepcopy(values)
     return values.copy()
 
 
-def _last(evidence: Evidence, name: str) -> Any:
-    """A signal that the last step lacks is NaN in its trace, which an assert would take for true."""
+def _final(evidence: Evidence, name: str) -> Any:
+    """Return a copy of a signal's last value."""
+    # A signal that the last step lacks is NaN in its trace, which an assert would take for true.
     if name not in evidence.at_end():
         raise KeyError(name)
     return copy.deepcopy(np.asarray(evidence.trace(name))[-1])
 
 
-def _array(value: Any) -> Array:
+def _as_array(value: Any) -> Array:
     try:
         return np.asarray(value)
     except (TypeError, ValueError):
         return np.asarray(None)
 
 
-def _booleans(value: Any) -> Array | None:
-    """Booleans, or the 0 and 1 that environments report success with. None for anything else."""
-    array = _array(value)
+def _as_number(name: str, number: Any) -> float:
+    array = _as_array(number)
+    if array.ndim or array.dtype.kind not in "fiub":
+        raise PolicyEvalError(f"metric {name!r} needs one number, not {_describe(number)}. Reduce it, as with .max().")
+    return float(array)
+
+
+def _as_booleans(value: Any) -> Array | None:
+    """Convert booleans, or the 0 and 1 that environments report. Return None for anything else."""
+    array = _as_array(value)
     if array.dtype == bool:
         return array
     if array.dtype.kind in "fiu" and ((array == 0) | (array == 1)).all():
@@ -309,18 +369,21 @@ def _booleans(value: Any) -> Array | None:
     return None
 
 
-def _series(method: str, name: str, series: Any) -> Array:
+def _as_series(method: str, name: str, series: Any) -> Array:
+    """Return one boolean for each step, or raise an error that names the calling method."""
     if isinstance(series, PartialTrace):
         series.refuse_if_gaps_matter(np.all if method == "always" else np.any)
-    flags = _booleans(series)
+    flags = _as_booleans(series)
     if flags is None or flags.ndim != 1 or not len(flags):
         raise PolicyEvalError(
-            f"{method}({name!r}) needs a boolean for each of one or more steps, not {_described(series)}. "
+            f"{method}({name!r}) needs a boolean for each of one or more steps, not {_describe(series)}. "
             'Write a comparison, such as episode.trace["height"] > 0.5, and reduce other axes with .all(axis=1).'
         )
     return flags
 
 
-def _described(value: Any) -> str:
-    array = _array(value)
-    return f"an array of {array.dtype} with shape {array.shape}" if array.ndim else repr(value)
+def _describe(value: Any) -> str:
+    array = _as_array(value)
+    if array.ndim:
+        return f"an array of {array.dtype} with shape {array.shape}"
+    return repr(value)

@@ -1,9 +1,10 @@
-"""Success rules, and the row that they make of an episode."""
+"""Running success rules on an episode, which turns it into an `EpisodeResult`."""
 
 import inspect
 import math
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError, explain
@@ -12,23 +13,49 @@ from pytest_policyeval.schema.episode_result import EpisodeResult
 
 from .episode import Check, Episode
 
+_MAX_NOTE_LENGTH = 200
+
 
 class Rule(NamedTuple):
+    """A success rule: a function that makes checks or asserts on an episode."""
+
     name: str
     function: Callable[[Episode], object]
 
 
+@dataclass
+class _Findings:
+    """What all the rules found in one episode."""
+
+    checks: dict[str, bool] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
+    # These two dicts serve as ordered sets.
+    missed_checks: dict[str, None] = field(default_factory=dict)
+    missed_rules: dict[str, None] = field(default_factory=dict)
+
+    def add(self, rule: Rule, check: Check) -> None:
+        # A check that is made several times must hold every time.
+        self.checks[check.name] = check.held and self.checks.get(check.name, True)
+        if check.required and not check.held:
+            self.missed_checks[check.name] = None
+            self.missed_rules[rule.name] = None
+        if check.note:
+            self.notes.setdefault(check.name, check.note)
+
+
 def _stays_safe_and_reaches(episode: Episode) -> None:
-    episode.always("safe", episode._outcome.evidence.trajectory.safety_margins >= 0)  # type: ignore[operator]
-    if episode._outcome.evidence.trajectory.target_margins is not None:
+    trajectory = episode._outcome.evidence.trajectory
+    episode.always("safe", trajectory.safety_margins >= 0)  # type: ignore[operator]
+    if trajectory.target_margins is not None:
         episode.check("reached", episode.reached)
 
 
-# For a task that has margins and no rule.
+# This is the rule of a task that has margins and no rule of its own.
 _BY_MARGINS = Rule("margins", _stays_safe_and_reaches)
 
 
 def refuse_optimized_python() -> None:
+    """Raise an error if Python is skipping asserts."""
     if sys.flags.optimize:
         raise PolicyEvalError(
             "Python is running with -O or PYTHONOPTIMIZE, which removes the asserts that rules rely on. Unset it."
@@ -36,6 +63,7 @@ def refuse_optimized_python() -> None:
 
 
 def refuse_returned(value: object) -> None:
+    """Raise an error if a rule returned anything, since that would be silently ignored."""
     if value is None:
         return
     if inspect.iscoroutine(value) or inspect.isgenerator(value):
@@ -48,26 +76,28 @@ def refuse_returned(value: object) -> None:
 
 
 def judge(episode: Episode, rules: Sequence[Rule]) -> EpisodeResult:
-    """Run every rule. An episode with a simulation problem has failed already, and its state means nothing."""
+    """Run every rule on an episode, and return its result."""
     outcome = episode._outcome
-    rules = rules or ([_BY_MARGINS] if outcome.has_margins else [])
-    checks: dict[str, bool] = {}
-    missed: dict[str, None] = {}
-    missed_rules: dict[str, None] = {}
-    notes: dict[str, str] = {}
-    # Measured first, so that the rules' copies of the episode need not each measure it again.
-    measured = {} if outcome.problem else episode._measured
-    for rule in () if outcome.problem else rules:
-        for check in _apply(rule, episode._for_one_rule()):
-            checks[check.name] = check.held and checks.get(check.name, True)
-            if check.required and not check.held:
-                missed[check.name] = missed_rules[rule.name] = None
-            if check.note:
-                notes.setdefault(check.name, check.note)
-    success, trajectory = not (missed or outcome.problem) if rules else None, outcome.evidence.trajectory
+    trajectory = outcome.evidence.trajectory
+    if not rules and outcome.has_margins:
+        rules = [_BY_MARGINS]
+    findings = _Findings()
+    success = None
     if outcome.problem:
-        metrics = after_problem(trajectory, bool(rules)) | ({"safe": 0.0} if outcome.has_margins else {})
+        # The episode has failed already, and its state means nothing, so no rule runs.
+        if rules:
+            success = False
+        metrics = dict(after_problem(trajectory, bool(rules)))
+        if outcome.has_margins:
+            metrics["safe"] = 0.0
     else:
+        # This is measured first, so that the rules' copies of the episode share the result.
+        measured = episode._measured
+        for rule in rules:
+            for check in _apply(rule, episode._for_one_rule()):
+                findings.add(rule, check)
+        if rules:
+            success = not findings.missed_checks
         metrics = measured | after_verdict(trajectory, measured, success, outcome.duration)
     if outcome.has_margins and outcome.value is not None and math.isfinite(outcome.value):
         metrics["start_value"] = outcome.value
@@ -82,10 +112,10 @@ def judge(episode: Episode, rules: Sequence[Rule]) -> EpisodeResult:
         problem=outcome.problem,
         start=outcome.start,
         digest=outcome.digest,
-        checks=checks,
-        missed=tuple(missed),
-        missed_rules=tuple(missed_rules),
-        notes=tuple(notes.items()),
+        checks=findings.checks,
+        missed=tuple(findings.missed_checks),
+        missed_rules=tuple(findings.missed_rules),
+        notes=tuple(findings.notes.items()),
         clipped_steps=outcome.clipped_steps,
         metrics=metrics | episode._own_metrics,
         directions=tuple(episode._directions.items()),
@@ -95,14 +125,19 @@ def judge(episode: Episode, rules: Sequence[Rule]) -> EpisodeResult:
 
 
 def _apply(rule: Rule, episode: Episode) -> list[Check]:
+    """Run one rule, and return its checks.
+
+    A failed assert is a check with the rule's name. So is a rule that passes without any check.
+    """
     checks = episode._checks
     try:
         with episode._outcome.evidence.running():
             refuse_returned(rule.function(episode))
     except AssertionError as error:
-        checks.append(Check(rule.name, False, True, str(error).partition("\n")[0][:200] or None, None))
+        note = str(error).partition("\n")[0][:_MAX_NOTE_LENGTH]
+        checks.append(Check(rule.name, held=False, required=True, note=note or None, where=None))
     except KeyboardInterrupt:
         raise
     except BaseException as error:
         raise explain(error, f"the rule {rule.name} broke on episode {episode.number}") from error
-    return checks or [Check(rule.name, True, True, None, None)]
+    return checks or [Check(rule.name, held=True, required=True, note=None, where=None)]

@@ -1,1 +1,1 @@
-"""Pure functions of counts."""
+"""Statistical tests and confidence intervals, as pure functions of counts and samples."""

@@ -1,7 +1,8 @@
-"""The betting test: whether values that are never below `low` have a mean above `mean`.
+"""The betting test of whether values that are never below `low` have a mean above `mean`.
 
-It holds for any distribution. A gambler stakes a fixed share of their wealth on each value in turn, at odds that are
-fair if the true mean is `mean`. Wealth that has grown `1 / level` times is evidence that the mean is higher.
+It is valid for any distribution. A gambler stakes a fixed share of their wealth on each value
+in turn, at odds that are fair if the true mean is `mean`. Wealth that has grown `1 / level`
+times is evidence that the mean is higher.
 """
 
 import math
@@ -14,6 +15,7 @@ from pytest_policyeval.schema.significance import LEVEL
 
 from .samples import Floats, Sample, Units
 
+# The shares of the wealth that are tried as the stake.
 STAKES = np.arange(1, 101) / 100
 _UNITS_AT_ONCE = 10_000
 # The search for a bound starts this share of the way from `low` to the observed mean.
@@ -34,10 +36,10 @@ def log_average(log_wealths: Floats) -> float:
 
 
 def log_evidence(sample: Sample, log_wealths: Floats) -> float:
-    """Return the log of the wealth that counts.
+    """Combine the log wealths of all stakes into the test statistic.
 
-    The best stake may be picked afterwards only where all units have one distribution. The episodes of unlike
-    evaluations have several, so there the stakes are averaged.
+    The best stake may be picked afterwards only if all units have one distribution. Episodes of
+    different evaluations have several, so for those the stakes are averaged.
     """
     if sample.is_pooled and not sample.shared_seeds:
         return log_average(log_wealths)
@@ -45,13 +47,16 @@ def log_evidence(sample: Sample, log_wealths: Floats) -> float:
 
 
 class _Bet:
+    """The wealth that one sample earns, as a function of the hypothesised mean."""
+
     def __init__(self, sample: Sample, low: float) -> None:
-        self._sample, self._low = sample, low
+        self._sample = sample
+        self._low = low
         units = sample.units()
         self.observed = float(units.totals.sum() / units.counts.sum())
-        # Equal units are worked out once.
-        kinds, self._repeats = np.unique(units.totals + 1j * units.counts, return_counts=True)
-        self._units = Units(kinds.real, kinds.imag, units.capacity)
+        # Equal units are computed once. A complex number lets np.unique compare both fields.
+        unique, self._repeats = np.unique(units.totals + 1j * units.counts, return_counts=True)
+        self._units = Units(unique.real, unique.imag, units.capacity)
 
     def log_wealth(self, mean: float) -> float:
         totals, counts, capacity = self._units
@@ -63,20 +68,26 @@ class _Bet:
         return log_evidence(self._sample, log_wealths)
 
     def lower_bound(self, level: float) -> float:
-        goal = -math.log(level)
-        reach = self.observed - self._low
-        nearest = self._low + reach * _NEAREST_TO_LOW
-        if nearest <= self._low or self.log_wealth(nearest) < goal:
+        log_threshold = -math.log(level)
+        distance = self.observed - self._low
+        nearest = self._low + distance * _NEAREST_TO_LOW
+        if nearest <= self._low or self.log_wealth(nearest) < log_threshold:
             return self._low
-        return float(brentq(lambda mean: self.log_wealth(mean) - goal, nearest, self.observed, xtol=reach * 1e-13))
+
+        def excess(mean: float) -> float:
+            return self.log_wealth(mean) - log_threshold
+
+        return float(brentq(excess, nearest, self.observed, xtol=distance * 1e-13))
 
 
 def lower_bound(sample: Sample, low: float, level: float = LEVEL) -> float:
-    """Return the largest value that the true mean is shown to reach, wrong with a chance of `level` at most."""
-    return min(_Bet(reading, low).lower_bound(level) for reading in sample.readings())
+    """Return a lower confidence bound on the mean. It is too high with probability `level` at most."""
+    bets = [_Bet(each, low) for each in sample.with_and_without_copies()]
+    return min(bet.lower_bound(level) for bet in bets)
 
 
 def p_value(sample: Sample, low: float, mean: float) -> float:
     """Return the one-sided p-value of the hypothesis that the true mean is at most `mean`."""
-    log_wealth = min(_Bet(reading, low).log_wealth(mean) for reading in sample.readings())
+    bets = [_Bet(each, low) for each in sample.with_and_without_copies()]
+    log_wealth = min(bet.log_wealth(mean) for bet in bets)
     return math.exp(-max(log_wealth, 0))

@@ -1,7 +1,7 @@
-"""Whether failures gather at one end of some quantity, allowing for how many places were searched."""
+"""A search for a range of some quantity in which failures concentrate."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -13,49 +13,92 @@ ABOVE, BELOW, BEYOND = "above", "below", "beyond"
 
 _Key = TypeVar("_Key")
 _QUANTILES = (0.02, 0.05, *(tenth / 10 for tenth in range(1, 10)), 0.95, 0.98)
-# The chance of naming a region when failures have nothing to do with any quantity, at most.
-_FALSE_ALARMS = 0.01
-_TIMES_AS_OFTEN = 3
+# The highest probability of naming a region when failures are independent of every quantity.
+_FALSE_ALARM_RATE = 0.01
+# Failures must be this many times as frequent inside a region as outside it.
+_MIN_RISK_RATIO = 3
 
 
 @dataclass(frozen=True)
 class Region(Generic[_Key]):
+    """The episodes in which a quantity lies on one side of a threshold.
+
+    Attributes:
+        quantity: The quantity's key.
+        side: ABOVE, BELOW or BEYOND, which means above in absolute value.
+        threshold: The region's edge, in the quantity's units.
+        inside: Whether each episode is in the region.
+    """
+
     quantity: _Key
-    # BEYOND means above in absolute value.
     side: str
     threshold: float
     inside: NDArray[np.bool_]
 
 
 def failure_region(quantities: Mapping[_Key, NDArray[np.float64]], failed: NDArray[np.bool_]) -> Region[_Key] | None:
-    """The region with the least Fisher p-value, if that survives Bonferroni's correction and the gap is large."""
-    tried, best, least = 0, None, math.inf
+    """Return the region with the least p-value in Fisher's exact test, or None if none stands out.
+
+    A region must fail much more often than the rest, and must stay significant after Bonferroni's
+    correction for the number of regions that were tried.
+
+    Args:
+        quantities: Each quantity's value in each episode.
+        failed: Whether each episode failed.
+    """
+    episodes = len(failed)
+    failures = int(failed.sum())
+    tried = 0
+    best = None
+    best_log_p = math.inf
+    for region in _candidate_regions(quantities):
+        size = int(region.inside.sum())
+        if not 0 < size < episodes:
+            continue
+        tried += 1
+        hits = int((region.inside & failed).sum())
+        rate_outside = (failures - hits) / (episodes - size)
+        if hits == 0 or hits / size < _MIN_RISK_RATIO * rate_outside:
+            continue
+        log_p = log_fisher(hits, size, failures, episodes)
+        if log_p < best_log_p:
+            best = region
+            best_log_p = log_p
+    if best is not None and best_log_p + math.log(tried) <= math.log(_FALSE_ALARM_RATE):
+        return best
+    return None
+
+
+def _candidate_regions(quantities: Mapping[_Key, NDArray[np.float64]]) -> Iterator[Region[_Key]]:
     for key, values in quantities.items():
-        sides = {ABOVE: values, BELOW: values} | ({BEYOND: np.abs(values)} if values.min() < 0 < values.max() else {})
+        sides = {ABOVE: values, BELOW: values}
+        if values.min() < 0 < values.max():
+            sides[BEYOND] = np.abs(values)
         for side, measured in sides.items():
-            # Rounded first, so that the counts are true of the threshold that is printed.
-            decimals = 1 - math.floor(math.log10(np.ptp(measured))) if np.ptp(measured) else 0
-            for threshold in np.unique(np.round(np.quantile(measured, _QUANTILES), decimals)).tolist():
-                inside = measured < threshold if side == BELOW else measured > threshold
-                size, hits = int(inside.sum()), int((inside & failed).sum())
-                if not 0 < size < len(failed):
-                    continue
-                tried += 1
-                rest = (int(failed.sum()) - hits) / (len(failed) - size)
-                if hits / size >= _TIMES_AS_OFTEN * rest and hits:
-                    log_p = log_fisher(hits, size, int(failed.sum()), len(failed))
-                    if log_p < least:
-                        best, least = Region(key, side, threshold + 0.0, inside), log_p
-    return best if best is not None and least + math.log(tried) <= math.log(_FALSE_ALARMS) else None
+            for threshold in _thresholds(measured):
+                if side == BELOW:
+                    inside = measured < threshold
+                else:
+                    inside = measured > threshold
+                # Adding 0 turns a negative zero into a plain one.
+                yield Region(key, side, threshold + 0.0, inside)
+
+
+def _thresholds(values: NDArray[np.float64]) -> list[float]:
+    """Return quantiles that are already rounded, so that counts are true of the printed threshold."""
+    decimals = 0
+    if spread := np.ptp(values):
+        decimals = 1 - math.floor(math.log10(spread))
+    rounded = np.round(np.quantile(values, _QUANTILES), decimals)
+    return [float(threshold) for threshold in np.unique(rounded)]
 
 
 def log_fisher(hits: int, size: int, failures: int, n: int) -> float:
-    """The log of the chance that `size` of `n` episodes, drawn at random, hold `hits` of the failures or more."""
-
-    def log_choose(total: int, chosen: NDArray[np.int64] | int) -> NDArray[np.float64]:
-        return np.asarray(gammaln(total + 1) - gammaln(chosen + 1) - gammaln(total - chosen + 1))
-
+    """Return the log probability that `size` of `n` random episodes hold at least `hits` failures."""
     counts = np.arange(hits, min(size, failures) + 1)
-    return float(
-        logsumexp(log_choose(failures, counts) + log_choose(n - failures, size - counts) - log_choose(n, size))
-    )
+    log_ways = _log_choose(failures, counts) + _log_choose(n - failures, size - counts)
+    return float(logsumexp(log_ways - _log_choose(n, size)))
+
+
+def _log_choose(total: int, chosen: NDArray[np.int64] | int) -> NDArray[np.float64]:
+    return np.asarray(gammaln(total + 1) - gammaln(chosen + 1) - gammaln(total - chosen + 1))

@@ -12,22 +12,31 @@ Floats = NDArray[np.float64]
 
 
 class Units(NamedTuple):
-    """Independent pieces of evidence: episodes, or seeds where several evaluations run each."""
+    """The independent units of a sample: its episodes, or its seeds if evaluations share them.
 
-    # For each unit, the sum of its values and how many it has. No unit is empty.
+    Attributes:
+        totals: The sum of each unit's values.
+        counts: How many values each unit has. No unit is empty.
+        capacity: The most values that a unit can have.
+    """
+
     totals: Floats
     counts: Floats
-    # The most values that a unit can have.
     capacity: int
 
 
 @dataclass(frozen=True)
 class Sample:
-    # Shape (evaluations, seeds). NaN where an episode has no value.
+    """A value for each episode of one or more evaluations.
+
+    Attributes:
+        values: An array of shape (evaluations, seeds), with NaN where an episode has no value.
+        shared_seeds: Whether the evaluations ran the same seeds.
+        copies: A mask of the same shape that marks the episodes that repeat an earlier one.
+    """
+
     values: Floats
-    # Whether the evaluations ran the same seeds.
     shared_seeds: bool = True
-    # The same shape: the episodes that repeat an earlier one.
     copies: NDArray[np.bool_] | None = None
 
     @classmethod
@@ -36,26 +45,31 @@ class Sample:
         columns: dict[int, list[float]] = {}
         for seed, value in seeded:
             columns.setdefault(seed, []).append(value)
-        return cls(np.array(list(zip_longest(*columns.values(), fillvalue=np.nan)), np.float64))
+        rows = list(zip_longest(*columns.values(), fillvalue=np.nan))
+        return cls(np.array(rows, np.float64))
 
     @property
     def is_pooled(self) -> bool:
+        """Whether the sample holds more than one evaluation."""
         return len(self.values) > 1
 
     @property
     def is_correlated(self) -> bool:
-        """Whether episodes may go alike because they have one seed. The seed is then the unit of every test."""
+        """Whether episodes share seeds, and so may be correlated. Tests then count seeds."""
         return self.shared_seeds and self.is_pooled
 
     @property
     def present(self) -> Floats:
+        """The values that are not NaN, as a flat array."""
         return self.values[~np.isnan(self.values)]
 
     @property
     def distinct(self) -> int:
+        """The number of episodes that have a value and are not copies."""
         return len(self.without_copies().present)
 
     def units(self) -> Units:
+        """Group the values into independent units."""
         if not self.is_correlated:
             present = self.present
             return Units(present, np.ones(len(present)), 1)
@@ -74,10 +88,11 @@ class Sample:
             return self
         return Sample(np.where(self.copies, np.nan, self.values), self.shared_seeds)
 
-    def readings(self) -> list["Sample"]:
-        """Return the samples in each of which a claim must hold: all episodes, and the distinct ones.
+    def with_and_without_copies(self) -> list["Sample"]:
+        """Return the samples in which a claim must hold: all episodes, and the distinct ones.
 
-        Copies are no new evidence. But dropping them alone would flatter a policy whose failures are all alike.
+        Copies are no new evidence. But testing only the distinct episodes would flatter a policy
+        whose failures are all alike.
         """
         if self.copies is None or not self.copies.any():
             return [self]

@@ -1,16 +1,21 @@
 """Gates on the policy's success against the baseline's."""
 
 import math
-import numbers
 from collections.abc import Sequence
 from itertools import tee
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.formatting import counted, in_points, possible_drop
+from pytest_policyeval.base.validation import is_number
 from pytest_policyeval.gates.pool import FAILED, PASSED, EpisodePool, Pair, Verdict
 from pytest_policyeval.gates.undecided import about_copies, about_seeds, advice
-from pytest_policyeval.results.comparison import WORSE_ON_COPIES, compare_success, success_gains, why_approximate
-from pytest_policyeval.results.result import Comparison
+from pytest_policyeval.results.comparison import (
+    WORSE_ON_COPIES,
+    Comparison,
+    compare_success,
+    success_gains,
+    why_approximate,
+)
 from pytest_policyeval.stats.paired.mcnemar import BETTER, NO_CLEAR_DIFFERENCE, WORSE
 from pytest_policyeval.stats.sample_size import episodes_for_bet, episodes_for_tolerance
 from pytest_policyeval.stats.samples import Sample
@@ -19,108 +24,140 @@ from pytest_policyeval.stats.sequential.suite import follow_suite_pairs
 
 from .wording import (
     baseline_of,
-    beyond,
+    describe_comparison,
     gate_level,
-    refuse_repeats,
+    list_regressions,
+    refuse_copied_pairs,
     refuse_too_few,
-    regressions,
     relation,
-    stated,
-    within,
+    tolerance_met,
+    tolerance_not_met,
 )
 
 
 def compare_on_success(pool: EpisodePool) -> Comparison:
+    """Compare the two sides' success on all the episodes."""
     baseline = baseline_of(pool)
     if pool.result.success is None:
-        raise pool.unjudged()
+        raise pool.no_success_rule()
     return compare_success(pool.result, baseline.result, pool.plans)
 
 
 def check_tolerance(tolerance: object, metric: str | None) -> None:
-    most = 1 if metric is None else math.inf
-    if isinstance(tolerance, bool) or not isinstance(tolerance, numbers.Real) or not 0 < float(tolerance) < most:
-        units = "above 0 and below 1, such as 0.05 for 5 points" if metric is None else f"above 0, in {metric}'s units"
-        raise PolicyEvalError(f"a tolerance must be a number {units}, not {tolerance!r}.")
+    """Raise an error unless a tolerance is a valid rate, or a valid amount of the metric."""
+    if metric is None:
+        limit = 1.0
+        expected = "above 0 and below 1, such as 0.05 for 5 points"
+    else:
+        limit = math.inf
+        expected = f"above 0, in {metric}'s units"
+    if not is_number(tolerance) or not 0 < float(tolerance) < limit:
+        raise PolicyEvalError(f"a tolerance must be a number {expected}, not {tolerance!r}.")
 
 
 def gate_success(pool: EpisodePool, asked: str, tolerance: float | None) -> Verdict:
-    """`asked` is what the gate looks for: it fails on `worse`, or passes on `better`."""
+    """Judge the policy's success against the baseline's.
+
+    Args:
+        pool: The policy's episodes.
+        asked: WORSE for a gate that fails on `worse`, or BETTER for one that passes only on `better`.
+        tolerance: If given, the gate passes only when any loss is shown to be less than this rate.
+    """
+    # A missing baseline is reported before anything else.
     baseline_of(pool)
     level = gate_level(pool, asked, tolerance)
     refuse_too_few(pool.size, "", level)
-    if pool.stops_early and (verdict := _follow(pool, asked, tolerance, level)):
-        return verdict
-    comparison, seen = compare_on_success(pool), pool.all_seen()
-    _refuse_hopeless(pool, seen)
-    refuse_repeats(pool, seen, tolerance, level)
-    message = stated(pool, asked, comparison, _sides(seen))
+    if pool.stops_early:
+        seen: list[Pair] = []
+        verdict = _run_sequential_test(pool, seen, tolerance)
+        # A suite that runs out of episodes takes the fixed-size test.
+        if not (pool.is_pooled and verdict == NO_CLEAR_DIFFERENCE):
+            return _verdict_at_stop(pool, asked, tolerance, seen, verdict)
+    return _fixed_size_verdict(pool, asked, tolerance)
+
+
+def _fixed_size_verdict(pool: EpisodePool, asked: str, tolerance: float | None) -> Verdict:
+    comparison = compare_on_success(pool)
+    pairs = pool.all_pairs()
+    _refuse_if_nothing_succeeds(pool, pairs)
+    refuse_copied_pairs(pool, pairs, tolerance, gate_level(pool, asked, tolerance))
+    message = describe_comparison(pool, asked, comparison, _describe_totals(pairs))
     if comparison.approximate:
         message += f" {why_approximate(pool.result)}"
     if tolerance is not None:
         if comparison.low > -tolerance:
-            return within(message, in_points(tolerance))
-        return _beyond(pool, comparison.verdict, message, tolerance)
+            return tolerance_met(message, in_points(tolerance))
+        return _not_shown_within(pool, comparison.verdict, message, tolerance)
     if comparison.verdict == BETTER:
         return Verdict(PASSED, message)
     if comparison.verdict == WORSE:
         return Verdict(FAILED, message)
     if asked == BETTER:
         return _not_shown_better(pool, message)
-    # Reports say this themselves, so it is no note.
+    # Reports state the possible drop themselves, so it needs no note.
     return Verdict(PASSED, f"{message} {possible_drop(comparison.low)}")
 
 
-def _follow(pool: EpisodePool, asked: str, tolerance: float | None, level: float) -> Verdict | None:
-    """Run the sequential test. Returns None for a suite that reaches its horizon, where the fixed test decides."""
+def _run_sequential_test(pool: EpisodePool, seen: list[Pair], tolerance: float | None) -> str:
+    """Read episodes into `seen` until the test has a verdict, and return that."""
 
-    def change(each: Pair) -> int:
-        if each.row.success is None:
-            raise pool.unjudged()
-        return _change(each)
+    def checked_gain(pair: Pair) -> int:
+        if pair.row.success is None:
+            raise pool.no_success_rule()
+        return _gain(pair)
 
-    seen: list[Pair] = []
-    readings = pool.readings(seen, change, paired=True)
+    readings = pool.readings(seen, checked_gain, paired=True)
     if pool.is_pooled:
-        verdict = follow_suite_pairs(pool.rounds_before_horizon(readings), pool.level, tolerance)
-        if verdict == NO_CLEAR_DIFFERENCE:
-            return None
-    else:
-        for_changes, for_copies = tee(readings)
-        changes = (reading.value for reading in for_changes)
-        copies = (reading.is_copy for reading in for_copies)
-        verdict = follow_pairs(changes, pool.size, worse_level=pool.level, tolerance=tolerance, copies=copies).verdict
+        return follow_suite_pairs(pool.rounds_before_horizon(readings), pool.level, tolerance)
+    for_gains, for_copies = tee(readings)
+    gains = (reading.value for reading in for_gains)
+    copies = (reading.is_copy for reading in for_copies)
+    stop = follow_pairs(gains, pool.size, worse_level=pool.level, tolerance=tolerance, copies=copies)
+    return stop.verdict
+
+
+def _verdict_at_stop(
+    pool: EpisodePool, asked: str, tolerance: float | None, seen: Sequence[Pair], verdict: str
+) -> Verdict:
+    """Turn the verdict of the sequential test into that of the gate."""
     when = pool.stop_after(seen)
-    _refuse_hopeless(pool, seen)
-    refuse_repeats(pool, seen, tolerance, level)
-    improved = [each.place for each in seen if _change(each) > 0]
-    regressed = [each.place for each in seen if _change(each) < 0]
-    message = (
-        f"{pool.label} is {relation(verdict, asked)} than {baseline_of(pool).label} by the sequential test, {when}: "
-        f"{_sides(seen)} ({len(improved):,} improved, {len(regressed):,} regressed)."
-    )
-    message += regressions(pool, verdict, regressed)
-    distinct = {(each.row.digest, each.twin and each.twin.digest) for each in seen if _change(each) < 0}
-    if verdict == WORSE and len(distinct) < len(regressed):
-        message += f" {WORSE_ON_COPIES}"
+    _refuse_if_nothing_succeeds(pool, seen)
+    refuse_copied_pairs(pool, seen, tolerance, gate_level(pool, asked, tolerance))
+    message = _describe_stop(pool, asked, seen, verdict, when)
     if tolerance is not None:
         if verdict == WITHIN_TOLERANCE:
-            return within(message, f"{in_points(tolerance)}, {when}")
+            return tolerance_met(message, f"{in_points(tolerance)}, {when}")
         if verdict == WORSE:
-            return beyond(verdict, message, in_points(tolerance), "Without early stopping, its size would be measured.")
-        return _beyond(pool, verdict, message, tolerance)
+            hint = "Without early stopping, its size would be measured."
+            return tolerance_not_met(verdict, message, in_points(tolerance), hint)
+        return _not_shown_within(pool, verdict, message, tolerance)
     if verdict == BETTER:
         return Verdict(PASSED, message, note=f"Shown to be better {when}.")
     if verdict == WORSE:
         return Verdict(FAILED, message)
     if asked == BETTER:
         return _not_shown_better(pool, message)
-    # It ran to the horizon, so the whole run's range can be given.
-    whole = compare_on_success(pool)
-    note = possible_drop(whole.low)
-    if whole.verdict == WORSE:
+    # Every episode ran, so the confidence interval of the whole run is valid.
+    whole_run = compare_on_success(pool)
+    note = possible_drop(whole_run.low)
+    if whole_run.verdict == WORSE:
         note += " The fixed test would say worse: early stopping gives up some power at the horizon."
     return Verdict(PASSED, f"{message} {note}", note=note)
+
+
+def _describe_stop(pool: EpisodePool, asked: str, seen: Sequence[Pair], verdict: str, when: str) -> str:
+    improved = [pair for pair in seen if _gain(pair) > 0]
+    regressed = [pair for pair in seen if _gain(pair) < 0]
+    message = (
+        f"{pool.label} is {relation(verdict, asked)} than {baseline_of(pool).label} "
+        f"by the sequential test, {when}: {_describe_totals(seen)} "
+        f"({len(improved):,} improved, {len(regressed):,} regressed)."
+    )
+    message += list_regressions(pool, verdict, [pair.position for pair in regressed])
+    distinct_regressions = {pair.digests for pair in regressed}
+    if verdict == WORSE and len(distinct_regressions) < len(regressed):
+        message += f" {WORSE_ON_COPIES}"
+    return message
 
 
 def _not_shown_better(pool: EpisodePool, message: str) -> Verdict:
@@ -128,35 +165,45 @@ def _not_shown_better(pool: EpisodePool, message: str) -> Verdict:
     return Verdict(FAILED, message + about_copies(gains) + about_seeds(gains))
 
 
-def _beyond(pool: EpisodePool, verdict: str, message: str, tolerance: float) -> Verdict:
+def _not_shown_within(pool: EpisodePool, verdict: str, message: str, tolerance: float) -> Verdict:
     gains = success_gains(pool.result, baseline_of(pool).result)
-    more = advice(pool, gains, episodes_for_changes(gains, tolerance))
-    return beyond(verdict, message + about_copies(gains), in_points(tolerance), more)
+    hint = advice(pool, gains, episodes_for_changes(gains, tolerance))
+    return tolerance_not_met(verdict, message + about_copies(gains), in_points(tolerance), hint)
 
 
 def episodes_for_changes(gains: Sample, tolerance: float) -> int | None:
-    """Return the episodes that it would take to show a tolerance, if gains of 1, 0 and -1 go on as in this sample."""
+    """Return the episodes needed to meet a tolerance, if gains of 1, 0 and -1 go on as they have."""
     if gains.is_correlated:
         return episodes_for_bet(gains, -1, -tolerance)
-    changes = gains.present
-    return episodes_for_tolerance(float((changes > 0).mean()), float((changes < 0).mean()), tolerance)
+    improved = float((gains.present > 0).mean())
+    regressed = float((gains.present < 0).mean())
+    return episodes_for_tolerance(improved, regressed, tolerance)
 
 
-def _change(each: Pair) -> int:
-    return bool(each.row.success) - bool(each.twin and each.twin.success)
+def _baseline_succeeded(pair: Pair) -> bool:
+    return pair.baseline is not None and bool(pair.baseline.success)
 
 
-def _sides(seen: Sequence[Pair]) -> str:
-    solved = sum(bool(each.row.success) for each in seen)
-    return f"{solved:,} successes against {solved - sum(map(_change, seen)):,}, in {counted(len(seen), 'episode')}"
+def _gain(pair: Pair) -> int:
+    """Return 1 if only the policy succeeded, -1 if only the baseline did, and otherwise 0."""
+    return bool(pair.row.success) - _baseline_succeeded(pair)
 
 
-def _refuse_hopeless(pool: EpisodePool, seen: Sequence[Pair]) -> None:
-    if any(each.row.success or _change(each) for each in seen):
+def _describe_totals(pairs: Sequence[Pair]) -> str:
+    policy = sum(bool(pair.row.success) for pair in pairs)
+    baseline = sum(map(_baseline_succeeded, pairs))
+    return f"{policy:,} successes against {baseline:,}, in {counted(len(pairs), 'episode')}"
+
+
+def _refuse_if_nothing_succeeds(pool: EpisodePool, seen: Sequence[Pair]) -> None:
+    """Raise an error if neither side ever succeeds, in any evaluation under the marker."""
+    if any(pair.row.success or _baseline_succeeded(pair) for pair in seen):
         return
-    sides = ((plan, role) for plan in (*pool.plans, *pool.siblings) for role in plan.checkpoints)
-    if not any(row.success for plan, role in sides for row in pool.supply.result(plan, role).rows):
-        raise PolicyEvalError(
-            f"neither checkpoint succeeded in any episode of {pool.name}, so the comparison could not have failed. "
-            "Check the rules, and that the policies are meant for this task."
-        )
+    for plan in (*pool.plans, *pool.siblings):
+        for role in plan.checkpoints:
+            if any(row.success for row in pool.supply.result(plan, role).rows):
+                return
+    raise PolicyEvalError(
+        f"neither checkpoint succeeded in any episode of {pool.name}, so the comparison could not "
+        "have failed. Check the rules, and that the policies are meant for this task."
+    )

@@ -7,6 +7,7 @@ import numpy as np
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.gates.pool import EpisodePool
 from pytest_policyeval.schema.bounds import Bounds
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS
 from pytest_policyeval.stats.samples import Floats
 
@@ -26,7 +27,7 @@ def _recorded(pool: EpisodePool, name: str) -> list[Bounds]:
     found: list[Bounds] = []
     for plan in pool.plans:
         rows = [row for row in pool.supply.result(plan, pool.role).rows if name in row.metrics]
-        stated = {next((Bounds(*ends) for metric, *ends in row.bounds if metric == name), Bounds()) for row in rows}
+        stated = {_bounds_in(row, name) for row in rows}
         if len(stated) > 1:
             first, second, *_ = sorted(map(str, stated))
             raise PolicyEvalError(
@@ -37,15 +38,23 @@ def _recorded(pool: EpisodePool, name: str) -> list[Bounds]:
     return found
 
 
+def _bounds_in(row: EpisodeResult, name: str) -> Bounds:
+    for metric, low, high in row.bounds:
+        if metric == name:
+            return Bounds(low, high)
+    return Bounds()
+
+
 def _refuse_values_outside(pool: EpisodePool, name: str, bounds: Bounds) -> None:
     values = pool.result.metrics[name].values
-    for place, value in enumerate(values.tolist()):
+    for index, value in enumerate(values.tolist()):
         if not bounds.contains(value):
             raise PolicyEvalError(
-                f"{name} of {pool.label} is {value!r} in {pool.listed([place])}, outside its bounds {bounds}. "
+                f"{name} of {pool.label} is {value!r} in {pool.listed([index])}, outside its bounds {bounds}. "
                 "Bounds are the values that the metric can ever take: widen them."
             )
 
 
 def looks_like_a_rate(values: Floats) -> bool:
+    """Return whether every value that is present is 0 or 1."""
     return bool(np.isin(values[~np.isnan(values)], (0, 1)).all())

@@ -7,7 +7,7 @@ from math import isfinite
 
 from pytest_policyeval.base.formatting import number, percent
 from pytest_policyeval.results.certificate import Certificate
-from pytest_policyeval.results.result import Comparison
+from pytest_policyeval.results.comparison import Comparison
 from pytest_policyeval.results.summary import EvaluationSummary
 
 _BINS = 48

@@ -1,4 +1,7 @@
-"""Which test compares two checkpoints, for each kind of sample. Values are gains: above 0, the policy did better."""
+"""The choice of the test that compares two checkpoints, for each kind of sample.
+
+Values are gains: above 0, the policy did better than the baseline.
+"""
 
 import math
 from dataclasses import replace
@@ -25,40 +28,64 @@ def compare_gains(
         gains: The policy's value minus the baseline's, in each episode.
         span: The largest gain or loss that one episode can have, or None if that is not known.
         yes_or_no: Whether each side has only two values, `span` apart.
+        worse_level: The one-sided significance level of `worse`.
+        level: The one-sided significance level of `better`.
     """
     test = _compare(gains, span, yes_or_no, worse_level, level)
     if test.verdict == WORSE and not test.approximate and gains.distinct < len(gains.present):
-        # Copies are no evidence of a loss either. But a task that mostly repeats itself must still be able to fail.
+        # Copies are no evidence of a loss either. But a task that mostly repeats itself must
+        # still be able to fail, so the verdict stands and is only marked as approximate.
         distinct = _compare(gains.without_copies(), span, yes_or_no, worse_level, level)
         return replace(test, approximate=distinct.verdict != WORSE or distinct.approximate)
     return test
 
 
 def _compare(gains: Sample, span: float | None, yes_or_no: bool, worse_level: float, level: float) -> PairedTest:
-    if span is not None and yes_or_no and not gains.is_correlated:
-        for_loss = _mcnemar(gains, span, worse_level, level)
-        for_gain = _weakest([_mcnemar(reading, span, worse_level, level) for reading in gains.readings()])
-        return _joined(for_gain, for_loss)
-    for_loss = _loss_test(gains, span if yes_or_no else None, worse_level)
     if span is None:
-        for_gain = _weakest([_sign_flips(reading, worse_level, level) for reading in gains.readings()])
-        test = _joined(for_gain, for_loss)
-        return replace(test, approximate=test.verdict in (BETTER, WORSE))
+        return _compare_unbounded(gains, worse_level, level)
+    if yes_or_no and not gains.is_correlated:
+        return _compare_two_valued(gains, span, worse_level, level)
+    return _compare_bounded(gains, span, yes_or_no, worse_level, level)
+
+
+def _compare_two_valued(gains: Sample, span: float, worse_level: float, level: float) -> PairedTest:
+    """Use McNemar's exact test in both directions."""
+    for_loss = _mcnemar(gains, span, worse_level, level)
+    for_gain = [_mcnemar(each, span, worse_level, level) for each in gains.with_and_without_copies()]
+    return _joined(_weakest(for_gain), for_loss)
+
+
+def _compare_unbounded(gains: Sample, worse_level: float, level: float) -> PairedTest:
+    """Use the sign-flip test. Without bounds, no verdict about a mean has a guarantee."""
+    for_loss = _loss_test(gains, None, worse_level)
+    for_gain = [_sign_flips(each, worse_level, level) for each in gains.with_and_without_copies()]
+    test = _joined(_weakest(for_gain), for_loss)
+    return replace(test, approximate=test.verdict in (BETTER, WORSE))
+
+
+def _compare_bounded(gains: Sample, span: float, yes_or_no: bool, worse_level: float, level: float) -> PairedTest:
+    """Use the betting test for a gain, and `_loss_test` for a loss."""
+    for_loss = _loss_test(gains, span if yes_or_no else None, worse_level)
     low = betting.lower_bound(gains, -span, level)
     p_value = min(1.0, 2 * betting.p_value(gains, -span, 0.0))
-    test = _joined(replace(for_loss, low=low, p_value=p_value), replace(for_loss, high=min(for_loss.high, span)))
+    for_gain = replace(for_loss, low=low, p_value=p_value)
+    test = _joined(for_gain, replace(for_loss, high=min(for_loss.high, span)))
+    if test.verdict != WORSE:
+        return test
     # Sign flips are exact for an unchanged policy, but not for another one with the same mean.
-    approximate = test.verdict == WORSE and betting.p_value(gains.negated(), -span, 0.0) > worse_level
-    return replace(test, approximate=approximate)
+    p_worse = betting.p_value(gains.negated(), -span, 0.0)
+    return replace(test, approximate=p_worse > worse_level)
 
 
-def has_too_few_seeds(gains: Sample, worse_level: float) -> bool:
-    """Whether `worse` must be tested on the pooled episodes, as if they were independent."""
-    return gains.is_correlated and len(gains.units().totals) < max(_FEWEST_SEEDS, fewest_pairs(worse_level))
+def _has_too_few_seeds(gains: Sample, worse_level: float) -> bool:
+    """Return whether `worse` must be tested on the pooled episodes, as if they were independent."""
+    if not gains.is_correlated:
+        return False
+    return len(gains.units().totals) < max(_FEWEST_SEEDS, fewest_pairs(worse_level))
 
 
 def _loss_test(gains: Sample, two_valued_span: float | None, worse_level: float) -> PairedTest:
-    if not has_too_few_seeds(gains, worse_level):
+    if not _has_too_few_seeds(gains, worse_level):
         return _sign_flips(gains, worse_level, LEVEL)
     episodes = replace(gains, shared_seeds=False)
     if two_valued_span is None:
@@ -68,7 +95,9 @@ def _loss_test(gains: Sample, two_valued_span: float | None, worse_level: float)
 
 def _mcnemar(gains: Sample, span: float, worse_level: float, level: float) -> PairedTest:
     values = gains.present
-    test = paired_test(int((values > 0).sum()), int((values < 0).sum()), len(values), worse_level, level)
+    wins = int((values > 0).sum())
+    losses = int((values < 0).sum())
+    test = paired_test(wins, losses, len(values), worse_level, level)
     return replace(test, difference=test.difference * span, low=test.low * span, high=test.high * span)
 
 
@@ -82,13 +111,14 @@ def _weakest(tests: list[PairedTest]) -> PairedTest:
 
 
 def _joined(for_gain: PairedTest, for_loss: PairedTest) -> PairedTest:
-    """Take the lower end from one test and the upper end from the other, and read the verdict off the interval."""
+    """Take the interval's lower end from one test and its upper end from the other."""
     difference = for_loss.difference
     p_value = for_gain.p_value if difference > 0 else for_loss.p_value
-    return PairedTest(verdict_of(for_gain.low, for_loss.high), difference, for_gain.low, for_loss.high, p_value)
+    verdict = verdict_of(for_gain.low, for_loss.high)
+    return PairedTest(verdict, difference, for_gain.low, for_loss.high, p_value)
 
 
 def are_all_equal(values: Sample) -> bool:
-    """Whether the values differ only by rounding, and so say nothing of their spread."""
+    """Return whether the values differ only by rounding, so that their variance is unknown."""
     present = values.present
     return math.isclose(np.min(present), np.max(present), rel_tol=1e-9, abs_tol=1e-12)

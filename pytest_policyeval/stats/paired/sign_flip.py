@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pytest_policyeval.schema.significance import LEVEL
 from pytest_policyeval.stats.samples import Floats
@@ -16,7 +17,7 @@ _IN_THE_TAIL = 10
 _DRAWS_AT_ONCE = 4_000_000
 # Where values repeat this often, it is quicker to draw how many of each a subset has.
 _MANY_REPEATS = 200
-# Relative to the largest difference. A subset that sums to 0 but for rounding is a tie.
+# A subset whose mean is below this share of the largest difference is a tie, up to rounding.
 _ROUNDING = 1e-12
 
 
@@ -28,10 +29,18 @@ def sign_flip_test(
     level: float = LEVEL,
     counts: Floats | None = None,
 ) -> PairedTest:
-    """Flipping a subset's signs lowers the sum exactly when the subset's mean is above 0, so subset means are enough.
+    """Test whether the mean of paired differences is 0.
 
-    Each end of the interval is at its own verdict's level, and is infinite where there are too few pairs for that.
-    With `counts`, each difference is the sum of that many, whose signs flip together.
+    Flipping a subset's signs lowers the sum exactly when the subset's mean is above 0, so the
+    test needs only the means of subsets. Each end of the interval is at its own verdict's level,
+    and is infinite if there are too few pairs for that level.
+
+    Args:
+        differences: The policy's value minus the baseline's, for each independent unit.
+        higher_is_better: Whether a positive difference is a gain.
+        worse_level: The one-sided significance level of `worse`.
+        level: The one-sided significance level of `better`.
+        counts: How many values each difference is the sum of. Their signs flip together.
     """
     if counts is None:
         counts = np.ones(len(differences))
@@ -43,10 +52,12 @@ def sign_flip_test(
     p_up = (1 + int((means <= 0).sum())) / outcomes
     p_down = (1 + int((means >= 0).sum())) / outcomes
     if higher_is_better:
-        low, high = _lower_end(means, level), -_lower_end(-means[::-1], worse_level)
+        low = _lower_end(means, level)
+        high = _upper_end(means, worse_level)
         verdict = verdict_of(low, high)
     else:
-        low, high = _lower_end(means, worse_level), -_lower_end(-means[::-1], level)
+        low = _lower_end(means, worse_level)
+        high = _upper_end(means, level)
         verdict = verdict_of(-high, -low)
     difference = float(differences.sum() / counts.sum())
     return PairedTest(verdict, difference, low, high, min(1.0, 2 * min(p_up, p_down)))
@@ -54,24 +65,42 @@ def sign_flip_test(
 
 def _lower_end(sorted_means: Floats, level: float) -> float:
     rank = math.floor(level * (len(sorted_means) + 1) + 1e-9)
-    return float(sorted_means[rank - 1]) if rank else -math.inf
+    if rank == 0:
+        return -math.inf
+    return float(sorted_means[rank - 1])
+
+
+def _upper_end(sorted_means: Floats, level: float) -> float:
+    return -_lower_end(-sorted_means[::-1], level)
 
 
 def _subset_means(totals: Floats, counts: Floats, subsets: int) -> Floats:
+    """Return the mean of every non-empty subset, or of `subsets` random ones if there are too many."""
     n = len(totals)
-    if n <= _ALL_SUBSETS_UP_TO:
-        every = np.arange(1, 2**n)[:, None] >> np.arange(n) & 1
-        return np.asarray((every @ totals) / (every @ counts))
+    if n > _ALL_SUBSETS_UP_TO:
+        return _random_subset_means(totals, counts, subsets)
+    # The bits of each number say which units are in one subset.
+    members = (np.arange(1, 2**n)[:, None] >> np.arange(n)) & 1
+    return np.asarray((members @ totals) / (members @ counts))
+
+
+def _random_subset_means(totals: Floats, counts: Floats, subsets: int) -> Floats:
     rng = np.random.default_rng(0)
-    kinds, repeats = np.unique(totals + 1j * counts, return_counts=True)
-    by_kind = n >= _MANY_REPEATS * len(kinds)
-    if by_kind:
-        totals, counts = kinds.real, kinds.imag
-    shape = (max(1, min(_RANDOM_SUBSETS, _DRAWS_AT_ONCE // len(totals))), len(totals))
+    # A complex number lets np.unique compare both fields.
+    unique, repeats = np.unique(totals + 1j * counts, return_counts=True)
+    mostly_repeats = len(totals) >= _MANY_REPEATS * len(unique)
+    if mostly_repeats:
+        totals, counts = unique.real, unique.imag
+    subsets_at_once = max(1, min(_RANDOM_SUBSETS, _DRAWS_AT_ONCE // len(totals)))
+    shape = (subsets_at_once, len(totals))
     columns = np.column_stack([totals, counts])
-    found: list[Floats] = []
-    while sum(map(len, found)) < subsets:
-        members = rng.binomial(repeats, 0.5, shape) if by_kind else rng.integers(2, size=shape, dtype=bool)
+    means: list[Floats] = []
+    while sum(map(len, means)) < subsets:
+        members: NDArray[np.int64] | NDArray[np.bool_]
+        if mostly_repeats:
+            members = rng.binomial(repeats, 0.5, shape)
+        else:
+            members = rng.integers(2, size=shape, dtype=bool)
         sums, sizes = (members @ columns).T
-        found.append(sums[sizes > 0] / sizes[sizes > 0])
-    return np.concatenate(found)[:subsets]
+        means.append(sums[sizes > 0] / sizes[sizes > 0])
+    return np.concatenate(means)[:subsets]

@@ -1,7 +1,8 @@
-"""Tests of one evaluation that may stop before a declared horizon. They read no more outcomes than they need.
+"""Sequential tests of one evaluation. They read no more outcomes than they need.
 
-`copies` says of each outcome whether its episode repeats an earlier one. What a test must show, it must show both on
-all episodes and on the distinct ones.
+The horizon is the planned number of episodes. `copies` says of each outcome whether its episode
+repeats an earlier one. A gain or a rate must be significant both on all episodes and on the
+distinct ones.
 """
 
 import math
@@ -20,73 +21,103 @@ _NEGLIGIBLE = 1e-30
 
 
 class Spending:
-    """Whether hits are more likely than `chance`. By step t, it has been wrong with at most `level * t / horizon`."""
+    """An alpha-spending test of whether hits are more likely than `chance`.
+
+    By step t, the probability of a false positive is at most `level * t / horizon`.
+    """
 
     def __init__(self, horizon: int, level: float, chance: float = 0.5) -> None:
-        self._each = level / horizon * (1 + 1e-12)
-        self._step = np.array([1 - chance, chance])
-        # Under `chance`: how likely it is to be still running with `_fewest`, `_fewest + 1`, ... hits.
-        self._running, self._fewest = np.ones(1), 0
-        self._steps = self._hits = 0
+        self._level_per_step = level / horizon * (1 + 1e-12)
+        self._miss_or_hit = np.array([1 - chance, chance])
+        # Under the null hypothesis, entry i is the probability that the test is still running
+        # with `_fewest_hits + i` hits.
+        self._running = np.ones(1)
+        self._fewest_hits = 0
+        self._steps = 0
+        self._hits = 0
         self.spent = 0.0
 
     @property
     def hits_needed(self) -> int:
-        return self._fewest + len(self._running)
+        return self._fewest_hits + len(self._running)
 
     def update(self, hit: bool | None) -> bool:
-        """Whether it is shown now. None is a tie, which counts towards the horizon and says nothing."""
+        """Add an outcome, and return whether the result is now significant.
+
+        None is a tie, which counts towards the horizon and is no evidence.
+        """
         self._steps += 1
         if hit is not None:
-            self._running = np.convolve(self._running, self._step)
+            self._running = np.convolve(self._running, self._miss_or_hit)
             self._hits += hit
             if self._running[0] < _NEGLIGIBLE:
-                self._running, self._fewest = self._running[1:], self._fewest + 1
-        while self.spent + self._running[-1] <= self._each * self._steps:
+                self._running = self._running[1:]
+                self._fewest_hits += 1
+        while self.spent + self._running[-1] <= self._level_per_step * self._steps:
             self.spent += self._running[-1]
             self._running = self._running[:-1]
         return self._hits >= self.hits_needed
 
 
 class Bet:
-    """Whether the mean difference is above `-tolerance`. If it is not, the wealth is not expected to grow."""
+    """A betting test of whether the mean difference is above `-tolerance`.
+
+    If it is not, the wealth is not expected to grow.
+    """
 
     def __init__(self, horizon: int, level: float, tolerance: float) -> None:
-        self._horizon, self._tolerance = horizon, tolerance
-        self._goal = math.log(1 / level)
-        self._log_wealth, self._squares, self._steps = 0.0, 1.0, 0
+        self._horizon = horizon
+        self._tolerance = tolerance
+        self._log_threshold = math.log(1 / level)
+        self._log_wealth = 0.0
+        self._sum_of_squares = 1.0
+        self._steps = 0
 
     def update(self, difference: int) -> bool:
-        t, missing = self._steps + 1, max(self._goal - self._log_wealth, 0)
-        wanted = math.sqrt(2 * missing * t / ((self._horizon - t + 1) * self._squares))
-        stake = min(0.9 / (1 - self._tolerance), wanted)
+        """Add a difference of 1, 0 or -1, and return whether the result is now significant."""
         self._steps += 1
+        steps_left = self._horizon - self._steps + 1
+        shortfall = max(self._log_threshold - self._log_wealth, 0)
+        # This stake aims to reach the threshold by the horizon. The cap keeps the wealth positive.
+        wanted = math.sqrt(2 * shortfall * self._steps / (steps_left * self._sum_of_squares))
+        stake = min(0.9 / (1 - self._tolerance), wanted)
         gain = difference + self._tolerance
         self._log_wealth += math.log1p(stake * gain)
-        self._squares += gain * gain
-        return self._log_wealth >= self._goal
+        self._sum_of_squares += gain * gain
+        return self._log_wealth >= self._log_threshold
 
 
-class _Improvement:
-    """Whether differences of 1, 0 and -1 show a gain, or with a tolerance, that any loss is smaller than that."""
+class _SignTest:
+    """A sequential test of whether differences of 1 are more likely than differences of -1."""
 
-    def __init__(self, horizon: int, level: float, tolerance: float | None) -> None:
-        self._test = Spending(horizon, level) if tolerance is None else Bet(horizon, level, tolerance)
+    def __init__(self, horizon: int, level: float) -> None:
+        self._test = Spending(horizon, level)
 
     def update(self, difference: int) -> bool:
-        if isinstance(self._test, Bet):
-            return self._test.update(difference)
-        return self._test.update(difference > 0 if difference else None)
+        if difference == 0:
+            return self._test.update(None)
+        return self._test.update(difference > 0)
+
+
+def _gain_test(horizon: int, level: float, tolerance: float | None) -> _SignTest | Bet:
+    """Return the test for a gain, or with a tolerance, for any loss being smaller than that."""
+    if tolerance is None:
+        return _SignTest(horizon, level)
+    return Bet(horizon, level, tolerance)
 
 
 class PairedStop(NamedTuple):
-    # `better`, `worse`, `within tolerance`, or `no clear difference` where the outcomes ran out.
+    """The verdict of a sequential comparison, and the number of episodes that it read."""
+
+    # `better`, `worse`, `within tolerance`, or `no clear difference` if the outcomes ran out.
     verdict: str
     episodes: int
 
 
 class RateStop(NamedTuple):
-    # None where the outcomes ran out.
+    """Whether a rate was met, and the number of episodes that the test read."""
+
+    # None if the outcomes ran out.
     met: bool | None
     episodes: int
 
@@ -100,18 +131,23 @@ def follow_pairs(
     tolerance: float | None = None,
     copies: Iterable[bool] | None = None,
 ) -> PairedStop:
-    """Each difference is 1, 0 or -1. With a tolerance, `within tolerance` takes the place of `better`."""
-    loss = Spending(horizon, worse_level or level)
-    gain, distinct_gain = _Improvement(horizon, level, tolerance), _Improvement(horizon, level, tolerance)
+    """Read differences of 1, 0 and -1 until there is a verdict.
+
+    With a tolerance, `within tolerance` takes the place of `better`.
+    """
+    loss = _SignTest(horizon, worse_level or level)
+    gain = _gain_test(horizon, level, tolerance)
+    distinct_gain = _gain_test(horizon, level, tolerance)
     shown_on_all = shown_on_distinct = False
     seen = 0
-    for seen, (difference, is_copy) in enumerate(zip(differences, copies or repeat(False), strict=False), 1):
+    for difference, is_copy in zip(differences, copies or repeat(False), strict=False):
+        seen += 1
         shown_on_all = shown_on_all or gain.update(difference)
         if not is_copy:
             shown_on_distinct = shown_on_distinct or distinct_gain.update(difference)
         if shown_on_all and shown_on_distinct:
             return PairedStop(BETTER if tolerance is None else WITHIN_TOLERANCE, seen)
-        if loss.update(difference < 0 if difference else None):
+        if loss.update(-difference):
             return PairedStop(WORSE, seen)
     return PairedStop(NO_CLEAR_DIFFERENCE, seen)
 
@@ -119,12 +155,14 @@ def follow_pairs(
 def follow_proven_rate(
     hits: Iterable[bool], horizon: int, rate: float, *, copies: Iterable[bool] | None = None
 ) -> RateStop:
-    """Until the true rate is shown to be above `rate`, or below it."""
+    """Read outcomes until the true rate is significantly above `rate`, or below it."""
     below = Spending(horizon, LEVEL, 1 - rate)
-    above, distinct_above = Spending(horizon, LEVEL, rate), Spending(horizon, LEVEL, rate)
+    above = Spending(horizon, LEVEL, rate)
+    distinct_above = Spending(horizon, LEVEL, rate)
     shown_on_all = shown_on_distinct = False
     seen = 0
-    for seen, (hit, is_copy) in enumerate(zip(hits, copies or repeat(False), strict=False), 1):
+    for hit, is_copy in zip(hits, copies or repeat(False), strict=False):
+        seen += 1
         shown_on_all = shown_on_all or above.update(hit)
         if not is_copy:
             shown_on_distinct = shown_on_distinct or distinct_above.update(hit)
@@ -136,14 +174,15 @@ def follow_proven_rate(
 
 
 def follow_observed_rate(hits: Iterable[bool], horizon: int, rate: float, *, every: int = 1) -> RateStop:
-    """Until the remaining episodes cannot change whether the rate over the whole horizon is at least `rate`.
+    """Read outcomes until the rest cannot change whether the observed rate reaches `rate`.
 
     It stops only after a multiple of `every` episodes, which is a whole round of a suite.
     """
     seen = count = 0
     for seen, hit in enumerate(hits, 1):
         count += hit
-        met, missed = count / horizon >= rate, (count + horizon - seen) / horizon < rate
+        met = count / horizon >= rate
+        missed = (count + horizon - seen) / horizon < rate
         if (met or missed) and seen % every == 0:
             return RateStop(met, seen)
     return RateStop(None, seen)

@@ -1,6 +1,7 @@
-"""Sequential tests for a suite. A round is one episode of each evaluation, and a test stops only after a whole one.
+"""Sequential tests for a suite, which stop only after a round: one episode of each evaluation.
 
-They get a fifth of the level. A suite that reaches its horizon takes the fixed test, with the rest.
+They get a fifth of the significance level. A suite that runs all its episodes takes the
+fixed-size test, with the rest of the level.
 """
 
 import math
@@ -17,22 +18,24 @@ from .evaluation import WITHIN_TOLERANCE
 
 
 class RunningBet:
-    """Whether values that are never below `low` have a mean above `mean`, at any time.
+    """An anytime-valid test of whether values that are never below `low` have a mean above `mean`.
 
-    If they do not, the average wealth over the stakes is not expected to grow, so Ville's inequality bounds the chance
-    that it ever reaches its goal.
+    If they do not, the average wealth over the stakes is not expected to grow, so Ville's
+    inequality bounds the probability that it ever reaches the threshold.
     """
 
     def __init__(self, low: float, mean: float, level: float) -> None:
-        self._low, self._mean = low, mean
-        self._goal = 1 / (EARLY_SHARE * level)
+        self._low = low
+        self._mean = mean
+        self._threshold = 1 / (EARLY_SHARE * level)
         self._log_wealths = np.zeros(len(STAKES))
 
     def update(self, one_round: Sample) -> bool:
+        """Add a round, and return whether the result is now significant."""
         self._log_wealths += log_factors(one_round.units(), self._low, self._mean).sum(axis=1)
-        # The cap keeps the sum finite, and one wealth that reaches it is enough for the goal.
-        capped = np.minimum(self._log_wealths, math.log(2 * self._goal * len(STAKES)))
-        return bool(np.exp(capped).mean() >= self._goal)
+        # The cap keeps the sum finite, and one wealth that reaches it is enough for the threshold.
+        capped = np.minimum(self._log_wealths, math.log(2 * self._threshold * len(STAKES)))
+        return bool(np.exp(capped).mean() >= self._threshold)
 
 
 class RunningProof:
@@ -49,7 +52,10 @@ class RunningProof:
 
 
 def follow_suite_pairs(rounds: Iterable[Sample], worse_level: float, tolerance: float | None = None) -> str:
-    """Read rounds of 1, 0 and -1 until there is a verdict. With a tolerance, `within tolerance` replaces `better`."""
+    """Read rounds of 1, 0 and -1 until there is a verdict.
+
+    With a tolerance, `within tolerance` takes the place of `better`.
+    """
     gain = RunningProof(-1, -(tolerance or 0))
     loss = RunningBet(-1, 0, worse_level)
     for one_round in rounds:
@@ -61,7 +67,11 @@ def follow_suite_pairs(rounds: Iterable[Sample], worse_level: float, tolerance: 
 
 
 def follow_suite_rate(rounds: Iterable[Sample], rate: float) -> bool | None:
-    """Read rounds of 1 and 0 until the true rate is shown to be above `rate`, or below. None if they run out."""
+    """Read rounds of 1 and 0 until the true rate is significantly above `rate`, or below it.
+
+    Returns:
+        Whether it is above, or None if the rounds ran out.
+    """
     above = RunningProof(0, rate)
     below = RunningBet(-1, -rate, LEVEL)
     for one_round in rounds:
