@@ -1,1 +1,1 @@
-"""`--policy-verify`: checks of the evaluation itself."""
+"""`--policy-verify`, which checks the evaluation itself by running trials of its batches."""

@@ -1,6 +1,13 @@
-"""`--policy-verify`: whether an evaluation's numbers can mean what they seem to."""
+"""The checks of `--policy-verify`, on whether an evaluation's numbers mean what they seem to.
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+- replay: an episode repeats when it is run again.
+- alone: an episode does not depend on the others in its batch.
+- rows: the policy's action for one row does not depend on the other rows.
+- starts: the episodes are not copies of each other.
+- noop: doing nothing does not succeed.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -14,210 +21,296 @@ from pytest_policyeval.policies.calling.builtin import Noop, Random
 from pytest_policyeval.policies.references.resolve import locate
 from pytest_policyeval.rollout.job import Job
 from pytest_policyeval.rollout.loop import Heartbeat
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import ADVERSARY, POLICY, Shard
 from pytest_policyeval.tasks.vector.task import TensorTask
 
-from . import messages as findings
-from .trials import START, TASK, Divergence, Timed, Trial, TrialRunner
+from . import messages
+from .observers import START, TASK, Divergence, Trial
+from .trials import Timed, TrialRunner
 
 REPLAY, ALONE, ROWS, STARTS, NOOP = "replay", "alone", "rows", "starts", "noop"
 HELD, FOUND, UNCHECKED = "held", "found", "not checked"
 
-# The first episodes that these checks look at, rounded up to whole batches.
-_STARTED, _IDLED = 128, 32
+# How many of the first episodes these two checks run, rounded up to whole batches.
+_EPISODES_FOR_STARTS = 128
+_EPISODES_FOR_NOOP = 32
 # Fewer starts than this may repeat those of the batch before by chance.
 _FEWEST_REPEATS = 6
-_AFTER_REPLAY = "it needs episodes that replay"
+_NEEDS_REPLAY = "it needs episodes that replay"
 
 
-class Outcome(NamedTuple):
+class CheckResult(NamedTuple):
+    """The result of one check.
+
+    Attributes:
+        check: The check's name.
+        status: HELD, FOUND or UNCHECKED.
+        text: A detail of a check that held, a fault with its fix, or why the check was not made.
+    """
+
     check: str
     status: str
-    # A finding with its cure, why there was no check, or what more there is to say of one that held.
     text: str = ""
 
 
-def verify(job: Job, heartbeat: Heartbeat, timed: Timed) -> list[Outcome]:
-    """A server is never asked: that could change what it answers in the episodes that count."""
-    served = [role for role, source in job.sources.items() if source.is_server]
-    stand_ins = {role: locate("random", job.sources[role].base, job.plan.task) for role in served}
-    checks = _Checks(replace(job, sources={**job.sources, **stand_ins}, cache=None), served)
+def verify(job: Job, heartbeat: Heartbeat, timed: Timed) -> list[CheckResult]:
+    """Run all the checks on an evaluation.
+
+    Random actions take the place of a policy server, because calling it could change what it
+    answers in the episodes that count.
+    """
+    servers = [role for role, source in job.sources.items() if source.is_server]
+    sources = dict(job.sources)
+    for role in servers:
+        sources[role] = locate("random", job.sources[role].base, job.plan.task)
+    checks = _Checks(replace(job, sources=sources, cache=None), servers)
     try:
-        return list(checks.all(partial(TrialRunner, heartbeat=heartbeat, timed=timed)))
+        return list(checks.run_all(partial(TrialRunner, heartbeat=heartbeat, timed=timed)))
     except PolicyEvalError as error:
-        if not (served and _is_users(error)):
+        if not (servers and _comes_from_user_code(error)):
             raise
         raise PolicyEvalError(f"with random actions in place of the server's, {error}") from error.__cause__
 
 
-def verdict_of(outcomes: Sequence[Outcome]) -> Verdict:
-    """A check that holds for one side and is not made for the other is named under both."""
-    outcomes = list(dict.fromkeys(outcomes))
-    found = [each for each in outcomes if each.status == FOUND]
-    broken = {each.check for each in found}
-    held = {each.check: each.text for each in outcomes if each.status == HELD and each.check not in broken}
-    sentences = [f"{each.check}: {each.text}" for each in found]
+def verdict_of(results: Sequence[CheckResult]) -> Verdict:
+    """Combine the checks' results into one verdict.
+
+    A check that holds for one side and is not made for the other is named under both.
+    """
+    results = list(dict.fromkeys(results))
+    faults = [result for result in results if result.status == FOUND]
+    failed = {fault.check for fault in faults}
+    held = {}
+    unchecked_by_reason: dict[str, list[str]] = {}
+    for check, status, text in results:
+        if status == HELD and check not in failed:
+            held[check] = f"{check} ({text})" if text else check
+        elif status == UNCHECKED:
+            unchecked_by_reason.setdefault(text, []).append(check)
+
+    sentences = [f"{fault.check}: {fault.text}" for fault in faults]
     if held:
-        sentences += [f"Held: {', '.join(f'{name} ({text})' if text else name for name, text in held.items())}."]
-    reasons: dict[str, dict[str, None]] = {}
-    for each in outcomes:
-        if each.status == UNCHECKED:
-            reasons.setdefault(each.text, {})[each.check] = None
-    sentences += [f"Not checked: {' and '.join(names)}, as {reason}." for reason, names in reasons.items()]
+        sentences.append(f"Held: {', '.join(held.values())}.")
+    for reason, checks in unchecked_by_reason.items():
+        sentences.append(f"Not checked: {' and '.join(checks)}, as {reason}.")
     message = " ".join(sentences)
-    if not (found or held):
-        raise PolicyEvalError(f"--policy-verify could check nothing. {message} Leave the flag out.")
-    return Verdict(FAILED, message) if found else Verdict(PASSED, message, note=message)
+    if faults:
+        return Verdict(FAILED, message)
+    if held:
+        return Verdict(PASSED, message, note=message)
+    raise PolicyEvalError(f"--policy-verify could check nothing. {message} Leave the flag out.")
 
 
 class _Checks:
-    def __init__(self, job: Job, served: Sequence[str]) -> None:
-        self._job, self._plan, self._served = job, job.plan, served
-        local = [role for role in job.plan.checkpoints if role not in served]
-        # noop and random need no checking, and are run only where nothing else would drive the task.
-        self._own = [role for role in local if not job.sources[role].is_built_in] or local[:1]
+    """The checks of one evaluation. `servers` are the roles whose policy is a server."""
 
-    def all(self, open_bench: Callable[[Job], TrialRunner]) -> Iterator[Outcome]:
-        # Each batch is run once with nothing before it, and once after the other.
-        with closing(open_bench(self._job)) as bench:
-            trials = {
-                role: [bench.run(*batch) for batch in reversed(self._two_batches(role))][::-1]
-                for role in self._own or [POLICY]
-            }
-        with closing(open_bench(self._job)) as self._bench:
-            replays = {role: self._replay(each) for role, each in trials.items()}
-            yield from replays.values()
-            sound = {role: trials[role][0] for role, outcome in replays.items() if outcome.status != FOUND}
-            yield self._alone(next(iter(sound.values()))) if sound else Outcome(ALONE, UNCHECKED, _AFTER_REPLAY)
-            for role in self._own:
-                yield self._rows(sound[role]) if role in sound else Outcome(ROWS, UNCHECKED, _AFTER_REPLAY)
-            for role in self._served:
+    def __init__(self, job: Job, servers: Sequence[str]) -> None:
+        self._job = job
+        self._plan = job.plan
+        self._servers = servers
+        local = [role for role in job.plan.checkpoints if role not in servers]
+        custom = [role for role in local if not job.sources[role].is_built_in]
+        # noop and random need no checking, and run only if nothing else would drive the task.
+        self._roles = custom or local[:1]
+
+    def run_all(self, open_runner: Callable[[Job], TrialRunner]) -> Iterator[CheckResult]:
+        # Two batches are recorded in reverse order, and then replayed in order by a new runner.
+        # So each runs once with nothing before it, and once after the other.
+        with closing(open_runner(self._job)) as runner:
+            trials = {role: self._record_two_batches(runner, role) for role in self._roles or [POLICY]}
+        with closing(open_runner(self._job)) as self._runner:
+            repeatable = {}
+            for role, recorded in trials.items():
+                result = self._check_replay(recorded)
+                yield result
+                if result.status != FOUND:
+                    repeatable[role] = recorded[0]
+            yield from self._check_independence(repeatable)
+            for role in self._servers:
                 why = f"{self._plan.players[role].label} is a server, which is neither seeded nor reset"
-                yield from (Outcome(check, UNCHECKED, why) for check in (REPLAY, ROWS))
-            yield self._starts(next(iter(trials.values())))
-            yield self._noop()
+                yield CheckResult(REPLAY, UNCHECKED, why)
+                yield CheckResult(ROWS, UNCHECKED, why)
+            yield self._check_starts(next(iter(trials.values())))
+            yield self._check_noop()
 
-    def _two_batches(self, role: str) -> list[tuple[Shard, Sequence[int]]]:
-        """Only planned episodes: a task may have no others. Where they fill one batch, the second is half of it."""
-        first, second = (Shard(self._plan.name, role, number) for number in range(2))
-        numbers = self._plan.numbers(first)
-        others = (second, later) if (later := self._plan.numbers(second)) else (first, numbers[len(numbers) // 2 :])
-        return [(first, numbers), others]
+    def _record_two_batches(self, runner: TrialRunner, role: str) -> list[Trial]:
+        """Run the second batch and then the first, and return their trials in the plan's order."""
+        first = Shard(self._plan.name, role, 0)
+        second = Shard(self._plan.name, role, 1)
+        first_numbers = self._plan.numbers(first)
+        second_numbers = self._plan.numbers(second)
+        if not second_numbers:
+            # A task may have only the planned episodes, so half of the only batch serves as a second.
+            second = first
+            second_numbers = first_numbers[len(first_numbers) // 2 :]
+        second_trial = runner.run(second, second_numbers)
+        first_trial = runner.run(first, first_numbers)
+        return [first_trial, second_trial]
 
-    def _replay(self, trials: Sequence[Trial]) -> Outcome:
+    def _check_replay(self, trials: Sequence[Trial]) -> CheckResult:
         for trial in trials:
-            if departure := self._bench.again(trial).departure:
-                return self._unrepeated(departure)
-        return Outcome(REPLAY, HELD, "" if self._own else "the task, under random actions")
+            divergence = self._runner.replay(trial).divergence
+            if divergence:
+                return self._judge_failed_replay(divergence)
+        if not self._roles:
+            return CheckResult(REPLAY, HELD, "the task, under random actions")
+        return CheckResult(REPLAY, HELD)
 
-    def _unrepeated(self, departure: Divergence) -> Outcome:
-        culprit, bench = departure.culprit, self._bench
-        if culprit in (START, TASK) and _on_gpu(bench.simulation.device):
-            why = f"the task runs on a GPU, which need not repeat itself (episode {departure.episode} did not)"
-            return Outcome(REPLAY, UNCHECKED, why)
-        if departure.slight and _on_gpu(bench.setup.policies[culprit].device):
-            why = f"{self._plan.players[culprit].label} runs on a GPU, and its last digits differ between runs"
-            return Outcome(REPLAY, UNCHECKED, why)
-        return Outcome(REPLAY, FOUND, findings.unrepeated(self._job, departure))
+    def _judge_failed_replay(self, divergence: Divergence) -> CheckResult:
+        """Report a difference between equal runs as a fault, unless a GPU explains it."""
+        culprit = divergence.culprit
+        if culprit in (START, TASK) and _on_gpu(self._runner.simulation.device):
+            why = f"the task runs on a GPU, which need not repeat itself (episode {divergence.episode} did not)"
+            return CheckResult(REPLAY, UNCHECKED, why)
+        if divergence.only_rounding and _on_gpu(self._runner.setup.policies[culprit].device):
+            label = self._plan.players[culprit].label
+            why = f"{label} runs on a GPU, and its last digits differ between runs"
+            return CheckResult(REPLAY, UNCHECKED, why)
+        return CheckResult(REPLAY, FOUND, messages.not_repeatable(self._job, divergence))
 
-    def _alone(self, trial: Trial) -> Outcome:
+    def _check_independence(self, repeatable: Mapping[str, Trial]) -> Iterator[CheckResult]:
+        """Run `alone` and `rows`, given a trial of each role whose replay showed no fault."""
+        if repeatable:
+            yield self._check_alone(next(iter(repeatable.values())))
+        else:
+            yield CheckResult(ALONE, UNCHECKED, _NEEDS_REPLAY)
+        for role in self._roles:
+            if role in repeatable:
+                yield self._check_rows(repeatable[role])
+            else:
+                yield CheckResult(ROWS, UNCHECKED, _NEEDS_REPLAY)
+
+    def _check_alone(self, trial: Trial) -> CheckResult:
         if isinstance(self._job.task, TensorTask):
-            return Outcome(ALONE, UNCHECKED, "a TensorTask steps all its rows, from one seed")
+            return CheckResult(ALONE, UNCHECKED, "a TensorTask steps all its rows, from one seed")
         if len(trial.numbers) == 1:
-            return Outcome(ALONE, HELD, "one episode in a batch")
-        for watched in _halves(trial.numbers):
-            if departure := self._bench.alone(trial, watched).departure:
+            return CheckResult(ALONE, HELD, "one episode in a batch")
+        for watched in _subsets(trial.numbers):
+            divergence = self._runner.replay_alone(trial, watched).divergence
+            if divergence:
                 why = "the episodes of a batch share the global random generators"
-                return self._blamed(ALONE, trial, departure, why, findings.entangled)
-        return Outcome(ALONE, HELD)
+                excuse = self._other_explanation(ALONE, trial, divergence, why)
+                return excuse or CheckResult(ALONE, FOUND, messages.episodes_interact(self._job, divergence))
+        return CheckResult(ALONE, HELD)
 
-    def _rows(self, trial: Trial) -> Outcome:
-        label, misled = self._plan.checkpoints[trial.shard.role].label, False
+    def _check_rows(self, trial: Trial) -> CheckResult:
         if self._plan.batch == 1:
-            return Outcome(ROWS, HELD, "one row in a batch")
-        for watched in _halves(trial.numbers):
+            return CheckResult(ROWS, HELD, "one row in a batch")
+        label = self._plan.checkpoints[trial.shard.role].label
+        observations_changed = False
+        for watched in _subsets(trial.numbers):
             try:
-                other = self._bench.misled(trial, watched)
+                replay = self._runner.replay_with_other_rows_replaced(trial, watched)
             except PolicyEvalError as error:
-                return Outcome(ROWS, UNCHECKED, f"changing the other rows for {label} raised {_cause(error)}")
-            if other.departure:
+                why = f"changing the other rows for {label} raised {_describe_cause(error)}"
+                return CheckResult(ROWS, UNCHECKED, why)
+            if replay.divergence:
                 why = f"how much {label} draws from the global random generators depends on what it sees"
-                return self._blamed(ROWS, trial, other.departure, why, findings.mixed)
-            misled |= other.misled
-        return Outcome(ROWS, HELD) if misled else Outcome(ROWS, UNCHECKED, "every row has the same observation")
+                excuse = self._other_explanation(ROWS, trial, replay.divergence, why)
+                return excuse or CheckResult(ROWS, FOUND, messages.rows_mixed(self._job, replay.divergence))
+            observations_changed |= replay.observations_changed
+        if not observations_changed:
+            return CheckResult(ROWS, UNCHECKED, "every row has the same observation")
+        return CheckResult(ROWS, HELD)
 
-    def _blamed(
-        self, check: str, trial: Trial, departure: Divergence, shifted: str, finding: Callable[[Job, Divergence], str]
-    ) -> Outcome:
-        """A departure is this check's finding only if nothing else explains it."""
-        if (again := self._bench.again(trial).departure) and (outcome := self._unrepeated(again)).status == FOUND:
-            return outcome
-        if departure.shifted:
-            return Outcome(check, UNCHECKED, shifted)
-        # The task was given nothing new, or may differ by itself. A player's departure comes from equal observations.
-        if departure.culprit not in self._plan.players and (check == ROWS or _on_gpu(self._bench.simulation.device)):
-            outcome = self._unrepeated(departure)
-            return outcome if outcome.status == FOUND else outcome._replace(check=check)
-        return Outcome(check, FOUND, finding(self._job, departure))
+    def _other_explanation(
+        self, check: str, trial: Trial, divergence: Divergence, if_generators_differ: str
+    ) -> CheckResult | None:
+        """Return the result to report if something other than `check`'s fault explains a divergence."""
+        plain_divergence = self._runner.replay(trial).divergence
+        if plain_divergence:
+            result = self._judge_failed_replay(plain_divergence)
+            if result.status == FOUND:
+                return result
+        if divergence.generators_differ:
+            return CheckResult(check, UNCHECKED, if_generators_differ)
+        if divergence.culprit in self._plan.players:
+            # The player saw equal observations, so the task cannot be the cause.
+            return None
+        # In `rows` the task was given nothing new, and on a GPU it may differ by itself.
+        if check == ROWS or _on_gpu(self._runner.simulation.device):
+            result = self._judge_failed_replay(divergence)
+            if result.status == FOUND:
+                return result
+            return result._replace(check=check)
+        return None
 
-    def _starts(self, trials: Sequence[Trial]) -> Outcome:
-        plan = self._plan
-        if plan.episodes == 1:
-            return Outcome(STARTS, UNCHECKED, "there is one episode")
-        shards = self._first(max(_STARTED, 2 * plan.batch))
-        known = {trial.shard.number: trial.starts for trial in reversed(trials)}
-        starts = [each for shard in shards for each in (known.get(shard.number) or self._bench.starts(shard)).values()]
-        seen = f"{len(set(starts)):,} distinct of {len(starts):,}"
-        if not _are_copies(starts, plan.batch):
-            return Outcome(STARTS, HELD, seen)
-        # A seed may choose what no start shows, such as a mass or a gust. Under equal actions, that shows later.
+    def _check_starts(self, trials: Sequence[Trial]) -> CheckResult:
+        batch_size = self._plan.batch
+        if self._plan.episodes == 1:
+            return CheckResult(STARTS, UNCHECKED, "there is one episode")
+        shards = self._first_shards(max(_EPISODES_FOR_STARTS, 2 * batch_size))
+        # If both trials are of the first batch, the whole one overwrites the half.
+        recorded = {trial.shard.number: trial.starts for trial in reversed(trials)}
+        starts: list[str] = []
+        for shard in shards:
+            by_episode = recorded.get(shard.number) or self._runner.starts(shard)
+            starts.extend(by_episode.values())
+        summary = f"{len(set(starts)):,} distinct of {len(starts):,}"
+        if not _are_copies(starts, batch_size):
+            return CheckResult(STARTS, HELD, summary)
+
+        # A seed may choose what no start shows, such as a mass or a gust. Under equal actions,
+        # that shows later in the trajectory.
+        trajectories: list[Hashable] = []
         try:
-            courses = [course for shard in shards for course in self._courses(shard)]
+            for shard in shards:
+                trajectories.extend(self._hash_trajectories(shard))
         except PolicyEvalError as error:
-            if not _is_users(error):
+            if not _comes_from_user_code(error):
                 raise
-            courses = [*starts]
-        if not _are_copies(courses, plan.batch):
-            return Outcome(STARTS, HELD, f"{seen}, but {len(set(courses)):,} go their own way under equal actions")
-        return Outcome(STARTS, FOUND, findings.copies(self._job, starts))
+            trajectories = list(starts)
+        if _are_copies(trajectories, batch_size):
+            return CheckResult(STARTS, FOUND, messages.repeated_starts(self._job, starts))
+        distinct = len(set(trajectories))
+        return CheckResult(STARTS, HELD, f"{summary}, but {distinct:,} distinct trajectories under equal actions")
 
-    def _courses(self, shard: Shard) -> Iterator[Hashable]:
-        stand_ins = dict.fromkeys((POLICY, ADVERSARY), _SharedRandom)
-        trial = self._bench.run(shard, self._plan.numbers(shard), stand_ins, judged=False)
-        for number, row in trial.rows.items():
-            seen = (call.seen[number % self._plan.batch] for call in trial.calls.values())
-            yield hash((row.digest, *filter(None, seen)))
+    def _hash_trajectories(self, shard: Shard) -> Iterator[Hashable]:
+        """Run a batch with the same actions in every episode, and yield a hash of each episode."""
+        substitutes = dict.fromkeys((POLICY, ADVERSARY), _SharedRandom)
+        trial = self._runner.run(shard, self._plan.numbers(shard), substitutes, judged=False)
+        for number, result in trial.rows.items():
+            row = number % self._plan.batch
+            hashes = [call.observation_hashes[row] for call in trial.calls.values()]
+            while_running = [each for each in hashes if each != 0]
+            yield hash((result.digest, *while_running))
 
-    def _noop(self) -> Outcome:
-        if not (self._job.rules or self._bench.setup.task.has_margins):
-            return Outcome(NOOP, UNCHECKED, "there is no success rule")
-        if ADVERSARY in self._served:
-            return Outcome(NOOP, UNCHECKED, "the adversary is a server")
+    def _check_noop(self) -> CheckResult:
+        if not (self._job.rules or self._runner.setup.task.has_margins):
+            return CheckResult(NOOP, UNCHECKED, "there is no success rule")
+        if ADVERSARY in self._servers:
+            return CheckResult(NOOP, UNCHECKED, "the adversary is a server")
+        rows: list[EpisodeResult] = []
         try:
-            trials = [self._bench.run(each, self._plan.numbers(each), {POLICY: _Idle}) for each in self._first(_IDLED)]
+            for shard in self._first_shards(_EPISODES_FOR_NOOP):
+                trial = self._runner.run(shard, self._plan.numbers(shard), {POLICY: _LazyNoop})
+                rows.extend(trial.rows.values())
         except PolicyEvalError as error:
-            return Outcome(NOOP, UNCHECKED, f"running noop raised {_cause(error)}")
-        rows = [row for trial in trials for row in trial.rows.values()]
-        judged, solved = [row for row in rows if not row.problem], sum(bool(row.success) for row in rows)
-        if not judged:
-            return Outcome(NOOP, UNCHECKED, f"in every episode of noop, {rows[0].problem}")
-        if 2 * solved >= len(judged):
-            return Outcome(NOOP, FOUND, findings.too_easy(self._job, solved, len(rows)))
-        return Outcome(NOOP, HELD, f"it succeeded in {solved:,} of {counted(len(rows), 'episode')}")
+            return CheckResult(NOOP, UNCHECKED, f"running noop raised {_describe_cause(error)}")
+        judged = sum(not row.problem for row in rows)
+        solved = sum(bool(row.success) for row in rows)
+        if judged == 0:
+            return CheckResult(NOOP, UNCHECKED, f"in every episode of noop, {rows[0].problem}")
+        if 2 * solved >= judged:
+            return CheckResult(NOOP, FOUND, messages.too_easy(self._job, solved, len(rows)))
+        return CheckResult(NOOP, HELD, f"it succeeded in {solved:,} of {counted(len(rows), 'episode')}")
 
-    def _first(self, episodes: int) -> list[Shard]:
-        return [each for each in self._plan.shards(range(min(episodes, self._plan.episodes))) if each.role == POLICY]
+    def _first_shards(self, episodes: int) -> list[Shard]:
+        """Return the policy's batches that hold the first episodes."""
+        numbers = range(min(episodes, self._plan.episodes))
+        return [shard for shard in self._plan.shards(numbers) if shard.role == POLICY]
 
 
 class _SharedRandom(Random):
-    """The same random actions in every episode."""
+    """A policy that takes the same random actions in every episode."""
 
     def reset(self, seeds: Sequence[int]) -> None:
         super().reset([0] * len(seeds))
 
 
-class _Idle(Noop):
-    """Made at its reset, so that a task with no zero action fails as any policy would."""
+class _LazyNoop(Noop):
+    """A noop that is built at its reset, so a task with no zero action fails inside the rollout."""
 
     def __init__(self, space: ActionSpace) -> None:
         self._space = space
@@ -227,13 +320,19 @@ class _Idle(Noop):
         super().reset(seeds)
 
 
-def _halves(numbers: Sequence[int]) -> list[Sequence[int]]:
-    """One goes without the first row and without its neighbours, and the other without the last rows."""
-    return [half for half in (numbers[1::2], numbers[: (len(numbers) + 1) // 2]) if half]
+def _subsets(numbers: Sequence[int]) -> list[Sequence[int]]:
+    """Return the subsets of a batch to watch.
+
+    The odd rows expose reads of row 0 or a neighbour. The first half exposes reads of the last rows.
+    """
+    odd_rows = numbers[1::2]
+    first_half = numbers[: (len(numbers) + 1) // 2]
+    return [subset for subset in (odd_rows, first_half) if subset]
 
 
-def _are_copies(episodes: Sequence[Hashable], width: int) -> bool:
-    later = episodes[width:]
+def _are_copies(episodes: Sequence[Hashable], batch_size: int) -> bool:
+    """Return whether every batch repeats the first, or at most half of the episodes are distinct."""
+    later = episodes[batch_size:]
     repeats_each_batch = len(later) >= _FEWEST_REPEATS and later == episodes[: len(later)]
     return repeats_each_batch or 2 * len(set(episodes)) <= len(episodes)
 
@@ -242,13 +341,15 @@ def _on_gpu(device: str | None) -> bool:
     return device is not None and device.partition(":")[0] != "cpu"
 
 
-def _is_users(error: PolicyEvalError) -> bool:
-    """Not the end of the run, nor another plugin's time-out."""
+def _comes_from_user_code(error: PolicyEvalError) -> bool:
+    """Return whether the cause is an ordinary exception, not the run's end or a plugin's time-out."""
     return isinstance(error.__cause__, Exception)
 
 
-def _cause(error: PolicyEvalError) -> str:
-    """For what broke only under actions or observations that the evaluation itself does not give."""
-    if not _is_users(error):
+def _describe_cause(error: PolicyEvalError) -> str:
+    """Describe an error under inputs that the evaluation itself never gives, or raise any other."""
+    if not _comes_from_user_code(error):
         raise error
-    return f"{type(error.__cause__).__name__} ({str(error.__cause__).partition(chr(10))[0].rstrip('.')})"
+    cause = error.__cause__
+    first_line = str(cause).partition("\n")[0].rstrip(".")
+    return f"{type(cause).__name__} ({first_line})"

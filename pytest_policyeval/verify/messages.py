@@ -1,4 +1,4 @@
-"""What `--policy-verify` says of a fault: what it saw, and the cure."""
+"""The messages of `--policy-verify`. Each says what was seen, and how to fix it."""
 
 from collections.abc import Hashable, Sequence
 
@@ -6,62 +6,80 @@ from pytest_policyeval.base.formatting import counted
 from pytest_policyeval.rollout.job import Job
 from pytest_policyeval.tasks.leak_cures import POLICY_FORGETS, POLICY_SEPARATES, cures_for
 
-from .trials import RULE, START, TASK, VALUE, Divergence
+from .observers import RULE, START, TASK, VALUE, Divergence
 
 
-def _answer(job: Job, departure: Divergence) -> str:
-    what = "value" if departure.step == VALUE else f"action at step {departure.step}"
-    player = f"{departure.culprit} {job.plan.players[departure.culprit].label}"
-    return f"the {player} gave another {what} of episode {departure.episode}"
-
-
-def unrepeated(job: Job, departure: Divergence) -> str:
-    cures, episode = cures_for(job.task), f"episode {departure.episode}"
-    if departure.culprit == RULE:
+def not_repeatable(job: Job, divergence: Divergence) -> str:
+    """Describe an episode that differed when it was run again."""
+    episode = f"episode {divergence.episode}"
+    if divergence.culprit == RULE:
         return (
             f"{episode} went the same way twice, and got other checks or metrics. "
             "Have rules and signals read only their own episode, and keep nothing between calls."
         )
-    if departure.culprit in (START, TASK):
-        how = "started differently" if departure.culprit == START else f"took another course at step {departure.step}"
-        given = "seed" if departure.culprit == START else "start and actions"
+    if divergence.culprit in (START, TASK):
+        cures = cures_for(job.task)
+        given = "seed" if divergence.culprit == START else "start and actions"
         return (
-            f"{episode} {how} when it was run again with the same {given}, so the task keeps state across resets or "
-            f"has a generator that is not seeded. {cures.forget} {cures.seed}"
+            f"{episode} {_how_episode_differed(divergence)} when it was run again with the same {given}, "
+            "so the task keeps state across resets or has a generator that is not seeded. "
+            f"{cures.forget} {cures.seed}"
         )
     return (
-        f"{_answer(job, departure)} when it was run again with the same observations, so it keeps state across "
-        f"episodes or has a generator that is not seeded. {POLICY_FORGETS}"
+        f"{_how_output_differed(job, divergence)} when it was run again with the same observations, "
+        f"so it keeps state across episodes or has a generator that is not seeded. {POLICY_FORGETS}"
     )
 
 
-def entangled(job: Job, departure: Divergence) -> str:
-    how = {START: "started differently", RULE: "got other checks or metrics"}.get(
-        departure.culprit, f"took another course at step {departure.step}"
-    )
+def episodes_interact(job: Job, divergence: Divergence) -> str:
+    """Describe an episode that depends on the others in its batch."""
     return (
-        f"episode {departure.episode} {how} when half of its batch was not running, so the task lets episodes affect "
-        f"each other. {cures_for(job.task).separate}"
+        f"episode {divergence.episode} {_how_episode_differed(divergence)} when half of its batch "
+        f"was not running, so the task lets episodes affect each other. {cures_for(job.task).separate}"
     )
 
 
-def mixed(job: Job, departure: Divergence) -> str:
+def rows_mixed(job: Job, divergence: Divergence) -> str:
+    """Describe a player whose output for one row depends on other rows."""
     return (
-        f"{_answer(job, departure)} when only other episodes' observations were changed, so it mixes the rows of a "
-        f"batch. {POLICY_SEPARATES}"
+        f"{_how_output_differed(job, divergence)} when only other episodes' observations were changed, "
+        f"so it mixes the rows of a batch. {POLICY_SEPARATES}"
     )
 
 
-def copies(job: Job, starts: Sequence[Hashable]) -> str:
+def repeated_starts(job: Job, starts: Sequence[Hashable]) -> str:
+    """Describe a task whose episodes are mostly copies."""
+    distinct = counted(len(set(starts)), "distinct start")
     return (
-        f"the first {len(starts):,} episodes have {counted(len(set(starts)), 'distinct start')}, and copies make every "
-        f"range too narrow. {cures_for(job.task).seed}"
+        f"the first {len(starts):,} episodes have {distinct}, and copies make every "
+        f"confidence interval too narrow. {cures_for(job.task).seed}"
     )
 
 
 def too_easy(job: Job, solved: int, episodes: int) -> str:
-    cure = "Add a check that only a working policy passes" if job.rules else "Give the margins a target to reach"
+    """Describe a task that doing nothing solves."""
+    if job.rules:
+        cure = "Add a check that only a working policy passes"
+    else:
+        cure = "Give the margins a target to reach"
     return (
-        f"doing nothing succeeded in {solved:,} of the first {counted(episodes, 'episode')}, so success says little "
-        f"of a policy. {cure}, or start episodes further from success."
+        f"doing nothing succeeded in {solved:,} of the first {counted(episodes, 'episode')}, "
+        f"so success says little of a policy. {cure}, or start episodes further from success."
     )
+
+
+def _how_episode_differed(divergence: Divergence) -> str:
+    if divergence.culprit == START:
+        return "started differently"
+    if divergence.culprit == RULE:
+        return "got other checks or metrics"
+    return f"took another course at step {divergence.step}"
+
+
+def _how_output_differed(job: Job, divergence: Divergence) -> str:
+    if divergence.step == VALUE:
+        output = "value"
+    else:
+        output = f"action at step {divergence.step}"
+    label = job.plan.players[divergence.culprit].label
+    return f"the {divergence.culprit} {label} gave another {output} of episode {divergence.episode}"

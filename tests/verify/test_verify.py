@@ -385,7 +385,7 @@ def test_a_seed_may_choose_what_no_start_shows():
 
     verified = Verified(Laden())
     assert verified.passes()
-    assert "1 distinct of 12, but 12 go their own way" in verified.message
+    assert "1 distinct of 12, but 12 distinct trajectories" in verified.message
 
 
 # noop
