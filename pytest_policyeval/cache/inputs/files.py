@@ -1,4 +1,4 @@
-"""The files that a key rests on: whose they are, what they hold, and whether they have changed since."""
+"""Hashing the files that a cache key depends on, and noticing when they change."""
 
 import hashlib
 import json
@@ -9,44 +9,57 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-# No Python reaches a project's code this soon, and the clocks of files and of processes tick more coarsely than 1 ms.
+# Python takes longer than this to reach a project's code. The allowance is needed because the
+# clocks of files and of processes tick more coarsely than 1 ms.
 _STARTUP_SECONDS = 0.03
+# The index of starttime in /proc/self/stat, counted from the field after the command's name.
+_START_TIME_FIELD = 19
 
+# A file's inode, size, modification time and change time in ns, or None if it does not exist.
 Signature = tuple[int, ...] | None
 
 
 class NotCached(Exception):
-    """Something that shapes the episodes cannot be keyed. The text completes "is not cached, because"."""
+    """Something that affects the episodes cannot be put into a cache key.
+
+    Args:
+        why: A clause that completes "is not cached, because".
+        lasting: Whether the cause is permanent, so that every worker will find the same.
+    """
 
     def __init__(self, why: str, *, lasting: bool = False) -> None:
         super().__init__(why)
-        #: Whether it lies in the nature of the thing, so that every worker finds the same.
         self.lasting = lasting
 
 
 class Unhashable(NotCached):
-    """A live value is the cause."""
+    """A value in memory cannot be hashed."""
 
 
 def digest(*parts: object) -> str:
-    """Of plain data."""
+    """Return the SHA-256 of data that JSON can represent."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def signature(path: str) -> Signature:
-    """Changes with any write, even one that sets the modification time back."""
+    """Return a value that changes with any write, even one that sets the modification time back."""
     try:
-        found = os.stat(path)
+        stat = os.stat(path)
     except (OSError, ValueError):
         return None
-    return (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+    return (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
 def process_start() -> float:
-    """No module of this process was read before this time."""
+    """Return a Unix time, in seconds, before which this process read no module.
+
+    On Linux, psutil's start time is up to a second early, because it adds a boot time in whole
+    seconds. A file that was saved just before the run would then seem to be newer than it.
+    """
     if sys.platform == "linux":
         with suppress(OSError):
-            ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+            fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+            ticks = int(fields[_START_TIME_FIELD])
             age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
             return time.time() - age + _STARTUP_SECONDS
     with suppress(OSError, ValueError, subprocess.SubprocessError):
@@ -57,7 +70,12 @@ def process_start() -> float:
 
 
 class Files:
-    """Hashes each file once, and remembers how it was at the time."""
+    """A memo of file hashes, which hashes each version of a file once.
+
+    Args:
+        root: The project's folder.
+        since: The Unix time, in seconds, from which this process may have imported modules.
+    """
 
     def __init__(self, root: Path, since: float) -> None:
         self._root = os.path.join(root, "")
@@ -65,34 +83,38 @@ class Files:
         self._hashes: dict[tuple[str, Signature], str] = {}
 
     def name(self, path: str) -> str:
-        """The same in any checkout of the project."""
-        return "<root>/" + path[len(self._root) :] if (path + os.sep).startswith(self._root) else path
+        """Return a name for a path that is the same in any checkout of the project."""
+        if (path + os.sep).startswith(self._root):
+            return "<root>/" + path[len(self._root) :]
+        return path
 
     def shown(self, path: str) -> str:
+        """Return a path as messages show it."""
         return self.name(path).removeprefix("<root>/")
 
     def content(self, path: str) -> str:
-        """A file's hash, or that of the names in a folder."""
-        found = signature(path)
+        """Return the hash of a file, or of the names in a folder."""
+        current = signature(path)
         try:
             if os.path.isdir(path):
                 return digest(sorted(name for name in os.listdir(path) if name != "__pycache__"))
-            if found is None:
+            if current is None:
                 return "missing"
             if not os.path.isfile(path):
                 raise NotCached(f"it reads {self.shown(path)}, which is not a regular file")
-            if (path, found) not in self._hashes:
+            if (path, current) not in self._hashes:
                 with open(path, "rb") as file:
-                    self._hashes[path, found] = hashlib.file_digest(file, "sha256").hexdigest()
+                    self._hashes[path, current] = hashlib.file_digest(file, "sha256").hexdigest()
         except OSError as error:
             raise NotCached(f"{self.shown(path)} cannot be read ({error.strerror})") from None
-        return self._hashes[path, found]
+        return self._hashes[path, current]
 
     def as_imported(self, path: str) -> Signature:
-        """The signature of code, which must be on disk as this process may have loaded it."""
-        found = signature(path)
-        if not found:
+        """Return a source file's signature, or raise `NotCached` if it may have changed since import."""
+        current = signature(path)
+        if not current:
             raise NotCached(f"its source file {self.shown(path)} is gone")
-        if found[-1] / 1e9 > self._since:
+        changed_at = current[-1] / 1e9
+        if changed_at > self._since:
             raise NotCached(f"{self.shown(path)} was changed after Python started, so older code may be running")
-        return found
+        return current

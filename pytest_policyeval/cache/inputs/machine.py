@@ -1,4 +1,4 @@
-"""What outside the project can change an episode: Python, the libraries, this package and the processor."""
+"""The inputs from outside the project: Python, the libraries, this package and the processor."""
 
 import hashlib
 import json
@@ -18,8 +18,9 @@ from pytest_policyeval.base.project_code import LIBRARY_FOLDERS
 
 from .files import Files, Signature, digest
 
-# They choose kernels or renderers, and compiled code reads them where Python cannot see it.
-_VARIABLES = (
+# Variables with these prefixes choose kernels or renderers. Compiled code reads them, which
+# Python cannot observe.
+_VARIABLE_PREFIXES = (
     *("ATEN_", "CUBLAS_", "CUDNN_", "DNNL_", "GALLIUM_", "JAX_", "LD_PRELOAD", "LIBGL_", "MESA_", "MKL_", "MUJOCO_"),
     *("NPY_", "NVIDIA_TF32", "OMP_", "ONEDNN_", "OPENBLAS_", "ORT_", "PYOPENGL_", "TF_", "TORCH_", "XLA_"),
 )
@@ -27,55 +28,71 @@ _CPU_FACTS = ("vendor_id", "cpu family", "model", "model name", "flags", "CPU im
 
 
 def machine(files: Files) -> str:
-    own = {
-        path.relative_to(PACKAGE_FOLDER).as_posix(): _source(str(path), files) for path in PACKAGE_FOLDER.rglob("*.py")
-    }
-    variables = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)}
+    """Return one hash of all the inputs from outside the project."""
+    own_sources = {}
+    for path in PACKAGE_FOLDER.rglob("*.py"):
+        name = path.relative_to(PACKAGE_FOLDER).as_posix()
+        own_sources[name] = _source_hash(str(path), files)
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLE_PREFIXES)}
     python = (sys.version, platform.system(), platform.machine(), platform.libc_ver())
-    return digest(own, python, list(_libraries(files)), _processor(), variables, _torch_settings())
+    return digest(own_sources, python, list(_libraries(files)), _processor(), variables, _torch_settings())
 
 
 def accelerator(device: str | None) -> str | None:
-    """The kind of device, whichever of a machine's several it is."""
+    """Describe the kind of a device, without saying which of a machine's cards it is."""
     if device is None or not device.startswith("cuda"):
         return device
     return f"{torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}"
 
 
-def _source(path: str, files: Files) -> str:
+def _source_hash(path: str, files: Files) -> str:
+    # This raises an error if the file has changed since it was imported.
     files.as_imported(path)
     return files.content(path)
 
 
 def _libraries(files: Files) -> Iterator[str]:
-    """All that are installed, because one that is merely present can change what another does."""
-    for folder in dict.fromkeys(Path(entry) for entry in sys.path if Path(entry).name in LIBRARY_FOLDERS):
+    """Describe every installed library. One that is merely present can change what another does."""
+    folders = [Path(entry) for entry in sys.path if Path(entry).name in LIBRARY_FOLDERS]
+    for folder in dict.fromkeys(folders):
         for info in sorted(folder.glob("*-info")):
             record = info / "RECORD"
             if not record.is_file():
                 yield info.name
             elif not _is_editable(info):
-                yield info.name + _contents(record, files.as_imported(str(record)))
+                yield info.name + _record_hash(record, files.as_imported(str(record)))
 
 
 def _is_editable(info: Path) -> bool:
-    """Its modules are keyed as the project's are, and its version may change with each commit."""
+    """Return whether a library is an editable install.
+
+    Its modules are then keyed as the project's are, and its version may change with each commit.
+    """
     try:
-        return json.loads((info / "direct_url.json").read_bytes())["dir_info"]["editable"] is True
+        origin = json.loads((info / "direct_url.json").read_bytes())
+        return origin["dir_info"]["editable"] is True
     except (OSError, ValueError, KeyError, TypeError):
         return False
 
 
 @lru_cache(maxsize=4096)
-def _contents(record: Path, _: Signature) -> str:
-    """The hashes of its files, as `pip install .` changes those and not the version. Scripts name the environment."""
-    lines = record.read_bytes().splitlines()
-    kept = (line for line in lines if not (line.startswith(b"..") or b".pyc," in line or b".dist-info/" in line))
-    return hashlib.sha256(b"\n".join(sorted(kept))).hexdigest()
+def _record_hash(record: Path, _: Signature) -> str:
+    """Hash a library's list of file hashes, which `pip install .` changes even at one version.
+
+    The signature is only there to invalidate the memo.
+    """
+    lines = [line for line in record.read_bytes().splitlines() if _is_library_content(line)]
+    return hashlib.sha256(b"\n".join(sorted(lines))).hexdigest()
+
+
+def _is_library_content(line: bytes) -> bool:
+    """Leave out bytecode, metadata, and scripts, which hold the path of the environment."""
+    return not (line.startswith(b"..") or b".pyc," in line or b".dist-info/" in line)
 
 
 @cache
 def _processor() -> list[str]:
+    """Describe the CPU's model and instruction sets."""
     with suppress(OSError):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         return sorted({line for line in lines if line.partition(":")[0].strip() in _CPU_FACTS})
@@ -85,6 +102,7 @@ def _processor() -> list[str]:
 
 
 def _torch_settings() -> list[str]:
+    """Return torch's global settings that can change a result."""
     backends = torch.backends
     readers = (
         torch.get_default_dtype,
