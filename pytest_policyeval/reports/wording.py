@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from pytest_policyeval.base.formatting import bound, counted, number, one_sided, possible_drop
 from pytest_policyeval.results.certificate import Bin, Certificate
+from pytest_policyeval.results.comparison import Comparison
 from pytest_policyeval.results.cost import Cost
-from pytest_policyeval.results.result import Comparison, FailureGroup, Result
+from pytest_policyeval.results.result import FailureGroup, Result
 from pytest_policyeval.results.summary import AdversarySet, EvaluationSummary, Gated, SuiteSummary
 from pytest_policyeval.schema.batch import episode_seed
 from pytest_policyeval.schema.episode_result import EpisodeResult

@@ -15,18 +15,18 @@ import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import cloudpickle
 import gymnasium
 import numpy as np
 import pytest
-from functools import partial
-from pytest_policyeval.cache.batch_cache import BatchCache
 import torch
 from policy_server import packed, server
 from toys import SLIDER
 
+from pytest_policyeval.cache.batch_cache import BatchCache
 from pytest_policyeval.cache.entries import Entry, read_entry, write_entry
 from pytest_policyeval.cache.keys import Caching
 from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
@@ -155,7 +155,9 @@ class Bench:
         plan = EvaluationPlan("name", task.name, 2, 2, 0, ("rule",), plans, adversary=against)
         plan = dataclasses.replace(plan, **changes)
         settings = LoadSettings(trust=trust, sampled=plan.actions == "sampled")
-        return Job(plan, task, sources, [Rule("rule", main.rule)], settings, 1, main.load, partial(BatchCache, caching=caching))
+        return Job(
+            plan, task, sources, [Rule("rule", main.rule)], settings, 1, main.load, partial(BatchCache, caching=caching)
+        )
 
     def run(self, *arguments, **keywords):
         return finish(self.job(*arguments, **keywords))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pytest_policyeval.base.formatting import number, percent
 from pytest_policyeval.results.certificate import Certificate
-from pytest_policyeval.results.result import Comparison
+from pytest_policyeval.results.comparison import Comparison
 from pytest_policyeval.results.summary import EvaluationSummary
 
 _BINS = 48
