@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 # The tests start Python hundreds of times, and those runs write no byte code. This writes it for them.
-PYTEST := $(BIN)/python -m compileall -q pytest_policyeval && PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2
+WITH_BYTE_CODE := $(BIN)/python -m compileall -q pytest_policyeval && PYTHONDONTWRITEBYTECODE=
+PYTEST := $(WITH_BYTE_CODE) $(BIN)/pytest -n 2
 
-.PHONY: setup demo test test-all lint bench bench-all
+.PHONY: setup demo test test-fast test-all coverage lint docs bench bench-all
 
 setup: $(READY)
 
@@ -23,14 +24,28 @@ tests/support/mcap_reader/node_modules: tests/support/mcap_reader/package.json
 test: setup tests/support/mcap_reader/node_modules
 	$(PYTEST)
 
+test-fast: setup
+	$(PYTEST) -m "not (slow or starts_pytest or browser or ray or ssh or warp)"
+
 test-all: setup tests/support/mcap_reader/node_modules
 	$(PYTEST) -m ""
+
+# TESTS narrows the run, as in `make coverage TESTS=tests/gates`.
+coverage: setup tests/support/mcap_reader/node_modules
+	$(BIN)/coverage erase
+	$(WITH_BYTE_CODE) $(BIN)/coverage run -m pytest -n 2 $(TESTS)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage html --quiet
+	$(BIN)/coverage report
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: setup
+	$(BIN)/mkdocs build --strict
 
 # These would shuffle and slow the runs that are timed.
 bench bench-all: export PYTEST_ADDOPTS = -p no:randomly -p no:pytest_cov -p no:rerunfailures

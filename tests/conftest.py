@@ -1,8 +1,47 @@
+"""Fixtures that every test may use, and the marks that `make test-fast` leaves out."""
+
 import os
 from pathlib import Path
 
 import pytest
 from harness import Project
+
+# A test gets a mark if it uses one of these fixtures, even through another fixture.
+MARKED_FIXTURES = {
+    "starts_pytest": {
+        "project",
+        # Each of these runs a project once, for all the tests of its file.
+        "cartpole",
+        "finished",
+        "plain",
+        "real",
+        "regressed",
+        "repository",
+        "serial",
+        "stamped",
+    },
+    "browser": {"browser"},
+    "ssh": {"ssh_config"},
+}
+
+# A test gets a mark if its id, below tests/, starts with one of these.
+MARKED_PATHS = {
+    "starts_pytest": ["plugin/remote/", "plugin/test_unused.py"],
+    "ray": ["plugin/remote/test_ray.py", "verify/test_verify.py::test_it_runs_where_pytest_was_started_with_ray"],
+    "warp": ["project/test_warp_examples.py", "tasks/test_warp.py"],
+}
+
+
+# The marks must be in place before `-m` selects by them.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for mark, fixtures in MARKED_FIXTURES.items():
+            if fixtures.intersection(item.fixturenames):
+                item.add_marker(mark)
+        for mark, paths in MARKED_PATHS.items():
+            if item.nodeid.removeprefix("tests/").startswith(tuple(paths)):
+                item.add_marker(mark)
 
 
 @pytest.fixture(autouse=True)

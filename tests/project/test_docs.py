@@ -1,10 +1,13 @@
-"""The docs show what the examples hold, and name what exists."""
+"""The docs show what the examples hold, and the site that is built from them is whole."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 from doc_pages import EXAMPLES, PAGES
 from harness import ROOT
+from public_surface import PINNED
 
 import pytest_policyeval
 from pytest_policyeval.plugin.options import OPTIONS
@@ -15,18 +18,40 @@ def test_a_page_shows_an_example_as_it_is(page, example):
     assert (ROOT / "examples" / example).read_text() in (ROOT / page).read_text()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """The built site. A link or an anchor that leads nowhere fails the build."""
+    pytest.importorskip("mkdocs")
+    folder = tmp_path_factory.mktemp("site")
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", folder], cwd=ROOT, check=True)
+    return folder
 
 
-def test_the_reference_has_every_flag_and_public_name():
-    reference = (ROOT / "docs/reference.md").read_text()
-    assert [option.flag for option in OPTIONS.values() if f"`{option.flag}`" not in reference] == []
-    assert [name for name in pytest_policyeval.__all__ if f"`{name}" not in reference] == []
+def test_the_reference_has_every_flag_and_setting(site):
+    page = (site / "reference.html").read_text()
+    promised = re.findall(r"^(?:pytest|ini) (\S+)$", PINNED.read_text(), re.MULTILINE)
+    flags = [option.flag for option in OPTIONS.values()]
+    assert len(promised) > len(flags)
+    assert [name for name in (*promised, *flags) if not re.search(f"<td><code>{name}[=<]", page)] == []
+
+
+def test_the_api_page_has_every_public_name(site):
+    page = (site / "api.html").read_text()
+    assert [name for name in pytest_policyeval.__all__ if f'id="pytest_policyeval.{name}"' not in page] == []
     assert all(getattr(pytest_policyeval, name).__name__ == name for name in pytest_policyeval.__all__)
+
+
+def test_the_api_page_has_every_released_member(site):
+    page = (site / "api.html").read_text()
+    members = set(re.findall(r"^(?:CheckpointFile|Episode|Evaluation|MujocoTask)\.\w+", PINNED.read_text(), re.M))
+    assert "Episode.check" in members
+    assert sorted(member for member in members if f'id="pytest_policyeval.{member}"' not in page) == []
+
+
+def test_the_site_loads_nothing_from_other_hosts(site):
+    pages = list(site.rglob("*.html"))
+    assert len(pages) > len(PAGES)
+    for page in pages:
+        text = page.read_text()
+        assert re.findall(r'<(?:script|link|img|iframe)\b[^>]*(?:src|href)="(?:https?:)?//[^"]*', text) == [], page
+        assert "default-src 'self'" in text, page

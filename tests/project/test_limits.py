@@ -1,4 +1,4 @@
-"""Input past a limit in docs/reference.md is refused, before the work that it would cost."""
+"""Input past a limit in docs/limits.md is refused, before the work that it would cost."""
 
 import io
 import pickle
@@ -21,7 +21,7 @@ def never_called(observation):
 
 
 def test_the_reference_states_every_limit():
-    table = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8").partition("## Limits")[2]
+    table = (ROOT / "docs" / "limits.md").read_text(encoding="utf-8").partition("\n## ")[0]
     stated = re.findall(r"\d[\d,]*\d(?: GiB)?|\d GiB", table)
     for name, value in vars(limits).items():
         if name.startswith("MAX_"):

@@ -2,7 +2,11 @@
 
 from harness import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+TUTORIAL = [
+    ROOT / "docs" / "tutorial" / f"{name}.md"
+    for name in ("first-evaluation", "your-own-task", "comparing-checkpoints", "finding-the-cause", "gating-in-ci")
+]
 EXAMPLES = [
     ("README.md", "cartpole/test_cartpole.py"),
     ("docs/writing-evaluations.md", "gymnasium/test_gym_cartpole.py"),

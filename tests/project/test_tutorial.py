@@ -1,0 +1,60 @@
+"""The tutorial, followed in order: its files are saved, its commands are run, and they print what it shows."""
+
+import re
+import shlex
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from doc_pages import TUTORIAL
+from harness import ROOT, Outcome, environment
+
+BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.DOTALL | re.MULTILINE)
+
+
+@dataclass
+class Command:
+    words: list[str]
+    shown: list[str] = field(default_factory=list)
+    code: int = 0
+
+
+def commands_in(block):
+    """Read a console block. A command must exit with 0, unless `echo $?` after it shows another code."""
+    commands = []
+    lines = iter(block.splitlines())
+    for line in lines:
+        if line == "$ echo $?":
+            commands[-1].code = int(next(lines))
+        elif line.startswith("$ "):
+            commands.append(Command(shlex.split(line[2:])))
+        else:
+            commands[-1].shown.append(" ".join(line.split()))
+    return commands
+
+
+def run(project, program, *arguments):
+    if program == "pytest":
+        return project.run(*arguments)
+    words = [Path(sys.executable).with_name(program), *arguments]
+    done = subprocess.run(words, cwd=project.path, env=environment(), capture_output=True, text=True)
+    print(done.stdout, done.stderr)
+    return Outcome(done.returncode, done.stdout + done.stderr)
+
+
+def test_no_part_is_left_out():
+    assert sorted(TUTORIAL) == sorted((ROOT / "docs" / "tutorial").iterdir())
+
+
+def test_following_the_tutorial(project):
+    for page in TUTORIAL:
+        for language, file_name, block in BLOCK.findall(page.read_text()):
+            if file_name:
+                project.write(file_name, block)
+                continue
+            assert language == "console", f"{page.name} has a block that is neither saved nor run"
+            for command in commands_in(block):
+                outcome = run(project, *command.words)
+                missing = [line for line in command.shown if not outcome.says(line)]
+                assert (outcome.code, missing) == (command.code, []), f"{page.name}: {shlex.join(command.words)}"
