@@ -7,6 +7,7 @@ exclude_docs: /_mkdocs/
 hooks:
   - docs/_mkdocs/flags.py
   - docs/_mkdocs/repository_files.py
+extra_css: [site.css]
 watch: [README.md, pytest_policyeval]
 
 # The site asks nothing of other hosts. So it has no web fonts, no `extra.analytics`, and no `repo_url`, for which the

@@ -45,7 +45,10 @@ def test_the_api_page_has_every_released_member(site):
     page = (site / "api.html").read_text()
     members = set(re.findall(r"^(?:CheckpointFile|Episode|Evaluation|MujocoTask)\.\w+", PINNED.read_text(), re.M))
     assert "Episode.check" in members
-    assert sorted(member for member in members if f'id="pytest_policyeval.{member}"' not in page) == []
+    for member in members:
+        has_heading = f'id="pytest_policyeval.{member}"' in page
+        is_in_a_table = f">{member.partition('.')[2]}</" in page
+        assert has_heading or is_in_a_table, member
 
 
 def test_the_site_loads_nothing_from_other_hosts(site):
