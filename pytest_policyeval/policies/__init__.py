@@ -6,4 +6,5 @@ Imports run down this list:
 - `formats` holds a loader for each kind of checkpoint.
 - `references` finds what a reference names, and `calling` calls a policy of any kind.
 - `files` reads archives, pickles, YAML and state dicts without running their code.
+- `known_formats` lists the formats.
 """

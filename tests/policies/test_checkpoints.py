@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from toys import RULE, Slider
 
 from pytest_policyeval import Checkpoint, PerEpisode, PolicyEvalError, evaluate, load_policy
-from pytest_policyeval.policies.formats.registry import FORMATS
+from pytest_policyeval.policies.formats.registry import LOADERS
 from pytest_policyeval.policies.references.checkpoint import parse_checkpoint, typed_options
 
 OBSERVATIONS = np.random.default_rng(0).normal(size=(6, 2))
@@ -197,7 +197,7 @@ def test_a_load_function_may_read_a_file_that_no_format_can_open(model, tmp_path
 
 def test_formats_of_whole_policies_are_tried_before_state_dicts():
     """Recognising a state dict reads its tensors, which fails or needs trust for an export."""
-    whole = [loader.WHOLE_POLICY for loader in FORMATS]
+    whole = [loader.WHOLE_POLICY for loader in LOADERS]
     assert whole == sorted(whole, reverse=True)
 
 

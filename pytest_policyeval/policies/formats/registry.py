@@ -1,16 +1,14 @@
-"""The list of checkpoint formats.
+"""Finds the loader of a checkpoint.
 
-To add a format, write a module with the four names of `Loader`, and add it to `FORMATS`.
+To add a format, write a module with the four names of `Loader`, and add it to `known_formats.FORMATS`.
 """
 
-from typing import Any, Protocol
+from importlib import import_module
+from typing import Any, Protocol, cast
 
-from . import onnx
+from pytest_policyeval.policies.known_formats import FORMATS
+
 from .checkpoint_file import CheckpointFile
-from .lerobot import loader as lerobot
-from .rsl_rl import loader as rsl_rl
-from .sb3 import loader as sb3
-from .torch import pt2, torchscript
 
 
 class Loader(Protocol):
@@ -29,21 +27,12 @@ class Loader(Protocol):
         """Return the policy. The format's library is imported here, since it may not be installed."""
 
 
-#: The first format that recognises a file loads it. Formats of whole policies come first, because
-#: recognising a state dict means reading its tensors.
-FORMATS: tuple[Loader, ...] = (
-    lerobot,
-    onnx,
-    sb3,
-    pt2,
-    torchscript,
-    rsl_rl,
-)
+LOADERS = tuple(cast(Loader, import_module(f"{__package__}.{each.module}")) for each in FORMATS)
 
 
 def loader_for(file: CheckpointFile) -> Loader | None:
     """Return the loader of the file's format, or None if the format is unknown."""
-    for loader in FORMATS:
+    for loader in LOADERS:
         if loader.recognises(file):
             return loader
     return None
@@ -51,7 +40,7 @@ def loader_for(file: CheckpointFile) -> Loader | None:
 
 def whole_policy_format(file: CheckpointFile) -> str | None:
     """Return the name of the file's format, if it is one that holds a whole policy."""
-    for loader in FORMATS:
+    for loader in LOADERS:
         if loader.WHOLE_POLICY and loader.recognises(file):
             return loader.FORMAT
     return None

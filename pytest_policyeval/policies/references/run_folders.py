@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from pytest_policyeval.base.errors import PolicyEvalError, choices
+from pytest_policyeval.policies.known_formats import CHECKPOINT_SUFFIXES
 
 from .lightning import newest_rankings, read_trainer_states, recorded_best, several_runs_error
 
-_SUFFIXES = (".pt", ".pth", ".ckpt", ".zip", ".safetensors", ".onnx", ".pt2")
 _LEROBOT_MODEL = "pretrained_model"
 _MAX_DEPTH = 4
 # Lightning's step=150, and the 150_steps of Stable-Baselines3's callback.
@@ -104,7 +104,7 @@ def _find_checkpoints(folder: Path, depth: int = _MAX_DEPTH) -> list[Path]:
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or path.name in (f"{_LEROBOT_MODEL}_ema", "training_state"):
             continue
-        if path.name == _LEROBOT_MODEL or (path.is_file() and path.suffix in _SUFFIXES):
+        if path.name == _LEROBOT_MODEL or (path.is_file() and path.suffix in CHECKPOINT_SUFFIXES):
             checkpoints.append(path)
         elif path.is_dir() and depth > 1:
             checkpoints += _find_checkpoints(path, depth - 1)
