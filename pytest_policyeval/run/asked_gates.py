@@ -60,10 +60,13 @@ class AskedGates:
         """
         if self.comparisons and BASELINE not in plan.checkpoints:
             flag = f"--{next(iter(self.comparisons))}"
-            raise PolicyEvalError(f"{flag} needs a baseline for {plan.name}. Give one with --compare=old.pt.")
+            raise PolicyEvalError(
+                f"{flag} needs a baseline for {plan.name}. Give one with --compare=old.pt, or compare= in evaluate()."
+            )
         if self.judge_the_policy and not plan.rules and not may_have_margins:
             raise PolicyEvalError(
-                f"{plan.name} has no success rule to gate on. Add a test marked @pytest.mark.success_rule."
+                f"{plan.name} has no success rule to gate on. Add a test marked @pytest.mark.success_rule, "
+                "or give rules= to evaluate()."
             )
         gates: dict[str, GateFunction] = {}
         if self.require_success is not None:

@@ -98,8 +98,11 @@ def make_job(
     from pytest_policyeval.rollout.job import Job
 
     # Loaders and per-episode policies see the name that the plan gives the task.
-    renamed = copy.copy(task)
-    renamed.name = plan.task
+    original = None
+    if task.name != plan.task:
+        original = task
+        task = copy.copy(original)
+        task.name = plan.task
     cache = None
     # Verifying runs the user's code first, and the cache would miss a file that it read then and remembered.
     if caching is not None and not options.verify:
@@ -111,12 +114,12 @@ def make_job(
         timeout=options.timeout,
         plugins=options.loader_plugins,
     )
-    return Job(plan, renamed, sources, rules, settings, options.threads, options.load, cache, original_task=task)
+    return Job(plan, task, sources, rules, settings, options.threads, options.load, cache, original_task=original)
 
 
 def refuse_early_leaderboard(early_stop: bool, has_leaderboard: bool) -> None:
     if early_stop and has_leaderboard:
         raise PolicyEvalError(
             "a run that stops early ends on a lucky or unlucky streak, so its rate is no score for a leaderboard. "
-            "Leave out --policy-early-stop or --policy-leaderboard."
+            "Leave out --policy-early-stop or --policy-leaderboard (early_stop or leaderboard in evaluate())."
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.validation import whole_number
-from pytest_policyeval.gates.evaluation import Evaluation
+from pytest_policyeval.gates.evaluation import Evaluation, Suite
 
 _SUCCESS = "success_rate"
 _SAFE = "safe_rate"
@@ -47,11 +47,11 @@ class Monitor:
         self._updates_since_best = 0
         self.best: float | None = None
 
-    def update(self, values: Evaluation | Mapping[str, Any]) -> bool:
+    def update(self, values: Evaluation | Suite | Mapping[str, Any]) -> bool:
         """Record the latest values, and return whether the metric is the best so far.
 
         Args:
-            values: An evaluation or a dict. An evaluation's split is `eval` unless it has its own.
+            values: An evaluation, a suite or a dict. The split is `eval` unless an evaluation has its own.
                 A dict maps `SPLIT/NAME` to a number, or a split to an evaluation or a dict by name.
         """
         value = self._read_metric(values)
@@ -67,9 +67,11 @@ class Monitor:
         """Whether the last `patience` updates brought no improvement."""
         return self._patience is not None and self._updates_since_best >= self._patience
 
-    def _read_metric(self, values: Evaluation | Mapping[str, Any]) -> float:
+    def _read_metric(self, values: Evaluation | Suite | Mapping[str, Any]) -> float:
         if isinstance(values, Evaluation):
             values = {values.split or "eval": values}
+        elif isinstance(values, Suite):
+            values = {"eval": values}
         flat = _flatten(values)
         if self._metric not in flat:
             raise PolicyEvalError(f"there is no {self._metric!r} among the values. There are: {choices(flat)}.")
@@ -86,7 +88,7 @@ def _flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return every value under its `SPLIT/NAME`."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        if isinstance(value, Evaluation):
+        if isinstance(value, Evaluation | Suite):
             value = _rates_and_means(value)
         if isinstance(value, Mapping):
             for name, number in value.items():
@@ -96,8 +98,13 @@ def _flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _rates_and_means(evaluation: Evaluation) -> dict[str, Any]:
+def _rates_and_means(evaluation: Evaluation | Suite) -> dict[str, Any]:
     result = evaluation._pool.result
+    if result.stopped:
+        raise PolicyEvalError(
+            "an evaluation that stopped early ends on a lucky or unlucky streak, so its rate cannot choose a "
+            "checkpoint. Leave out early_stop."
+        )
     rates = {_SUCCESS: result.success, _SAFE: result.safe}
     means = {name: metric.mean for name, metric in evaluation.metrics.items()}
     return {name: rate.rate for name, rate in rates.items() if rate} | means

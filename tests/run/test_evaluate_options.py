@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from toys import RULE, Slider, Solves
 
-from pytest_policyeval import EvalTool, GateFailed, PolicyEvalError, Suite, evaluate
+from pytest_policyeval import EvalTool, GateFailed, Monitor, PolicyEvalError, Suite, evaluate
 
 
 def moves(episode):
@@ -131,3 +131,76 @@ def test_traces_prices_tools_and_the_leaderboard(tmp_path):
 def test_arguments_that_cannot_work_are_refused(keywords, words):
     with pytest.raises(PolicyEvalError, match=words):
         run(**keywords)
+
+
+async def never_awaited(evaluation):
+    evaluation.require_success(0.9)
+
+
+def never_iterated(evaluation):
+    yield evaluation.require_success(0.9)
+
+
+@pytest.mark.parametrize(
+    ("gate", "message"),
+    [
+        (lambda evaluation: evaluation.success.rate >= 0.9, "returned False"),
+        (never_awaited, "its body never ran"),
+        (never_iterated, "its body never ran"),
+        (None, "a gate is a function"),
+    ],
+)
+def test_a_gate_that_could_not_fail_is_refused(gate, message):
+    with pytest.raises(PolicyEvalError, match=message):
+        run(gates=gate)
+
+
+def test_a_gate_that_returns_false_fails_under_pytest_too(project):
+    project.write("test_a.py", RULE + "\ndef test_gate(evaluation):\n    return evaluation.success.rate >= 0.9\n")
+    assert project.run("--policy=toys:solves_70", "-Wignore").code == 1
+    assert "returned False" in project.evaluation()["gates"][0]["message"]
+    assert project.run("--policy=toys:solves_100", "-Wignore").code == 0
+
+
+def test_a_bare_assert_in_a_gate_is_a_missed_gate_with_a_message(tmp_path):
+    def strict(evaluation):
+        raise AssertionError
+
+    with pytest.raises(GateFailed, match="an assert in the gate strict"):
+        run(gates=[strict], out=tmp_path)
+    assert "strict" in report(tmp_path)["evaluations"][0]["gates"][0]["message"]
+
+
+def test_what_a_gate_kept_simulates_nothing_after_the_call():
+    kept = []
+    run(100, gates=[kept.append], require_success=0.1, early_stop=True, batch=10)
+    with pytest.raises(PolicyEvalError, match="has ended"):
+        _ = kept[0].success
+
+
+@pytest.mark.filterwarnings("ignore:.*distinct episodes")
+def test_a_monitor_reads_a_suite_and_refuses_an_early_stop():
+    monitor = Monitor("eval/success_rate", mode="max")
+    assert monitor.update(run(task={"a": Slider(), "b": Slider()}))
+    with pytest.raises(PolicyEvalError, match="stopped early"):
+        monitor.update(run(100, require_success=0.03, early_stop=True))
+    assert monitor.best == 0.7
+
+
+def test_no_task_takes_the_name_of_the_suite():
+    with pytest.raises(PolicyEvalError, match="Rename that task"):
+        run(task={"suite": Slider(), "b": Slider()})
+
+
+def test_a_task_whose_name_cannot_be_set_and_a_policy_that_is_a_dict_still_run():
+    class Named(Slider):
+        @property
+        def name(self):
+            return "named"
+
+    class Table(dict):
+        def __call__(self, observations):
+            return np.ones((len(observations), 1))
+
+    evaluation = evaluate(Table(gain=1), Named(), rules=moves, episodes=4)
+    assert (evaluation.task, evaluation.success.rate) == ("named", 1)

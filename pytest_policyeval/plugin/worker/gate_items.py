@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from typing import TYPE_CHECKING
 
 import pytest
@@ -56,3 +58,22 @@ def _message_of(error: BaseException) -> str:
     if isinstance(error, GateFailed | pytest.skip.Exception):
         return str(error)
     return f"{type(error).__name__}: {error}".partition("\n")[0]
+
+
+def fail_if_it_returns_false(item: pytest.Function) -> None:
+    """Make a gate fail if it returns its condition instead of asserting it. pytest alone would pass it."""
+    import numpy as np
+
+    gate = item.obj
+    if inspect.iscoroutinefunction(gate):
+        return
+
+    @functools.wraps(gate)
+    def checked(*arguments: object, **fixtures: object) -> object:
+        __tracebackhide__ = True
+        value = gate(*arguments, **fixtures)
+        if isinstance(value, bool | np.bool_) and not value:
+            raise GateFailed(f"{item.name} returned False. Write assert in place of return.")
+        return value
+
+    item.obj = checked

@@ -28,7 +28,7 @@ from pytest_policyeval.schema.messages import Declare, Fail, Reading
 
 from . import rule_items
 from .context import ItemContext, SessionState
-from .gate_items import VERDICTS, report_gate
+from .gate_items import VERDICTS, fail_if_it_returns_false, report_gate
 from .task_changes import TaskChanges
 
 if TYPE_CHECKING:
@@ -212,6 +212,8 @@ class Items:
             self._verify(pyfuncitem)
         view = view_of(pyfuncitem)
         if view is None:
+            if self.collection.subject_of(pyfuncitem):
+                fail_if_it_returns_false(pyfuncitem)
             return None
         context = self._context(pyfuncitem.stash[_REQUEST], self.collection.planned[view.target])
         if view.replay:

@@ -112,7 +112,7 @@ def players(policy: object, compare: object, adversary: object) -> dict[str, obj
 
 def player_for(value: object, role: str, task: str, task_names: Iterable[str]) -> object:
     """Return one task's policy, where a dict has one for each."""
-    if not isinstance(value, Mapping):
+    if callable(value) or not isinstance(value, Mapping):
         return value
     if set(value) != set(task_names):
         raise PolicyEvalError(f"the {role} is for {choices(value)}, but the tasks are {choices(task_names)}.")
@@ -149,7 +149,7 @@ def named_gates(gates: Iterable[GateFunction] | GateFunction) -> dict[str, GateF
 
 def _by_name(functions: Any, kind: str, argument: str) -> dict[str, Callable[[Any], object]]:
     """Name each function for itself, with a number where several have one name."""
-    if callable(functions):
+    if callable(functions) or not isinstance(functions, Iterable):
         functions = [functions]
     counts: Counter[str] = Counter()
     named = {}

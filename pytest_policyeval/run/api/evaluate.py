@@ -97,7 +97,7 @@ def evaluate(
         allow_infinite: Whether an infinite observation is a reading, and not a simulation problem.
         spot_check: Whether a little of each evaluation is replayed, to find state that leaks.
         splits: Several of the task's `splits`, in place of `split`.
-        gates: Functions of the result, called before this returns. Only these can stop a run early.
+        gates: Functions of the result that raise if it is not good enough. Only these can stop a run early.
         require_success: Gates each evaluation on this success rate, from 0 to 1.
         fail_if_worse: Gates each evaluation, and their suite, on not being clearly worse than the baseline.
         tolerance: Gates each evaluation on being shown to lose at most this rate, such as 0.05 for 5 points.
@@ -117,47 +117,49 @@ def evaluate(
         PolicyEvalError: There is no valid result.
     """
     ranks = Ranks(distributed)
-    episode_options = EpisodeOptions(
-        episodes=whole_number(episodes, "episodes", 1, MAX_EPISODES),
-        batch=whole_number(batch, "batch", 1, MAX_BATCH),
-        seed=whole_number(seed, "seed", 0, MAX_SEED),
-        actions=action_mode(actions, "actions"),
-        engine=engine_name(engine, "engine"),
-        early_stop=switch(early_stop, "early_stop"),
-        spot_check=on_or_off(spot_check, "spot_check"),
-        seeds=seeding(seeds, "seeds"),
-        clip=arguments.optional(switch, clip, "clip"),
-        allow_infinite=switch(allow_infinite, "allow_infinite"),
-    )
-    job_options = JobOptions(
-        device=device,
-        trust=trust,
-        timeout=arguments.timeout(timeout),
-        threads=arguments.threads(threads, ranks.on_this_machine),
-        verify=switch(verify, "verify"),
-        load=load,
-    )
-    refuse_early_leaderboard(early_stop, leaderboard is not None)
-    arguments.refuse_without_out(out, traces=traces, leaderboard=leaderboard, tools=tools)
-    request = Request(
-        tasks=arguments.tasks(task),
-        splits=arguments.splits(split, splits),
-        is_suite=isinstance(task, Mapping) or splits is not None,
-        players=arguments.players(policy, compare, adversary),
-        rules=arguments.named_rules(rules),
-        episode_options=episode_options,
-        job_options=job_options,
-        asked=arguments.asked_gates(require_success, fail_if_worse, tolerance, verify),
-        gates=arguments.named_gates(gates),
-        out=arguments.optional(lambda folder, _: Path(folder).absolute(), out, "out"),
-        record=arguments.recorded(record),
-        traces=switch(traces, "traces"),
-        cache=arguments.path(cache),
-        prices=arguments.path(prices),
-        leaderboard=arguments.path(leaderboard),
-        tools=tools or (),
-    )
-    outcome = LocalRun(request, ranks).run()
+    with ranks.ending_together():
+        episode_options = EpisodeOptions(
+            episodes=whole_number(episodes, "episodes", 1, MAX_EPISODES),
+            batch=whole_number(batch, "batch", 1, MAX_BATCH),
+            seed=whole_number(seed, "seed", 0, MAX_SEED),
+            actions=action_mode(actions, "actions"),
+            engine=engine_name(engine, "engine"),
+            early_stop=switch(early_stop, "early_stop"),
+            spot_check=on_or_off(spot_check, "spot_check"),
+            seeds=seeding(seeds, "seeds"),
+            clip=arguments.optional(switch, clip, "clip"),
+            allow_infinite=switch(allow_infinite, "allow_infinite"),
+        )
+        job_options = JobOptions(
+            device=device,
+            trust=trust,
+            timeout=arguments.timeout(timeout),
+            threads=arguments.threads(threads, ranks.on_this_machine),
+            verify=switch(verify, "verify"),
+            load=load,
+        )
+        refuse_early_leaderboard(early_stop, leaderboard is not None)
+        if ranks.rank == 0:
+            arguments.refuse_without_out(out, traces=traces, leaderboard=leaderboard, tools=tools)
+        request = Request(
+            tasks=arguments.tasks(task),
+            splits=arguments.splits(split, splits),
+            is_suite=isinstance(task, Mapping) or splits is not None,
+            players=arguments.players(policy, compare, adversary),
+            rules=arguments.named_rules(rules),
+            episode_options=episode_options,
+            job_options=job_options,
+            asked=arguments.asked_gates(require_success, fail_if_worse, tolerance, verify),
+            gates=arguments.named_gates(gates),
+            out=arguments.optional(lambda folder, _: Path(folder).absolute(), out, "out"),
+            record=arguments.recorded(record),
+            traces=switch(traces, "traces"),
+            cache=arguments.path(cache),
+            prices=arguments.path(prices),
+            leaderboard=arguments.path(leaderboard),
+            tools=tools or (),
+        )
+        outcome = LocalRun(request, ranks).run()
     for text in outcome.notices:
         warnings.warn(text, stacklevel=2)
     if outcome.failure is not None:

@@ -1,8 +1,9 @@
 """Runs the gates of one call of `evaluate()`, and notes how each went."""
 
+import inspect
 from collections.abc import Callable
 
-from pytest_policyeval.base.errors import GateFailed
+from pytest_policyeval.base.errors import GateFailed, PolicyEvalError
 from pytest_policyeval.gates.evaluation import Evaluation, Suite
 from pytest_policyeval.gates.pool import EpisodePool, Verdict
 from pytest_policyeval.results.summary import Gate
@@ -23,7 +24,7 @@ class LocalGates:
         subject: Evaluation | Suite = Evaluation(pool, verdicts)
         if pool.is_suite:
             subject = Suite(pool, verdicts)
-        self._judge(pool.name, name, verdicts, lambda: gate(subject))
+        self._judge(pool.name, name, verdicts, lambda: _refuse_returned(name, gate(subject)))
 
     def note_verdict(self, owner: str, name: str, verdict: Verdict) -> None:
         """Note a gate that was judged elsewhere."""
@@ -38,8 +39,32 @@ class LocalGates:
         try:
             call()
         except AssertionError as error:
-            self.first_failure = self.first_failure or error
-            record = GateRecord.of_error(owner, name, "failed", str(error), verdicts)
+            failure = _as_gate_failure(name, error)
+            self.first_failure = self.first_failure or failure
+            record = GateRecord.of_error(owner, name, "failed", str(failure), verdicts)
         else:
             record = GateRecord.of_return(owner, name, verdicts)
         self.gates.setdefault(owner, []).append(record.as_gate())
+
+
+def _refuse_returned(name: str, value: object) -> None:
+    """Raise an error if a gate returned anything, since a False would otherwise pass."""
+    if value is None:
+        return
+    if inspect.iscoroutine(value) or inspect.isgenerator(value):
+        value.close()
+        raise PolicyEvalError(
+            f"the gate {name} is async or a generator, so its body never ran. Write a plain function."
+        )
+    raise PolicyEvalError(
+        f"the gate {name} returned {value!r}, and a returned value is not a verdict. "
+        "Call a method such as require_success(), or assert the condition, and return nothing."
+    )
+
+
+def _as_gate_failure(name: str, error: AssertionError) -> GateFailed:
+    if isinstance(error, GateFailed):
+        return error
+    failure = GateFailed(str(error) or f"an assert in the gate {name} failed.")
+    failure.__cause__ = error
+    return failure

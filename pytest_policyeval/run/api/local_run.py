@@ -7,6 +7,7 @@ from functools import partial
 from itertools import product
 from operator import methodcaller
 from pathlib import Path
+from threading import Event
 from typing import NamedTuple
 
 from pytest_policyeval.arrays.seeding import seeded_globals
@@ -27,7 +28,7 @@ from pytest_policyeval.run.eval_tools.scoring import score_run
 from pytest_policyeval.run.execution.episode_source import WorkerEpisodeSource
 from pytest_policyeval.run.execution.rank_worker import RankWorker
 from pytest_policyeval.run.execution.timeout import TimedOut, Timeout, interrupting_signal
-from pytest_policyeval.run.execution.torch_distributed import RANKS_DISAGREE, Ranks
+from pytest_policyeval.run.execution.torch_distributed import Ranks
 from pytest_policyeval.run.execution.worker import Worker
 from pytest_policyeval.run.planning import make_job, plan_evaluation
 from pytest_policyeval.schema.messages import Declare, Fail, Kept, Reading
@@ -72,8 +73,14 @@ class _Context:
     plan: EvaluationPlan
     sources: Mapping[str, Source]
     request: Request
+    ended: Event
 
     def prepare(self) -> Mapping[str, object]:
+        if self.ended.is_set():
+            raise PolicyEvalError(
+                "what a gate was given cannot be read once evaluate() has ended, since the policy may have changed. "
+                "Read what evaluate() returns."
+            )
         return {}
 
     def job(self) -> Job:
@@ -107,9 +114,12 @@ class LocalRun:
         self._contexts: list[_Context] = []
         self._planned_gates: list[_PlannedGate] = []
         self._prices: Prices = {}
+        self._traces = False
+        self._ended = Event()
 
     def run(self) -> RunOutcome:
         with seeded_globals(0), ExitStack() as stack:
+            stack.callback(self._ended.set)
             stack.callback(self._coordinator.close)
             try:
                 return self._run(stack)
@@ -118,12 +128,15 @@ class LocalRun:
 
     def _run(self, stack: ExitStack) -> RunOutcome:
         players = self._replicas(stack)
-        plans = self._ranks.gather(lambda: self._prepare(players, stack))
-        if any(plan != plans[0] for plan in plans):
-            raise PolicyEvalError(RANKS_DISAGREE)
-        self._connection.send(Declare(plans[self._ranks.rank]))
+        plan = self._prepare(players, stack)
+        gate_names = [gate.name for gate in self._planned_gates]
+        self._ranks.agree((plan, gate_names, self._request.asked))
+        # Only rank 0 writes, so its wish for traces holds for all.
+        self._traces = self._ranks.gather("tracing", lambda: self._request.traces)[0]
+        self._connection.send(Declare(plan))
         worker = stack.enter_context(closing(self._make_worker(stack)))
         gates = self._run_gates(worker)
+        self._ranks.agree(gates.first_failure is None)
         for context in self._contexts:
             self._complete(worker, context)
         for context in self._contexts:
@@ -172,6 +185,8 @@ class LocalRun:
             readers = dict.fromkeys(names, frozenset([_GATES]))
         suites = {}
         if request.is_suite:
+            if SUITE_NAME in names:
+                raise PolicyEvalError(f"the name {SUITE_NAME} stands for all the tasks together. Rename that task.")
             suites[SUITE_NAME] = names
         return RunPlan(plans, readers=readers, suites=suites)
 
@@ -188,7 +203,7 @@ class LocalRun:
             for split in request.splits:
                 name = evaluation_name(task, split)
                 plan = plan_evaluation(name, task, split, rules, sources, request.episode_options, levels)
-                self._contexts.append(_Context(replace(plan, tools=tools), sources, request))
+                self._contexts.append(_Context(replace(plan, tools=tools), sources, request, self._ended))
 
     def _plan_gates(self) -> None:
         request = self._request
@@ -211,8 +226,8 @@ class LocalRun:
             interrupt = stack.enter_context(interrupting_signal())
         timeout = Timeout(seconds, self._stop, "timeout", interrupt)
         if self._ranks.size > 1:
-            return RankWorker(self._connection, timeout, self._ranks, traces=self._request.traces)
-        return Worker(self._connection, timeout, traces=self._request.traces)
+            return RankWorker(self._connection, timeout, self._ranks, traces=self._traces)
+        return Worker(self._connection, timeout, traces=self._traces)
 
     def _stop(self, reason: str) -> None:
         self._connection.send(Fail(reason))
@@ -224,7 +239,7 @@ class LocalRun:
         if self._request.asked.verify:
             for context in self._contexts:
                 # Rank 0's verdict holds for all, so that they go on alike.
-                verdicts = self._ranks.gather(partial(worker.verify, context))
+                verdicts = self._ranks.gather("verifying", partial(worker.verify, context))
                 gates.note_verdict(context.plan.name, VERIFY_GATE, verdicts[0])
         source = WorkerEpisodeSource(worker, self._contexts, known={})
         for gate in self._planned_gates:
@@ -249,9 +264,7 @@ class LocalRun:
         if self._coordinator.ledger.error is not None:
             raise PolicyEvalError(self._coordinator.ledger.error)
         passed = gates.first_failure is None
-        run, _ = self._coordinator.summarise(
-            gates.gates, passed=passed, prices=self._prices, traced=self._request.traces
-        )
+        run, _ = self._coordinator.summarise(gates.gates, passed=passed, prices=self._prices, traced=self._traces)
         assert run is not None
         return run
 

@@ -19,6 +19,7 @@ class RankWorker(Worker):
         self._delivered: set[BatchSpec] = set()
 
     def _fetch(self, context: EvaluationContext, batches: tuple[BatchSpec, ...]) -> None:
+        context.prepare()
         # One side after the other, so that no rank gets only the slower one.
         missing = sorted((batch for batch in batches if batch not in self._delivered), key=lambda batch: batch.role)
 
@@ -29,7 +30,7 @@ class RankWorker(Worker):
             return messages
 
         if missing:
-            shares = self._ranks.gather(run_own_share)
+            shares = self._ranks.gather(missing, run_own_share)
             if any(share[0] != shares[0][0] for share in shares):
                 raise PolicyEvalError(RANKS_DISAGREE)
             for share in shares:
