@@ -11,7 +11,7 @@ from pytest_policyeval.cache.inputs.access_log import Watch
 from pytest_policyeval.cache.inputs.files import Files, NotCached, digest, signature
 from pytest_policyeval.cache.inputs.modules import imported_modules
 from pytest_policyeval.policies.calling.driver import Driver
-from pytest_policyeval.rollout.job import Finished, Job, Replay
+from pytest_policyeval.rollout.job import Finished, Job, ReplayCheck
 from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.diagnostics import NOT_CACHED, BatchDiagnostics
 from pytest_policyeval.schema.episode_result import EpisodeResult, are_same_rows
@@ -20,8 +20,8 @@ from pytest_policyeval.schema.setup import Notice, PolicySetup, Setup
 from pytest_policyeval.schema.spot_checks import CACHED_EPISODES, SpotCheck
 from pytest_policyeval.tasks.protocol import Simulation
 
-from .entries import Entry, drop_entries, mark_used, read_entry, read_generation, write_entry
-from .keys import Caching, Part, fixtures_part, is_custom, policy_part, refuse_unkeyable, task_part
+from .entries import CacheEntry, drop_entries, mark_used, read_entry, read_generation, write_entry
+from .keys import Caching, KeyPart, fixtures_part, is_custom, policy_part, refuse_unkeyable, task_part
 
 
 class BatchCache:
@@ -34,7 +34,7 @@ class BatchCache:
         self._running = Watch()
         self._loading = {role: Watch(imports=False) for role in job.sources}
         # By role: its key, or why it has none.
-        self._keys: dict[str, list[Part] | str] = {}
+        self._keys: dict[str, list[KeyPart] | str] = {}
         self._custom: set[str] = set()
         self._late_modules: set[str] = set()
         # The roles of which an entry has been replayed, and those of which it then differed.
@@ -66,7 +66,7 @@ class BatchCache:
             found = [*((each, sides[each]) for each in players), (role, fixtures), (role, task)]
             causes = [(each, part) for each, part in found if isinstance(part, _Cause)]
             if not causes:
-                self._keys[role] = [part for _, part in found if isinstance(part, Part)]
+                self._keys[role] = [part for _, part in found if isinstance(part, KeyPart)]
                 continue
             lasting = [(each, cause) for each, cause in causes if cause.lasting]
             culprit, cause = (lasting or causes)[0]
@@ -79,12 +79,14 @@ class BatchCache:
                 policies[role] = replace(policies[role], notices=(*policies[role].notices, notice))
         return replace(setup, policies=policies)
 
-    def _side(self, role: str, driver: Driver, setup: PolicySetup) -> Part:
+    def _side(self, role: str, driver: Driver, setup: PolicySetup) -> KeyPart:
         source = self._job.sources[role]
         refuse_unkeyable(source)
         return policy_part(self._job, self._caching, source, driver, setup, self._loading[role], self._files)
 
-    def run(self, spec: BatchSpec, simulate: Callable[[], Finished], replay: Replay | None, *, reuse: bool) -> Finished:
+    def run(
+        self, spec: BatchSpec, simulate: Callable[[], Finished], replay: ReplayCheck | None, *, reuse: bool
+    ) -> Finished:
         """Return a batch from the cache, or simulate and keep it. `replay` tries the first entry of each side."""
         parts, environment = self._keys[spec.role], dict(os.environ)
         if isinstance(parts, str):
@@ -116,7 +118,7 @@ class BatchCache:
         rows, diagnostics = self._keep(spec, rows, diagnostics, parts, environment)
         return rows, diagnostics._replace(notices=(*diagnostics.notices, self._stale_notice(spec.role)))
 
-    def _key(self, spec: BatchSpec, parts: Sequence[Part]) -> str:
+    def _key(self, spec: BatchSpec, parts: Sequence[KeyPart]) -> str:
         side = _side(parts)
         return digest(side, read_generation(self._caching.folder, side), spec.settings_digest())
 
@@ -133,7 +135,7 @@ class BatchCache:
         spec: BatchSpec,
         rows: list[EpisodeResult],
         diagnostics: BatchDiagnostics,
-        parts: Sequence[Part],
+        parts: Sequence[KeyPart],
         environment: Mapping[str, str],
     ) -> Finished:
         key = self._key(spec, parts)
@@ -153,7 +155,7 @@ class BatchCache:
             yield
         self._late_modules |= imported_modules().keys() - before.keys()
 
-    def _find(self, key: str, parts: Sequence[Part], environment: Mapping[str, str]) -> Entry | None:
+    def _find(self, key: str, parts: Sequence[KeyPart], environment: Mapping[str, str]) -> CacheEntry | None:
         entry = read_entry(self._caching.folder, key)
         try:
             self._refuse_changes(parts)
@@ -168,9 +170,9 @@ class BatchCache:
         role: str,
         rows: list[EpisodeResult],
         diagnostics: BatchDiagnostics,
-        parts: Sequence[Part],
+        parts: Sequence[KeyPart],
         environment: Mapping[str, str],
-    ) -> Entry:
+    ) -> CacheEntry:
         running = self._running
         if running.task_left:
             raise NotCached(f"the task or a rule {running.task_left}")
@@ -182,10 +184,10 @@ class BatchCache:
         files, variables = sorted({*running.read, *self._late_modules}), sorted(running.variables)
         inputs = self._inputs(files, variables, parts, environment)
         self._refuse_changes(parts)
-        return Entry(rows, diagnostics, files, variables, inputs)
+        return CacheEntry(rows, diagnostics, files, variables, inputs)
 
     def _inputs(
-        self, files: Sequence[str], variables: Sequence[str], parts: Sequence[Part], environment: Mapping[str, str]
+        self, files: Sequence[str], variables: Sequence[str], parts: Sequence[KeyPart], environment: Mapping[str, str]
     ) -> str:
         # The same code in another checkout would open that checkout's files, not these.
         places = None
@@ -194,7 +196,7 @@ class BatchCache:
         contents = [self._files.content(path) for path in files]
         return digest(files, contents, places, {name: environment.get(name) for name in variables})
 
-    def _refuse_changes(self, parts: Sequence[Part]) -> None:
+    def _refuse_changes(self, parts: Sequence[KeyPart]) -> None:
         for signatures in (self._running.read, *(part.signatures for part in parts)):
             for path, then in list(signatures.items()):
                 if signature(path) != then:
@@ -204,7 +206,7 @@ class BatchCache:
         return f"{self._job.plan.checkpoints[role].label} is not cached, because {why}."
 
 
-def _side(parts: Sequence[Part]) -> str:
+def _side(parts: Sequence[KeyPart]) -> str:
     return digest([part.sha256 for part in parts])
 
 
@@ -219,7 +221,7 @@ class _Cause:
             self.lasting = error.lasting
 
 
-def _attempt(make: Callable[[], Part]) -> Part | _Cause:
+def _attempt(make: Callable[[], KeyPart]) -> KeyPart | _Cause:
     # Hashing calls into the user's objects, which may raise anything.
     try:
         return make()

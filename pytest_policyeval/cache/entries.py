@@ -22,7 +22,7 @@ _FORMAT = b"policyeval-cache 1"
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     rows: list[EpisodeResult]
     diagnostics: BatchDiagnostics
     # What was read as the batch was made, and one hash of what all of it held.
@@ -31,7 +31,7 @@ class Entry:
     inputs: str
 
 
-def read_entry(folder: Path, key: str) -> Entry | None:
+def read_entry(folder: Path, key: str) -> CacheEntry | None:
     """None for anything but a whole entry that was written under this key."""
     path = folder / f"{key}.entry"
     try:
@@ -54,7 +54,7 @@ def read_entry(folder: Path, key: str) -> Entry | None:
         )
         checks = tuple(SpotCheck(*check) for check in stored.get("spot_checks", ()))
         diagnostics = diagnostics._replace(spot_checks=checks, metered=bool(stored.get("metered")))
-        return Entry(rows, diagnostics, list(stored["files"]), list(stored["variables"]), stored["inputs"])
+        return CacheEntry(rows, diagnostics, list(stored["files"]), list(stored["variables"]), stored["inputs"])
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
 
@@ -82,7 +82,7 @@ def drop_entries(folder: Path, side: str) -> None:
         draft.write_text(uuid.uuid4().hex)
 
 
-def write_entry(folder: Path, key: str, entry: Entry) -> None:
+def write_entry(folder: Path, key: str, entry: CacheEntry) -> None:
     """Timings and usage are left out: they belong to the run that paid for them."""
     stored = {
         "key": key,

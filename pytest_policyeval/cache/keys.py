@@ -39,7 +39,7 @@ class Caching:
     since: float = field(default_factory=process_start)
 
 
-class Part(NamedTuple):
+class KeyPart(NamedTuple):
     """One part of a key: the task's, the fixtures' or a player's."""
 
     sha256: str
@@ -48,11 +48,11 @@ class Part(NamedTuple):
     signatures: Mapping[str, Signature]
 
 
-def _part(hasher: Hasher, *facts: object) -> Part:
-    return Part(digest(hasher.finish(), *facts), hasher.places, hasher.signatures)
+def _part(hasher: Hasher, *facts: object) -> KeyPart:
+    return KeyPart(digest(hasher.finish(), *facts), hasher.places, hasher.signatures)
 
 
-def fixtures_part(caching: Caching, files: Files) -> Part:
+def fixtures_part(caching: Caching, files: Files) -> KeyPart:
     hasher = Hasher(files)
     for name, value in sorted(caching.fixtures.items()):
         try:
@@ -62,7 +62,7 @@ def fixtures_part(caching: Caching, files: Files) -> Part:
     return _part(hasher)
 
 
-def task_part(job: Job, caching: Caching, simulation: Simulation, files: Files) -> Part:
+def task_part(job: Job, caching: Caching, simulation: Simulation, files: Files) -> KeyPart:
     """Return what both sides share. The evaluation's name and its number of episodes change no episode."""
     plan, task = job.plan, job.task
     model = getattr(task, "model", None)
@@ -108,7 +108,7 @@ def is_custom(job: Job, source: Source, setup: PolicySetup) -> bool:
 
 def policy_part(
     job: Job, caching: Caching, source: Source, driver: Driver, setup: PolicySetup, loading: Watch, files: Files
-) -> Part:
+) -> KeyPart:
     """Return one player's part, which holds neither its role nor where its files lie."""
     if how := loading.policy_left or loading.task_left:
         raise NotCached(f"loading it {how}")

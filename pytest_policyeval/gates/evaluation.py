@@ -41,7 +41,7 @@ class _Gated:
     def _checked_pool(self) -> EpisodePool:
         """The pool, after checking that no task has changed since its episodes ran."""
         for plan in self._pool.plans:
-            self._pool.supply.confirm(plan)
+            self._pool.source.confirm(plan)
         return self._pool
 
     @property

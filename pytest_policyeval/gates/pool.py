@@ -72,7 +72,7 @@ class Pair(NamedTuple):
         return self.row.digest, self.baseline.digest
 
 
-class Reading(NamedTuple):
+class EpisodeValue(NamedTuple):
     """What a sequential test takes from one episode."""
 
     value: int
@@ -86,7 +86,7 @@ class EpisodePool:
     Attributes:
         name: The name of the evaluation or the suite.
         plans: Its evaluations. They all have the same number of episodes.
-        supply: The source of the episodes.
+        source: The source of the episodes.
         siblings: The evaluations under the same marker.
         role: Whose episodes these are, the policy's or the baseline's.
         is_suite: Whether a test asked for them as a suite.
@@ -94,7 +94,7 @@ class EpisodePool:
 
     name: str
     plans: Sequence[EvaluationPlan]
-    supply: EpisodeSource
+    source: EpisodeSource
     siblings: Sequence[EvaluationPlan] = ()
     role: str = POLICY
     is_suite: bool = False
@@ -132,7 +132,7 @@ class EpisodePool:
     @cached_property
     def result(self) -> Result:
         """All the episodes. Reading this simulates those that have not run yet."""
-        results = [self.supply.result(plan, self.role) for plan in self.plans]
+        results = [self.source.result(plan, self.role) for plan in self.plans]
         refuse_shared_starts(self.plans, [result.rows for result in results])
         return pooled(results, self.plans[0])
 
@@ -156,13 +156,13 @@ class EpisodePool:
         episodes = self.plans[0].episodes
         batch_size = self.plans[0].batch
         for start in range(0, episodes, batch_size):
-            batches = [self.supply.batch(plan, start // batch_size) for plan in self.plans]
+            batches = [self.source.batch(plan, start // batch_size) for plan in self.plans]
             for row in range(len(batches[0][self.role])):
                 for evaluation, batch in enumerate(batches):
                     baseline = batch[BASELINE][row] if self.baseline else None
                     yield Pair(evaluation * episodes + start + row, batch[self.role][row], baseline)
 
-    def readings(self, seen: list[Pair], value_of: Callable[[Pair], int], *, paired: bool) -> Iterator[Reading]:
+    def readings(self, seen: list[Pair], value_of: Callable[[Pair], int], *, paired: bool) -> Iterator[EpisodeValue]:
         """Read episodes one at a time, for a sequential test.
 
         Args:
@@ -178,9 +178,9 @@ class EpisodePool:
                 sides.append(pair.baseline)
             value = value_of(pair)
             evaluation = pair.position // self.plans[0].episodes
-            yield Reading(value, finder.is_copy(evaluation, sides, value))
+            yield EpisodeValue(value, finder.is_copy(evaluation, sides, value))
 
-    def rounds_before_horizon(self, readings: Iterator[Reading]) -> Iterator[Sample]:
+    def rounds_before_horizon(self, readings: Iterator[EpisodeValue]) -> Iterator[Sample]:
         """Group a suite's readings into rounds. The last round is left to the fixed-size test."""
         for _ in range(self.plans[0].episodes - 1):
             one_round = list(islice(readings, len(self.plans)))
@@ -194,7 +194,7 @@ class EpisodePool:
         rows = [pair.row for pair in seen]
         refuse_shared_starts(self.plans, [rows[evaluation::count] for evaluation in range(count)])
         for plan in self.plans:
-            self.supply.keep(plan, len(seen) // count)
+            self.source.keep(plan, len(seen) // count)
         return f"after {len(seen):,} of {counted(self.size, 'episode')}"
 
     def listed(self, positions: Iterable[int]) -> str:

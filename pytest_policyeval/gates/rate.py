@@ -19,7 +19,7 @@ from pytest_policyeval.stats.samples import Sample
 from pytest_policyeval.stats.sequential.evaluation import follow_observed_rate, follow_proven_rate
 from pytest_policyeval.stats.sequential.suite import follow_suite_rate
 
-from .pool import FAILED, PASSED, EpisodePool, Pair, Reading, Verdict
+from .pool import FAILED, PASSED, EpisodePool, EpisodeValue, Pair, Verdict
 from .undecided import about_copies, advice
 
 
@@ -139,7 +139,7 @@ def _sequential_verdict(pool: EpisodePool, kind: RateKind, rate: float, proven: 
     return _verdict_at_stop(pool, kind, rate, proven, seen, met)
 
 
-def _hits(readings: Iterator[Reading]) -> Iterator[bool]:
+def _hits(readings: Iterator[EpisodeValue]) -> Iterator[bool]:
     return (bool(reading.value) for reading in readings)
 
 

@@ -9,13 +9,13 @@ from contextlib import suppress
 import numpy as np
 
 from pytest_policyeval.arrays.trees import Array
-from pytest_policyeval.rollout.loop import Heartbeat
+from pytest_policyeval.rollout.loop import Heartbeat, StopRollout
 from pytest_policyeval.rollout.runner import Runner
 from pytest_policyeval.schema.plan import POLICY
 from pytest_policyeval.schema.recordings import ActionEffect
 
 from .capture import Capture, CaptureObserver
-from .replay_limits import StepLimitReached, Timed, limited_heartbeat
+from .replay_limits import Timed, limited_heartbeat
 
 _EPISODES = 8
 
@@ -38,7 +38,7 @@ def measure_action_effect(runner: Runner, heartbeat: Heartbeat, timed: Timed) ->
         with timed():
             episodes = runner.rerun(spec, limited_heartbeat(runner, heartbeat), [with_policy], numbers)
             longest = max(episode.steps for episode in episodes)
-        with timed(), suppress(StepLimitReached):
+        with timed(), suppress(StopRollout):
             runner.rerun(spec, limited_heartbeat(runner, heartbeat, longest), [with_noop], numbers, noop=True)
         acting = list(with_policy.captures.values())
         largest_action = _largest_action(acting)

@@ -5,17 +5,13 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from pytest_policyeval.rollout.loop import Heartbeat
+from pytest_policyeval.rollout.loop import Heartbeat, StopRollout
 from pytest_policyeval.rollout.runner import Runner
 
 # This makes the context that puts one replay under the run's time-out.
 Timed = Callable[[], AbstractContextManager[object]]
 
 _SHARE_OF_TIMEOUT = 0.7
-
-
-class StepLimitReached(Exception):
-    """This ends a replay that has taken all the steps that were wanted."""
 
 
 def limited_heartbeat(runner: Runner, heartbeat: Heartbeat, max_steps: float = math.inf) -> Heartbeat:
@@ -26,7 +22,7 @@ def limited_heartbeat(runner: Runner, heartbeat: Heartbeat, max_steps: float = m
     Args:
         runner: The runner that does the replay.
         heartbeat: The heartbeat to call on every step.
-        max_steps: The number of steps after which it raises `StepLimitReached`.
+        max_steps: The number of steps after which it raises `StopRollout`.
     """
     deadline = time.monotonic() + _SHARE_OF_TIMEOUT * (runner.job.settings.timeout or math.inf)
     steps = 0
@@ -38,6 +34,6 @@ def limited_heartbeat(runner: Runner, heartbeat: Heartbeat, max_steps: float = m
             raise TimeoutError("its replay came too near to --policy-timeout.")
         steps += 1
         if steps >= max_steps:
-            raise StepLimitReached
+            raise StopRollout
 
     return beat

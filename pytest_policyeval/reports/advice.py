@@ -159,9 +159,9 @@ def _simulation_problems(evaluation: EvaluationSummary) -> NextStep | None:
 
 
 def _constant_observation(evaluation: EvaluationSummary) -> NextStep | None:
-    if not evaluation.surveys or len(evaluation.policy.problems) == evaluation.episodes:
+    if not evaluation.diagnostics or len(evaluation.policy.problems) == evaluation.episodes:
         return None
-    first, *others = (batch.constants for batch in evaluation.surveys[POLICY])
+    first, *others = (batch.constants for batch in evaluation.diagnostics[POLICY])
     constants = {}
     for name, value in first.items():
         if all(other.get(name) == value for other in others):
@@ -180,7 +180,7 @@ def _constant_observation(evaluation: EvaluationSummary) -> NextStep | None:
 
 
 def _weak_actions(evaluation: EvaluationSummary) -> NextStep | None:
-    measured = evaluation.control
+    measured = evaluation.action_effect
     if measured is None or measured.effect >= _WEAK_EFFECT:
         return None
     text = (
@@ -299,7 +299,7 @@ def _episodes_to_decide(success: Rate, required: float) -> int:
 
 def _starting_conditions(evaluation: EvaluationSummary) -> NextStep | None:
     rows = evaluation.policy.rows
-    batches = evaluation.surveys.get(POLICY, ())
+    batches = evaluation.diagnostics.get(POLICY, ())
     failed = np.array([not row.success for row in rows])
     if not batches or failed.all() or not failed.any():
         return None

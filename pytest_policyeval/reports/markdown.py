@@ -59,7 +59,7 @@ def summary_markdown(run: RunSummary) -> str:
         *_notices(gated, named),
         *_section("Results", [_result_row(evaluation) for evaluation in gated], _RESULTS_HEADER),
         *_safety(gated, named),
-        *_adversaries(run.contests),
+        *_adversaries(run.adversary_sets),
         *_gates(run, gated, named),
         *_failures(evaluations, named),
         *_next_steps(evaluations, named),

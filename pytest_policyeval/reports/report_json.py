@@ -40,7 +40,7 @@ def report_json(run: RunSummary) -> str:
         "passed": run.passed,
         "evaluations": [_evaluation(evaluation) for evaluation in run.evaluations],
         "suites": [_suite(suite) for suite in run.suites],
-        "adversaries": [_adversary_set(adversaries) for adversaries in run.contests],
+        "adversaries": [_adversary_set(adversaries) for adversaries in run.adversary_sets],
         "versions": run.versions,
     }
     return json.dumps(report, indent=2, allow_nan=False) + "\n"

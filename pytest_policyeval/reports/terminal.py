@@ -101,7 +101,7 @@ def suite_report(suite: SuiteSummary, width: int) -> Iterator[Line]:
     yield from _gates(suite, width)
 
 
-def contest_report(adversaries: AdversarySet) -> Iterator[Line]:
+def adversary_set_report(adversaries: AdversarySet) -> Iterator[Line]:
     """Yield a table of the results against each adversary, and name the strongest."""
     first = adversaries.members[0]
     rows = [["adversary", *map(first.label, first.results)]]

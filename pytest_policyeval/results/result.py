@@ -12,7 +12,15 @@ from numpy.typing import ArrayLike, NDArray
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.formatting import counted, likely, number, percent
 from pytest_policyeval.schema.episode_result import SIMULATION_PROBLEM, EpisodeResult
-from pytest_policyeval.schema.metric_kinds import ALL, BUILT_IN_METRICS, FAILURES, MOTION, ROW_METRICS, SOLVED, Kind
+from pytest_policyeval.schema.metric_kinds import (
+    ALL,
+    BUILT_IN_METRICS,
+    FAILURES,
+    MOTION,
+    ROW_METRICS,
+    SOLVED,
+    MetricKind,
+)
 from pytest_policyeval.schema.plan import SHARED, EvaluationPlan
 from pytest_policyeval.stats.bootstrap import exact_mean, mean_interval
 from pytest_policyeval.stats.intervals import rate_interval, wilson
@@ -245,7 +253,7 @@ class Result:
         kinds = dict(BUILT_IN_METRICS)
         directions = dict.fromkeys(pair for row in self.rows for pair in row.directions)
         for name, better in directions:
-            kind = kinds.setdefault(name, Kind(better))
+            kind = kinds.setdefault(name, MetricKind(better))
             if kind.better != better:
                 raise PolicyEvalError(f"the metric {name!r} is recorded with two values of better. Give it one.")
         present = {name for row in self.rows for name in row.metrics}
@@ -253,7 +261,7 @@ class Result:
             present.update(ROW_METRICS)
         return {name: self._mean(name, kind) for name, kind in kinds.items() if name in present}
 
-    def _mean(self, name: str, kind: Kind) -> Mean:
+    def _mean(self, name: str, kind: MetricKind) -> Mean:
         values = np.array([_metric_value(row, name) for row in self.rows], np.float64)
         is_absent = np.isnan(values)
         absent = np.flatnonzero(is_absent).tolist()
@@ -340,7 +348,7 @@ def _metric_value(row: EpisodeResult, name: str) -> float:
     return value
 
 
-def _should_have(row: EpisodeResult, kind: Kind) -> bool:
+def _should_have(row: EpisodeResult, kind: MetricKind) -> bool:
     """Return whether an episode that lacks a metric of this kind counts as missing it."""
     # A motion metric may be undefined for a valid trajectory. It is missing only without one.
     has_trajectory = "path_length_m" in row.metrics

@@ -121,11 +121,11 @@ class EvaluationSummary(_Summary):
             baseline's run of the same episode.
         clips: The clips of the first recordings, by (role, episode).
         unrecorded: The episodes that could not be recorded.
-        surveys: The diagnostics of each side's batches, in order.
+        diagnostics: The diagnostics of each side's batches, in order.
         prices: The price table for language models.
         traced: Whether traces were saved.
         in_gated_suite: Whether a gate on its suite covers it.
-        control: The effect of the policy's actions, or None if that was not measured.
+        action_effect: The effect of the policy's actions, or None if that was not measured.
     """
 
     plan: EvaluationPlan
@@ -135,11 +135,11 @@ class EvaluationSummary(_Summary):
     recordings: Sequence[Recording] = ()
     clips: Mapping[tuple[str, int], Clip] = field(default_factory=dict)
     unrecorded: Sequence[NotRecorded] = ()
-    surveys: Mapping[str, Sequence[BatchDiagnostics]] = field(default_factory=dict)
+    diagnostics: Mapping[str, Sequence[BatchDiagnostics]] = field(default_factory=dict)
     prices: Prices = field(default_factory=dict)
     traced: bool = False
     in_gated_suite: bool = False
-    control: ActionEffect | None = None
+    action_effect: ActionEffect | None = None
 
     @property
     def name(self) -> str:
@@ -156,13 +156,13 @@ class EvaluationSummary(_Summary):
 
     @cached_property
     def costs(self) -> Mapping[str, Cost]:
-        return {role: cost_of(batches, self.prices) for role, batches in self.surveys.items()}
+        return {role: cost_of(batches, self.prices) for role, batches in self.diagnostics.items()}
 
     @cached_property
     def spot_checks(self) -> Mapping[str, Sequence[SpotCheck]]:
         """Each side's spot checks, without duplicates."""
         by_role = {}
-        for role, batches in self.surveys.items():
+        for role, batches in self.diagnostics.items():
             checks = [check for batch in batches for check in batch.spot_checks]
             by_role[role] = list(dict.fromkeys(checks))
         return by_role
@@ -182,14 +182,14 @@ class EvaluationSummary(_Summary):
         """What a reader must know before believing these numbers, without duplicates."""
         found = [
             *notices.from_loading(self.setup),
-            *notices.from_batches(self.surveys),
+            *notices.from_batches(self.diagnostics),
             *notices.about_device(self.setup),
             *notices.about_episodes(self.plan, self.results),
             *notices.about_starts(self.results),
             *notices.about_same_checkpoint(self.plan, self.setup, self.results),
             *notices.about_level(self.comparison),
-            *notices.about_cache(self.surveys),
-            *notices.about_prices(self.plan, self.surveys, self.prices),
+            *notices.about_cache(self.diagnostics),
+            *notices.about_prices(self.plan, self.diagnostics, self.prices),
             *notices.about_recordings(self.plan, self.unrecorded),
         ]
         return list(dict.fromkeys(found))
@@ -289,11 +289,11 @@ class RunSummary:
         return [*self.evaluations, *self.suites]
 
     @property
-    def contests(self) -> list[AdversarySet]:
+    def adversary_sets(self) -> list[AdversarySet]:
         """The groups of evaluations that differ only in their adversary."""
         groups: dict[tuple[str, tuple[str, ...], str], list[EvaluationSummary]] = {}
         for each in self.evaluations:
-            if each.plan.contest:
-                key = (each.plan.contest, each.plan.rules, each.setup.task.source)
+            if each.plan.adversary_set:
+                key = (each.plan.adversary_set, each.plan.rules, each.setup.task.source)
                 groups.setdefault(key, []).append(each)
         return [AdversarySet(name, members) for (name, _, _), members in groups.items() if len(members) > 1]

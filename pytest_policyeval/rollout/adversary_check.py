@@ -41,7 +41,7 @@ class _Course(Observer):
         self.hash.update(b"".join(part.tobytes() for part in parts if part is not None))
 
 
-def refuse_idle_disturbance(
+def refuse_ignored_adversary(
     plan: EvaluationPlan, sides: Mapping[str, Driver], task: Task, simulation: Simulation, heartbeat: Heartbeat
 ) -> None:
     """Play the first batch against no disturbance and against a random one, which must differ.

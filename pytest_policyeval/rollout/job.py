@@ -39,8 +39,8 @@ class Job:
 
 
 Finished = tuple[list[EpisodeResult], BatchDiagnostics]
-# Runs some of a stored batch's episodes again. It gives None if they went otherwise.
-Replay = Callable[[Sequence[EpisodeResult], BatchDiagnostics], SpotCheck | None]
+# Runs some of a stored batch's episodes again. It gives None if their results differ.
+ReplayCheck = Callable[[Sequence[EpisodeResult], BatchDiagnostics], SpotCheck | None]
 
 
 class ResultStore(Protocol):
@@ -55,7 +55,9 @@ class ResultStore(Protocol):
     def open(self, simulation: Simulation, drivers: Mapping[str, Driver], setup: Setup) -> Setup:
         """Work out the keys, and return the setup with a notice for each side that cannot be stored."""
 
-    def run(self, spec: BatchSpec, simulate: Callable[[], Finished], replay: Replay | None, *, reuse: bool) -> Finished:
+    def run(
+        self, spec: BatchSpec, simulate: Callable[[], Finished], replay: ReplayCheck | None, *, reuse: bool
+    ) -> Finished:
         """Return a stored batch, or simulate and store it."""
 
 
@@ -71,7 +73,9 @@ class NoStore:
     def open(self, simulation: Simulation, drivers: Mapping[str, Driver], setup: Setup) -> Setup:
         return setup
 
-    def run(self, spec: BatchSpec, simulate: Callable[[], Finished], replay: Replay | None, *, reuse: bool) -> Finished:
+    def run(
+        self, spec: BatchSpec, simulate: Callable[[], Finished], replay: ReplayCheck | None, *, reuse: bool
+    ) -> Finished:
         return simulate()
 
 

@@ -12,7 +12,7 @@ from pytest_policyeval.arrays.seeding import seed_globals, seeded_globals
 from pytest_policyeval.arrays.trees import shapes
 from pytest_policyeval.base.errors import error_context, explain
 from pytest_policyeval.policies.calling.driver import Driver
-from pytest_policyeval.rollout.batch.base import Batch, Handling, Observer
+from pytest_policyeval.rollout.batch.base import Batch, Observer, RangeHandling
 from pytest_policyeval.rollout.batch.device import DeviceBatch
 from pytest_policyeval.rollout.batch.host import HostBatch
 from pytest_policyeval.schema.batch import BatchSpec
@@ -24,6 +24,10 @@ from .episode import Episode
 
 # Called after each step with the share of the batch that is done. It may raise to stop the rollout.
 Heartbeat = Callable[[float], None]
+
+
+class StopRollout(Exception):
+    """An observer or a heartbeat raises this to end a rollout that has run far enough."""
 
 
 @contextmanager
@@ -93,7 +97,7 @@ def roll_out(
     make_batch: Callable[..., Batch] = HostBatch
     if simulation.device is not None:
         make_batch = DeviceBatch
-    handling = Handling(partial(clips_actions, spec, simulation, driver), spec.allow_infinite)
+    handling = RangeHandling(partial(clips_actions, spec, simulation, driver), spec.allow_infinite)
     with error_context(f"{culprits.task} at the start of {culprits.episodes}"), simulation.running():
         batch = make_batch(simulation, seeds, [number % spec.width for number in numbers], observers, handling)
     for observer in observers:

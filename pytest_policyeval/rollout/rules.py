@@ -24,7 +24,7 @@ class Rule(NamedTuple):
 
 
 @dataclass
-class _Findings:
+class _RuleResults:
     """What all the rules found in one episode."""
 
     checks: dict[str, bool] = field(default_factory=dict)
@@ -81,7 +81,7 @@ def judge(episode: Episode, rules: Sequence[Rule]) -> EpisodeResult:
     trajectory = outcome.evidence.trajectory
     if not rules and outcome.has_margins:
         rules = [_BY_MARGINS]
-    findings = _Findings()
+    findings = _RuleResults()
     success = None
     if outcome.problem:
         # The episode has failed already, and its state means nothing, so no rule runs.

@@ -25,7 +25,7 @@ from pytest_policyeval.schema.spot_checks import CACHED_EPISODES, SpotCheck
 from pytest_policyeval.tasks.open import open_simulation
 from pytest_policyeval.tasks.protocol import SimulationOptions
 
-from .adversary_check import refuse_idle_disturbance
+from .adversary_check import refuse_ignored_adversary
 from .diagnostics import DiagnosticsObserver
 from .episode import Episode
 from .job import Finished, Job, NoStore, ResultStore
@@ -92,7 +92,7 @@ class Runner:
         if self._adversary_untried:
             # All workers agree, whichever batch they were handed. The other side seldom needs to play.
             sides = {role: self.drivers[role] for role in (spec.role, *plan.checkpoints)}
-            refuse_idle_disturbance(plan, sides, self.job.task, self.simulation, heartbeat)
+            refuse_ignored_adversary(plan, sides, self.job.task, self.simulation, heartbeat)
             self._adversary_untried = False
         checker = None
         if plan.spot_check and spec == plan.batch_spec(spec.role, 0):

@@ -11,7 +11,7 @@ SHARE = Bounds(0, 1)
 _NEVER_NEGATIVE = Bounds(low=0)
 
 
-class Kind(NamedTuple):
+class MetricKind(NamedTuple):
     better: str | None
     of: str = ALL
     bounds: Bounds = Bounds()
@@ -21,28 +21,28 @@ class Kind(NamedTuple):
 
 # In the order of reports. Whether more steps are better depends on the task.
 BUILT_IN_METRICS = {
-    "total_reward": Kind(HIGHER),
-    "steps": Kind(None, ALL, _NEVER_NEGATIVE),
-    "safe": Kind(HIGHER, ALL, SHARE, yes_or_no=True),
-    "reach_avoid": Kind(HIGHER, ALL, SHARE, yes_or_no=True),
-    "start_value": Kind(None),
-    "progress": Kind(HIGHER, ALL, SHARE),
-    "execution_time_s": Kind(LOWER, SOLVED, _NEVER_NEGATIVE),
-    "execution_speed": Kind(HIGHER, SOLVED, _NEVER_NEGATIVE),
-    "path_length_m": Kind(LOWER, ALL, _NEVER_NEGATIVE),
-    "smoothness_sparc": Kind(HIGHER, MOTION, Bounds(high=0)),
-    "avg_jerk": Kind(LOWER, MOTION, _NEVER_NEGATIVE),
-    "max_contact_force_n": Kind(LOWER, ALL, _NEVER_NEGATIVE),
-    "safety_events": Kind(LOWER, ALL, _NEVER_NEGATIVE),
-    "safe_failure": Kind(HIGHER, FAILURES, SHARE, yes_or_no=True),
-    "excellent": Kind(HIGHER, SOLVED, SHARE, yes_or_no=True),
-    "arrived": Kind(HIGHER, ALL, SHARE, yes_or_no=True),
-    "time_to_target_s": Kind(LOWER, MOTION, _NEVER_NEGATIVE),
-    "collisions": Kind(LOWER, ALL, _NEVER_NEGATIVE),
-    "spl": Kind(HIGHER, ALL, SHARE),
-    "soft_spl": Kind(HIGHER, ALL, SHARE),
-    "path_ratio": Kind(LOWER, ALL, _NEVER_NEGATIVE),
-    "excess_turning_rad_per_m": Kind(LOWER, MOTION, _NEVER_NEGATIVE),
+    "total_reward": MetricKind(HIGHER),
+    "steps": MetricKind(None, ALL, _NEVER_NEGATIVE),
+    "safe": MetricKind(HIGHER, ALL, SHARE, yes_or_no=True),
+    "reach_avoid": MetricKind(HIGHER, ALL, SHARE, yes_or_no=True),
+    "start_value": MetricKind(None),
+    "progress": MetricKind(HIGHER, ALL, SHARE),
+    "execution_time_s": MetricKind(LOWER, SOLVED, _NEVER_NEGATIVE),
+    "execution_speed": MetricKind(HIGHER, SOLVED, _NEVER_NEGATIVE),
+    "path_length_m": MetricKind(LOWER, ALL, _NEVER_NEGATIVE),
+    "smoothness_sparc": MetricKind(HIGHER, MOTION, Bounds(high=0)),
+    "avg_jerk": MetricKind(LOWER, MOTION, _NEVER_NEGATIVE),
+    "max_contact_force_n": MetricKind(LOWER, ALL, _NEVER_NEGATIVE),
+    "safety_events": MetricKind(LOWER, ALL, _NEVER_NEGATIVE),
+    "safe_failure": MetricKind(HIGHER, FAILURES, SHARE, yes_or_no=True),
+    "excellent": MetricKind(HIGHER, SOLVED, SHARE, yes_or_no=True),
+    "arrived": MetricKind(HIGHER, ALL, SHARE, yes_or_no=True),
+    "time_to_target_s": MetricKind(LOWER, MOTION, _NEVER_NEGATIVE),
+    "collisions": MetricKind(LOWER, ALL, _NEVER_NEGATIVE),
+    "spl": MetricKind(HIGHER, ALL, SHARE),
+    "soft_spl": MetricKind(HIGHER, ALL, SHARE),
+    "path_ratio": MetricKind(LOWER, ALL, _NEVER_NEGATIVE),
+    "excess_turning_rad_per_m": MetricKind(LOWER, MOTION, _NEVER_NEGATIVE),
 }
 # These have columns of their own in episodes.csv.
 ROW_METRICS = ("total_reward", "steps")

@@ -64,7 +64,7 @@ class CheckpointPlan:
 
 
 @dataclass(frozen=True)
-class Replay:
+class ReplayCommands:
     """What a command needs in order to run one episode again."""
 
     # Rule name -> its node id, up to the episode's number. With no rule, only the whole evaluation can run again.
@@ -103,7 +103,7 @@ class EvaluationPlan:
     # It plays against both sides.
     adversary: CheckpointPlan | None = None
     # What the evaluations that differ only in their adversary share as a name. None where there are no such others.
-    contest: str | None = None
+    adversary_set: str | None = None
     # The level at which `worse` is tested for this evaluation, and for a pooled suite that it is in.
     level: float = LEVEL
     suite_level: float = LEVEL
@@ -116,7 +116,7 @@ class EvaluationPlan:
     allow_infinite: bool = False
     spot_check: bool = True
     # Holds paths as one worker sees them, so workers may differ on it.
-    replay: Replay | None = field(default=None, compare=False)
+    replay: ReplayCommands | None = field(default=None, compare=False)
     # The marker's EvalTools, as the controller can load them.
     tools: tuple[bytes, ...] = field(default=(), compare=False)
 

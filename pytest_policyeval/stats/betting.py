@@ -46,7 +46,7 @@ def log_evidence(sample: Sample, log_wealths: Floats) -> float:
     return float(log_wealths.max())
 
 
-class _Bet:
+class _Wealth:
     """The wealth that one sample earns, as a function of the hypothesised mean."""
 
     def __init__(self, sample: Sample, low: float) -> None:
@@ -82,12 +82,12 @@ class _Bet:
 
 def lower_bound(sample: Sample, low: float, level: float = LEVEL) -> float:
     """Return a lower confidence bound on the mean. It is too high with probability `level` at most."""
-    bets = [_Bet(each, low) for each in sample.with_and_without_copies()]
+    bets = [_Wealth(each, low) for each in sample.with_and_without_copies()]
     return min(bet.lower_bound(level) for bet in bets)
 
 
 def p_value(sample: Sample, low: float, mean: float) -> float:
     """Return the one-sided p-value of the hypothesis that the true mean is at most `mean`."""
-    bets = [_Bet(each, low) for each in sample.with_and_without_copies()]
+    bets = [_Wealth(each, low) for each in sample.with_and_without_copies()]
     log_wealth = min(bet.log_wealth(mean) for bet in bets)
     return math.exp(-max(log_wealth, 0))

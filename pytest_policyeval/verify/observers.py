@@ -10,6 +10,7 @@ import torch
 
 from pytest_policyeval.arrays.trees import Array, Mask, Tree, leaves, map_leaves, take, zeroed
 from pytest_policyeval.rollout.batch.base import Batch, Observer
+from pytest_policyeval.rollout.loop import StopRollout
 from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.episode_result import EpisodeResult
 
@@ -23,10 +24,6 @@ _ROUNDING = 1e-4
 
 # Calls a player with an observation, and returns its action or value.
 Ask = Callable[[Tree], Tree]
-
-
-class StopRollout(Exception):
-    """An observer raises this to end a rollout once it has seen what it needs."""
 
 
 class Call(NamedTuple):
@@ -116,7 +113,7 @@ class StartsOnly(TrialObserver):
         raise StopRollout
 
 
-class Replay(TrialObserver):
+class ReplayObserver(TrialObserver):
     """An observer that compares some episodes with an earlier trial, and stops at a difference.
 
     The task gets the earlier trial's actions, whatever the players return now.
@@ -179,7 +176,7 @@ class Replay(TrialObserver):
         raise StopRollout
 
 
-class OtherRowsStopped(Replay):
+class OtherRowsStopped(ReplayObserver):
     """A replay in which only the watched episodes run.
 
     No player is called, so any draw from the global generators is the task's or a rule's.
@@ -213,7 +210,7 @@ class OtherRowsStopped(Replay):
         """Leave the player uncalled."""
 
 
-class OtherRowsReplaced(Replay):
+class OtherRowsReplaced(ReplayObserver):
     """A replay in which the players see a fixed observation in every row that is not watched.
 
     That observation is the start of a watched episode, so it is a valid one.

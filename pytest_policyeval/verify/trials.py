@@ -10,13 +10,13 @@ from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.policies.calling.protocol import RowPolicy
 from pytest_policyeval.rollout.job import Job
-from pytest_policyeval.rollout.loop import Heartbeat, batch_seed, repeatable, roll_out
+from pytest_policyeval.rollout.loop import Heartbeat, StopRollout, batch_seed, repeatable, roll_out
 from pytest_policyeval.rollout.rules import judge
 from pytest_policyeval.rollout.runner import Runner
 from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.plan import ADVERSARY
 
-from .observers import VALUE, OtherRowsReplaced, OtherRowsStopped, Replay, StartsOnly, StopRollout, Trial, TrialObserver
+from .observers import VALUE, OtherRowsReplaced, OtherRowsStopped, ReplayObserver, StartsOnly, Trial, TrialObserver
 
 # Returns a context with a time-out, which wraps each piece of the user's code.
 Timed = Callable[[], AbstractContextManager[object]]
@@ -87,7 +87,7 @@ class TrialRunner:
     def replay(self, earlier: Trial) -> Trial:
         """Run the same episodes again, and compare them."""
         trial = Trial(earlier.spec, earlier.numbers)
-        return self._run(Replay(trial, self._job.plan.batch, earlier, earlier.numbers))
+        return self._run(ReplayObserver(trial, self._job.plan.batch, earlier, earlier.numbers))
 
     def replay_alone(self, earlier: Trial, watched: Sequence[int]) -> Trial:
         """Repeat the actions of the watched episodes, with the others not running."""

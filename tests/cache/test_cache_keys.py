@@ -27,7 +27,7 @@ from policy_server import packed, server
 from toys import SLIDER
 
 from pytest_policyeval.cache.batch_cache import BatchCache
-from pytest_policyeval.cache.entries import Entry, read_entry, write_entry
+from pytest_policyeval.cache.entries import CacheEntry, read_entry, write_entry
 from pytest_policyeval.cache.keys import Caching
 from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
 from pytest_policyeval.policies.references.resolve import locate
@@ -98,14 +98,14 @@ FILES = {
 @dataclasses.dataclass
 class Ran:
     rows: dict
-    surveys: dict
+    diagnostics: dict
     setup: object
 
     def cached(self, role="policy"):
-        return [survey.cached for survey in self.surveys[role]]
+        return [of_batch.cached for of_batch in self.diagnostics[role]]
 
     def why(self, role="policy"):
-        return self.surveys[role][-1].not_cached
+        return self.diagnostics[role][-1].not_cached
 
 
 class Bench:
@@ -178,13 +178,13 @@ class Bench:
 
 
 def finish(job):
-    rows, surveys = ({role: [] for role in job.plan.checkpoints} for _ in range(2))
+    rows, diagnostics = ({role: [] for role in job.plan.checkpoints} for _ in range(2))
     with closing(Runner(job)) as runner:
         for spec in job.plan.batches():
-            found, survey = runner.run(spec, lambda fraction: None)
+            found, of_batch = runner.run(spec, lambda fraction: None)
             rows[spec.role] += found
-            surveys[spec.role].append(survey)
-    return Ran(rows, surveys, runner.setup)
+            diagnostics[spec.role].append(of_batch)
+    return Ran(rows, diagnostics, runner.setup)
 
 
 @pytest.fixture
@@ -540,7 +540,7 @@ def test_yesterdays_policy_is_todays_baseline(bench):
     today = bench.run("new.txt", baseline="runs/main.txt", name="renamed")
     assert (today.cached("policy"), today.cached("baseline")) == ([False], [True])
     assert today.rows["baseline"] == yesterday.rows["policy"]
-    assert today.surveys["baseline"][0][:2] == yesterday.surveys["policy"][0][:2]
+    assert today.diagnostics["baseline"][0][:2] == yesterday.diagnostics["policy"][0][:2]
 
 
 def test_more_episodes_reuse_whole_batches(bench):
@@ -548,7 +548,7 @@ def test_more_episodes_reuse_whole_batches(bench):
     ran = bench.run(episodes=8)
     assert ran.cached() == [True, True, False, False]
     assert ran.rows == bench.fresh(episodes=8)
-    assert cost_of(ran.surveys["policy"], {}).cached_episodes == 4
+    assert cost_of(ran.diagnostics["policy"], {}).cached_episodes == 4
 
 
 def test_comments_and_other_modules_change_nothing(bench):
@@ -586,7 +586,7 @@ def test_old_usage_and_timings_are_not_spent_again(bench):
                 return {"prompt_tokens": 10 * self.calls, "dollars": self.calls}
         """,
     )
-    first, again, more = (cost_of(bench.run("paid:Paid", episodes=n).surveys["policy"], {}) for n in (4, 4, 6))
+    first, again, more = (cost_of(bench.run("paid:Paid", episodes=n).diagnostics["policy"], {}) for n in (4, 4, 6))
     assert (first.prompt_tokens, first.dollars, first.cached_episodes) == (60, 6, 0)
     assert dataclasses.astuple(again) == (0, None, None, None, None, None, None, 4)
     assert (more.prompt_tokens, more.dollars, more.cached_episodes) == (30, 3, 4)
@@ -705,8 +705,8 @@ def test_a_damaged_or_foreign_entry_is_a_miss_and_is_replaced(bench):
     with closing(Runner(job)) as runner:
         for content in bad:
             path.write_bytes(content)
-            rows, survey = runner.run(job.plan.batches()[0], lambda fraction: None)
-            assert (rows, survey.cached, path.read_bytes()) == (expected["policy"], False, good)
+            rows, of_batch = runner.run(job.plan.batches()[0], lambda fraction: None)
+            assert (rows, of_batch.cached, path.read_bytes()) == (expected["policy"], False, good)
     assert not Path("exploded").exists()
 
 
@@ -714,13 +714,13 @@ def test_odd_values_come_back_as_they_were(bench):
     ran = bench.run()
     metrics = {"nan": math.nan, "low": -math.inf, "zero": -0.0, "tiny": 5e-324, '\udcff é "\n': 0.1 + 0.2}
     row = dataclasses.replace(ran.rows["policy"][0], metrics=metrics, notes=(("a", "b"),), directions=(("m", None),))
-    write_entry(bench.folder, "key", Entry([row], ran.surveys["policy"][0], [], [], ""))
+    write_entry(bench.folder, "key", CacheEntry([row], ran.diagnostics["policy"][0], [], [], ""))
     assert repr(read_entry(bench.folder, "key").rows) == repr([row])
 
 
 def test_readers_never_see_half_an_entry_while_others_write(bench):
     ran = bench.run()
-    entry = Entry(ran.rows["policy"] * 100, ran.surveys["policy"][0], [], [], "")
+    entry = CacheEntry(ran.rows["policy"] * 100, ran.diagnostics["policy"][0], [], [], "")
 
     def use(_):
         write_entry(bench.folder / "shared", "key", entry)

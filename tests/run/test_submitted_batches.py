@@ -25,7 +25,7 @@ def moves(episode):
 
 def bisect(evaluation):
     "Three rounds, each between the last success and the first failure of the one before."
-    source, (plan,) = evaluation._pool.supply, evaluation._pool.plans
+    source, (plan,) = evaluation._pool.source, evaluation._pool.plans
     low, high, seen = 1000, 1128, []
     for _ in range(3):
         seeds = tuple(range(low, high, max(1, (high - low) // 8)))
@@ -119,7 +119,7 @@ def test_only_a_sample_has_an_interval_and_the_report_keeps_to_the_plan():
     results = {}
 
     def explore(evaluation):
-        source, (plan,) = evaluation._pool.supply, evaluation._pool.plans
+        source, (plan,) = evaluation._pool.source, evaluation._pool.plans
         results["sample"] = source.run(plan, "policy", Seeded(seed=1, count=100)).success
         results["chosen"] = source.run(plan, "policy", Chosen((5, 71, 72))).success
         with pytest.raises(PolicyEvalError, match="another task, policy or width"):

@@ -88,7 +88,7 @@ def judge(gated, gate):
 
 
 def episodes_needed(gated):
-    return sum(gated._pool.supply.kept.values())
+    return sum(gated._pool.source.kept.values())
 
 
 def fail_if_worse(suite):

@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 from pytest_policyeval.results.result import Result
 from pytest_policyeval.results.summary import EvaluationSummary, Gate
 from pytest_policyeval.schema.episode_result import SIMULATION_PROBLEM, EpisodeResult
-from pytest_policyeval.schema.plan import CheckpointPlan, EvaluationPlan, Replay
+from pytest_policyeval.schema.plan import CheckpointPlan, EvaluationPlan, ReplayCommands
 from pytest_policyeval.schema.setup import Notice, PolicySetup, Setup, TaskSetup
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -55,7 +55,7 @@ def evaluation_of(policy, baseline=None, *, name="Toy", label="new.pt", gates=()
     labels = {"policy": label, "baseline": "old.pt"}
     rules = () if policy[0].success is None else ("test_rule",)
     node_ids = {"test_rule": f"test_1.py::test_rule[{name}-episode-"}
-    replay = Replay(node_ids, (f"--policy={label}",), "test_1.py") if rules else None
+    replay = ReplayCommands(node_ids, (f"--policy={label}",), "test_1.py") if rules else None
     checkpoints = {role: CheckpointPlan(labels[role]) for role in rows}
     plan = EvaluationPlan(name, name, len(policy), 64, 0, rules, checkpoints, replay=replay)
     loaded = PolicySetup("callable", notices=tuple(Notice("changed task", text) for text in notices))

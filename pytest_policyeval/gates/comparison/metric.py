@@ -39,7 +39,7 @@ from .wording import (
 
 
 @dataclass(frozen=True)
-class _Evidence:
+class _MetricComparison:
     """What the comparison of one metric found."""
 
     metric: str
@@ -89,7 +89,7 @@ def gate_metric_comparison(
 
     gains = metric_gains(metric, pool.result, baseline.result)
     possible_loss = -comparison.low if mean.better == HIGHER else comparison.high
-    evidence = _Evidence(metric, comparison, gains, possible_loss, message)
+    evidence = _MetricComparison(metric, comparison, gains, possible_loss, message)
     if tolerance is None:
         return _without_tolerance(evidence, asked, is_bounded=bounds.span is not None)
     if bounds.span is not None:
@@ -105,7 +105,7 @@ def _only_baseline_has(pool: EpisodePool, asked: str, metric: str) -> Verdict:
     return Verdict(FAILED, f"No episode of {pool.label} has {metric}, and some of {baseline.label} do.")
 
 
-def _exact_tolerance(pool: EpisodePool, evidence: _Evidence, tolerance: float, span: float) -> Verdict:
+def _exact_tolerance(pool: EpisodePool, evidence: _MetricComparison, tolerance: float, span: float) -> Verdict:
     """Judge a tolerance on a metric whose bounds are `span` apart."""
     gains = evidence.gains
     amount = f"{tolerance:g} in {evidence.metric}"
@@ -116,7 +116,9 @@ def _exact_tolerance(pool: EpisodePool, evidence: _Evidence, tolerance: float, s
     return tolerance_not_met(evidence.comparison.verdict, message, amount, hint)
 
 
-def _approximate_tolerance(pool: EpisodePool, evidence: _Evidence, tolerance: float, taken_as_rate: bool) -> Verdict:
+def _approximate_tolerance(
+    pool: EpisodePool, evidence: _MetricComparison, tolerance: float, taken_as_rate: bool
+) -> Verdict:
     """Judge a tolerance on a metric that lacks a bound."""
     gains = evidence.gains
     amount = f"{tolerance:g} in {evidence.metric}"
@@ -142,7 +144,7 @@ def _approximate_tolerance(pool: EpisodePool, evidence: _Evidence, tolerance: fl
     return tolerance_not_met(evidence.comparison.verdict, message, amount, advice(pool, gains, needed))
 
 
-def _without_tolerance(evidence: _Evidence, asked: str, is_bounded: bool) -> Verdict:
+def _without_tolerance(evidence: _MetricComparison, asked: str, is_bounded: bool) -> Verdict:
     verdict = evidence.comparison.verdict
     message = evidence.message
     caveat = ""

@@ -201,7 +201,7 @@ def _refuse_if_nothing_succeeds(pool: EpisodePool, seen: Sequence[Pair]) -> None
         return
     for plan in (*pool.plans, *pool.siblings):
         for role in plan.checkpoints:
-            if any(row.success for row in pool.supply.result(plan, role).rows):
+            if any(row.success for row in pool.source.result(plan, role).rows):
                 return
     raise PolicyEvalError(
         f"neither checkpoint succeeded in any episode of {pool.name}, so the comparison could not "

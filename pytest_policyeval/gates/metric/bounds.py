@@ -26,7 +26,7 @@ def _recorded(pool: EpisodePool, name: str) -> list[Bounds]:
     """Return the bounds that the rules gave, for each evaluation that has the metric."""
     found: list[Bounds] = []
     for plan in pool.plans:
-        rows = [row for row in pool.supply.result(plan, pool.role).rows if name in row.metrics]
+        rows = [row for row in pool.source.result(plan, pool.role).rows if name in row.metrics]
         stated = {_bounds_in(row, name) for row in rows}
         if len(stated) > 1:
             first, second, *_ = sorted(map(str, stated))

@@ -13,7 +13,7 @@ from pytest_policyeval.gates.pool import FAILED, PASSED, EpisodePool, Verdict
 from pytest_policyeval.gates.undecided import about_copies, advice
 from pytest_policyeval.results.result import Mean
 from pytest_policyeval.schema.bounds import Bounds
-from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS, MOTION, SOLVED, Kind
+from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS, MOTION, SOLVED, MetricKind
 
 from .bounds import known_bounds
 from .proofs import MeanProof, approximation_caveat, prove_at_least, prove_at_most
@@ -138,7 +138,7 @@ def _episodes_needed(proofs: list[MeanProof]) -> int | None:
 
 def _is_absent_because_of_policy(pool: EpisodePool, name: str) -> bool:
     """Return whether another policy could have had a metric that no episode has."""
-    applies_to = BUILT_IN_METRICS.get(name, Kind(None)).of
+    applies_to = BUILT_IN_METRICS.get(name, MetricKind(None)).of
     if applies_to == SOLVED:
         success = pool.result.success
         return success is not None and success.count == 0

@@ -12,7 +12,7 @@ from .marker import MarkedNode
 _CURE = 'Tasks and rules take only unparametrized fixtures with scope="module" or scope="session".'
 
 
-class SteadyFixtures:
+class SharedFixtures:
     """A plugin that notes how each fixture was defined, as pytest sets it up."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from pytest_policyeval.policies.references.checkpoint import typed_options
 from pytest_policyeval.policies.references.resolve import Source, locate
 from pytest_policyeval.run.eval_tools.discovery import describe_tools
 from pytest_policyeval.run.planning import EpisodeOptions, plan_evaluation
-from pytest_policyeval.schema.plan import ADVERSARY, POLICY, SHARED, Replay, evaluation_name
+from pytest_policyeval.schema.plan import ADVERSARY, POLICY, SHARED, ReplayCommands, evaluation_name
 
 from .marker import MarkedNode
 from .targets import Planned, Target, long_name, reference
@@ -37,7 +37,7 @@ def plan_target(
     rules = [rule.name for rule in marked.rules]
     plan = plan_evaluation(name, target.task, target.split, rules, sources, _episode_options(marked, settings), levels)
     if target.adversary:
-        plan = replace(plan, contest=name.removesuffix(evaluation_name("", None, target.adversary)))
+        plan = replace(plan, adversary_set=name.removesuffix(evaluation_name("", None, target.adversary)))
     tools = describe_tools(marked.keywords.get("tools"), marked.node.path)
     plan = replace(plan, tools=tools, replay=_replay(target, settings, sources[POLICY]))
     return Planned(target, plan, sources)
@@ -59,7 +59,7 @@ def _episode_options(marked: MarkedNode, settings: Settings) -> EpisodeOptions:
     )
 
 
-def _replay(target: Target, settings: Settings, source: Source) -> Replay:
+def _replay(target: Target, settings: Settings, source: Source) -> ReplayCommands:
     marked = target.marked
     owner = long_name(marked)
     # pytest would take these for a flag, or for a file of arguments.
@@ -67,7 +67,7 @@ def _replay(target: Target, settings: Settings, source: Source) -> Replay:
         owner = f"./{owner}"
     node_ids = {rule.name: "::".join([owner, *rule.path]) + f"[{target.id_prefix}episode-" for rule in marked.rules}
     flags = _policy_flag(settings, source) + _episode_flags(marked.node.config, settings)
-    return Replay(node_ids, tuple(flags), owner, tuple(_whole_run_flags(marked.node.config, settings)))
+    return ReplayCommands(node_ids, tuple(flags), owner, tuple(_whole_run_flags(marked.node.config, settings)))
 
 
 def _policy_flag(settings: Settings, source: Source) -> list[str]:

@@ -48,12 +48,12 @@ class Conclusion:
 
 
 def _show_reports(run: RunSummary, terminal: Any) -> None:
-    from pytest_policyeval.reports.terminal import contest_report, suite_report, terminal_report
+    from pytest_policyeval.reports.terminal import adversary_set_report, suite_report, terminal_report
 
     width = terminal.config.get_terminal_writer().fullwidth
     sections = [(each.name, terminal_report(each, width)) for each in run.evaluations]
     sections += [(each.name, suite_report(each, width)) for each in run.suites]
-    sections += [(f"{each.name} against each adversary", contest_report(each)) for each in run.contests]
+    sections += [(f"{each.name} against each adversary", adversary_set_report(each)) for each in run.adversary_sets]
     for name, lines in sections:
         terminal.write_sep("=", f"policyeval: {printable(name)}", bold=True)
         for text, style in lines:

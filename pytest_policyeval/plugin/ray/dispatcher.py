@@ -23,7 +23,7 @@ from .pool import PoolStopped, RayPool
 _POLL_SECONDS = 0.1
 
 
-class MessageHandler(Protocol):
+class RunController(Protocol):
     """The controller, as the dispatcher needs it."""
 
     @property
@@ -38,7 +38,7 @@ class RayDispatcher:
     """Each thread finishes its batch even after `ask()` has returned, and then serves the latest request."""
 
     def __init__(
-        self, config: pytest.Config, settings: Settings, controller: MessageHandler, collection: Collection
+        self, config: pytest.Config, settings: Settings, controller: RunController, collection: Collection
     ) -> None:
         self._config = config
         self._settings = settings

@@ -129,7 +129,7 @@ def capacity(nodes: Iterable[dict[str, float]], cores: int, device: str | None) 
     return Capacity(cpu_workers, gpus_per_worker=0)
 
 
-class _Driver:
+class _RayDriver:
     """The driver starts actors, and relays messages between them and the pool."""
 
     def __init__(self, connection: Connection, spec: ClusterSpec, folder: str) -> None:
@@ -276,7 +276,7 @@ def main() -> None:
     connection = Connection(int(sys.argv[1]))
     folder = sys.argv[2]
     os.set_inheritable(connection.fileno(), False)
-    driver = _Driver(connection, connection.recv(), folder)
+    driver = _RayDriver(connection, connection.recv(), folder)
 
     # The main thread never calls Ray, so that it can end the process wherever Ray hangs.
     threading.Thread(target=driver.serve, daemon=True).start()
@@ -289,7 +289,7 @@ def main() -> None:
     end_session(os.getpid())
 
 
-def _queue_requests(connection: Connection, driver: _Driver) -> bool:
+def _queue_requests(connection: Connection, driver: _RayDriver) -> bool:
     """Pass on the pool's requests until they end. Return whether they ended with `Shutdown`."""
     while True:
         try:

@@ -55,7 +55,7 @@ class PoolStopped(Exception):
 
 
 @dataclass
-class _Worker:
+class _WorkerState:
     """This is what the pool knows about one worker."""
 
     number: int
@@ -160,9 +160,9 @@ class RayPool:
     def __init__(self, spec: ClusterSpec, on_message: MessageHandler) -> None:
         self._address = spec.address
         self._on_message = on_message
-        self._workers: dict[int, _Worker] = {}
+        self._workers: dict[int, _WorkerState] = {}
         self._numbers = itertools.count()
-        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        self._idle: queue.SimpleQueue[_WorkerState] = queue.SimpleQueue()
         # None until the driver has joined the cluster.
         self._capacity: int | None = None
         self._size = 0
@@ -245,7 +245,7 @@ class RayPool:
                 raise PoolStopped
         return self._capacity
 
-    def _take_idle_worker(self) -> _Worker:
+    def _take_idle_worker(self) -> _WorkerState:
         while True:
             worker = self._wait_for(self._idle)
             if not worker.exited:
@@ -270,7 +270,7 @@ class RayPool:
 
     def _start_worker(self) -> None:
         number = next(self._numbers)
-        self._workers[number] = _Worker(number)
+        self._workers[number] = _WorkerState(number)
         self._waiting_since = time.monotonic()
         self._driver.send(StartWorker(number))
 
@@ -307,7 +307,7 @@ class RayPool:
         else:
             self._handle_worker_message(self._workers[message.number], pickle.loads(message.pickled))
 
-    def _handle_worker_message(self, worker: _Worker, message: Any) -> None:
+    def _handle_worker_message(self, worker: _WorkerState, message: Any) -> None:
         if isinstance(message, Placed):
             worker.name = f"the Ray worker on {message.hostname}"
         elif isinstance(message, WorkerExit):
@@ -321,7 +321,7 @@ class RayPool:
         else:
             self._on_message(str(worker.name), message, partial(self._send_to_worker, worker.number))
 
-    def _replace_worker(self, worker: _Worker, worker_exit: WorkerExit) -> None:
+    def _replace_worker(self, worker: _WorkerState, worker_exit: WorkerExit) -> None:
         worker.exited = True
         del self._workers[worker.number]
         if not worker.started:

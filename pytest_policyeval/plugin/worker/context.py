@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_policyeval.plugin.collection.fixture_scopes import SteadyFixtures
+from pytest_policyeval.plugin.collection.fixture_scopes import SharedFixtures
 from pytest_policyeval.plugin.collection.targets import Planned
 from pytest_policyeval.plugin.options import Settings
 from pytest_policyeval.schema.plan import EvaluationPlan
@@ -26,7 +26,7 @@ class SessionState:
 
     config: pytest.Config
     settings: Settings
-    fixtures: SteadyFixtures
+    fixtures: SharedFixtures
     changes: TaskChanges
     # Of the whole run.
     batch_count: int

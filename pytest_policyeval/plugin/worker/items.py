@@ -12,7 +12,7 @@ import pytest
 
 from pytest_policyeval.base.errors import GateFailed, PolicyEvalError, explain
 from pytest_policyeval.plugin.collection.collector import Collection
-from pytest_policyeval.plugin.collection.fixture_scopes import SteadyFixtures
+from pytest_policyeval.plugin.collection.fixture_scopes import SharedFixtures
 from pytest_policyeval.plugin.collection.flag_gates import AddedItem, VerifyItem
 from pytest_policyeval.plugin.collection.rules import Owner
 from pytest_policyeval.plugin.collection.targets import Group, Planned, Target
@@ -108,7 +108,7 @@ class Items:
             self._start_worker()
 
     def _start_worker(self) -> None:
-        fixtures = SteadyFixtures()
+        fixtures = SharedFixtures()
         self._config.pluginmanager.register(fixtures)
         batch_count = sum(each.plan.batch_count for each in self.collection.planned.values())
         changes = TaskChanges(self._connection.agree)

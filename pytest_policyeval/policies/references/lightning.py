@@ -9,7 +9,7 @@ from pytest_policyeval.policies.files.archives import open_archive
 from pytest_policyeval.policies.files.safe_pickle import read_pickle_safely
 
 # The saved state of one ModelCheckpoint callback.
-Ranking = dict[str, Any]
+CheckpointRanking = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class TrainerState:
 
     step: int
     # Only callbacks that monitor a metric are listed. Any other calls its newest file the best.
-    rankings: list[Ranking]
+    rankings: list[CheckpointRanking]
 
 
 def several_runs_error(run: Path) -> PolicyEvalError:
@@ -46,7 +46,7 @@ def read_trainer_states(run: Path, checkpoints: list[Path]) -> dict[Path, Traine
     return states
 
 
-def newest_rankings(run: Path, states: dict[Path, TrainerState]) -> list[Ranking]:
+def newest_rankings(run: Path, states: dict[Path, TrainerState]) -> list[CheckpointRanking]:
     """Return the rankings in the newest checkpoint, since each knows only the best up to its own step.
 
     Raises:
@@ -70,7 +70,7 @@ def newest_rankings(run: Path, states: dict[Path, TrainerState]) -> list[Ranking
     return newest
 
 
-def recorded_best(ranking: Ranking, checkpoints: list[Path]) -> list[Path]:
+def recorded_best(ranking: CheckpointRanking, checkpoints: list[Path]) -> list[Path]:
     """Return the checkpoints that match a ranking's best path."""
     # That path is the training machine's, so only the part below the callback's folder is compared.
     tail = ranking["best_model_path"].removeprefix(ranking["dirpath"])

@@ -29,7 +29,7 @@ _ABSENT = "none"
 _IMPORT = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
 
 # Takes a key and this worker's answer, and returns the answer of whichever worker came first.
-Agree = Callable[[str, str], str]
+AgreeOnValue = Callable[[str, str], str]
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Source:
         return self.plan.reference + typed_options(self.checkpoint)
 
 
-def locate(value: object, base: Path, task: str, agree: Agree = lambda key, mine: mine) -> Source:
+def locate(value: object, base: Path, task: str, agree: AgreeOnValue = lambda key, mine: mine) -> Source:
     """Find and hash what a reference names.
 
     Args:
@@ -120,7 +120,7 @@ def _plan(checkpoint: Checkpoint, reference: str, sha256: str | None) -> Checkpo
     return CheckpointPlan(reference, checkpoint.weights, sha256, chunk, load)
 
 
-def _file_source(checkpoint: Checkpoint, reference: str, path: Path, base: Path, agree: Agree) -> Source:
+def _file_source(checkpoint: Checkpoint, reference: str, path: Path, base: Path, agree: AgreeOnValue) -> Source:
     """Hash a checkpoint and its stamp, and check that all workers have the same ones."""
     with error_context(f"the checkpoint {reference} could not be read"):
         hashes = {path: path_sha256(path), Path(f"{path}{_STAMP}"): _stamp_sha256(path)}

@@ -31,7 +31,7 @@ _NUMBER = {"type": "number"}
 _NUMBERS = {"type": "array", "items": _NUMBER}
 
 
-class _Message(NamedTuple):
+class _McapMessage(NamedTuple):
     nanoseconds: int
     channel: int
     content: bytes
@@ -120,21 +120,23 @@ def _nanoseconds(steps: Iterable[int], step_seconds: float) -> list[int]:
 
 def _json_stream(
     writer: Writer, topic: str, schema: Mapping[str, Any], times: Sequence[int], messages: Iterable[Any]
-) -> Iterator[_Message]:
+) -> Iterator[_McapMessage]:
     name = f"policyeval.{topic.removeprefix('/').title()}"
     schema_id = writer.register_schema(name, "jsonschema", json.dumps(schema).encode())
     channel = writer.register_channel(topic, "json", schema_id)
     for time, message in zip(times, messages, strict=True):
-        yield _Message(time, channel, json.dumps(message, allow_nan=False).encode())
+        yield _McapMessage(time, channel, json.dumps(message, allow_nan=False).encode())
 
 
-def _protobuf_stream(writer: Writer, topic: str, times: Sequence[int], messages: Iterable[Any]) -> Iterator[_Message]:
+def _protobuf_stream(
+    writer: Writer, topic: str, times: Sequence[int], messages: Iterable[Any]
+) -> Iterator[_McapMessage]:
     """Yield a topic's messages. A topic that has none is left out of the file."""
     channel = None
     for time, message in zip(times, messages, strict=True):
         if channel is None:
             channel = writer.register_channel(topic, "protobuf", register_schema(writer, type(message)))
-        yield _Message(time, channel, message.SerializeToString())
+        yield _McapMessage(time, channel, message.SerializeToString())
 
 
 def _step_schema(capture: Capture) -> dict[str, Any]:

@@ -25,7 +25,7 @@ class Observer:
         pass
 
 
-class Handling(NamedTuple):
+class RangeHandling(NamedTuple):
     """What the loop does with values that are out of range."""
 
     # Asked at each step, since a policy that is made for each episode is not known before the first.
@@ -51,7 +51,7 @@ class Batch(ABC):
     _starts: dict[int, str]
 
     def __init__(
-        self, simulation: Simulation, rows: list[int], observers: Sequence[Observer], handling: Handling
+        self, simulation: Simulation, rows: list[int], observers: Sequence[Observer], handling: RangeHandling
     ) -> None:
         self._handling = handling
         self.simulation = simulation

@@ -20,7 +20,7 @@ from pytest_policyeval.schema.episode_result import (
 )
 from pytest_policyeval.tasks.protocol import DeviceSimulation, DeviceStep
 
-from .base import Batch, Ended, Handling, Observer, hashed
+from .base import Batch, Ended, Observer, RangeHandling, hashed
 from .device_actions import DeviceActions, non_finite
 
 # Asking whether any row still runs waits for the device, so a batch may take this many steps that count for nothing.
@@ -47,7 +47,7 @@ class DeviceBatch(Batch):
         seeds: list[int],
         rows: list[int],
         observers: Sequence[Observer],
-        handling: Handling,
+        handling: RangeHandling,
     ) -> None:
         super().__init__(simulation, rows, observers, handling)
         assert simulation.device is not None

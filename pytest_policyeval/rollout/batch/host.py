@@ -16,7 +16,7 @@ from pytest_policyeval.schema.episode_result import (
 )
 from pytest_policyeval.tasks.protocol import HostSimulation, Step
 
-from .base import Batch, Ended, Handling, Observer, hashed
+from .base import Batch, Ended, Observer, RangeHandling, hashed
 
 
 class HostBatch(Batch):
@@ -28,7 +28,7 @@ class HostBatch(Batch):
         seeds: list[int],
         rows: list[int],
         observers: Sequence[Observer],
-        handling: Handling,
+        handling: RangeHandling,
     ) -> None:
         super().__init__(simulation, rows, observers, handling)
         self._live: Mask = np.isin(np.arange(len(seeds)), rows)

@@ -98,7 +98,7 @@ class Coordinator:
             self.ledger.setups[plan.name],
             results,
             gates.get(plan.name, []),
-            surveys=self.ledger.diagnostics(plan),
+            diagnostics=self.ledger.diagnostics(plan),
             prices=prices,
             traced=traced,
             in_gated_suite=any(gates.get(name) for name in suites),

@@ -42,7 +42,7 @@ _TRACE_PATH = re.compile(r"(?P<folder>traces/[^/]+)/\w+/episode-(?P<episode>\d+)
 RowsOf = Callable[[str], Sequence[EpisodeResult] | None]
 
 
-class _Episode(NamedTuple):
+class _EpisodeKey(NamedTuple):
     evaluation: str
     role: str
     number: int
@@ -60,9 +60,9 @@ class RecordingQueue:
         self._file_numbers = itertools.count()
         self._jobs: dict[str, list[RecordingJob]] = {}
         # The chosen episodes in order, each with whether it goes on the page.
-        self._on_page: dict[_Episode, bool] = {}
-        self._outcomes: dict[_Episode, Recording | NotRecorded] = {}
-        self._clips: dict[_Episode, Clip] = {}
+        self._on_page: dict[_EpisodeKey, bool] = {}
+        self._outcomes: dict[_EpisodeKey, Recording | NotRecorded] = {}
+        self._clips: dict[_EpisodeKey, Clip] = {}
         self._action_effects: dict[str, ActionEffect] = {}
 
     def next_job(self, plan: EvaluationPlan, rows_of: RowsOf, take: bool) -> RecordingJob | bool:
@@ -87,7 +87,7 @@ class RecordingQueue:
         for role, row, reason in choose(results, self._limit):
             if role == POLICY:
                 policy_episodes += 1
-            self._on_page[_Episode(plan.name, role, row.number)] = policy_episodes <= _EPISODES_ON_THE_PAGE
+            self._on_page[_EpisodeKey(plan.name, role, row.number)] = policy_episodes <= _EPISODES_ON_THE_PAGE
             batch = plan.batch_spec(role, row.number // plan.batch)
             by_batch.setdefault(batch, []).append((row, reason))
         jobs: list[RecordingJob] = []
@@ -107,12 +107,12 @@ class RecordingQueue:
                 case Traces():
                     self._store(result.contents)
                 case NotRecorded():
-                    self._outcomes[_Episode(result.evaluation, result.role, result.episode)] = result
+                    self._outcomes[_EpisodeKey(result.evaluation, result.role, result.episode)] = result
                 case Recorded():
                     self._accept_recording(result)
 
     def _accept_recording(self, result: Recorded) -> None:
-        episode = _Episode(result.evaluation, result.recording.role, result.recording.episode)
+        episode = _EpisodeKey(result.evaluation, result.recording.role, result.recording.episode)
         try:
             self._store(result.contents)
         except OSError as error:
@@ -140,7 +140,7 @@ class RecordingQueue:
             recordings=[each for each in outcomes if isinstance(each, Recording)],
             clips={(each.role, each.number): self._clips[each] for each in chosen if each in self._clips},
             unrecorded=[each for each in outcomes if isinstance(each, NotRecorded)],
-            control=self._action_effects.get(evaluation.name),
+            action_effect=self._action_effects.get(evaluation.name),
         )
 
     def files_of(self, run: RunSummary) -> dict[str, Path]:

@@ -9,7 +9,7 @@ from pytest_policyeval.arrays.trees import Array, Tree
 from pytest_policyeval.schema.setup import Notice
 
 
-class _Part(NamedTuple):
+class _ObservationPart(NamedTuple):
     # The keys that lead to it in a dict or tuple of observations.
     path: tuple[Any, ...]
     dtype: np.dtype[Any]
@@ -42,7 +42,7 @@ class ObservationTypes:
                 self.notices.append(_notice(part))
 
 
-def _integer_parts(space: Any, path: tuple[Any, ...]) -> Iterator[_Part]:
+def _integer_parts(space: Any, path: tuple[Any, ...]) -> Iterator[_ObservationPart]:
     parts = getattr(space, "spaces", None)
     if isinstance(parts, tuple):
         parts = dict(enumerate(parts))
@@ -52,7 +52,7 @@ def _integer_parts(space: Any, path: tuple[Any, ...]) -> Iterator[_Part]:
         return
     dtype = getattr(space, "dtype", None)
     if isinstance(dtype, np.dtype) and dtype.kind in "iub":
-        yield _Part(path, dtype)
+        yield _ObservationPart(path, dtype)
 
 
 def _part_of(observation: Tree, path: tuple[Any, ...]) -> Array | None:
@@ -67,7 +67,7 @@ def _part_of(observation: Tree, path: tuple[Any, ...]) -> Array | None:
     return observation
 
 
-def _notice(part: _Part) -> Notice:
+def _notice(part: _ObservationPart) -> Notice:
     name = "observation" + "".join(f"[{key!r}]" for key in part.path)
     return Notice(
         "observation type",

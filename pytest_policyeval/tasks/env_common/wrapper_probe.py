@@ -70,7 +70,7 @@ def _play(env: Any, reset: Callable[[], object], actions: list[Tree]) -> None:
             return
 
 
-class _Replay(NamedTuple):
+class _RemainingSteps(NamedTuple):
     """What remains of the first episode's recording."""
 
     results: Iterator[Any]
@@ -92,7 +92,7 @@ class _LayerProbe:
         self._results: list[Any] = []
         self._actions: list[Tree] = []
         self._rewards: list[Any] = []
-        self._replay: _Replay | None = None
+        self._replay: _RemainingSteps | None = None
         # Of "observations", "rewards" and "actions": what this layer made of the same inputs
         # differently.
         self._unrepeated: set[str] = set()
@@ -100,7 +100,7 @@ class _LayerProbe:
         self._changes_rewards = False
 
     def rewind(self) -> None:
-        self._replay = _Replay(iter(self._results), iter(self._actions))
+        self._replay = _RemainingSteps(iter(self._results), iter(self._actions))
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
         return self._passed_on(self._reset(*args, **kwargs), ("observations",))

@@ -27,7 +27,7 @@ _REQUIRED_ROUTE_KEYS = {"goal", "radius", "length"}
 _ROUTE_KEYS = _REQUIRED_ROUTE_KEYS | {"turning"}
 
 
-class _Key(NamedTuple):
+class _SeriesName(NamedTuple):
     """Names a series: a field of `Trajectory`, and the name within it if that field is a dict."""
 
     field: str
@@ -56,8 +56,8 @@ class TrajectoryRecorder:
             self._route = self._read_route()
         self._has_margins = overrides(task, "margins")
         self._margin_count: int | None = None
-        self._series: defaultdict[_Key, list[Any]] = defaultdict(list)
-        self._stacked: dict[_Key, Array] = {}
+        self._series: defaultdict[_SeriesName, list[Any]] = defaultdict(list)
+        self._stacked: dict[_SeriesName, Array] = {}
         # The names that each method returned on the first step.
         self._names: dict[str, list[str]] = {}
         self._read_pose()
@@ -120,7 +120,7 @@ class TrajectoryRecorder:
         return Trajectory(**fields)
 
     def _add(self, field: str, name: str | None, values: Any) -> None:
-        self._series[_Key(field, name)].append(values)
+        self._series[_SeriesName(field, name)].append(values)
 
     def _read_pose(self) -> None:
         if self._position is None:

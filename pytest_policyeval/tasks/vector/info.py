@@ -23,7 +23,7 @@ class StepInfo(NamedTuple):
     present: dict[str, Any]
 
 
-class _Entry(NamedTuple):
+class _InfoEntry(NamedTuple):
     values: Any
     # A mask of the rows that have a value, or None if all do.
     present: Any
@@ -47,7 +47,7 @@ class InfoReader:
         """
         current = self._entries(info)
         final_info = info.get("final_info")
-        final: dict[str, _Entry] = {}
+        final: dict[str, _InfoEntry] = {}
         if final_info is not None:
             if not isinstance(final_info, Mapping):
                 raise PolicyEvalError("info['final_info'] must be a dict of arrays, as in Gymnasium 1.1 and later.")
@@ -60,7 +60,7 @@ class InfoReader:
 
         result = StepInfo({}, {})
         for key, template in templates.items():
-            absent = _Entry(template, convert_like(template, done & False))
+            absent = _InfoEntry(template, convert_like(template, done & False))
             entry = current.get(key, absent)
             if final_info is not None:
                 entry = _merge(done, final.get(key, absent), entry, template)
@@ -72,7 +72,7 @@ class InfoReader:
         self._previous = result.values
         return result
 
-    def _entries(self, info: Mapping[str, Any]) -> dict[str, _Entry]:
+    def _entries(self, info: Mapping[str, Any]) -> dict[str, _InfoEntry]:
         """Return the entries of `info` that hold numbers for each row."""
         entries = {}
         for key, values in info.items():
@@ -87,7 +87,7 @@ class InfoReader:
         return entries
 
 
-def _numeric_entry(values: Any, present: Any) -> _Entry | None:
+def _numeric_entry(values: Any, present: Any) -> _InfoEntry | None:
     """Return the entry, or None if it does not hold numbers."""
     if isinstance(values, np.ndarray) and values.dtype == object:
         if not all(value is None or isinstance(value, _NUMBER) for value in values):
@@ -102,22 +102,22 @@ def _numeric_entry(values: Any, present: Any) -> _Entry | None:
         return None
     if present is not None:
         present = convert_like(values, present)
-    return _Entry(values, present)
+    return _InfoEntry(values, present)
 
 
-def _merge(done: Any, final: _Entry, current: _Entry, template: Any) -> _Entry:
+def _merge(done: Any, final: _InfoEntry, current: _InfoEntry, template: Any) -> _InfoEntry:
     """Return `final` in the rows that are done, and `current` in the others."""
 
-    def mask(entry: _Entry) -> Any:
+    def mask(entry: _InfoEntry) -> Any:
         if entry.present is None:
             return convert_like(template, done | True)
         return entry.present
 
     values = where_rows(done, final.values, current.values)
-    return _Entry(values, where_rows(done, mask(final), mask(current)))
+    return _InfoEntry(values, where_rows(done, mask(final), mask(current)))
 
 
-def _fill_absent_rows(entry: _Entry) -> Any:
+def _fill_absent_rows(entry: _InfoEntry) -> Any:
     if "float" in str(entry.values.dtype):
         # Gymnasium fills in zeros, and a margin of zero would count as safe.
         filler = entry.values * np.nan

@@ -36,7 +36,7 @@ _SAFETY, _TARGET = MARGINS
 _INFO, _SIGNAL, _MARGIN = range(3)
 
 
-class _Key(NamedTuple):
+class _SeriesKey(NamedTuple):
     source: int
     name: str
 
@@ -139,9 +139,9 @@ class TensorSimulation:
         self._unseen = torch.zeros_like(live)
         self._has_target = torch.zeros_like(live)
         # For each series, its values by step number.
-        self._series: dict[_Key, dict[int, _StepValues]] = {}
+        self._series: dict[_SeriesKey, dict[int, _StepValues]] = {}
         self._budget = TraceBudget(self._width, self._options.max_steps)
-        self._stacked: dict[_Key, _Series] | None = None
+        self._stacked: dict[_SeriesKey, _Series] | None = None
         return DeviceStep(self._tensors(self._vector.observation), torch.zeros(self._width, device=self.device), {}, {})
 
     def step(self, action: Tree, live: torch.Tensor, disturbance: Tree | None) -> DeviceStep:
@@ -207,7 +207,7 @@ class TensorSimulation:
         if present is not None:
             present = self._tensors(present).clone()
             self._step_bytes[name] += present.nbytes
-        steps = self._series.setdefault(_Key(source, name), {})
+        steps = self._series.setdefault(_SeriesKey(source, name), {})
         steps[self._steps] = _StepValues(values, present)
 
     def _tensors(self, tree: Tree) -> Tree:
@@ -265,7 +265,7 @@ class TensorSimulation:
             trajectory=Trajectory(**margins),
         )
 
-    def _stack(self) -> dict[_Key, _Series]:
+    def _stack(self) -> dict[_SeriesKey, _Series]:
         """Check the finished batch and move its series to the host, on the first call."""
         if self._stacked is not None:
             return self._stacked
@@ -277,7 +277,7 @@ class TensorSimulation:
                 "step after, say so in its metadata['autoreset_mode']."
             )
         if not self._has_target.any():
-            self._series.pop(_Key(_MARGIN, _TARGET), None)
+            self._series.pop(_SeriesKey(_MARGIN, _TARGET), None)
         self._stacked = {}
         while self._series:
             key, kept = self._series.popitem()
