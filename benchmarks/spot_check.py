@@ -14,7 +14,7 @@ import torch
 
 from pytest_policyeval import GymTask, evaluate
 from pytest_policyeval.rollout.spot_check.checker import SpotChecker
-from pytest_policyeval.rollout.spot_check.replay.tape import Course, Tape
+from pytest_policyeval.rollout.spot_check.replay.logs import EpisodeLog, PlayerLog
 
 CARTPOLE = Path(__file__).parents[1] / "examples" / "cartpole"
 sys.path.insert(0, str(CARTPOLE))
@@ -53,7 +53,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1, help="a factor on the length of the runs")
     scale = parser.parse_args().scale
-    methods = {SpotChecker: ("__init__", "read", "check"), Tape: ("asked", "stepped"), Course: ("stepped",)}
+    methods = {SpotChecker: ("__init__", "read", "check"), PlayerLog: ("asked", "stepped"), EpisodeLog: ("stepped",)}
     for cls, names in methods.items():
         for name in names:
             setattr(cls, name, timed(getattr(cls, name)))

@@ -1,4 +1,7 @@
-"""Whether a task takes any notice of its adversary. If not, a run would claim a robustness that was never tried."""
+"""This module checks that an adversary has an effect on the task.
+
+If it had none, a run would claim a robustness that was never tested.
+"""
 
 import hashlib
 from collections.abc import Mapping
@@ -18,8 +21,8 @@ from .loop import Heartbeat, batch_seed, repeatable, roll_out
 _FIRST_STEPS = 2
 
 
-class _Course(Observer):
-    """A hash of what a batch went through."""
+class _RolloutHash(Observer):
+    """This observer hashes the observations, rewards and endings of a batch."""
 
     def __init__(self) -> None:
         self.hash = hashlib.blake2b()
@@ -31,7 +34,10 @@ class _Course(Observer):
         self.hash.update(to_host(reward)[batch.live].tobytes())
 
     def ended(self, outcome: Outcome) -> None:
-        """Add how an episode ended. Its digest and signals may hold a disturbance that moved nothing, so not those."""
+        """Add how an episode ended.
+
+        Its digest and its signals are left out, as they may hold a disturbance that moved nothing.
+        """
         evidence = outcome.evidence
         parts = [evidence.trajectory.safety_margins, evidence.trajectory.target_margins]
         if evidence.mj_data is not None and not outcome.problem:
@@ -44,33 +50,41 @@ class _Course(Observer):
 def refuse_ignored_adversary(
     plan: EvaluationPlan, sides: Mapping[str, Driver], task: Task, simulation: Simulation, heartbeat: Heartbeat
 ) -> None:
-    """Play the first batch against no disturbance and against a random one, which must differ.
+    """Raise unless the first batch goes differently with a random disturbance than with none.
 
-    `sides` are by role. One that differs is enough: another may end its episodes before the disturbance begins.
+    A difference on one side is enough: the other may end its episodes before the disturbance begins.
+
+    Args:
+        plan: The plan of the evaluation.
+        sides: The drivers of the policy and the baseline, by role.
+        task: The task.
+        simulation: The task's simulation, which must take disturbances.
+        heartbeat: What to call on every step.
     """
     space = simulation.disturbances
     assert space is not None
 
-    def course(role: str, disturbance: Noop | Random, most_steps: int | None) -> bytes:
-        seen = _Course()
+    def hash_of_rollout(role: str, disturbance: Noop | Random, most_steps: int | None) -> bytes:
+        observer = _RolloutHash()
         spec = plan.batch_spec(role, 0)
         adversary = Driver(disturbance, task, space, chunk=None, sampled=False)
         with repeatable(batch_seed(spec)):
             episodes = roll_out(
-                plan, spec, simulation, sides[role], lambda _: heartbeat(0.0), [seen], None, adversary, most_steps
+                plan, spec, simulation, sides[role], lambda _: heartbeat(0.0), [observer], None, adversary, most_steps
             )
             for episode in episodes:
-                seen.ended(episode._outcome)
-        return seen.hash.digest()
+                observer.ended(episode._outcome)
+        return observer.hash.digest()
 
-    if all(
-        course(role, Noop(space), most_steps) == course(role, Random(space, adversary=True), most_steps)
-        for role in sides
-        for most_steps in (_FIRST_STEPS, None)
-    ):
-        raise PolicyEvalError(
-            f"the task {plan.task} takes no notice of its adversary: its first batch went exactly the same with a "
-            "random disturbance as with none. Check that nothing overwrites what disturb sets before the physics "
-            "reads it, as a step that writes ctrl does; a force belongs in qfrc_applied, or in xfrc_applied of a body "
-            "that can move."
-        )
+    for role in sides:
+        for most_steps in (_FIRST_STEPS, None):
+            undisturbed = hash_of_rollout(role, Noop(space), most_steps)
+            disturbed = hash_of_rollout(role, Random(space, adversary=True), most_steps)
+            if undisturbed != disturbed:
+                return
+    raise PolicyEvalError(
+        f"the task {plan.task} takes no notice of its adversary: its first batch went exactly the same with a "
+        "random disturbance as with none. Check that nothing overwrites what disturb sets before the physics "
+        "reads it, as a step that writes ctrl does; a force belongs in qfrc_applied, or in xfrc_applied of a body "
+        "that can move."
+    )

@@ -1,4 +1,4 @@
-"""Notes how a batch's episodes start, which observation columns never change, and the task's notices."""
+"""This module notes how episodes start, and which observation columns never change."""
 
 from array import array
 from typing import Any
@@ -11,11 +11,11 @@ from pytest_policyeval.rollout.batch.base import Batch, Observer
 from pytest_policyeval.rollout.batch.device import DeviceBatch
 from pytest_policyeval.schema.diagnostics import BatchDiagnostics, Quantity
 
-_MOST_STARTS = 96
+_MAX_START_QUANTITIES = 96
 
 
 class DiagnosticsObserver(Observer):
-    """Gathers a batch's `BatchDiagnostics` as it runs."""
+    """This observer gathers a batch's `BatchDiagnostics` as it runs."""
 
     def started(self, batch: Batch) -> None:
         self._simulation = batch.simulation
@@ -23,37 +23,56 @@ class DiagnosticsObserver(Observer):
         names, values = columns(batch.observation, "observation")
         values = values[self._rows]
         starts = {name: each[self._rows] for name, each in batch.simulation.starting_conditions().items()}
-        starts = starts or {Quantity(name): values[:, index] for index, name in enumerate(names)}
-        self._starts = {name: array("f", each) for name, each in list(starts.items())[:_MOST_STARTS]}
-        self._names, self._first = names, values[0]
-        self._constant: Array = np.flatnonzero((values == values[0]).all(axis=0))
+        if not starts:
+            starts = {Quantity(name): values[:, index] for index, name in enumerate(names)}
+        kept = list(starts.items())[:_MAX_START_QUANTITIES]
+        self._starts = {name: array("f", each) for name, each in kept}
+        self._names = names
+        self._first_values = values[0]
+        self._constant_columns: Array = np.flatnonzero((values == values[0]).all(axis=0))
         # On a device, what has changed is noted there and read at the end.
-        self._tensors: Tree = None
+        self._first_tensors: Tree = None
         if isinstance(batch, DeviceBatch):
-            self._tensors = batch.tensors
-            self._moved = map_leaves(_moved, batch.tensors, batch.tensors)
+            self._first_tensors = batch.tensors
+            self._changed = map_leaves(_changed, batch.tensors, batch.tensors)
 
     def stepped(self, batch: Batch, action: Tree, disturbance: Tree | None, reward: Array) -> None:
-        # After a step or two, there is usually none left to watch.
-        if not len(self._constant):
+        # After a step or two, there is usually no constant column left to watch.
+        if not len(self._constant_columns):
             return
         if isinstance(batch, DeviceBatch):
-            self._moved = map_leaves(_moved, batch.tensors, self._tensors, self._moved)
+            self._changed = map_leaves(_changed, batch.tensors, self._first_tensors, self._changed)
         else:
-            values = columns(batch.observation, None)[1][:, self._constant][self._rows]
-            self._constant = self._constant[(values == self._first[self._constant]).all(axis=0)]
+            watched = self._constant_columns
+            _, values = columns(batch.observation, None)
+            unchanged = values[:, watched][self._rows] == self._first_values[watched]
+            self._constant_columns = watched[unchanged.all(axis=0)]
 
     def diagnostics(self, wall_s: float, driver: Driver) -> BatchDiagnostics:
-        if self._tensors is not None:
-            moved = columns(to_host(self._moved), None)[1][self._rows].any(axis=0)
-            self._constant = self._constant[~moved[self._constant]]
-        constants = {self._names[index]: float(self._first[index]) for index in self._constant}
-        latencies, notices = array("f", driver.latencies), tuple(self._simulation.notices())
-        return BatchDiagnostics(self._starts, constants, wall_s, latencies, dict(driver.usage()), notices=notices)
+        """Return the diagnostics of the finished batch.
+
+        Args:
+            wall_s: How long the batch took, in seconds.
+            driver: The driver of the policy that ran it.
+        """
+        if self._first_tensors is not None:
+            _, changed = columns(to_host(self._changed), None)
+            ever_changed = changed[self._rows].any(axis=0)
+            self._constant_columns = self._constant_columns[~ever_changed[self._constant_columns]]
+        constants = {self._names[index]: float(self._first_values[index]) for index in self._constant_columns}
+        return BatchDiagnostics(
+            starts=self._starts,
+            constants=constants,
+            wall_s=wall_s,
+            latencies=array("f", driver.latencies),
+            notices=tuple(self._simulation.notices()),
+            usage=dict(driver.usage()),
+        )
 
 
-def _moved(now: Any, first: Any, before: Any = False) -> Any:
-    """Return where a tensor has ever left its first value. Text stays as it is, so that it has no columns here."""
+def _changed(now: Any, first: Any, before: Any = False) -> Any:
+    """Return where a tensor has ever differed from its first value."""
     if isinstance(now, np.ndarray):
+        # Text stays as it is, so that it has no columns here either.
         return now
     return (now != first) | before

@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from warp_toys import DEVICES, LINKAGE, Yard, linear, push, read, traces, variant, yard
 
 from pytest_policyeval import PolicyEvalError, evaluate, placements
-from pytest_policyeval.rollout.batch.device import LOOK_EVERY
+from pytest_policyeval.rollout.batch.device import SYNC_EVERY
 from pytest_policyeval.tasks.mujoco.warp.arrays import DeviceArrays
 
 wp = pytest.importorskip("warp")
@@ -557,14 +557,14 @@ def test_an_ordinary_step_waits_for_the_device_only_where_the_task_makes_it(warp
     with reads.modes[0], reads.modes[1]:
         evaluate(linear(-1.0, -0.1), Peeks(), adversary=linear(0.1, 0.1), episodes=4, batch=4, **warp)
     # Before the run, two steps try whether the task takes notice of an adversary.
-    assert reads.found.keys() == {0, 1, 2, LOOK_EVERY, 2 * LOOK_EVERY, 40, *peeks}
+    assert reads.found.keys() == {0, 1, 2, SYNC_EVERY, 2 * SYNC_EVERY, 40, *peeks}
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_an_ordinary_step_does_not_synchronise_cuda():
     class Strict(Busy):
         def act(self, sim, action):
-            torch.cuda.set_sync_debug_mode("error" if 2 < sim.step + 1 < LOOK_EVERY else "default")
+            torch.cuda.set_sync_debug_mode("error" if 2 < sim.step + 1 < SYNC_EVERY else "default")
             super().act(sim, action)
 
     players = {"policy": linear(-1.0, -0.1), "adversary": linear(0.1, 0.1)}

@@ -1,1 +1,1 @@
-"""The bookkeeping of one batch, in numpy arrays or in tensors on a device."""
+"""This package keeps track of one running batch, in numpy arrays or in tensors on a device."""

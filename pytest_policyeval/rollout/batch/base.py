@@ -1,4 +1,7 @@
-"""The accounts of one batch, whichever kind of array they are kept in. Once a row has ended, nothing changes them."""
+"""This module defines a running batch, and the observers that watch it.
+
+Once a row has ended, nothing changes its totals.
+"""
 
 import base64
 import hashlib
@@ -13,29 +16,31 @@ from pytest_policyeval.tasks.protocol import Evidence, Simulation
 
 
 class Observer:
-    """Looks on, and changes nothing. `stepped` is given tensors where the simulation lives on a device."""
+    """An observer watches a batch as it runs, and changes nothing."""
 
     def started(self, batch: "Batch") -> None:
-        pass
+        """Receive the batch after its reset, before the first step."""
 
     def asked(self, action: Tree, disturbance: Tree | None) -> None:
-        """Called with the players' answers, before they are clipped."""
+        """Receive the players' actions, before they are clipped."""
 
     def stepped(self, batch: "Batch", action: Tree, disturbance: Tree | None, reward: Array) -> None:
-        pass
+        """Receive a finished step. The values are tensors if the simulation runs on a device."""
 
 
 class RangeHandling(NamedTuple):
-    """What the loop does with values that are out of range."""
+    """This says what the loop does with values that are out of range."""
 
     # Asked at each step, since a policy that is made for each episode is not known before the first.
     clips_actions: Callable[[], bool]
     allow_infinite: bool
 
 
-class Ended(NamedTuple):
+class EndedRow(NamedTuple):
+    """These are the totals and the final state of a row whose episode has ended."""
+
     steps: int
-    # The conditions that held on the ending step.
+    # The names of the endings that held on the last step.
     held: tuple[str, ...]
     problem: str | None
     state: bytes
@@ -45,7 +50,16 @@ class Ended(NamedTuple):
 
 
 class Batch(ABC):
-    #: Rows that have not ended, or on a device, that had not when it was last asked.
+    """A batch steps a simulation, and keeps each row's totals until its episode ends.
+
+    Args:
+        simulation: The simulation to step.
+        rows: The rows whose episodes count.
+        observers: The observers to call after each step.
+        handling: What to do with values that are out of range.
+    """
+
+    #: The number of rows that have not ended. On a device, it is as of the last synchronization.
     running: int
     # Row -> the hash of its starting state and first observation.
     _starts: dict[int, str]
@@ -63,54 +77,75 @@ class Batch(ABC):
     @property
     @abstractmethod
     def observation(self) -> Tree:
-        """As arrays. Rows that are not running go on showing their last finite one."""
+        """The observation, as arrays. A row that is not running keeps its last finite one."""
 
     @property
     @abstractmethod
-    def live(self) -> Mask: ...
+    def live(self) -> Mask:
+        """The mask of the rows that are still running."""
 
     @property
     @abstractmethod
     def current(self) -> tuple[Tree, Any]:
-        """The observation and the live rows, as arrays or as tensors. Reading them waits for no device."""
+        """The observation and the live rows, as arrays or as tensors. Reading them does not synchronize."""
 
     def start_of(self, row: int) -> str:
+        """Return the hash of a row's starting state and first observation."""
         return self._starts[row]
 
     @abstractmethod
     def ask(self, driver: Driver) -> Tree:
-        """A policy's checked actions, of the kind that `advance` takes."""
+        """Return a player's checked actions, in the form that `advance` takes."""
 
     @abstractmethod
-    def advance(self, action: Tree, clipped_already: Mask | None, disturbance: Tree | None) -> None: ...
+    def advance(self, action: Tree, clipped_already: Mask | None, disturbance: Tree | None) -> None:
+        """Take one step, and end the rows that finish or fail in it.
+
+        Args:
+            action: The policy's actions.
+            clipped_already: The rows whose actions the policy's driver has clipped, if any.
+            disturbance: The adversary's actions, if there is an adversary.
+        """
 
     @abstractmethod
     def cut_short(self) -> None:
         """End every row that is still running."""
 
     @abstractmethod
-    def steps_of(self, row: int) -> int: ...
+    def steps_of(self, row: int) -> int:
+        """Return the number of steps that a row has taken."""
 
     @abstractmethod
-    def _ended(self, row: int) -> Ended: ...
+    def _ended_row(self, row: int) -> EndedRow: ...
 
     def done(self) -> float:
-        limit = self.simulation.setup.max_steps
-        return 1 - self.running / len(self.rows) * (1 - self.step / limit if limit else 1)
+        """Estimate the share of the batch that is done, from 0 to 1."""
+        share_running = self.running / len(self.rows)
+        steps_left = 1.0
+        if limit := self.simulation.setup.max_steps:
+            steps_left = 1 - self.step / limit
+        return 1 - share_running * steps_left
 
     def outcome(self, row: int, number: int, seed: int, value: float | None) -> Outcome:
-        ended, start, setup = self._ended(row), self._starts[row], self.simulation.setup
+        """Return how a row's episode went. Call this only after every row has ended."""
+        ended = self._ended_row(row)
+        start = self._starts[row]
+        setup = self.simulation.setup
+        duration = None
+        if setup.dt is not None:
+            duration = round(ended.steps * setup.dt, 12)
+        totals = f"{ended.steps} {ended.total_reward!r}"
         return Outcome(
             number=number,
             seed=seed,
             steps=ended.steps,
             dt=setup.dt,
-            duration=None if setup.dt is None else round(ended.steps * setup.dt, 12),
+            duration=duration,
             total_reward=ended.total_reward,
             held=ended.held,
             problem=ended.problem,
             start=start,
-            digest=hashed(start.encode(), ended.state, f"{ended.steps} {ended.total_reward!r}".encode()),
+            digest=hashed(start.encode(), ended.state, totals.encode()),
             clipped_steps=ended.clipped_steps,
             evidence=ended.evidence,
             has_margins=setup.has_margins,
@@ -119,5 +154,6 @@ class Batch(ABC):
 
 
 def hashed(*parts: bytes) -> str:
-    # Base 32 rather than hexadecimal, which a spreadsheet now and then takes for a number.
-    return base64.b32encode(hashlib.blake2b(b"".join(parts), digest_size=10).digest()).decode().lower()
+    """Return a short hash in base 32. A spreadsheet sometimes takes hexadecimal for a number."""
+    digest = hashlib.blake2b(b"".join(parts), digest_size=10).digest()
+    return base64.b32encode(digest).decode().lower()

@@ -1,4 +1,4 @@
-"""A batch's accounts in torch tensors, on the simulation's device."""
+"""This module keeps track of a batch in torch tensors, on the simulation's device."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -20,14 +20,17 @@ from pytest_policyeval.schema.episode_result import (
 )
 from pytest_policyeval.tasks.protocol import DeviceSimulation, DeviceStep
 
-from .base import Batch, Ended, Observer, RangeHandling, hashed
+from .base import Batch, EndedRow, Observer, RangeHandling, hashed
 from .device_actions import DeviceActions, non_finite
 
-# Asking whether any row still runs waits for the device, so a batch may take this many steps that count for nothing.
-LOOK_EVERY = 16
+# Counting the running rows waits for the device, so it is done only once in this many steps.
+# A batch may therefore take that many extra steps, which do not count.
+SYNC_EVERY = 16
 
 
 class _Totals(NamedTuple):
+    """These are the totals of all rows, copied to the host once the batch has ended."""
+
     steps: Array
     rewards: Array
     clipped: Array
@@ -37,7 +40,10 @@ class _Totals(NamedTuple):
 
 
 class DeviceBatch(Batch):
-    """With a policy that takes tensors, only the first step and every `LOOK_EVERY`th wait for the device."""
+    """This is the batch of a simulation that works with tensors.
+
+    If the policy takes tensors too, only the first step and one in `SYNC_EVERY` wait for the device.
+    """
 
     simulation: DeviceSimulation
 
@@ -56,20 +62,21 @@ class DeviceBatch(Batch):
         self._steps = torch.zeros(width, dtype=torch.int64, device=device)
         self._clipped = torch.zeros_like(self._steps)
         self._rewards = torch.zeros(width, dtype=torch.float64, device=device)
-        # By name: the rows that it ended.
+        # For each ending and each problem, the mask of the rows that it ended.
         self._held: dict[str, torch.Tensor] = {}
         self._problems: dict[str, torch.Tensor] = {}
         self._actions = DeviceActions(simulation.actions, width, device)
         self._disturbances = DeviceActions(simulation.disturbances or simulation.actions, width, device)
         self._players: dict[Driver, DeviceActions] = {}
-        self._on_host = False
+        self._has_host_player = False
         first = simulation.reset(seeds, self._live)
-        seen, states = to_host(first.observation), simulation.states()
-        self._starts = {row: hashed(states[row], row_bytes(seen, row)) for row in rows}
-        #: The observation, on the device. Each step makes new ones. Text stays in arrays.
-        self.tensors: Tree = map_leaves(_finite, first.observation)
-        self._settle(first)
-        self._look()
+        observation = to_host(first.observation)
+        states = simulation.states()
+        self._starts = {row: hashed(states[row], row_bytes(observation, row)) for row in rows}
+        #: The observation, on the device. Each step makes new tensors. Text stays in arrays.
+        self.tensors: Tree = map_leaves(_finite_copy, first.observation)
+        self._apply_step(first)
+        self._synchronize()
 
     @property
     def observation(self) -> Tree:
@@ -84,12 +91,14 @@ class DeviceBatch(Batch):
         return self.tensors, self._live
 
     def ask(self, driver: Driver) -> Tree:
-        # The policy is asked first, and the adversary second.
-        actions = self._players.setdefault(driver, self._disturbances if self._players else self._actions)
+        if not self._players:
+            # The policy is asked first, and the adversary second.
+            self._players[driver] = self._actions
+        actions = self._players.setdefault(driver, self._disturbances)
         answer = driver.act_on_device(self.tensors)
         if answer is not None:
             return actions.accept(answer)
-        self._on_host = True
+        self._has_host_player = True
         return actions.from_host(driver.act(self.observation, self.live))
 
     def advance(self, action: Tree, clipped_already: Mask | None, disturbance: Tree | None) -> None:
@@ -98,16 +107,19 @@ class DeviceBatch(Batch):
         if disturbance is not None:
             broken[BROKEN_DISTURBANCE] = non_finite(disturbance, self._live)
             disturbance, _ = self._disturbances.clip(disturbance, self._live)
-        self.simulation.end(self._fail(broken))
+        self.simulation.end(self._fail_rows(broken))
         step = self.simulation.step(action, self._live, disturbance)
         if clipped_already is not None:
             clipped |= torch.tensor(clipped_already, device=clipped.device)
-        self._clipped += (clipped if step.clamped is None else clipped | step.clamped) & self._live
+        if step.clamped is not None:
+            clipped = clipped | step.clamped
+        self._clipped += clipped & self._live
         self._steps += self._live
         self.step += 1
-        self._settle(step)
-        if self._on_host or self.step % LOOK_EVERY == 0 or self.step in (1, self.simulation.setup.max_steps):
-            self._look()
+        self._apply_step(step)
+        is_first_or_last = self.step in (1, self.simulation.setup.max_steps)
+        if self._has_host_player or is_first_or_last or self.step % SYNC_EVERY == 0:
+            self._synchronize()
         for observer in self._observers:
             observer.stepped(self, action, disturbance, step.reward)  # type: ignore[arg-type]
 
@@ -120,60 +132,79 @@ class DeviceBatch(Batch):
     def steps_of(self, row: int) -> int:
         return int(self._steps[row])
 
-    def _look(self) -> None:
+    def _synchronize(self) -> None:
+        """Wait for the device, count the running rows, and refuse any invalid discrete action."""
         self.running = int(self._live.sum())
         for actions in self._players.values():
-            actions.refuse_outside()
+            actions.refuse_invalid_choices()
 
-    def _settle(self, step: DeviceStep) -> None:
-        ours = {
+    def _apply_step(self, step: DeviceStep) -> None:
+        """Add a step's rewards, keep its observation, and end the rows that it ended."""
+        not_finite = {
             BROKEN_REWARD: non_finite(step.reward, self._live),
             BROKEN_OBSERVATION: non_finite(step.observation, self._live, only_nan=self._handling.allow_infinite),
         }
-        failed = self._fail({**step.problems, **ours})
+        failed = self._fail_rows({**step.problems, **not_finite})
         self._rewards += torch.where(self._live, step.reward, 0)
-        self.tensors = map_leaves(self._kept, step.observation, self.tensors)
+        self.tensors = map_leaves(self._keep_ended_rows, step.observation, self.tensors)
         ended = torch.zeros_like(self._live)
         for name, holds in step.endings.items():
             rows = holds & self._live
-            self._held[name] = self._held[name] | rows if name in self._held else rows
+            _add_rows(self._held, name, rows)
             ended |= rows
         self._live = self._live & ~ended
         self.simulation.end(failed | ended)
 
-    def _fail(self, problems: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    def _fail_rows(self, problems: Mapping[str, torch.Tensor]) -> torch.Tensor:
         """End the live rows that have a problem, and return them."""
         before = self._live
         for text, holds in problems.items():
             rows = holds & self._live
-            self._problems[text] = self._problems[text] | rows if text in self._problems else rows
+            _add_rows(self._problems, text, rows)
             self._live = self._live & ~rows
         return before & ~self._live
 
-    def _kept(self, new: Any, old: Any) -> Any:
+    def _keep_ended_rows(self, new: Any, old: Any) -> Any:
         if not torch.is_tensor(new):
             return new.copy()
         return torch.where(self._live.reshape(-1, *[1] * (new.ndim - 1)), new, old)
 
     @cached_property
     def _totals(self) -> _Totals:
-        return _Totals(*to_host((self._steps, self._rewards, self._clipped, self._held, self._problems, self.tensors)))
+        tensors = (self._steps, self._rewards, self._clipped, self._held, self._problems, self.tensors)
+        return _Totals(*to_host(tensors))
 
     @cached_property
     def _final_states(self) -> list[bytes]:
         return self.simulation.states()
 
-    def _ended(self, row: int) -> Ended:
+    def _ended_row(self, row: int) -> EndedRow:
         totals = self._totals
         steps = int(totals.steps[row])
         problem = next((text for text, rows in totals.problems.items() if rows[row]), None)
-        held = (SIMULATION_PROBLEM,) if problem else tuple(name for name, rows in totals.held.items() if rows[row])
-        # A condition that a task first names late would otherwise come after the time limit.
-        held = tuple(sorted(held, key=BUILT_IN_ENDINGS.__contains__))
-        state = self._final_states[row] + row_bytes(totals.observation, row)
-        reward, clipped = float(totals.rewards[row]), int(totals.clipped[row])
-        return Ended(steps, held, problem, state, reward, clipped, self.simulation.evidence(row, steps))
+        held = [name for name, rows in totals.held.items() if rows[row]]
+        if problem:
+            held = [SIMULATION_PROBLEM]
+        # An ending that a task first names late would otherwise come after the time limit.
+        held.sort(key=lambda name: name in BUILT_IN_ENDINGS)
+        return EndedRow(
+            steps=steps,
+            held=tuple(held),
+            problem=problem,
+            state=self._final_states[row] + row_bytes(totals.observation, row),
+            total_reward=float(totals.rewards[row]),
+            clipped_steps=int(totals.clipped[row]),
+            evidence=self.simulation.evidence(row, steps),
+        )
 
 
-def _finite(values: Any) -> Any:
-    return torch.nan_to_num(values, 0, 0, 0) if torch.is_tensor(values) else values.copy()
+def _add_rows(masks: dict[str, torch.Tensor], name: str, rows: torch.Tensor) -> None:
+    if name in masks:
+        rows = masks[name] | rows
+    masks[name] = rows
+
+
+def _finite_copy(values: Any) -> Any:
+    if torch.is_tensor(values):
+        return torch.nan_to_num(values, nan=0, posinf=0, neginf=0)
+    return values.copy()

@@ -1,4 +1,4 @@
-"""Checking and clipping a policy's actions without waiting for their device."""
+"""This module checks and clips a player's actions without waiting for their device."""
 
 from typing import Any
 
@@ -12,28 +12,37 @@ from pytest_policyeval.policies.calling.torch_modules import to_numpy
 
 
 class DeviceActions:
-    """For one player in one batch. The space itself sees the first answer, and any of another shape or type."""
+    """This checks the actions of one player in one batch.
+
+    The action space's full check needs a copy on the host. So it runs only on the first answer, and
+    on any answer whose shape or dtype has changed.
+    """
 
     def __init__(self, space: ActionSpace, width: int, device: str) -> None:
-        self._space, self._width, self._device = space, width, device
-        self._form: object = None
+        self._space = space
+        self._width = width
+        self._device = device
+        self._layout: object = None
         self._bounds = _bounds(space, device)
-        self._outside = torch.zeros((), dtype=torch.bool, device=device)
+        self._has_invalid_choice = torch.zeros((), dtype=torch.bool, device=device)
 
     def accept(self, answer: Any) -> Tree:
-        """For an answer that was made on the device."""
-        form = map_leaves(lambda leaf: (leaf.shape, leaf.dtype) if torch.is_tensor(leaf) else object(), answer)
-        if form != self._form:
-            accepted = self.from_host(self._space.accept(to_numpy(answer), np.zeros(self._width, bool)))
-            self._form, self._types = form, map_leaves(lambda leaf: leaf.dtype, accepted)
+        """Check an answer that was made on the device, and return it in the space's dtypes."""
+        layout = map_leaves(_layout_of, answer)
+        if layout != self._layout:
+            on_host = self._space.accept(to_numpy(answer), np.zeros(self._width, bool))
+            accepted = self.from_host(on_host)
+            self._layout = layout
+            self._dtypes = map_leaves(lambda leaf: leaf.dtype, accepted)
             return accepted
-        return map_leaves(lambda dtype, leaf: leaf.detach().to(self._device, dtype), self._types, answer)
+        return map_leaves(lambda dtype, leaf: leaf.detach().to(self._device, dtype), self._dtypes, answer)
 
     def from_host(self, action: Tree) -> Tree:
+        """Copy actions that are already checked to the device."""
         return map_leaves(lambda leaf: torch.tensor(leaf, device=self._device), action)
 
     def clip(self, action: Tree, live: torch.Tensor, *, continuous: bool = True) -> tuple[Tree, torch.Tensor]:
-        """A finite copy within the bounds, and the rows that the bounds changed.
+        """Return a finite copy within the bounds, and the rows that the bounds changed.
 
         Without `continuous`, only discrete actions are held to their bounds.
         """
@@ -49,26 +58,36 @@ class DeviceActions:
             if leaf.is_floating_point():
                 changed = changed | rows
             else:
-                self._outside |= (rows & live).any()
+                self._has_invalid_choice |= (rows & live).any()
             return within
 
         return map_leaves(clip, action, self._bounds), changed
 
-    def refuse_outside(self) -> None:
-        """This waits for the device."""
-        if self._outside.item():
+    def refuse_invalid_choices(self) -> None:
+        """Raise if a live row has chosen a discrete action out of range. This waits for the device."""
+        if self._has_invalid_choice.item():
             raise PolicyEvalError(
                 "the policy chose a discrete action that the task does not have. "
                 "Check that the checkpoint was trained on this task."
             )
 
 
+def _layout_of(leaf: Any) -> object:
+    if torch.is_tensor(leaf):
+        return leaf.shape, leaf.dtype
+    # This equals nothing else, so an answer that is not a tensor always gets the full check.
+    return object()
+
+
 def non_finite(tree: Tree, like: torch.Tensor, *, only_nan: bool = False) -> torch.Tensor:
-    """The rows that hold a NaN, or unless `only_nan`, an infinity."""
+    """Return the rows that hold a NaN, or unless `only_nan`, an infinity."""
     rows = torch.zeros_like(like)
     for leaf in leaves(tree):
         if torch.is_tensor(leaf) and leaf.is_floating_point():
-            broken = torch.isnan(leaf) if only_nan else ~torch.isfinite(leaf)
+            if only_nan:
+                broken = torch.isnan(leaf)
+            else:
+                broken = ~torch.isfinite(leaf)
             rows |= broken.reshape(len(like), -1).any(dim=1)
     return rows
 
@@ -76,5 +95,6 @@ def non_finite(tree: Tree, like: torch.Tensor, *, only_nan: bool = False) -> tor
 def _bounds(space: ActionSpace, device: str) -> Tree:
     if isinstance(space, Named):
         return {key: _bounds(part, device) for key, part in space.parts.items()}
-    ends = (space.low, space.high) if isinstance(space, Continuous | Discrete) else ()
-    return [torch.tensor(end, device=device) for end in ends]
+    if isinstance(space, Continuous | Discrete):
+        return [torch.tensor(space.low, device=device), torch.tensor(space.high, device=device)]
+    return []

@@ -1,1 +1,1 @@
-"""The spot check: a short replay that looks for state which leaks between rows, or from batch to batch."""
+"""The spot check is a short replay that looks for state which leaks between rows or batches."""

@@ -1,4 +1,4 @@
-"""Tapes a side's first batch, and then runs each check that can be made on it."""
+"""This module logs a side's first batch, and then runs each check that can be made on it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -13,9 +13,9 @@ from pytest_policyeval.rollout.batch.base import Observer
 from pytest_policyeval.rollout.episode import Episode
 from pytest_policyeval.rollout.job import Job
 from pytest_policyeval.rollout.loop import clips_actions
+from pytest_policyeval.rollout.spot_check.replay.logs import EpisodeLog, PlayerLog
 from pytest_policyeval.rollout.spot_check.replay.playback import Playback
 from pytest_policyeval.rollout.spot_check.replay.snapshot import Snapshot
-from pytest_policyeval.rollout.spot_check.replay.tape import Course, Tape
 from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.diagnostics import BatchDiagnostics
 from pytest_policyeval.schema.episode_result import EpisodeResult
@@ -34,7 +34,7 @@ ON_GPU = "the task runs on a GPU, which need not repeat itself"
 
 
 class OpenJob(Protocol):
-    """A job whose task is built and whose players are loaded, as a `Runner` has it."""
+    """This is a job whose task is built and whose players are loaded, as a `Runner` has it."""
 
     @property
     def job(self) -> Job: ...
@@ -60,10 +60,11 @@ def why_not_replayed(job: Job, role: str, diagnostics: BatchDiagnostics) -> str 
 
 
 class SpotChecker:
-    """Make it right before the batch, and give the rollout its `observers`."""
+    """This checks one batch. Make it right before the batch, and give the rollout its `observers`."""
 
     def __init__(self, runner: OpenJob, spec: BatchSpec) -> None:
-        self._runner, self._spec = runner, spec
+        self._runner = runner
+        self._spec = spec
         job, simulation = runner.job, runner.simulation
         self._budget = Budget(job.plan, pays_by_row=isinstance(job.task, GymTask))
         self._drivers = {role: runner.drivers[role] for role in (spec.role, ADVERSARY) if role in runner.drivers}
@@ -71,27 +72,29 @@ class SpotChecker:
         task_steps = 0
         if not simulation.setup.on_gpu:
             task_steps = self._budget.task_steps(longest) or longest
-        self._tape = Tape(self._budget.policy_steps(longest), task_steps)
-        self._course = Course(self._budget.rows(len(spec.numbers)), task_steps)
+        self._player_log = PlayerLog(self._budget.policy_steps(longest), task_steps)
+        self._episode_log = EpisodeLog(self._budget.rows(len(spec.numbers)), task_steps)
         self._players_before, self._task_before = self._snapshots()
 
     @property
     def observers(self) -> list[Observer]:
+        """The observers that log the batch for the checks."""
         if self._runner.simulation.setup.on_gpu:
-            return [self._tape]
-        return [self._tape, self._course]
+            return [self._player_log]
+        return [self._player_log, self._episode_log]
 
     def read(self, episodes: Sequence[Episode]) -> None:
-        """Call while the episodes can still be read."""
+        """Copy the episodes' signals. Call this before the simulation is reset."""
         if not self._runner.simulation.setup.on_gpu:
-            self._course.read_signals(episodes, self._runner.job.plan.batch)
+            self._episode_log.read_signals(episodes, self._runner.job.plan.batch)
 
     def check(self, rows: Sequence[EpisodeResult], diagnostics: BatchDiagnostics) -> BatchDiagnostics:
         """Return the diagnostics with the checks and their notices. A leak that is proven is an error."""
-        lengths, findings = [row.steps for row in rows], Findings()
-        self._tape.finish(self._budget.policy_steps(fmean(lengths)))
-        if not self._tape.views:
-            findings.not_made("no episode took a step", POLICY_BATCHES, POLICY_ROWS, TASK_BATCHES, TASK_ROWS)
+        lengths = [row.steps for row in rows]
+        findings = Findings()
+        self._player_log.finish(self._budget.policy_steps(fmean(lengths)))
+        if not self._player_log.inputs:
+            findings.skipped("no episode took a step", POLICY_BATCHES, POLICY_ROWS, TASK_BATCHES, TASK_ROWS)
             return diagnostics._replace(spot_checks=tuple(findings.checks.values()))
         players_after, task_after = self._snapshots()
         try:
@@ -107,39 +110,46 @@ class SpotChecker:
     def _check_task(self, lengths: list[int], after: Snapshot, findings: Findings) -> None:
         job, simulation = self._runner.job, self._runner.simulation
         if simulation.setup.on_gpu:
-            return findings.not_made(ON_GPU, TASK_BATCHES, TASK_ROWS)
+            findings.skipped(ON_GPU, TASK_BATCHES, TASK_ROWS)
+            return
         steps = self._budget.task_steps(fmean(lengths)) or max(lengths)
         clips = clips_actions(self._spec, simulation, self._drivers[self._spec.role])
         spec = replace(self._spec, clip=clips)
-        playback = Playback(job.plan, spec, job.task, simulation, self._tape, self._task_before)
-        TaskCheck(playback, self._course, steps, after, self._rebuilt, findings).run()
+        playback = Playback(job.plan, spec, job.task, simulation, self._player_log, self._task_before)
+        TaskCheck(playback, self._episode_log, steps, after, self._rebuilt, findings).run()
+        # Neither the user nor the task asked for clipping, so it may be the wrong choice.
         is_our_guess = clips and self._spec.clip is None and simulation.setup.bounds_from_env
         if is_our_guess and (notice := notice_of_clipping(playback, lengths, steps)):
             findings.notices.append(notice)
 
     def _check_players(self, after: Snapshot, diagnostics: BatchDiagnostics, findings: Findings) -> None:
         if why := why_not_replayed(self._runner.job, self._spec.role, diagnostics):
-            return findings.not_made(why, POLICY_BATCHES, POLICY_ROWS)
+            findings.skipped(why, POLICY_BATCHES, POLICY_ROWS)
+            return
         PolicyCheck(
             plan=self._runner.job.plan,
             spec=self._spec,
-            tape=self._tape,
+            player_log=self._player_log,
             drivers=self._drivers,
             before=self._players_before,
             after=after,
             reload=self._reloaded,
-            is_privileged=self._is_privileged,
+            reads_task=self._reads_task,
             findings=findings,
         ).run()
 
     def _snapshots(self) -> tuple[Snapshot, Snapshot]:
+        """Return a snapshot of the players, and one of the task."""
         job = self._runner.job
         players = [driver.given for driver in self._drivers.values()]
         return Snapshot(players), Snapshot([job.task, *self._runner.simulation.parts.code])
 
-    def _is_privileged(self) -> bool:
-        reached = (found.value for driver in self._drivers.values() for found in Reach(driver.given).objects)
-        return any(map(is_environment, reached)) or any(driver.is_given_task for driver in self._drivers.values())
+    def _reads_task(self) -> bool:
+        """Say whether any player holds an environment or the task."""
+        for driver in self._drivers.values():
+            if any(is_environment(found.value) for found in Reach(driver.given).objects):
+                return True
+        return any(driver.is_given_task for driver in self._drivers.values())
 
     @contextmanager
     def _reloaded(self) -> Iterator[Mapping[str, Driver]]:

@@ -1,4 +1,4 @@
-"""Other observations for half of a batch's rows, which a policy that mixes rows would react to."""
+"""This module replaces the observations of half a batch. Only a policy that mixes rows reacts."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,10 @@ from pytest_policyeval.arrays.trees import Array, Mask, Tree, columns, map_leave
 
 @dataclass(frozen=True)
 class Decoys:
-    """The rows that are not `watched` show one watched row's start again and again, which is a valid observation."""
+    """Decoys are the observations that replace those of the rows that are not `watched`.
+
+    Each is the first observation of one watched row, which is known to be valid.
+    """
 
     watched: Mask
     start: Tree
@@ -21,6 +24,7 @@ class Decoys:
         spread = np.ptp(table, axis=0)
         distances = np.abs(table - np.median(table, axis=0)) / np.where(spread > 0, spread, 1)
         extremeness = distances.max(axis=1, initial=0)
+        # No distance exceeds 1, so these rows sort last.
         extremeness[[0, -1]] = 2
         extremeness[~live] = 3
         usual = np.argsort(extremeness, kind="stable")[: max(1, int(live.sum()) // 2)]
@@ -28,6 +32,8 @@ class Decoys:
         return cls(watched, map_leaves(lambda leaf: leaf[usual[:1]], first))
 
     def placed_in(self, observation: Tree) -> Tree:
+        """Return the observation with a decoy in each row that is not watched."""
+
         def replaced(leaf: Array, start: Array) -> Array:
             return np.where(self.watched.reshape(-1, *[1] * (leaf.ndim - 1)), leaf, start)
 

@@ -1,4 +1,4 @@
-"""Where two runs of the same episodes first differ."""
+"""This module finds the rows in which two runs of the same episodes differ."""
 
 from typing import NamedTuple
 
@@ -6,16 +6,18 @@ import numpy as np
 
 from pytest_policyeval.arrays.trees import Mask, Tree, leaves
 
-# Relative. Work that is done in another order, or on a GPU, differs by less.
+# This tolerance is relative. Work that is done in another order, or on a GPU, differs by less.
 _ROUNDING = 1e-4
 
 
 class Difference(NamedTuple):
+    """This says where two runs first differ."""
+
     row: int
     # 0 is the start.
     step: int
-    # Whether it is no more than rounding makes.
-    slight: bool = False
+    # Whether rounding alone could explain it.
+    only_rounding: bool = False
 
 
 def differing_rows(first: Tree, second: Tree, live: Mask, *, beyond_rounding: bool) -> Mask:
@@ -25,8 +27,10 @@ def differing_rows(first: Tree, second: Tree, live: Mask, *, beyond_rounding: bo
         if ours.shape != theirs.shape:
             return live.copy()
         if ours.dtype.kind == "f":
-            slack = _ROUNDING if beyond_rounding else 0
-            equal = np.isclose(ours, theirs, slack, slack / 10, equal_nan=True)
+            tolerance = 0.0
+            if beyond_rounding:
+                tolerance = _ROUNDING
+            equal = np.isclose(ours, theirs, rtol=tolerance, atol=tolerance / 10, equal_nan=True)
         else:
             equal = ours == theirs
         differs |= ~equal.reshape(len(live), -1).all(axis=1)

@@ -1,4 +1,4 @@
-"""What the spot check found, and its words for it."""
+"""This module collects what the spot check found."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from pytest_policyeval.schema.spot_checks import SpotCheck
 
 
 class Leak(PolicyEvalError):
-    """State was shown to leak. `what` says what was seen, and `cure` what to do."""
+    """This error reports a proven leak. `what` says what was seen, and `cure` what to do."""
 
     def __init__(self, what: str, cure: str) -> None:
         super().__init__(f"the spot check found that {what} So the results cannot be trusted. {cure}")
@@ -18,24 +18,31 @@ class Leak(PolicyEvalError):
 
 @dataclass
 class Findings:
+    """Findings hold the outcome of each check by its name, and the notices for the report."""
+
     checks: dict[str, SpotCheck] = field(default_factory=dict)
     notices: list[Notice] = field(default_factory=list)
 
-    def held(self, name: str) -> None:
+    def passed(self, name: str) -> None:
+        """Note that a check found no leak."""
         self.checks[name] = SpotCheck(name)
 
-    def not_made(self, why: str, *names: str) -> None:
-        """Note the checks that have no outcome yet as not made."""
+    def skipped(self, why: str, *names: str) -> None:
+        """Note the checks that have no outcome yet as skipped."""
         for name in names:
             self.checks.setdefault(name, SpotCheck(name, why))
 
-    def unproven(self, text: str, *names: str) -> None:
+    def inconclusive(self, text: str, *names: str) -> None:
+        """Note that replays differ, for a reason that may or may not be a leak."""
         self.notices.append(Notice("not repeatable", f"{text} The spot check cannot tell that from a leak."))
-        self.not_made("its replays differ", *names)
+        self.skipped("its replays differ", *names)
 
     @contextmanager
-    def trying(self, *names: str) -> Iterator[None]:
-        """A replay does things that the evaluation does not, so an error of the user's code in it ends no run."""
+    def skipping_on_error(self, *names: str) -> Iterator[None]:
+        """Skip these checks if the user's code raises.
+
+        A replay does things that the evaluation does not, so such an error must not end the run.
+        """
         try:
             yield
         except PolicyEvalError as error:
@@ -45,7 +52,7 @@ class Findings:
             cause = _first_cause(error)
             if cause is not error and not isinstance(cause, Exception):
                 raise
-            self.not_made(f"a replay raised {type(cause).__name__} ({_first_line(cause)})", *names)
+            self.skipped(f"a replay raised {type(cause).__name__} ({_first_line(cause)})", *names)
 
 
 def _first_cause(error: BaseException) -> BaseException:

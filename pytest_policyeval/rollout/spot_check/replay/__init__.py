@@ -1,1 +1,1 @@
-"""What a replay needs: a tape of the batch, and the state from before it."""
+"""This package holds what a replay needs: logs of the batch, and the state from before it."""

@@ -1,4 +1,7 @@
-"""Runs the task again under taped actions. No policy takes part, so any difference is the task's."""
+"""This module runs the task again with logged actions.
+
+No policy takes part, so any difference comes from the task.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,13 +20,16 @@ from pytest_policyeval.schema.plan import EvaluationPlan
 from pytest_policyeval.tasks.protocol import Simulation, Task
 
 from .generator_states import fingerprint, global_generators
+from .logs import EpisodeLog, PlayerLog
 from .snapshot import Snapshot
-from .tape import Course, Tape
 
 
-class _Taped(RowPolicy):
+class _LoggedPolicy(RowPolicy):
+    """This policy repeats logged actions, with zeros in the `idle` rows."""
+
     def __init__(self, actions: Sequence[Tree], idle: Mask) -> None:
-        self._actions, self._idle = actions, idle
+        self._actions = actions
+        self._idle = idle
 
     def reset(self, seeds: Sequence[int]) -> None:
         self._left = iter(self._actions)
@@ -32,8 +38,8 @@ class _Taped(RowPolicy):
         return zeroed(next(self._left), self._idle)
 
 
-class _Draws(Observer):
-    """Notes the global generators as the first step begins."""
+class _GeneratorObserver(Observer):
+    """This observer notes the global generators as the first step begins."""
 
     at_first_step: list[str] | None = None
 
@@ -41,51 +47,55 @@ class _Draws(Observer):
         self.at_first_step = self.at_first_step or fingerprint(global_generators())
 
 
-class Played(NamedTuple):
-    course: Course
+class PlaybackResult(NamedTuple):
+    episode_log: EpisodeLog
     # Whether the task drew from a generator that its episodes share.
     shares_generator: bool
 
 
 @dataclass(frozen=True)
 class Playback:
-    """Replays the task of one taped batch."""
+    """A playback replays the task of one logged batch."""
 
     plan: EvaluationPlan
-    # Its `clip` says what the taped batch did.
+    # Its `clip` says what the logged batch did.
     spec: BatchSpec
     task: Task
     simulation: Simulation
-    tape: Tape
-    # The task before the taped batch.
+    player_log: PlayerLog
+    # The task before the logged batch.
     before: Snapshot
 
-    def play(self, rows: Sequence[int], steps: int, *, alone: bool, clip: bool | None = None) -> Played:
+    def play(self, rows: Sequence[int], steps: int, *, alone: bool, clip: bool | None = None) -> PlaybackResult:
         """Follow `rows` for at most `steps` steps. With `alone`, the batch's other episodes do not run."""
         plan, spec = self.plan, self.spec
         if clip is not None:
             spec = replace(spec, clip=clip)
-        steps = min(steps, len(self.tape.answers))
-        simulation, course, draws = self.simulation, Course(rows, steps), _Draws()
+        steps = min(steps, len(self.player_log.actions))
+        simulation = self.simulation
+        episode_log = EpisodeLog(rows, steps)
+        draws = _GeneratorObserver()
         only = None
         if alone:
             only = [spec.numbers[row] for row in rows]
-        # Their actions change too, so that a sum over the batch shows.
+        # The other rows get zeros for actions too, so that a sum over the batch shows.
         idle = ~np.isin(np.arange(plan.batch), rows) & alone
-        policy = self._driver([each.action for each in self.tape.answers], simulation.actions, idle)
+        policy = self._driver([each.action for each in self.player_log.actions], simulation.actions, idle)
         adversary = None
         if plan.adversary is not None and simulation.disturbances is not None:
-            adversary = self._driver([each.disturbance for each in self.tape.answers], simulation.disturbances, idle)
+            adversary = self._driver(
+                [each.disturbance for each in self.player_log.actions], simulation.disturbances, idle
+            )
         self.before.restore_generators()
         own = fingerprint(self.before.generators)
         with repeatable(batch_seed(self.spec)):
-            episodes = roll_out(plan, spec, simulation, policy, _ignore, [course, draws], only, adversary, steps)
-            course.read_signals(episodes, plan.batch)
+            episodes = roll_out(plan, spec, simulation, policy, _ignore, [episode_log, draws], only, adversary, steps)
+            episode_log.read_signals(episodes, plan.batch)
             drew_globally = draws.at_first_step not in (None, fingerprint(global_generators()))
-        return Played(course, drew_globally or fingerprint(self.before.generators) != own)
+        return PlaybackResult(episode_log, drew_globally or fingerprint(self.before.generators) != own)
 
     def _driver(self, actions: Sequence[Tree], space: ActionSpace, idle: Mask) -> Driver:
-        return Driver(_Taped(actions, idle), self.task, space, chunk=None, sampled=False)
+        return Driver(_LoggedPolicy(actions, idle), self.task, space, chunk=None, sampled=False)
 
 
 def _ignore(fraction: float) -> None:
