@@ -1,4 +1,4 @@
-"""Finds and keeps the batches of one runner. Nothing that goes wrong here costs a result."""
+"""This module finds and stores the batches of one runner. A failure here never loses a result."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,26 +25,34 @@ from .keys import Caching, KeyPart, fixtures_part, is_custom, policy_part, refus
 
 
 class BatchCache:
-    """The `ResultStore` of `--policy-cache`. A key is the batch's spec, and the contents of all that it names."""
+    """This is the `ResultStore` of `--policy-cache`.
+
+    A key is a hash of the batch's spec, and of the contents of everything that the spec names.
+    """
 
     def __init__(self, job: Job, caching: Caching) -> None:
-        self._job, self._caching = job, caching
+        self._job = job
+        self._caching = caching
         self._files = Files(caching.root, caching.since)
         # One for the runner's whole life: code may read a file in one batch, and remember it for the others.
         self._running = Watch()
         self._loading = {role: Watch(imports=False) for role in job.sources}
         # By role: its key, or why it has none.
         self._keys: dict[str, list[KeyPart] | str] = {}
+        # The roles whose policy may hold code other than a library's.
         self._custom: set[str] = set()
+        # The files of the modules that were imported while the task was built or run.
         self._late_modules: set[str] = set()
         # The roles of which an entry has been replayed, and those of which it then differed.
         self._replayed: set[str] = set()
         self._stale: set[str] = set()
 
     def building(self) -> AbstractContextManager[None]:
+        """Return the context in which the task is built."""
         return self._watching()
 
     def loading(self, role: str) -> AbstractContextManager[None]:
+        """Return the context in which a player is loaded."""
         return self._loading[role].watching()
 
     def open(self, simulation: Simulation, drivers: Mapping[str, Driver], setup: Setup) -> Setup:
@@ -60,26 +68,38 @@ class BatchCache:
         with seeded_globals(0):
             fixtures = _attempt(partial(fixtures_part, caching, files))
             task = _attempt(partial(task_part, job, caching, simulation, files))
-            sides = {role: _attempt(partial(self._side, role, drivers[role], policies[role])) for role in job.sources}
+            sides = {
+                role: _attempt(partial(self._player_part, role, drivers[role], policies[role])) for role in job.sources
+            }
         for role in job.plan.checkpoints:
-            players = [role, *({ADVERSARY} & set(sides))]
-            found = [*((each, sides[each]) for each in players), (role, fixtures), (role, task)]
-            causes = [(each, part) for each, part in found if isinstance(part, _Cause)]
-            if not causes:
-                self._keys[role] = [part for _, part in found if isinstance(part, KeyPart)]
-                continue
-            lasting = [(each, cause) for each, cause in causes if cause.lasting]
-            culprit, cause = (lasting or causes)[0]
-            why = cause.text
-            if culprit == ADVERSARY:
-                why = f"of its adversary: {why}"
-            self._keys[role] = why
-            if lasting:
-                notice = Notice(NOT_CACHED, self._sentence(role, why))
+            parts = [(role, sides[role])]
+            if ADVERSARY in sides:
+                parts.append((ADVERSARY, sides[ADVERSARY]))
+            parts += [(role, fixtures), (role, task)]
+            if notice := self._set_key(role, parts):
                 policies[role] = replace(policies[role], notices=(*policies[role].notices, notice))
         return replace(setup, policies=policies)
 
-    def _side(self, role: str, driver: Driver, setup: PolicySetup) -> KeyPart:
+    def _set_key(self, role: str, parts: Sequence[tuple[str, "KeyPart | _NoKey"]]) -> Notice | None:
+        """Note a side's key, or why it has none. Return a notice if it can never have one.
+
+        Each part comes with the role to blame if it could not be made.
+        """
+        causes = [(owner, part) for owner, part in parts if isinstance(part, _NoKey)]
+        if not causes:
+            self._keys[role] = [part for _, part in parts if isinstance(part, KeyPart)]
+            return None
+        lasting = [(owner, cause) for owner, cause in causes if cause.lasting]
+        culprit, cause = (lasting or causes)[0]
+        why = cause.text
+        if culprit == ADVERSARY:
+            why = f"of its adversary: {why}"
+        self._keys[role] = why
+        if not lasting:
+            return None
+        return Notice(NOT_CACHED, self._not_cached_text(role, why))
+
+    def _player_part(self, role: str, driver: Driver, setup: PolicySetup) -> KeyPart:
         source = self._job.sources[role]
         refuse_unkeyable(source)
         return policy_part(self._job, self._caching, source, driver, setup, self._loading[role], self._files)
@@ -87,12 +107,13 @@ class BatchCache:
     def run(
         self, spec: BatchSpec, simulate: Callable[[], Finished], replay: ReplayCheck | None, *, reuse: bool
     ) -> Finished:
-        """Return a batch from the cache, or simulate and keep it. `replay` tries the first entry of each side."""
-        parts, environment = self._keys[spec.role], dict(os.environ)
+        """Return a batch from the cache, or simulate and store it. `replay` checks the first entry of each side."""
+        parts = self._keys[spec.role]
+        environment = dict(os.environ)
         if isinstance(parts, str):
             with self._watching():
                 rows, diagnostics = simulate()
-            return rows, diagnostics._replace(not_cached=self._sentence(spec.role, parts))
+            return rows, diagnostics._replace(not_cached=self._not_cached_text(spec.role, parts))
         key = self._key(spec, parts)
         entry = None
         if reuse and spec.role not in self._stale:
@@ -100,7 +121,7 @@ class BatchCache:
         if entry is None or [row.number for row in entry.rows] != [*spec.numbers]:
             with self._watching():
                 rows, diagnostics = simulate()
-            return self._keep(spec, rows, diagnostics, parts, environment)
+            return self._store(spec, rows, diagnostics, parts, environment)
         mark_used(self._caching.folder, key)
         if replay is None or spec.role in self._replayed:
             return entry.rows, entry.diagnostics
@@ -108,29 +129,29 @@ class BatchCache:
         with self._watching():
             if check := replay(entry.rows, entry.diagnostics):
                 return entry.rows, entry.diagnostics._replace(spot_checks=(*entry.diagnostics.spot_checks, check))
-            # Episodes that share a random generator go otherwise alone, so only the whole batch can tell.
+            # Episodes that share a random generator go differently alone, so only the whole batch can tell.
             rows, diagnostics = simulate()
         diagnostics = diagnostics._replace(spot_checks=(*diagnostics.spot_checks, SpotCheck(CACHED_EPISODES)))
         if are_same_rows(rows, entry.rows):
             return rows, diagnostics
         self._stale.add(spec.role)
-        drop_entries(self._caching.folder, _side(parts))
-        rows, diagnostics = self._keep(spec, rows, diagnostics, parts, environment)
+        drop_entries(self._caching.folder, _side_digest(parts))
+        rows, diagnostics = self._store(spec, rows, diagnostics, parts, environment)
         return rows, diagnostics._replace(notices=(*diagnostics.notices, self._stale_notice(spec.role)))
 
     def _key(self, spec: BatchSpec, parts: Sequence[KeyPart]) -> str:
-        side = _side(parts)
+        side = _side_digest(parts)
         return digest(side, read_generation(self._caching.folder, side), spec.settings_digest())
 
     def _stale_notice(self, role: str) -> Notice:
         return Notice(
             "stale cache",
-            f"Cached episodes of {self._job.plan.checkpoints[role].label} went otherwise when they were run again, so "
-            "they were dropped. The task, a rule or the policy reads something that the cache does not watch, or is "
-            "not repeatable. A smaller change of that kind may go unseen: clear the cache whenever it changes.",
+            f"Cached episodes of {self._job.plan.checkpoints[role].label} went differently when they were run again, "
+            "so they were dropped. The task, a rule or the policy reads something that the cache does not watch, or "
+            "is not repeatable. A smaller change of that kind may go unseen: clear the cache whenever it changes.",
         )
 
-    def _keep(
+    def _store(
         self,
         spec: BatchSpec,
         rows: list[EpisodeResult],
@@ -140,12 +161,12 @@ class BatchCache:
     ) -> Finished:
         key = self._key(spec, parts)
         try:
-            write_entry(self._caching.folder, key, self._entry(spec.role, rows, diagnostics, parts, environment))
+            write_entry(self._caching.folder, key, self._make_entry(spec.role, rows, diagnostics, parts, environment))
         except NotCached as error:
-            return rows, diagnostics._replace(not_cached=self._sentence(spec.role, str(error)))
+            return rows, diagnostics._replace(not_cached=self._not_cached_text(spec.role, str(error)))
         except (OSError, TypeError, ValueError) as error:
             why = f"{self._caching.folder} cannot be written to ({getattr(error, 'strerror', None) or error})"
-            return rows, diagnostics._replace(not_cached=self._sentence(spec.role, why))
+            return rows, diagnostics._replace(not_cached=self._not_cached_text(spec.role, why))
         return rows, diagnostics
 
     @contextmanager
@@ -159,13 +180,13 @@ class BatchCache:
         entry = read_entry(self._caching.folder, key)
         try:
             self._refuse_changes(parts)
-            if entry and entry.inputs == self._inputs(entry.files, entry.variables, parts, environment):
+            if entry and entry.inputs == self._inputs_digest(entry.files, entry.variables, parts, environment):
                 return entry
         except NotCached:
             pass
         return None
 
-    def _entry(
+    def _make_entry(
         self,
         role: str,
         rows: list[EpisodeResult],
@@ -181,12 +202,13 @@ class BatchCache:
             raise NotCached(f"a policy {running.policy_left}")
         for module in self._late_modules:
             self._files.as_imported(module)
-        files, variables = sorted({*running.read, *self._late_modules}), sorted(running.variables)
-        inputs = self._inputs(files, variables, parts, environment)
+        files = sorted({*running.read, *self._late_modules})
+        variables = sorted(running.variables)
+        inputs = self._inputs_digest(files, variables, parts, environment)
         self._refuse_changes(parts)
         return CacheEntry(rows, diagnostics, files, variables, inputs)
 
-    def _inputs(
+    def _inputs_digest(
         self, files: Sequence[str], variables: Sequence[str], parts: Sequence[KeyPart], environment: Mapping[str, str]
     ) -> str:
         # The same code in another checkout would open that checkout's files, not these.
@@ -197,21 +219,22 @@ class BatchCache:
         return digest(files, contents, places, {name: environment.get(name) for name in variables})
 
     def _refuse_changes(self, parts: Sequence[KeyPart]) -> None:
+        """Raise `NotCached` if a file has changed since it was read or hashed."""
         for signatures in (self._running.read, *(part.signatures for part in parts)):
             for path, then in list(signatures.items()):
                 if signature(path) != then:
                     raise NotCached(f"{self._files.shown(path)} changed during the run")
 
-    def _sentence(self, role: str, why: str) -> str:
+    def _not_cached_text(self, role: str, why: str) -> str:
         return f"{self._job.plan.checkpoints[role].label} is not cached, because {why}."
 
 
-def _side(parts: Sequence[KeyPart]) -> str:
+def _side_digest(parts: Sequence[KeyPart]) -> str:
     return digest([part.sha256 for part in parts])
 
 
-class _Cause:
-    """Why a side has no key."""
+class _NoKey:
+    """This says why a side has no key."""
 
     def __init__(self, error: Exception) -> None:
         self.text = f"its key could not be made ({type(error).__name__}: {error})"
@@ -221,9 +244,9 @@ class _Cause:
             self.lasting = error.lasting
 
 
-def _attempt(make: Callable[[], KeyPart]) -> KeyPart | _Cause:
+def _attempt(make: Callable[[], KeyPart]) -> KeyPart | _NoKey:
     # Hashing calls into the user's objects, which may raise anything.
     try:
         return make()
     except Exception as error:
-        return _Cause(error)
+        return _NoKey(error)

@@ -1,4 +1,7 @@
-"""One file for each batch: a line with the format and a checksum, then JSON. Reading one runs no code."""
+"""This module stores each batch in one file: a line with the format and a checksum, then JSON.
+
+Reading an entry runs no code.
+"""
 
 import hashlib
 import json
@@ -23,50 +26,72 @@ _FORMAT = b"policyeval-cache 1"
 
 @dataclass(frozen=True)
 class CacheEntry:
+    """An entry is a finished batch, with the inputs that were read while it ran."""
+
     rows: list[EpisodeResult]
     diagnostics: BatchDiagnostics
-    # What was read as the batch was made, and one hash of what all of it held.
+    # The files and environment variables that were read, and one hash of all their contents.
     files: list[str]
     variables: list[str]
     inputs: str
 
 
 def read_entry(folder: Path, key: str) -> CacheEntry | None:
-    """None for anything but a whole entry that was written under this key."""
-    path = folder / f"{key}.entry"
+    """Return the entry that was written under this key, or None if it is missing or damaged."""
     try:
-        if not path.is_file():
+        body = _checked_body(folder / f"{key}.entry")
+        if body is None:
             return None
-        with path.open("rb") as file:
-            header = file.readline(256)
-            if not header.startswith(_FORMAT) or header != _header(body := file.read()):
-                return None
         stored = json.loads(body)
-        if stored["key"] != key or not all(type(name) is str for name in (*stored["files"], *stored["variables"])):
+        if stored["key"] != key:
             return None
-        rows = [EpisodeResult(**_restored(row)) for row in stored["rows"]]
-        starts = {Quantity(name, unit): array("f", values) for name, unit, values in stored["starts"]}
-        diagnostics = BatchDiagnostics(
-            starts, dict(stored["constants"]), 0.0, array("f"), {}, cached=True, episodes=len(rows)
-        )
-        diagnostics = diagnostics._replace(
-            notices=tuple(Notice(kind, text) for kind, text in stored.get("notices", ()))
-        )
-        checks = tuple(SpotCheck(*check) for check in stored.get("spot_checks", ()))
-        diagnostics = diagnostics._replace(spot_checks=checks, metered=bool(stored.get("metered")))
-        return CacheEntry(rows, diagnostics, list(stored["files"]), list(stored["variables"]), stored["inputs"])
+        files = list(stored["files"])
+        variables = list(stored["variables"])
+        if not all(type(name) is str for name in files + variables):
+            return None
+        rows = [EpisodeResult(**_with_tuples(row)) for row in stored["rows"]]
+        return CacheEntry(rows, _stored_diagnostics(stored, len(rows)), files, variables, stored["inputs"])
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
 
 
+def _checked_body(path: Path) -> bytes | None:
+    """Return the JSON of an entry's file, or None unless its format and its checksum are right."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        header = file.readline(256)
+        if not header.startswith(_FORMAT):
+            return None
+        body = file.read()
+    if header != _header(body):
+        return None
+    return body
+
+
+def _stored_diagnostics(stored: dict[str, Any], episodes: int) -> BatchDiagnostics:
+    return BatchDiagnostics(
+        starts={Quantity(name, unit): array("f", values) for name, unit, values in stored["starts"]},
+        constants=dict(stored["constants"]),
+        wall_s=0.0,
+        latencies=array("f"),
+        usage={},
+        cached=True,
+        episodes=episodes,
+        notices=tuple(Notice(kind, text) for kind, text in stored.get("notices", ())),
+        spot_checks=tuple(SpotCheck(*check) for check in stored.get("spot_checks", ())),
+        metered=bool(stored.get("metered")),
+    )
+
+
 def mark_used(folder: Path, key: str) -> None:
-    """So that old entries can be pruned by their age."""
+    """Update an entry's modification time, so that unused entries can be pruned by their age."""
     with suppress(OSError):
         os.utime(folder / f"{key}.entry")
 
 
 def read_generation(folder: Path, side: str) -> str:
-    """Return a part of the keys of one side's entries. It is empty until they are dropped."""
+    """Return the part of a side's keys that `drop_entries` changes. It starts out empty."""
     path = folder / f"{side}.dropped"
     with suppress(OSError):
         generation = path.read_bytes().hex()
@@ -77,13 +102,13 @@ def read_generation(folder: Path, side: str) -> str:
 
 
 def drop_entries(folder: Path, side: str) -> None:
-    """Put all of a side's entries out of reach, also those that this run does not ask for."""
+    """Invalidate all of a side's entries, including those that this run does not ask for."""
     with suppress(OSError), replacing(folder / f"{side}.dropped") as draft:
         draft.write_text(uuid.uuid4().hex)
 
 
 def write_entry(folder: Path, key: str, entry: CacheEntry) -> None:
-    """Timings and usage are left out: they belong to the run that paid for them."""
+    """Store an entry. Timings and usage are left out: they belong to the run that paid for them."""
     stored = {
         "key": key,
         "files": entry.files,
@@ -96,7 +121,7 @@ def write_entry(folder: Path, key: str, entry: CacheEntry) -> None:
         "spot_checks": entry.diagnostics.spot_checks,
         "metered": entry.diagnostics.metered,
     }
-    body = json.dumps(stored, separators=(",", ":"), default=_plain).encode()
+    body = json.dumps(stored, separators=(",", ":"), default=_plain_number).encode()
     with suppress(FileExistsError):
         folder.mkdir(parents=True)
         (folder / ".gitignore").write_text("*\n")
@@ -109,14 +134,16 @@ def _header(body: bytes) -> bytes:
     return b"%s %s\n" % (_FORMAT, hashlib.sha256(body).hexdigest().encode())
 
 
-def _plain(value: object) -> object:
+def _plain_number(value: object) -> object:
     if isinstance(value, np.generic):
         return value.item()
     raise TypeError(f"a {type(value).__name__} cannot be stored")
 
 
-def _restored(value: Any) -> Any:
-    """A row's sequences are tuples."""
+def _with_tuples(value: Any) -> Any:
+    """Turn JSON's lists back into the tuples that a row holds."""
     if isinstance(value, dict):
-        return {name: _restored(inner) for name, inner in value.items()}
-    return tuple(map(_restored, value)) if isinstance(value, list) else value
+        return {name: _with_tuples(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return tuple(map(_with_tuples, value))
+    return value

@@ -1,4 +1,4 @@
-"""What each side's episodes depend on, as far as it is known before they run."""
+"""This module hashes what each side's episodes depend on, as far as that is known before they run."""
 
 import os
 import sys
@@ -23,12 +23,13 @@ from pytest_policyeval.tasks.protocol import Simulation
 
 @dataclass(frozen=True)
 class Caching:
-    """Where a job's batches are kept, and what shapes them that the job's callables hide."""
+    """This says where a job's batches are kept, and names the inputs that its callables hide."""
 
     folder: Path
     # Paths below it are keyed by their relative names, so that the project can move.
     root: Path = field(default_factory=Path.cwd)
-    # The functions behind the job's rules, or for methods their classes. None: the job's rules are just that.
+    # The functions behind the job's rules, or for methods their classes.
+    # None means that the job's rules are those functions themselves.
     rules: Sequence[object] | None = None
     fixtures: Mapping[str, object] = field(default_factory=dict)
     # The same for the job's loader plugins.
@@ -40,11 +41,12 @@ class Caching:
 
 
 class KeyPart(NamedTuple):
-    """One part of a key: the task's, the fixtures' or a player's."""
+    """This is one part of a key: the task's, the fixtures' or a player's."""
 
     sha256: str
-    # They count only for batches that opened files.
+    # Where the hashed code lies. That counts only for batches that opened files.
     places: Sequence[str]
+    # By path, what shows whether a hashed file has changed since.
     signatures: Mapping[str, Signature]
 
 
@@ -53,6 +55,7 @@ def _part(hasher: Hasher, *facts: object) -> KeyPart:
 
 
 def fixtures_part(caching: Caching, files: Files) -> KeyPart:
+    """Return the part for the fixtures that the task and the rules take."""
     hasher = Hasher(files)
     for name, value in sorted(caching.fixtures.items()):
         try:
@@ -63,7 +66,10 @@ def fixtures_part(caching: Caching, files: Files) -> KeyPart:
 
 
 def task_part(job: Job, caching: Caching, simulation: Simulation, files: Files) -> KeyPart:
-    """Return what both sides share. The evaluation's name and its number of episodes change no episode."""
+    """Return the part for the task and the rules, which both sides share.
+
+    It leaves out the evaluation's name and its number of episodes, since they change no episode.
+    """
     plan, task = job.plan, job.task
     model = getattr(task, "model", None)
     compiled = None
@@ -90,6 +96,7 @@ def task_part(job: Job, caching: Caching, simulation: Simulation, files: Files) 
 
 
 def refuse_unkeyable(source: Source) -> None:
+    """Raise `NotCached` for a policy that no key can describe."""
     if source.is_server:
         raise NotCached("it is a server, which may answer differently next time", lasting=True)
     given = source.checkpoint.reference
@@ -100,7 +107,7 @@ def refuse_unkeyable(source: Source) -> None:
 
 
 def is_custom(job: Job, source: Source, setup: PolicySetup) -> bool:
-    """Whether the policy may hold code other than a library's."""
+    """Say whether the policy may hold code other than a library's."""
     if source.path is None:
         return source.policy is not None
     return job.settings.trust or setup.format.startswith("loaded by")
@@ -112,20 +119,9 @@ def policy_part(
     """Return one player's part, which holds neither its role nor where its files lie."""
     if how := loading.policy_left or loading.task_left:
         raise NotCached(f"loading it {how}")
-    hasher, checkpoint = Hasher(files), source.checkpoint
-    if source.policy is not None:
-        hasher.add("it", source.policy)
-        for file in files_of_name(source.plan.reference.partition(":")[0], str(source.base)):
-            hasher.add_file(file)
-    elif source.path is not None:
-        load = checkpoint.load
-        if isinstance(load, str):
-            load = import_attribute(load, source.base)
-        hasher.add("its load function", load or job.load)
-        loaders = caching.loaders
-        if loaders is None:
-            loaders = job.settings.plugins
-        hasher.add("a loader plugin", tuple(loaders))
+    hasher = Hasher(files)
+    checkpoint = source.checkpoint
+    _add_policy_code(hasher, job, caching, source)
     if is_custom(job, source, setup):
         # What was made of the file: a load function may go by its name, or pick a class that a config file names.
         hasher.add("it", driver, strict=False)
@@ -151,8 +147,29 @@ def policy_part(
     return part._replace(signatures={**part.signatures, **opened})
 
 
+def _add_policy_code(hasher: Hasher, job: Job, caching: Caching, source: Source) -> None:
+    """Hash the code that is the policy, or else the code that loads its file."""
+    if source.policy is not None:
+        hasher.add("it", source.policy)
+        module = source.plan.reference.partition(":")[0]
+        for file in files_of_name(module, str(source.base)):
+            hasher.add_file(file)
+    elif source.path is not None:
+        load = source.checkpoint.load
+        if isinstance(load, str):
+            load = import_attribute(load, source.base)
+        hasher.add("its load function", load or job.load)
+        loaders = caching.loaders
+        if loaders is None:
+            loaders = job.settings.plugins
+        hasher.add("a loader plugin", tuple(loaders))
+
+
 def _in_checkpoint(path: str, checkpoint: Path | None) -> bool:
-    """Whether the checkpoint's own hash covers it. That leaves out a folder's hidden entries."""
-    if checkpoint is None or not Path(path).is_relative_to(whole := os.path.abspath(checkpoint)):
+    """Say whether the checkpoint's own hash covers a file. It leaves out a folder's hidden entries."""
+    if checkpoint is None:
         return False
-    return path == whole or not os.path.relpath(path, whole).startswith(".")
+    root = os.path.abspath(checkpoint)
+    if not Path(path).is_relative_to(root):
+        return False
+    return path == root or not os.path.relpath(path, root).startswith(".")

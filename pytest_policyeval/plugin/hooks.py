@@ -1,4 +1,7 @@
-"""The plugin's entry point. Every pytest run loads this, so it imports nothing heavy until a marker is seen."""
+"""This module is the plugin's entry point.
+
+Every pytest run loads it, so it imports nothing heavy until a marker is seen.
+"""
 
 from __future__ import annotations
 
@@ -55,8 +58,9 @@ def pytest_load_initial_conftests(
         result = yield
     except Exception as error:
         early_config.stash[_REFUSAL] = str(explain(error.__cause__ or error, "a conftest file could not be loaded"))
-    _, unknown = parser.parse_known_and_unknown_args(args)
-    if unknown := [argument for argument in unknown if argument.startswith("-")]:
+    _, unparsed = parser.parse_known_and_unknown_args(args)
+    unknown = [argument for argument in unparsed if argument.startswith("-")]
+    if unknown:
         early_config.stash.setdefault(_REFUSAL, f"unrecognized arguments: {' '.join(unknown)}. See pytest --help.")
         args[:] = [argument for argument in args if argument not in unknown]
     return result
@@ -64,6 +68,7 @@ def pytest_load_initial_conftests(
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    """End the run before its session starts, if the flags are refused."""
     if _RESTART in config.stash:
         return spaced_flags.restart(config)
     if hasattr(config, "workerinput"):
@@ -76,6 +81,7 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
 
 @pytest.hookimpl(wrapper=True, specname="pytest_cmdline_main")
 def pytest_cmdline_main_exit_code(config: pytest.Config) -> Generator[None, Any, Any]:
+    """Create the controller, and let it decide the exit code however pytest ends."""
     if _RESTART in config.stash or hasattr(config, "workerinput"):
         return (yield)
     controller = config.stash[_CONTROLLER] = Controller(config)
@@ -92,7 +98,7 @@ def pytest_cmdline_main_exit_code(config: pytest.Config) -> Generator[None, Any,
             raise
         controller.crashed(error)
         code = pytest.ExitCode.INTERNAL_ERROR
-    return controller.leave(code)
+    return controller.exit_code(code)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -112,6 +118,7 @@ def pytest_collection(session: pytest.Session) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, pytest.CollectReport, Any]:
+    """Note each module or class that has the `policyeval` marker."""
     report = yield
     is_marked = any(mark.name == "policyeval" for mark in collector.own_markers)
     if report.passed and is_marked and isinstance(collector, pytest.Module | pytest.Class):
@@ -125,6 +132,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def _items(config: pytest.Config) -> Items:
+    """Return the plugin that runs the marked tests, and register it on first use."""
     if _ITEMS not in config.stash:
         from pytest_policyeval.plugin.worker.items import Items
 

@@ -1,4 +1,7 @@
-"""Flags and ini settings. A flag beats the marker, which beats the ini setting."""
+"""This module defines and reads the flags and the ini settings.
+
+A flag overrides the marker, which overrides the ini setting.
+"""
 
 import re
 from collections.abc import Callable
@@ -28,11 +31,18 @@ _DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
 
 
 def parse_rate(text: str, name: str) -> float:
+    """Parse a rate such as 0.9 or 90%. `name` is the flag or the setting, for the error."""
+    problem = PolicyEvalError(f"{name} must be a rate from 0 to 1, written as 0.9 or 90%, not {text!r}.")
     match = re.fullmatch(rf"({_DECIMAL}) ?(%?)", text.strip(), re.ASCII)
-    # In binary, 57 / 100 and 0.57 are the same number but 8.7 / 100 and 0.087 are not.
-    rate = match and Decimal(match[1] + ("e-2" if match[2] else ""))
-    if rate is None or rate > 1:
-        raise PolicyEvalError(f"{name} must be a rate from 0 to 1, written as 0.9 or 90%, not {text!r}.")
+    if match is None:
+        raise problem
+    digits, percent = match.groups()
+    if percent:
+        # In binary, 57 / 100 and 0.57 are the same number but 8.7 / 100 and 0.087 are not.
+        digits += "e-2"
+    rate = Decimal(digits)
+    if rate > 1:
+        raise problem
     return float(rate)
 
 
@@ -42,15 +52,21 @@ def _tolerance(text: str, name: str) -> float:
     return rate
 
 
-def _whole(low: int, high: int) -> Callable[[str, str], int]:
+def _whole_number_parser(low: int, high: int) -> Callable[[str, str], int]:
     def parse(text: str, name: str) -> int:
-        return whole_number(int(text) if re.fullmatch(r"\d(_?\d){0,18}", text.strip()) else text, name, low, high)
+        if re.fullmatch(r"\d(_?\d){0,18}", text.strip()):
+            return whole_number(int(text), name, low, high)
+        # This refuses the text, with the usual message.
+        return whole_number(text, name, low, high)
 
     return parse
 
 
 def _seconds(text: str, name: str) -> float:
-    return seconds(float(text) if re.fullmatch(_DECIMAL, text.strip()) else text, name)
+    if re.fullmatch(_DECIMAL, text.strip()):
+        return seconds(float(text), name)
+    # This refuses the text, with the usual message.
+    return seconds(text, name)
 
 
 def _text(text: str, name: str) -> str:
@@ -62,8 +78,11 @@ def _names(text: str, name: str) -> tuple[str, ...]:
 
 
 class Option(NamedTuple):
+    """An option is a flag that takes a value, and has an ini setting as its default."""
+
     flag: str
     metavar: str
+    # It takes the text, and the name of the flag or the setting for its errors.
     parse: Callable[[str, str], Any]
     default: Any
     help: str
@@ -72,22 +91,26 @@ class Option(NamedTuple):
 OPTIONS = {
     "policy": Option("--policy", "POLICY", _text, None, "the checkpoint or policy to evaluate"),
     "compare": Option("--compare", "POLICY", _text, None, "the baseline, which runs the same episodes"),
-    "episodes": Option("--episodes", "N", _whole(1, MAX_EPISODES), 100, "episodes in each evaluation"),
+    "episodes": Option("--episodes", "N", _whole_number_parser(1, MAX_EPISODES), 100, "episodes in each evaluation"),
     "require_success": Option(
         "--require-success", "RATE", parse_rate, None, "gate every evaluation on its success rate, as 0.9 or 90%%"
     ),
     "out": Option("--policy-out", "DIR", _text, "policyeval-results", "the results folder"),
-    "seed": Option("--policy-seed", "S", _whole(0, MAX_SEED), 0, "chooses another set of episodes"),
-    "batch": Option("--policy-batch", "N", _whole(1, MAX_BATCH), 64, "episodes that are simulated together"),
+    "seed": Option("--policy-seed", "S", _whole_number_parser(0, MAX_SEED), 0, "chooses another set of episodes"),
+    "batch": Option(
+        "--policy-batch", "N", _whole_number_parser(1, MAX_BATCH), 64, "episodes that are simulated together"
+    ),
     "threads": Option(
         "--policy-threads",
         "N",
-        _whole(1, MAX_THREADS),
+        _whole_number_parser(1, MAX_THREADS),
         None,
         "physics threads in each worker (default: cores / workers)",
     ),
     "timeout": Option("--policy-timeout", "SECONDS", _seconds, None, "stop the run if one batch takes longer"),
-    "record": Option("--policy-record", "N", _whole(0, MAX_RECORDED), 10, "episodes to record in each evaluation"),
+    "record": Option(
+        "--policy-record", "N", _whole_number_parser(0, MAX_RECORDED), 10, "episodes to record in each evaluation"
+    ),
     "split": Option("--policy-split", "NAMES", _names, None, "the splits to evaluate, separated by commas"),
     "prices": Option("--policy-prices", "FILE", _text, None, "a JSON table of what tokens cost"),
     "leaderboard": Option("--policy-leaderboard", "FILE", _text, None, "append the run's score to this JSON file"),
@@ -104,6 +127,7 @@ OPTIONS = {
     ),
     "ray": Option("--policy-ray", "ADDRESS", _text, None, "simulate on this Ray cluster; local starts one"),
 }
+# These options add a gate.
 _GATING = ("require_success", "tolerance", "fail_if_worse", "verify")
 # This flag may be given several times, and its ini setting has a line for each value.
 _REPEATED = "adversary"
@@ -113,16 +137,31 @@ _SWITCHES = {
     "early_stop": ("--policy-early-stop", "simulate only until every gate is decided"),
     "verify": ("--policy-verify", "first check that the evaluation itself is sound"),
 }
+_DRY_RUN_OPTIONS = (
+    "collectonly",
+    "setuponly",
+    "setupplan",
+    "showfixtures",
+    "show_fixtures_per_test",
+    "markers",
+    "help",
+    "version",
+    "cacheshow",
+)
 
 
 def add_options(parser: pytest.Parser) -> None:
+    """Register every flag and ini setting with pytest."""
     group = parser.getgroup("policyeval", "policy evaluation")
     for key, option in OPTIONS.items():
-        default = "on" if option.default is True else option.default
-        text = option.help if default is None else f"{option.help} (default: {default})"
+        name = f"policyeval_{key}"
+        action = "store"
+        if key == _REPEATED:
+            action = "append"
         # Values are checked later, and may be missing here: argparse's own refusals exit with 4.
-        name, action = f"policyeval_{key}", "append" if key == _REPEATED else "store"
-        group.addoption(option.flag, dest=name, action=action, metavar=option.metavar, nargs="?", const="", help=text)
+        group.addoption(
+            option.flag, dest=name, action=action, metavar=option.metavar, nargs="?", const="", help=_help(option)
+        )
         parser.addini(name, f"default for {option.flag}")
     for key, (flag, text) in _SWITCHES.items():
         group.addoption(flag, dest=f"policyeval_{key}", action="store_true", help=text)
@@ -132,14 +171,20 @@ def add_options(parser: pytest.Parser) -> None:
     )
 
 
+def _help(option: Option) -> str:
+    if option.default is None:
+        return option.help
+    if option.default is True:
+        return f"{option.help} (default: on)"
+    return f"{option.help} (default: {option.default})"
+
+
 def asks_for_evaluation(namespace: object) -> bool:
-    """Whether the flags promise an evaluation, so that a run without one must not pass."""
-    given = (
-        getattr(namespace, f"policyeval_{key}", None)
-        for key in ("policy", "compare", "require_success", "tolerance", "adversary")
-    )
-    switches = (getattr(namespace, f"policyeval_{key}", False) for key in ("fail_if_worse", "verify"))
-    return any(value is not None for value in given) or any(switches)
+    """Say whether the flags promise an evaluation, so that a run without one must not pass."""
+    for key in ("policy", "compare", "require_success", "tolerance", "adversary"):
+        if getattr(namespace, f"policyeval_{key}", None) is not None:
+            return True
+    return any(getattr(namespace, f"policyeval_{key}", False) for key in ("fail_if_worse", "verify"))
 
 
 def may_add_gates(config: pytest.Config) -> bool:
@@ -152,6 +197,8 @@ def may_add_gates(config: pytest.Config) -> bool:
 
 @dataclass(frozen=True)
 class Settings:
+    """Settings hold the parsed flags and ini settings that were given, by key."""
+
     flags: dict[str, Any]
     ini: dict[str, Any]
     # What relative paths in flags, and in ini settings, start from.
@@ -159,49 +206,77 @@ class Settings:
     ini_base: Path
 
     def get(self, key: str, marker: Any = None) -> Any:
-        default = OPTIONS[key].default if key in OPTIONS else None
-        values = (self.flags.get(key), marker, self.ini.get(key), default)
-        return next((value for value in values if value is not None), None)
+        """Return the flag's value, or else the marker's, the ini setting's or the default."""
+        for value in (self.flags.get(key), marker, self.ini.get(key)):
+            if value is not None:
+                return value
+        if key in OPTIONS:
+            return OPTIONS[key].default
+        return None
 
     def path(self, key: str) -> Path | None:
-        base = self.ini_base if key in self.ini and key not in self.flags else self.flag_base
-        return None if self.get(key) is None else base / Path(self.get(key)).expanduser()
+        """Return a setting as a path, relative to where it was given."""
+        value = self.get(key)
+        if value is None:
+            return None
+        base = self.flag_base
+        if key in self.ini and key not in self.flags:
+            base = self.ini_base
+        return base / Path(value).expanduser()
 
     @property
     def out(self) -> Path:
+        """The results folder."""
         return self.path("out") or self.flag_base
 
 
 def read_settings(config: pytest.Config, keys: tuple[str, ...] = tuple(OPTIONS)) -> Settings:
+    """Parse the options that `keys` names, and all the switches."""
     flags: dict[str, Any] = {}
     ini: dict[str, Any] = {}
     for key in keys:
-        option, name = OPTIONS[key], f"policyeval_{key}"
+        name = f"policyeval_{key}"
         if (given := config.getoption(name)) is not None:
-            if not all(text.strip() for text in (given if key == _REPEATED else [given])):
-                raise PolicyEvalError(f"{option.flag} was given no value. If a variable should fill it, it is not set.")
-            flags[key] = list(given) if key == _REPEATED else option.parse(given, option.flag)
+            flags[key] = _parse_flag(key, given)
         if text := _ini(config, name):
-            ini[key] = (
-                [*filter(None, map(str.strip, text.splitlines()))] if key == _REPEATED else option.parse(text, name)
-            )
+            ini[key] = _parse_ini(key, text)
     flags |= {key: True for key in (*_SWITCHES, "trust") if config.getoption(f"policyeval_{key}")}
     ini |= {key: True for key in _SWITCHES if _ini(config, f"policyeval_{key}")}
-    return Settings(
-        flags, ini, config.invocation_params.dir, config.inipath.parent if config.inipath else config.rootpath
-    )
+    ini_base = config.rootpath
+    if config.inipath:
+        ini_base = config.inipath.parent
+    return Settings(flags, ini, config.invocation_params.dir, ini_base)
+
+
+def _parse_flag(key: str, given: Any) -> Any:
+    option = OPTIONS[key]
+    texts = [given]
+    if key == _REPEATED:
+        texts = list(given)
+    if not all(text.strip() for text in texts):
+        raise PolicyEvalError(f"{option.flag} was given no value. If a variable should fill it, it is not set.")
+    if key == _REPEATED:
+        return texts
+    return option.parse(given, option.flag)
+
+
+def _parse_ini(key: str, text: str) -> Any:
+    if key == _REPEATED:
+        return [line.strip() for line in text.splitlines() if line.strip()]
+    return OPTIONS[key].parse(text, f"policyeval_{key}")
 
 
 def refuse_unknown_settings(config: pytest.Config) -> None:
-    """pytest only warns of a misspelled setting, which would drop the gate that it was meant to ask for."""
+    """Refuse a misspelled setting. pytest only warns, which would drop any gate that it asks for."""
     known = [f"policyeval_{key}" for key in (*OPTIONS, *_SWITCHES)]
     overridden = {text.partition("=")[0] for text in config.getoption("override_ini") or ()}
     for name in sorted({*config._get_unknown_ini_keys(), *overridden} - set(config._parser._inidict)):
         plain = name.lower().replace("-", "_")
         near = get_close_matches(plain, known, 1, 0.85)
-        if near or plain.replace("_", "").startswith("policyeval"):
-            cure = f"Did you mean {near[0]}?" if near else "pytest --help lists the settings."
-            raise PolicyEvalError(f"there is no setting {name}. {cure}")
+        if near:
+            raise PolicyEvalError(f"there is no setting {name}. Did you mean {near[0]}?")
+        if plain.replace("_", "").startswith("policyeval"):
+            raise PolicyEvalError(f"there is no setting {name}. pytest --help lists the settings.")
 
 
 def _ini(config: pytest.Config, name: str) -> str:
@@ -209,36 +284,41 @@ def _ini(config: pytest.Config, name: str) -> str:
         value = config.getini(name)
     except (TypeError, ValueError) as error:
         raise PolicyEvalError(f"{error}. Write numbers in {name} in quotes, and switches as true or false.") from None
-    return "" if value is None or value is False else str(value)
+    if value is None or value is False:
+        return ""
+    return str(value)
 
 
 def is_dry_run(config: pytest.Config) -> bool:
-    """pytest was asked to show something, and runs no test."""
-    shows = (
-        "collectonly",
-        "setuponly",
-        "setupplan",
-        "showfixtures",
-        "show_fixtures_per_test",
-        "markers",
-        "help",
-        "version",
-    )
-    return any(config.getoption(name, False) for name in (*shows, "cacheshow"))
+    """Say whether pytest was asked only to show something, and so runs no test."""
+    return any(config.getoption(name, False) for name in _DRY_RUN_OPTIONS)
 
 
-def replayed_ids(config: pytest.Config) -> list[tuple[Path, str]]:
-    """The episodes that were asked for by node id, as (file, the rest of the id)."""
-    parts = (str(argument).partition("::") for argument in config.args)
-    return [
-        ((config.invocation_params.dir / file).resolve(), rest)
-        for file, _, rest in parts
-        if re.search(r"[\[-]episode-\d+\]$", rest)
-    ]
+class NodeArgument(NamedTuple):
+    """This is a positional argument of pytest, split at its first `::`."""
+
+    path: Path
+    # The rest of the node id. It is empty for a whole file or folder.
+    rest: str
+
+
+def _node_argument(config: pytest.Config, argument: str) -> NodeArgument:
+    file, _, rest = argument.partition("::")
+    return NodeArgument((config.invocation_params.dir / file).resolve(), rest)
+
+
+def replayed_ids(config: pytest.Config) -> list[NodeArgument]:
+    """Return the episodes that were asked for by node id."""
+    replayed = []
+    for argument in map(str, config.args):
+        if re.search(r"[\[-]episode-\d+\]$", argument.partition("::")[2]):
+            replayed.append(_node_argument(config, argument))
+    return replayed
 
 
 def narrowed_files(config: pytest.Config) -> set[Path]:
     """Return the files of which only some class or test was asked for."""
-    parts = [str(argument).partition("::") for argument in config.args]
-    paths = [((config.invocation_params.dir / file).resolve(), rest) for file, _, rest in parts]
-    return {path for path, rest in paths if rest} - {path for path, rest in paths if not rest}
+    arguments = [_node_argument(config, str(argument)) for argument in config.args]
+    narrowed = {argument.path for argument in arguments if argument.rest}
+    whole = {argument.path for argument in arguments if not argument.rest}
+    return narrowed - whole

@@ -1,1 +1,4 @@
-"""Plain data that crosses layers and processes. It needs only the standard library."""
+"""This package holds the plain data that crosses layers and processes.
+
+It needs only the standard library.
+"""

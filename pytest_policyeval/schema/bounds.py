@@ -1,4 +1,7 @@
-"""The values that a metric can take. A mean can be proven only with a bound on its bad side."""
+"""This module describes the values that a metric can take.
+
+A claim about a mean can be proven only if the metric has a bound on its bad side.
+"""
 
 import math
 import numbers
@@ -8,7 +11,7 @@ from pytest_policyeval.base.errors import PolicyEvalError
 
 
 class Bounds(NamedTuple):
-    """The least and the greatest possible value. None stands for no bound on that side."""
+    """Bounds are the least and the greatest possible value. None stands for no bound on that side."""
 
     low: float | None = None
     high: float | None = None
@@ -25,15 +28,19 @@ class Bounds(NamedTuple):
 
     def negated(self) -> "Bounds":
         """Return the bounds of the value's negative."""
-        return Bounds(None if self.high is None else -self.high, None if self.low is None else -self.low)
+        return Bounds(_negated(self.high), _negated(self.low))
 
     def widened_by(self, other: "Bounds") -> "Bounds":
         """Return the bounds of a value that obeys either."""
-        low = None if self.low is None or other.low is None else min(self.low, other.low)
-        high = None if self.high is None or other.high is None else max(self.high, other.high)
+        low = high = None
+        if self.low is not None and other.low is not None:
+            low = min(self.low, other.low)
+        if self.high is not None and other.high is not None:
+            high = max(self.high, other.high)
         return Bounds(low, high)
 
     def contains(self, value: float) -> bool:
+        """Say whether a value lies within the bounds, which include their ends."""
         too_low = self.low is not None and value < self.low
         too_high = self.high is not None and value > self.high
         return not (too_low or too_high)
@@ -70,4 +77,12 @@ def read_bounds(given: object, metric: str) -> Bounds:
 
 
 def _finite_or_none(end: float) -> float | None:
-    return end if math.isfinite(end) else None
+    if math.isfinite(end):
+        return end
+    return None
+
+
+def _negated(end: float | None) -> float | None:
+    if end is None:
+        return None
+    return -end

@@ -1,4 +1,4 @@
-"""What advice and the cost need to know of a batch, beyond its rows."""
+"""This module holds what the advice and the cost report need to know about a batch."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -11,15 +11,20 @@ NOT_CACHED = "not cached"
 
 
 class Quantity(NamedTuple):
+    """A quantity is one number that describes how an episode starts, such as a position."""
+
     name: str
     unit: str = ""
 
 
 class BatchDiagnostics(NamedTuple):
-    # Its value at the start of each episode, in order.
+    """Diagnostics are what was measured about a batch, besides the results of its episodes."""
+
+    # Each quantity's value at the start of each episode, in order.
     starts: Mapping[Quantity, Sequence[float]]
     # The observation columns that had one value at every step of every episode.
     constants: Mapping[str, float]
+    # How long the batch took, in seconds.
     wall_s: float
     # Seconds for each call of the policy.
     latencies: Sequence[float]

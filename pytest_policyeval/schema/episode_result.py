@@ -1,4 +1,4 @@
-"""A judged episode, without its traces."""
+"""This module defines the result of one episode, and the names of the built-in endings."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -19,6 +19,8 @@ BROKEN_REWARD = "the reward was not finite"
 
 @dataclass(frozen=True, slots=True)
 class EpisodeResult:
+    """This is one judged episode, without its traces. It becomes a row of episodes.csv."""
+
     number: int
     seed: int
     # None where the evaluation has neither a rule nor margins.
@@ -28,8 +30,11 @@ class EpisodeResult:
     # Seconds; None where the task has no control period.
     duration: float | None
     total_reward: float
+    # What went wrong in the simulation, if anything did.
     problem: str | None
+    # A hash of the starting state and the first observation.
     start: str
+    # A hash of the start, the final state, the steps and the total reward.
     digest: str
     checks: Mapping[str, bool]
     # The required checks that did not hold, and the rules that made them.
@@ -39,7 +44,7 @@ class EpisodeResult:
     notes: tuple[tuple[str, str], ...]
     # Steps on which some part of the action lay outside the task's bounds.
     clipped_steps: int
-    # Those that apply, besides total_reward and steps.
+    # The metrics that apply to this episode, besides total_reward and steps.
     metrics: Mapping[str, float] = field(default_factory=dict)
     # (metric, which way is better), for those that rules recorded.
     directions: tuple[tuple[str, str | None], ...] = ()
@@ -50,8 +55,10 @@ class EpisodeResult:
 
     @property
     def safe(self) -> bool | None:
-        """None where the task has no margins."""
-        return bool(self.metrics["safe"]) if "safe" in self.metrics else None
+        """Whether the episode stayed safe, or None if the task has no margins."""
+        if "safe" not in self.metrics:
+            return None
+        return bool(self.metrics["safe"])
 
 
 def are_same_rows(first: Sequence[EpisodeResult], second: Sequence[EpisodeResult]) -> bool:

@@ -1,21 +1,33 @@
-"""The built-in metrics: which way is better, which episodes should have each, and the values that it can take."""
+"""This module lists the built-in metrics, with the direction and the bounds of each."""
 
 from typing import NamedTuple
 
 from .bounds import Bounds
 
-HIGHER, LOWER = "higher", "lower"
-# A SOUND metric need not apply to an episode whose motion was measured, and is missing from any other.
-ALL, SOLVED, FAILURES, MOTION = "all", "solved", "failures", "sound"
+HIGHER = "higher"
+LOWER = "lower"
+
+# These say which episodes should have a metric.
+ALL = "all"
+SOLVED = "solved"
+FAILURES = "failures"
+# A motion metric may be undefined for a valid trajectory. It counts as missing only if no
+# trajectory was recorded.
+MOTION = "sound"
+
 SHARE = Bounds(0, 1)
 _NEVER_NEGATIVE = Bounds(low=0)
 
 
 class MetricKind(NamedTuple):
+    """This says how to summarize and compare a metric."""
+
+    # HIGHER, LOWER, or None if neither is better.
     better: str | None
+    # The episodes that should have it.
     of: str = ALL
     bounds: Bounds = Bounds()
-    # Its mean is a rate.
+    # Whether every value is 0 or 1, so that the mean is a rate.
     yes_or_no: bool = False
 
 

@@ -1,4 +1,4 @@
-"""What a run is going to do, known before anything is simulated."""
+"""This module describes what a run is going to do, before anything is simulated."""
 
 import hashlib
 import math
@@ -23,7 +23,10 @@ _OFFSETS = 2**31 - MAX_EPISODES
 
 
 def seed_offset(seeds: str, task: str, split: str | None) -> int:
-    """Return where an evaluation's own seeds start. It leaves out the adversary, so that all meet the same starts."""
+    """Return where an evaluation's own seeds start.
+
+    The adversary has no part in it, so that every adversary meets the same starts.
+    """
     if seeds == SHARED:
         return 0
     digest = hashlib.sha256(evaluation_name(task, split).encode(errors="backslashreplace")).digest()
@@ -31,6 +34,7 @@ def seed_offset(seeds: str, task: str, split: str | None) -> int:
 
 
 def evaluation_name(task: str, split: str | None, adversary: str | None = None) -> str:
+    """Return a name such as `walk-rough-vs-pusher`."""
     name = task
     if split is not None:
         name += f"-{split}"
@@ -41,13 +45,13 @@ def evaluation_name(task: str, split: str | None, adversary: str | None = None) 
 
 @dataclass(frozen=True)
 class CheckpointPlan:
-    """One checkpoint as it was named, with its options and its hash."""
+    """This is one checkpoint as it was named, with its options and its hash."""
 
     reference: str
     weights: str = "raw"
     sha256: str | None = None
     chunk: int | None = None
-    # Where the option names it as module:function.
+    # The load function, if the option names one as module:function.
     load: str | None = None
 
     @property
@@ -65,7 +69,7 @@ class CheckpointPlan:
 
 @dataclass(frozen=True)
 class ReplayCommands:
-    """What a command needs in order to run one episode again."""
+    """This builds the commands that run an evaluation, or one of its episodes, again."""
 
     # Rule name -> its node id, up to the episode's number. With no rule, only the whole evaluation can run again.
     node_ids: Mapping[str, str]
@@ -75,7 +79,7 @@ class ReplayCommands:
     run_flags: tuple[str, ...] = ()
 
     def whole(self, *changed: str) -> tuple[str, ...]:
-        """The command for the whole evaluation, with some flags changed."""
+        """Return the command for the whole evaluation, with some flags changed."""
         replaced = {flag.partition("=")[0] for flag in changed}
         kept = (flag for flag in (*self.flags, *self.run_flags) if flag.partition("=")[0] not in replaced)
         return ("pytest", self.owner, *kept, *changed)
@@ -88,7 +92,7 @@ class ReplayCommands:
 
 @dataclass(frozen=True)
 class EvaluationPlan:
-    """One task in one split, with the checkpoints that run it."""
+    """An evaluation is one task in one split, with the checkpoints that run it."""
 
     name: str
     task: str
@@ -102,13 +106,13 @@ class EvaluationPlan:
     engine: str = "cpu"
     # It plays against both sides.
     adversary: CheckpointPlan | None = None
-    # What the evaluations that differ only in their adversary share as a name. None where there are no such others.
+    # The name shared by the evaluations that differ only in their adversary, if there are several.
     adversary_set: str | None = None
     # The level at which `worse` is tested for this evaluation, and for a pooled suite that it is in.
     level: float = LEVEL
     suite_level: float = LEVEL
     early_stop: bool = False
-    # Whether it runs the same seeds as the other evaluations of its suite.
+    # SHARED if it runs the same seeds as the other evaluations of its suite, or else INDEPENDENT.
     seeding: str = SHARED
     # Whether actions are clipped to the task's bounds. None: as under each policy's own trainer.
     clip: bool | None = None
@@ -185,6 +189,7 @@ class EvaluationPlan:
 
 
 def _player_refs(players: Mapping[str, CheckpointPlan]) -> dict[str, PolicyRef]:
+    """Return a reference for each role. Equal checkpoints are told apart by `occurrence`."""
     refs: dict[str, PolicyRef] = {}
     for role, checkpoint in players.items():
         ref = PolicyRef(checkpoint.sha256, checkpoint.weights, checkpoint.chunk, checkpoint.load, occurrence=0)
@@ -195,7 +200,7 @@ def _player_refs(players: Mapping[str, CheckpointPlan]) -> dict[str, PolicyRef]:
 
 
 def refuse_overlapping_seeds(pooled: Sequence[EvaluationPlan]) -> None:
-    """Refuse independent seeds whose ranges meet, which names that hash closely can cause."""
+    """Refuse independent seeds whose ranges overlap, as they do if two names hash to nearby offsets."""
     own = sorted((plan for plan in pooled if plan.seeding == INDEPENDENT), key=lambda plan: plan.seed_offset)
     for first, second in pairwise(own):
         if first.seed_offset + first.episodes > second.seed_offset:
@@ -221,7 +226,7 @@ def horizon_share(pooled: Sequence[EvaluationPlan]) -> float:
 
 @dataclass(frozen=True)
 class RunPlan:
-    """All that a run is going to do. Every worker must declare the same."""
+    """This is all that a run is going to do. Every worker must declare the same."""
 
     # The evaluations that this run completes and reports. Replays are not among them.
     evaluations: tuple[EvaluationPlan, ...] = ()

@@ -1,4 +1,4 @@
-"""The user's table of token prices."""
+"""This module reads the user's table of token prices."""
 
 import json
 import math
@@ -14,6 +14,7 @@ _FORM = 'Write {"MODEL": {"prompt": 3.0, "completion": 15.0, "cached": 0.3}}, in
 
 
 def read_prices(path: Path) -> Prices:
+    """Read and check a JSON price table."""
     try:
         table = json.loads(path.read_bytes(), parse_int=float)
     except (OSError, ValueError, RecursionError) as error:
@@ -21,7 +22,14 @@ def read_prices(path: Path) -> Prices:
     if not isinstance(table, dict):
         raise PolicyEvalError(f"the price table {path} is not a JSON object. {_FORM}")
     for model, price in table.items():
-        named = isinstance(price, dict) and {"prompt", "completion"} <= set(price) <= {"prompt", "completion", "cached"}
-        if not named or not all(type(value) is float and 0 <= value < math.inf for value in price.values()):
+        if not _is_price(price):
             raise PolicyEvalError(f"the price table {path} has {price!r} for {model!r}. {_FORM}")
     return table
+
+
+def _is_price(price: object) -> bool:
+    if not isinstance(price, dict):
+        return False
+    if set(price) - {"cached"} != {"prompt", "completion"}:
+        return False
+    return all(type(value) is float and 0 <= value < math.inf for value in price.values())

@@ -1,4 +1,4 @@
-"""What is kept of a recorded episode."""
+"""This module defines the jobs that record episodes, and their results."""
 
 import hashlib
 import re
@@ -11,12 +11,19 @@ from .episode_result import EpisodeResult
 
 RECORDINGS = "recordings"
 # Why an episode was chosen.
-FAILURE, REGRESSION, BASELINE_RUN, LOWEST_REWARD = "failure", "regression", "baseline's run", "lowest reward"
-UNSAFE, FALSE_SAFE, ASKED_FOR = "unsafe", "unsafe, but certified", "asked for"
+FAILURE = "failure"
+REGRESSION = "regression"
+BASELINE_RUN = "baseline's run"
+LOWEST_REWARD = "lowest reward"
+UNSAFE = "unsafe"
+FALSE_SAFE = "unsafe, but certified"
+ASKED_FOR = "asked for"
 
 
 @dataclass(frozen=True)
 class Recording:
+    """A recording lists the files that were written for one episode."""
+
     role: str
     episode: int
     reason: str
@@ -28,7 +35,7 @@ class Recording:
 
 @dataclass(frozen=True)
 class Clip:
-    """A recording, small enough for report.html. Step 0 is the start, and the last step is the ending."""
+    """A clip is a recording cut down for report.html. Step 0 is the start, and the last step is the ending."""
 
     steps: int
     # The task's control period, or a nominal one where it has none.
@@ -43,9 +50,10 @@ class Clip:
 
 
 class RecordEpisodes(NamedTuple):
-    """A job to run these episodes of a batch again, and record them. Each comes with the reason for choosing it."""
+    """This job runs some episodes of a batch again, and records them."""
 
     batch: BatchSpec
+    # Each episode comes with the reason for choosing it.
     episodes: tuple[tuple[EpisodeResult, str], ...]
 
     @property
@@ -54,7 +62,7 @@ class RecordEpisodes(NamedTuple):
 
 
 class MeasureActionEffect(NamedTuple):
-    """A job to measure how differently a few episodes go with the policy and with `noop`."""
+    """This job measures how differently a few episodes go with the policy and with `noop`."""
 
     evaluation: str
 
@@ -63,6 +71,8 @@ RecordingJob = RecordEpisodes | MeasureActionEffect
 
 
 class Recorded(NamedTuple):
+    """This is a finished recording, with the contents of its files."""
+
     evaluation: str
     recording: Recording
     clip: Clip
@@ -71,6 +81,8 @@ class Recorded(NamedTuple):
 
 
 class NotRecorded(NamedTuple):
+    """This says why a chosen episode could not be recorded."""
+
     evaluation: str
     role: str
     episode: int
@@ -78,6 +90,8 @@ class NotRecorded(NamedTuple):
 
 
 class ActionEffect(NamedTuple):
+    """This is the result of a `MeasureActionEffect` job."""
+
     evaluation: str
     # The policy's effect on the motion, as a share of the motion that there is without it.
     effect: float
@@ -85,6 +99,8 @@ class ActionEffect(NamedTuple):
 
 
 class Traces(NamedTuple):
+    """These are the files that --policy-traces writes for some episodes."""
+
     # By path within the results folder.
     contents: Mapping[str, bytes]
 
@@ -101,4 +117,5 @@ def file_name(name: str) -> str:
 
 
 def traces_folder(evaluation: str) -> str:
+    """Return the folder of an evaluation's traces, within the results folder."""
     return f"traces/{file_name(evaluation)}"

@@ -1,4 +1,4 @@
-"""What is known about an evaluation only once its task is built and its checkpoints are loaded."""
+"""This module holds what is known only once the task is built and the checkpoints are loaded."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Notice:
-    """Something that a reader must know before believing the numbers."""
+    """A notice is something that a reader must know before believing the numbers."""
 
     kind: str
     text: str
@@ -14,8 +14,11 @@ class Notice:
 
 @dataclass(frozen=True)
 class TaskSetup:
+    """This describes a task as it was built."""
+
     source: str
     engine: str
+    # The control period in seconds, if the task has one.
     dt: float | None
     max_steps: int | None
     model_sha256: str | None
@@ -29,6 +32,8 @@ class TaskSetup:
 
 @dataclass(frozen=True)
 class PolicySetup:
+    """This describes a policy as it was loaded."""
+
     format: str
     device: str = field(default="cpu", compare=False)
     # The other files that shape the policy's actions: name -> SHA-256.
@@ -38,6 +43,8 @@ class PolicySetup:
 
 @dataclass(frozen=True)
 class Setup:
+    """This describes the task and the players of one evaluation."""
+
     task: TaskSetup
     # By role, and the adversary if there is one.
     policies: Mapping[str, PolicySetup]

@@ -1,4 +1,4 @@
-"""What the spot check did for one batch."""
+"""This module names the spot checks, and defines the outcome of one."""
 
 from typing import NamedTuple
 
@@ -10,8 +10,8 @@ CACHED_EPISODES = "cached episodes"
 
 
 class SpotCheck(NamedTuple):
-    """One check that held, or that could not be made. One that proves a leak ends the run instead."""
+    """This is a check that passed or was skipped. A check that proves a leak ends the run instead."""
 
     name: str
-    # A clause that follows "as". None where the check was made.
+    # Why it was skipped, as a clause that follows "as". None if it passed.
     why_not: str | None = None

@@ -1,4 +1,7 @@
-"""The fixtures that tasks and rules take. Whichever test asks for a batch, they must mean the same."""
+"""This module sets up the fixtures that tasks and rules take.
+
+Any test may be the first to ask for a batch, so every test must get the same values.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,7 +16,7 @@ _CURE = 'Tasks and rules take only unparametrized fixtures with scope="module" o
 
 
 class SharedFixtures:
-    """A plugin that notes how each fixture was defined, as pytest sets it up."""
+    """This plugin notes how each fixture was defined, as pytest sets it up."""
 
     def __init__(self) -> None:
         self._definitions: dict[str, pytest.FixtureDef[Any]] = {}
@@ -23,24 +26,14 @@ class SharedFixtures:
         self._definitions[fixturedef.argname] = fixturedef
 
     def values(self, request: pytest.FixtureRequest, marked: MarkedNode) -> dict[str, Any]:
-        values = {}
-        for name in sorted(marked.fixtures):
-            with error_context(f"the fixture {name} could not be set up"):
-                try:
-                    values[name] = request.getfixturevalue(name)
-                except pytest.FixtureLookupError:
-                    raise PolicyEvalError("there is no such fixture. Check its name.") from None
-                except pytest.fail.Exception as error:
-                    raise PolicyEvalError(f"{str(error).splitlines()[0]} {_CURE}") from None
-                except pytest.skip.Exception as error:
-                    skipped = error
-                    break
-        else:
-            self._check(values, getattr(getattr(request.node, "callspec", None), "params", {}))
-            return values
-        raise skipped
+        """Set up the fixtures of a marker's tasks and rules, and return their values by name."""
+        values = {name: _set_up(request, name) for name in sorted(marked.fixtures)}
+        callspec = getattr(request.node, "callspec", None)
+        self._check(values, getattr(callspec, "params", {}))
+        return values
 
     def _check(self, names: Iterable[str], parameters: Iterable[str], through: tuple[str, ...] = ()) -> None:
+        """Refuse any fixture that may differ between tests. `through` names the fixtures that led here."""
         for name in names:
             definition = self._definitions.get(name)
             if name in through or (name == "request" and through):
@@ -52,12 +45,29 @@ class SharedFixtures:
             self._check(definition.argnames, parameters, (*through, name))
 
 
+def _set_up(request: pytest.FixtureRequest, name: str) -> Any:
+    with error_context(f"the fixture {name} could not be set up"):
+        try:
+            return request.getfixturevalue(name)
+        except pytest.FixtureLookupError:
+            raise PolicyEvalError("there is no such fixture. Check its name.") from None
+        except pytest.fail.Exception as error:
+            raise PolicyEvalError(f"{str(error).splitlines()[0]} {_CURE}") from None
+        except pytest.skip.Exception as error:
+            skipped = error
+    # Inside the error context, a skip would become an error.
+    raise skipped
+
+
 def refuse_overrides(item: pytest.Function, marked: MarkedNode) -> None:
-    """An unmarked class inside the marker's owner would give its own tests another value."""
+    """Refuse an unmarked inner class that overrides such a fixture for its own tests."""
     chain = item.listchain()
     for node in chain[chain.index(marked.node) + 1 : -1]:
-        if own := [name for name in marked.fixtures if isinstance(node, pytest.Class) and hasattr(node.obj, name)]:
-            raise PolicyEvalError(
-                f"{node.nodeid} defines the fixture {own[0]}, which a task or rule of {marked.node.nodeid} takes. "
-                "Define it beside the marker, or give this class a marker of its own."
-            )
+        if not isinstance(node, pytest.Class):
+            continue
+        for name in marked.fixtures:
+            if hasattr(node.obj, name):
+                raise PolicyEvalError(
+                    f"{node.nodeid} defines the fixture {name}, which a task or rule of {marked.node.nodeid} takes. "
+                    "Define it beside the marker, or give this class a marker of its own."
+                )

@@ -1,4 +1,7 @@
-"""The process that the user started: it keeps the ledger, decides the exit code and has the reports written."""
+"""The controller runs in the process that the user started.
+
+It keeps the ledger, decides the exit code and has the reports written.
+"""
 
 from __future__ import annotations
 
@@ -49,7 +52,10 @@ if TYPE_CHECKING:
 
 
 class Controller:
-    """A plugin. What it needs only for an evaluation is made on first use, so that other runs pay nothing."""
+    """This plugin controls a run.
+
+    What only an evaluation needs is made on first use, so that other pytest runs pay nothing.
+    """
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -58,14 +64,14 @@ class Controller:
         self.asked = asks_for_evaluation(config.option) or self._verdict_file is not None
         self._channels: list[Any] = []
         # By xdist's id: what to call each worker on another machine.
-        self._remote: dict[str, str] = {}
+        self._remote_names: dict[str, str] = {}
         self._started = False
-        self._told_workers = False
+        self._workers_have_error = False
         self._skipped_for_no_policy = False
         self._bar: ProgressBar | None = None
         self._reports: list[pytest.TestReport] = []
         self._conclusion: Conclusion | None = None
-        self._unprinted = True
+        self._error_is_unprinted = True
 
     @cached_property
     def _coordinator(self) -> Coordinator:
@@ -98,11 +104,12 @@ class Controller:
 
     @property
     def error(self) -> str | None:
+        """The error that stopped the run, if any."""
         return self._ledger.error
 
     @property
     def involved(self) -> bool:
-        """Whether this run is one of ours. Nothing about any other is changed."""
+        """Whether this run evaluates a policy. The plugin changes nothing about other runs."""
         if self._config.pluginmanager.has_plugin(RAY_SESSION):
             return False
         if self.asked or self._reports:
@@ -114,14 +121,15 @@ class Controller:
     # The ledger
 
     def handle(self, worker: str, message: Message, reply: Reply) -> None:
+        """Handle a message from a worker on this machine."""
         self._coordinator.handle(worker, message, reply)
         if self._ledger.error is not None:
-            self._tell_workers()
+            self._send_error_to_workers()
         elif self._bar is not None:
             self._bar.draw(*self._ledger.progress())
 
     def handle_remote(self, worker: str, name: str, message: Any, reply: Reply) -> None:
-        """A message from another machine, which `name` tells the user."""
+        """Check and handle a message from another machine. `name` names its worker in errors."""
         try:
             message = self._consistency.checked(name, message, self._ledger.plan)
         except PolicyEvalError as error:
@@ -132,13 +140,13 @@ class Controller:
 
     def _fail(self, reason: str) -> None:
         self._ledger.fail(reason)
-        self._tell_workers()
+        self._send_error_to_workers()
 
-    def _tell_workers(self) -> None:
+    def _send_error_to_workers(self) -> None:
         from pytest_policyeval.schema.messages import Fail
 
-        if not self._told_workers:
-            self._told_workers = True
+        if not self._workers_have_error:
+            self._workers_have_error = True
             for channel in self._channels:
                 _send(channel, Fail(str(self._ledger.error)))
 
@@ -155,28 +163,33 @@ class Controller:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        """Every worker gets a channel: only the workers can tell whether there is a marker."""
+        """Give every worker a channel, since only the workers can tell whether there is a marker."""
         channel = node.workerinput[CHANNEL] = node.gateway.newchannel()
         self._channels.append(channel)
         # xdist gives every worker but a plain local one a folder.
-        if (spec := node.gateway.spec).chdir or spec.via:
-            from pytest_policyeval.plugin.remote.xdist_paths import enter_copy
-
-            node.workerinput[ROOT] = str(self._config.rootpath)
-            host = spec.socket or spec.via or spec.chdir
-            if spec.ssh:
-                host = spec.ssh.split()[-1]
-            self._remote[node.gateway.id] = f"worker {node.gateway.id} ({host})"
-            _ = self._consistency
-            if self.involved and spec.chdir:
-                enter_copy(self._config, node.gateway)
+        if node.gateway.spec.chdir or node.gateway.spec.via:
+            self._configure_remote_node(node)
         # The ledger is made here, and not by the first of several threads to need it.
         channel.setcallback(partial(self._receive, self._ledger, node.gateway.id, channel), endmarker=None)
+
+    def _configure_remote_node(self, node: Any) -> None:
+        from pytest_policyeval.plugin.remote.xdist_paths import enter_copy
+
+        spec = node.gateway.spec
+        node.workerinput[ROOT] = str(self._config.rootpath)
+        host = spec.socket or spec.via or spec.chdir
+        if spec.ssh:
+            host = spec.ssh.split()[-1]
+        self._remote_names[node.gateway.id] = f"worker {node.gateway.id} ({host})"
+        # This is made now, before several threads can need it at once.
+        _ = self._consistency
+        if self.involved and spec.chdir:
+            enter_copy(self._config, node.gateway)
 
     def _receive(self, ledger: Ledger, worker: str, channel: Any, packed: bytes | None) -> None:
         if packed is None:
             ledger.leave(worker)
-        elif worker not in self._remote:
+        elif worker not in self._remote_names:
             self.handle(worker, pickle.loads(packed), partial(_send, channel))
         else:
             self._receive_remote(worker, packed, partial(_send, channel))
@@ -184,7 +197,7 @@ class Controller:
     def _receive_remote(self, worker: str, packed: bytes, reply: Reply) -> None:
         from pytest_policyeval.schema.messages import Fail
 
-        name = self._remote[worker]
+        name = self._remote_names[worker]
         try:
             message = pickle.loads(packed)
         except Exception as error:
@@ -225,7 +238,8 @@ class Controller:
         interrupt_on_sigterm(self._config)
         try:
             self._folder.prepare()
-            check_files(settings := read_settings(self._config))
+            settings = read_settings(self._config)
+            check_files(settings)
             if settings.get("ray"):
                 _check_ray(self._config, settings.get("ray"))
             if self._pytest_junit == self._folder.path.resolve() / "junit.xml":
@@ -262,7 +276,7 @@ class Controller:
             self._fail(f"{report.nodeid or 'the tests'} could not be collected, as shown above.")
 
     def _mentions_marker(self, report: pytest.CollectReport) -> bool:
-        """A module that failed to import may have been the one whose marker names a policy."""
+        """Say whether a module that failed to import has the marker in its text."""
         try:
             return b"mark.policyeval" in (self._config.rootpath / report.fspath).read_bytes()
         except OSError:
@@ -287,14 +301,16 @@ class Controller:
         # pytest and xdist have subclasses for stopping after failures, which is no cancellation.
         signals: dict[type, str] = {KeyboardInterrupt: "SIGINT (Ctrl-C)", Terminated: "SIGTERM"}
         cause = signals.get(type(error))
-        if self.involved and (cause or isinstance(error, pytest.exit.Exception)):
-            self._fail(f"the run was cancelled by {cause or f'pytest.exit: {error}'}.")
+        if cause is None and isinstance(error, pytest.exit.Exception):
+            cause = f"pytest.exit: {error}"
+        if self.involved and cause is not None:
+            self._fail(f"the run was cancelled by {cause}.")
 
     # Finishing
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
-        """Around the other plugins: xdist has stopped its workers and pytest has written its JUnit file."""
+        """Conclude the run, once xdist has stopped its workers and pytest has written its JUnit file."""
         result = yield
         if self.involved:
             from .finish import conclude
@@ -307,26 +323,30 @@ class Controller:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, object, object]:
-        """After pytest's own sections, so that the result is what stays on the screen."""
+        """Show the result after pytest's own sections, so that it stays on the screen."""
         result = yield
         if self._conclusion is not None:
             self._conclusion.show(terminalreporter)
-            self._unprinted = False
+            self._error_is_unprinted = False
         elif self._skipped_for_no_policy:
             terminalreporter.write_line(f"policyeval: tests were skipped, with {NO_POLICY}", yellow=True)
         return result
 
     def crashed(self, error: Exception) -> None:
-        """pytest itself raised, as when its output or its JUnit file meets a full disk. Python would exit with 1."""
+        """Note that pytest itself raised, as it does if its output or its JUnit file meets a full disk.
+
+        Otherwise Python would exit with 1, which means that a gate failed.
+        """
         doing = "pytest could not finish"
         if isinstance(error, OSError):
             self._ledger.fail(f"{doing}: {error}.")
         else:
             self._ledger.fail(str(explain(error, doing)))
-        self._conclusion, self._unprinted = None, True
+        self._conclusion = None
+        self._error_is_unprinted = True
 
-    def leave(self, code: int) -> int:
-        """The process's exit code, given pytest's."""
+    def exit_code(self, code: int) -> int:
+        """Return the process's exit code, given pytest's, and release the results folder."""
         if not self.involved:
             return code
         error = self._ledger.error
@@ -336,27 +356,41 @@ class Controller:
             code = self._conclusion.code or int(code != pytest.ExitCode.OK)
         elif error is not None or not is_dry_run(self._config):
             code = UNTRUSTWORTHY
-        if error is not None and self._unprinted:
+        if error is not None and self._error_is_unprinted:
             _print_last(f"policyeval: ERROR: {error}")
-        reports_here = not (is_dry_run(self._config) or (replayed_ids(self._config) and not self._started))
-        if self._verdict_file is not None:
-            try:
-                verdict: dict[str, object] = {"code": int(code), "results": None}
-                if reports_here:
-                    verdict["results"] = str(self._folder.path)
-                Path(self._verdict_file).write_text(json.dumps(verdict))
-            except (OSError, PolicyEvalError):
-                code = UNTRUSTWORTHY
-        if code == UNTRUSTWORTHY and reports_here:
+        has_reports = self._writes_reports()
+        try:
+            self._write_verdict(code, has_reports)
+        except (OSError, PolicyEvalError):
+            code = UNTRUSTWORTHY
+        if code == UNTRUSTWORTHY and has_reports:
             with suppress(PolicyEvalError):
                 self._folder.retire()
         if self._started:
             self._folder.release()
         return code
 
+    def _writes_reports(self) -> bool:
+        if is_dry_run(self._config):
+            return False
+        # A run that only replays episodes leaves the results folder alone.
+        return self._started or not replayed_ids(self._config)
+
+    def _write_verdict(self, code: int, has_reports: bool) -> None:
+        """Tell the process that started this one how the run ended, if it asked."""
+        if self._verdict_file is None:
+            return
+        verdict: dict[str, object] = {"code": int(code), "results": None}
+        if has_reports:
+            verdict["results"] = str(self._folder.path)
+        Path(self._verdict_file).write_text(json.dumps(verdict))
+
 
 def _print_last(text: str) -> None:
-    """Output that cannot be written is dropped, or Python would try again as it ends and exit with 120."""
+    """Flush stdout, and print to stderr.
+
+    Output that cannot be written is dropped, or Python would retry as it ends and exit with 120.
+    """
     for stream, last in ((sys.stdout, ""), (sys.stderr, f"{text}\n")):
         try:
             print(last, end="", file=stream, flush=True)

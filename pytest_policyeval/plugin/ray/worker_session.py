@@ -1,4 +1,4 @@
-"""On a Ray worker: the user's pytest run again, in a copy of the project, running batches in place of tests.
+"""A Ray worker repeats the user's pytest run in a copy of the project, and runs batches in place of tests.
 
 Collecting there, and not pickling the job, is what gives a worker the same fixtures, conftest files, loader plugins
 and rewritten asserts as a serial run.
@@ -35,55 +35,67 @@ from .job_spec import SessionSpec
 from .pool import Idle
 
 # Options that would have this run start workers, write or remove files outside the copy, or wait for a person.
-_OFF: dict[str, Any] = {
+_DISABLED_OPTIONS: dict[str, Any] = {
     **dict.fromkeys(("numprocesses", "xmlpath", "basetemp", "htmlpath", "report_log", "pastebin", "debug")),
     **dict.fromkeys(("usepdb", "trace", "lf", "stepwise", "cacheclear", "distload", "looponfail"), False),
     "dist": "no",
     "tx": [],
 }
 # References stay as they were typed, and the cache must outlive the copy.
-_UNMOVED = ("--policy", "--compare", "--policy-adversary", "--policy-cache")
+_FLAGS_NOT_MOVED = ("--policy", "--compare", "--policy-adversary", "--policy-cache")
 
 
 class WorkerSession:
-    """A plugin that takes over the loop of tests, and talks to its actor over `line`."""
+    """This plugin takes over pytest's loop of tests.
 
-    def __init__(self, line: Connection, copy: str, stand_ins: set[str]) -> None:
+    Args:
+        pipe: The connection to this worker's actor.
+        copy: The folder that holds the copy of the project.
+        stand_ins: The files of the copy that stay empty until they are opened, and then are fetched.
+    """
+
+    def __init__(self, pipe: Connection, copy: str, stand_ins: set[str]) -> None:
         self.__name__ = RAY_SESSION
         self.connection = connection.Connection(self._send)
-        self._line, self._copy, self._stand_ins = line, copy, stand_ins
-        self._sending, self._fetching = threading.Lock(), threading.Lock()
+        self._pipe = pipe
+        self._copy = copy
+        self._stand_ins = stand_ins
+        self._send_lock = threading.Lock()
+        self._fetch_lock = threading.Lock()
         self._fetched: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._work: Any = None
-        self._process = os.getpid()
+        self._pid = os.getpid()
         self._failed = False
-        threading.Thread(target=self._read, daemon=True).start()
+        threading.Thread(target=self._receive_from_actor, daemon=True).start()
         sys.addaudithook(self._fetch_on_open)
 
     def _send(self, message: Any) -> None:
         if isinstance(message, Fail):
-            self._failed, message = True, Fail(message.reason + self._hint(message.reason))
+            self._failed = True
+            message = Fail(message.reason + self._hint(message.reason))
         if isinstance(message, Agree | Declare | Describe | Fail):
             message = moved(message, self._copy, "")
-        with self._sending, suppress(OSError):
-            self._line.send(message)
+        with self._send_lock, suppress(OSError):
+            self._pipe.send(message)
 
     def _hint(self, reason: str) -> str:
-        named = (
-            path for path in [*self._stand_ins] if re.search(rf"""['"/]{re.escape(os.path.basename(path))}\b""", reason)
-        )
-        if (path := next(named, None)) is None:
-            return ""
-        return (
-            f"\nOn Ray's workers, {path} is empty until Python opens it. If native code reads it, first call "
-            "open(path).close()."
-        )
+        """Return advice to add to an error that names a file which has not been fetched."""
+        # Another thread may change the set meanwhile.
+        for path in list(self._stand_ins):
+            name = re.escape(os.path.basename(path))
+            if re.search(rf"""['"/]{name}\b""", reason):
+                return (
+                    f"\nOn Ray's workers, {path} is empty until Python opens it. If native code reads it, first call "
+                    "open(path).close()."
+                )
+        return ""
 
-    def _read(self) -> None:
+    def _receive_from_actor(self) -> None:
         with suppress(EOFError, OSError):
             while True:
-                answer = self._line.recv()
+                answer = self._pipe.recv()
                 if answer is True:
+                    # The actor has fetched a file.
                     self._fetched.put(True)
                 else:
                     self.connection.receive(answer)
@@ -92,21 +104,29 @@ class WorkerSession:
         os.killpg(os.getpid(), signal.SIGKILL)
 
     def _fetch_on_open(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event != "open" or not self._stand_ins or isinstance(arguments[0], int) or arguments[2] & os.O_DIRECTORY:
+        """Fetch a stand-in's contents just before Python opens it. This is an audit hook."""
+        if event != "open" or not self._stand_ins:
             return
-        real = os.path.realpath(os.fsdecode(arguments[0]))
-        if real.startswith(self._copy) and (path := real.removeprefix(self._copy)) in self._stand_ins:
-            if os.getpid() != self._process:
-                raise OSError(f"{path} cannot be fetched from a forked process.")
-            with self._fetching:
-                if path in self._stand_ins and not arguments[2] & os.O_TRUNC:
-                    self._send(Fetch(path))
-                    self._fetched.get()
-                self._stand_ins.discard(path)
+        file, flags = arguments[0], arguments[2]
+        if isinstance(file, int) or flags & os.O_DIRECTORY:
+            return
+        real = os.path.realpath(os.fsdecode(file))
+        path = real.removeprefix(self._copy)
+        if not real.startswith(self._copy) or path not in self._stand_ins:
+            return
+        if os.getpid() != self._pid:
+            raise OSError(f"{path} cannot be fetched from a forked process.")
+        with self._fetch_lock:
+            if path in self._stand_ins and not flags & os.O_TRUNC:
+                self._send(Fetch(path))
+                self._fetched.get()
+            self._stand_ins.discard(path)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
-        vars(config.option).update({name: value for name, value in _OFF.items() if hasattr(config.option, name)})
+        vars(config.option).update(
+            {name: value for name, value in _DISABLED_OPTIONS.items() if hasattr(config.option, name)}
+        )
         return (yield)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
@@ -160,21 +180,23 @@ def _in_copy(argument: str, spec: SessionSpec, copy: str) -> str:
     if argument.startswith("-"):
         flag, equals, value = argument.partition("=")
     inside = any(os.path.join(value, "").startswith((f"{root}/", f"{root}::")) for root in spec.roots)
-    if (inside or flag == "--config-file") and os.path.isabs(value) and flag not in _UNMOVED:
+    if (inside or flag == "--config-file") and os.path.isabs(value) and flag not in _FLAGS_NOT_MOVED:
         return f"{flag}{equals}{copy}{value}"
     return argument
 
 
 def main() -> int:
-    line, copy = Connection(int(sys.argv[1])), sys.argv[2]
-    os.set_inheritable(line.fileno(), False)
-    packed, stand_ins = line.recv()
+    """Run the session. The arguments are the pipe's file descriptor and the folder of the copy."""
+    pipe = Connection(int(sys.argv[1]))
+    copy = sys.argv[2]
+    os.set_inheritable(pipe.fileno(), False)
+    packed, stand_ins = pipe.recv()
     spec: SessionSpec = pickle.loads(packed)
     os.chdir(copy + spec.folder)
     os.environ[SHIPPED] = f"{copy}\n{spec.home}"
     sys.path[:0] = [copy + entry for entry in spec.import_path]
     arguments = [_in_copy(argument, spec, copy) for argument in spec.arguments]
-    return pytest.main(arguments, plugins=[WorkerSession(line, copy, stand_ins)])
+    return pytest.main(arguments, plugins=[WorkerSession(pipe, copy, stand_ins)])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Refuses a test that changes a task, a rule or a policy, and then reads episodes that ran without the change."""
+"""This module refuses a test that changes a task, a rule or a policy.
+
+Such a test would read episodes that ran without its change.
+"""
 
 import json
 import re
@@ -20,8 +23,9 @@ _TEMPORARY = re.compile(r"[/\\]pytest-of-|[/\\]popen-gw\d")
 
 
 class TaskChanges:
-    """Each process compares the values with those that it saw last.
+    """This watches the values that an evaluation depends on, for changes that tests make.
 
+    Each process compares the values with those that it saw last.
     Processes may differ in a value for good reason, so they compare only what their tests have changed.
     """
 
@@ -37,7 +41,10 @@ class TaskChanges:
         self._volatile: set[str] = set()
 
     def test_starts(self, item: pytest.Item, evaluations: Iterable[Planned]) -> None:
-        """Call before each of a test's own fixtures is set up. Only the first call counts."""
+        """Note the values as a test starts.
+
+        Call this before each of the test's own fixtures is set up. Only the first call counts.
+        """
         if self._at_start:
             return
         arguments = getattr(item, "funcargs", {})
@@ -47,6 +54,7 @@ class TaskChanges:
             self._at_start[planned] = self._read(planned)
 
     def test_ends(self) -> None:
+        """Forget the values that the test started with."""
         self._at_start = {}
 
     @contextmanager
@@ -67,6 +75,11 @@ class TaskChanges:
         if changed := self._differing(last, now):
             raise _changed(name, changed[0], last[changed[0]], now[changed[0]])
         last.update(now)
+        self._compare_with_other_processes(planned, now)
+
+    def _compare_with_other_processes(self, planned: Planned, now: _Values) -> None:
+        """Raise unless this test made the same changes as the first test to read the evaluation."""
+        name = planned.plan.name
         at_start = self._at_start.get(planned, now)
         edits = {key: now[key] for key in self._differing(at_start, now)}
         if name not in self._agreed:
@@ -79,12 +92,12 @@ class TaskChanges:
 
     @contextmanager
     def running(self, planned: Planned) -> Iterator[None]:
-        """Take whatever changes meanwhile to be the episodes' own doing."""
+        """Ignore from now on any value that changes in this context, in which the episodes run."""
         before = self._read(planned)
         yield
         after = self._read(planned)
         self._volatile.update(self._differing(before, after))
-        # Such as those of a module that the episodes imported.
+        # Values may be new, such as those of a module that the episodes imported.
         new = {key: text for key, text in after.items() if key not in before}
         self._last.get(planned.plan.name, {}).update(new)
 
@@ -99,9 +112,12 @@ class TaskChanges:
         return [key for key, text in after.items() if before.get(key, text) != text and key not in self._volatile]
 
     def _read(self, planned: Planned) -> _Values:
-        marked, name = planned.target.marked, planned.plan.name
+        marked = planned.target.marked
+        name = planned.plan.name
         task = marked.tasks[planned.target.task]
-        roots: dict[str, object] = {name: task} if isinstance(task, Task) else {}
+        roots: dict[str, object] = {}
+        if isinstance(task, Task):
+            roots[name] = task
         for rule in marked.rules:
             roots[f"the rule {rule.name}"] = getattr(rule.holder, rule.path[-1])
             if isinstance(rule.holder, type):

@@ -1,4 +1,4 @@
-"""The plain values that a task, its rules and its policies can read, by name."""
+"""This module lists, by name, the plain values that a task, its rules and its policies can read."""
 
 import enum
 import functools
@@ -20,12 +20,12 @@ from pytest_policyeval.tasks.objects.graph import global_names, texts_in
 from pytest_policyeval.tasks.protocol import Task
 
 # These keep one reading within a few milliseconds.
-_MOST_VALUES = 5_000
-_MOST_ENTRIES = 200
-_MOST_ARRAY_BYTES = 2**22
+_MAX_VALUES = 5_000
+_MAX_ENTRIES = 200
+_MAX_ARRAY_BYTES = 2**22
 _PLAIN = (int, float, complex, str, bytes, type(None), np.generic, enum.Enum, os.PathLike, range)
 
-_Named = Iterator[tuple[str, Any]]
+_NamedValues = Iterator[tuple[str, Any]]
 
 
 def read_values(roots: Mapping[str, object]) -> dict[str, str]:
@@ -38,29 +38,37 @@ def read_values(roots: Mapping[str, object]) -> dict[str, str]:
     seen: dict[int, object] = {}
     names: dict[int, str] = {}
     queue = deque(roots.items())
-    while queue and len(values) < _MOST_VALUES:
+    while queue and len(values) < _MAX_VALUES:
         name, value = queue.popleft()
         values[name] = _text(value)
         if not issubclass(type(value), _PLAIN) and id(value) not in seen:
             seen[id(value)] = value
             queue.extend(_parts(name, value))
             names[id(value)] = name
-    functions = (value for value in seen.values() if type(value) is types.FunctionType and is_project_function(value))
-    texts = {text for function in functions for text in texts_in(function.__code__)}
+    return _without_unread_keys(values, seen, names)
+
+
+def _without_unread_keys(values: dict[str, str], seen: Mapping[int, Any], names: Mapping[int, str]) -> dict[str, str]:
+    """Drop the entries of dicts that no function names. `seen` and `names` are by object id."""
+    texts: set[str] = set()
+    for value in seen.values():
+        if type(value) is types.FunctionType and is_project_function(value):
+            texts.update(texts_in(value.__code__))
     unread: tuple[str, ...] = ()
     for key, value in seen.items():
         # Code that looks some keys up by name is taken to read only those.
-        if type(value) is dict and not texts.isdisjoint(value) and len(value) <= _MOST_ENTRIES:
+        if type(value) is dict and not texts.isdisjoint(value) and len(value) <= _MAX_ENTRIES:
             values.pop(names[key], None)
             unread += tuple(f"{names[key]}[{each!r}]" for each in value if each not in texts)
     return {name: text for name, text in values.items() if not name.startswith(unread)}
 
 
 def _text(value: Any) -> str:
+    """Describe a value in a text that changes when it does. Its parts get their own texts."""
     kind = type(value)
     if issubclass(kind, _PLAIN):
         return repr(value)
-    if kind is np.ndarray and value.dtype != object and value.nbytes <= _MOST_ARRAY_BYTES:
+    if kind is np.ndarray and value.dtype != object and value.nbytes <= _MAX_ARRAY_BYTES:
         return f"the array {hashlib.sha256(value.tobytes()).hexdigest()[:8]}"
     if kind is types.FunctionType:
         return f"the function {value.__qualname__} of line {value.__code__.co_firstlineno}"
@@ -71,11 +79,12 @@ def _text(value: Any) -> str:
     return f"a {kind.__qualname__}"
 
 
-def _parts(name: str, value: Any) -> _Named:
+def _parts(name: str, value: Any) -> _NamedValues:
+    """Yield the values that a value holds, each with its name."""
     kind = type(value)
-    if issubclass(kind, dict) and len(value) <= _MOST_ENTRIES:
+    if issubclass(kind, dict) and len(value) <= _MAX_ENTRIES:
         yield from ((f"{name}[{key!r}]", part) for key, part in value.items() if isinstance(key, _PLAIN))
-    elif issubclass(kind, list | tuple) and len(value) <= _MOST_ENTRIES:
+    elif issubclass(kind, list | tuple) and len(value) <= _MAX_ENTRIES:
         yield from ((f"{name}[{index}]", part) for index, part in enumerate(value))
     elif kind is functools.partial:
         yield from ((f"{name}.{part}", getattr(value, part)) for part in ("func", "args", "keywords"))
@@ -94,7 +103,7 @@ def _parts(name: str, value: Any) -> _Named:
         yield from _attributes(name, kind, getattr(value, "__dict__", {}))
 
 
-def _registered(task: GymTask) -> _Named:
+def _registered(task: GymTask) -> _NamedValues:
     """Yield what makes the environment of a Gymnasium id."""
     registry = getattr(sys.modules.get("gymnasium"), "registry", {})
     env = gym_options(task).env
@@ -108,16 +117,18 @@ def _registered(task: GymTask) -> _Named:
             yield spec.id, (entry_point, spec.kwargs)
 
 
-def _attributes(name: str, cls: type, own: Mapping[str, Any]) -> _Named:
-    found = {
-        key: value for base in reversed(cls.__mro__) if is_project_class(base) for key, value in vars(base).items()
-    }
+def _attributes(name: str, cls: type, own: Mapping[str, Any]) -> _NamedValues:
+    """Yield an object's own attributes, and those of the project's classes that it inherits."""
+    found: dict[str, Any] = {}
+    for base in reversed(cls.__mro__):
+        if is_project_class(base):
+            found.update(vars(base))
     for key, value in {**found, **own}.items():
         if not key.startswith("__") or inspect.isfunction(value):
             yield f"{name}.{key}", value
 
 
-def _named_by(function: types.FunctionType) -> _Named:
+def _named_by(function: types.FunctionType) -> _NamedValues:
     """Yield the closure's values, the globals and the environment variables that a function's code names."""
     if not is_project_function(function):
         return
