@@ -24,8 +24,8 @@ _CLEAR_LINE_BELOW = "\x1b[B\r\x1b[K"
 _RESTORE_CURSOR = "\x1b8"
 
 
-class _Reading(NamedTuple):
-    """A reading is how many episodes were done at a time, in seconds on the monotonic clock."""
+class _ProgressPoint(NamedTuple):
+    """This is how many episodes were done at a time, in seconds on the monotonic clock."""
 
     seconds: float
     done: float
@@ -41,7 +41,7 @@ class ProgressBar:
         self._lock = threading.RLock()
         self._visible = False
         # Speed is measured from the first progress, so that imports and loading do not count.
-        self._first_progress: _Reading | None = None
+        self._first_progress: _ProgressPoint | None = None
         self._next_redraw = 0.0
         self._columns = shutil.get_terminal_size().columns
 
@@ -61,7 +61,7 @@ class ProgressBar:
             done: The number of episodes simulated so far. It may be fractional.
             planned: The number of episodes in the whole run.
         """
-        now = _Reading(time.monotonic(), done)
+        now = _ProgressPoint(time.monotonic(), done)
         with self._lock:
             if self._first_progress is None and done:
                 self._first_progress = now
@@ -77,7 +77,7 @@ class ProgressBar:
             if self._visible:
                 self._write("")
 
-    def _text(self, now: _Reading, planned: int) -> str:
+    def _text(self, now: _ProgressPoint, planned: int) -> str:
         if now.done == planned:
             return "recording episodes"
         filled = int(_BAR_COLUMNS * now.done / planned)

@@ -44,7 +44,7 @@ class _Parameter(NamedTuple):
     applied: Array
 
 
-class _EndedRow(NamedTuple):
+class _FinalState(NamedTuple):
     state: Array
     parameters: dict[str, Array]
 
@@ -106,7 +106,7 @@ class CpuEngine:
         # The last stage of MuJoCo's pipeline that a field in `_outputs` needs.
         self._stage = _NONE
         self._computed_from = b""
-        self._ended: dict[int, _EndedRow] = {}
+        self._ended: dict[int, _FinalState] = {}
 
     def field(self, name: str) -> Array:
         if name not in self._inputs and name not in self._outputs:
@@ -193,7 +193,7 @@ class CpuEngine:
     def end(self, row: int) -> None:
         """Save the row as it is now, because the task goes on writing to the whole batch."""
         parameters = {name: values[row].copy() for name, values in self.parameters().items()}
-        self._ended[row] = _EndedRow(self.state[row].copy(), parameters)
+        self._ended[row] = _FinalState(self.state[row].copy(), parameters)
 
     def ended_data(self, row: int) -> Any:
         return ended_row(self._model, *self._ended[row])
