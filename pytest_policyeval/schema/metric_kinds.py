@@ -1,48 +1,60 @@
-"""The built-in metrics: which way is better, which episodes should have each, and the values that it can take."""
+"""This module lists the built-in metrics, with the direction and the bounds of each."""
 
 from typing import NamedTuple
 
 from .bounds import Bounds
 
-HIGHER, LOWER = "higher", "lower"
-# A SOUND metric need not apply to an episode whose motion was measured, and is missing from any other.
-ALL, SOLVED, FAILURES, MOTION = "all", "solved", "failures", "sound"
+HIGHER = "higher"
+LOWER = "lower"
+
+# These say which episodes should have a metric.
+ALL = "all"
+SOLVED = "solved"
+FAILURES = "failures"
+# A motion metric may be undefined for a valid trajectory. It counts as missing only if no
+# trajectory was recorded.
+MOTION = "sound"
+
 SHARE = Bounds(0, 1)
 _NEVER_NEGATIVE = Bounds(low=0)
 
 
-class Kind(NamedTuple):
+class MetricKind(NamedTuple):
+    """This says how to summarize and compare a metric."""
+
+    # HIGHER, LOWER, or None if neither is better.
     better: str | None
+    # The episodes that should have it.
     of: str = ALL
     bounds: Bounds = Bounds()
-    # Its mean is a rate.
+    # Whether every value is 0 or 1, so that the mean is a rate.
     yes_or_no: bool = False
 
 
 # In the order of reports. Whether more steps are better depends on the task.
 BUILT_IN_METRICS = {
-    "total_reward": Kind(HIGHER),
-    "steps": Kind(None, ALL, _NEVER_NEGATIVE),
-    "safe": Kind(HIGHER, ALL, SHARE, yes_or_no=True),
-    "reach_avoid": Kind(HIGHER, ALL, SHARE, yes_or_no=True),
-    "start_value": Kind(None),
-    "progress": Kind(HIGHER, ALL, SHARE),
-    "execution_time_s": Kind(LOWER, SOLVED, _NEVER_NEGATIVE),
-    "execution_speed": Kind(HIGHER, SOLVED, _NEVER_NEGATIVE),
-    "path_length_m": Kind(LOWER, ALL, _NEVER_NEGATIVE),
-    "smoothness_sparc": Kind(HIGHER, MOTION, Bounds(high=0)),
-    "avg_jerk": Kind(LOWER, MOTION, _NEVER_NEGATIVE),
-    "max_contact_force_n": Kind(LOWER, ALL, _NEVER_NEGATIVE),
-    "safety_events": Kind(LOWER, ALL, _NEVER_NEGATIVE),
-    "safe_failure": Kind(HIGHER, FAILURES, SHARE, yes_or_no=True),
-    "excellent": Kind(HIGHER, SOLVED, SHARE, yes_or_no=True),
-    "arrived": Kind(HIGHER, ALL, SHARE, yes_or_no=True),
-    "time_to_target_s": Kind(LOWER, MOTION, _NEVER_NEGATIVE),
-    "collisions": Kind(LOWER, ALL, _NEVER_NEGATIVE),
-    "spl": Kind(HIGHER, ALL, SHARE),
-    "soft_spl": Kind(HIGHER, ALL, SHARE),
-    "path_ratio": Kind(LOWER, ALL, _NEVER_NEGATIVE),
-    "excess_turning_rad_per_m": Kind(LOWER, MOTION, _NEVER_NEGATIVE),
+    "total_reward": MetricKind(HIGHER),
+    "steps": MetricKind(None, ALL, _NEVER_NEGATIVE),
+    "safe": MetricKind(HIGHER, ALL, SHARE, yes_or_no=True),
+    "reach_avoid": MetricKind(HIGHER, ALL, SHARE, yes_or_no=True),
+    "start_value": MetricKind(None),
+    "progress": MetricKind(HIGHER, ALL, SHARE),
+    "execution_time_s": MetricKind(LOWER, SOLVED, _NEVER_NEGATIVE),
+    "execution_speed": MetricKind(HIGHER, SOLVED, _NEVER_NEGATIVE),
+    "path_length_m": MetricKind(LOWER, ALL, _NEVER_NEGATIVE),
+    "smoothness_sparc": MetricKind(HIGHER, MOTION, Bounds(high=0)),
+    "avg_jerk": MetricKind(LOWER, MOTION, _NEVER_NEGATIVE),
+    "max_contact_force_n": MetricKind(LOWER, ALL, _NEVER_NEGATIVE),
+    "safety_events": MetricKind(LOWER, ALL, _NEVER_NEGATIVE),
+    "safe_failure": MetricKind(HIGHER, FAILURES, SHARE, yes_or_no=True),
+    "excellent": MetricKind(HIGHER, SOLVED, SHARE, yes_or_no=True),
+    "arrived": MetricKind(HIGHER, ALL, SHARE, yes_or_no=True),
+    "time_to_target_s": MetricKind(LOWER, MOTION, _NEVER_NEGATIVE),
+    "collisions": MetricKind(LOWER, ALL, _NEVER_NEGATIVE),
+    "spl": MetricKind(HIGHER, ALL, SHARE),
+    "soft_spl": MetricKind(HIGHER, ALL, SHARE),
+    "path_ratio": MetricKind(LOWER, ALL, _NEVER_NEGATIVE),
+    "excess_turning_rad_per_m": MetricKind(LOWER, MOTION, _NEVER_NEGATIVE),
 }
 # These have columns of their own in episodes.csv.
 ROW_METRICS = ("total_reward", "steps")
