@@ -17,7 +17,7 @@ from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.policies.references.resolve import Source, import_attribute
 from pytest_policyeval.rollout.job import Job
 from pytest_policyeval.schema.setup import PolicySetup
-from pytest_policyeval.tasks.gymnasium.task import GymTask
+from pytest_policyeval.tasks.open import kind_of
 from pytest_policyeval.tasks.protocol import Simulation
 
 
@@ -78,7 +78,7 @@ def task_part(job: Job, caching: Caching, simulation: Simulation, files: Files) 
     hasher = Hasher(files, compiled=compiled)
     hasher.add("the task", task)
     hasher.add("the task", simulation.parts.code)
-    if isinstance(task, GymTask):
+    if kind_of(task).env_per_row:
         # The environment as it was built, whoever chose its settings.
         hasher.add("the task", dict(simulation.parts.parameters), strict=False)
     functions = caching.rules

@@ -208,6 +208,11 @@ class TaskKind:
     open: Callable[[Any, SimulationOptions], Simulation]
     # Whether the action bounds come from an environment's action space.
     bounds_from_env: bool
+    # Whether each row is an environment of its own. A step then costs by the row, and the environments, not the
+    # task, hold the settings.
+    env_per_row: bool
+    # Whether each row has its own seed, and can be stepped while the others rest.
+    rows_run_alone: bool
     cures: Cures
 
 

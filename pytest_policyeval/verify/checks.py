@@ -24,7 +24,7 @@ from pytest_policyeval.rollout.loop import Heartbeat
 from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import ADVERSARY, POLICY
-from pytest_policyeval.tasks.vector.task import TensorTask
+from pytest_policyeval.tasks.open import kind_of
 
 from . import messages
 from .observers import START, TASK, Divergence, Trial
@@ -183,7 +183,7 @@ class _Checks:
                 yield CheckResult(ROWS, UNCHECKED, _NEEDS_REPLAY)
 
     def _check_alone(self, trial: Trial) -> CheckResult:
-        if isinstance(self._job.task, TensorTask):
+        if not kind_of(self._job.task).rows_run_alone:
             return CheckResult(ALONE, UNCHECKED, "a TensorTask steps all its rows, from one seed")
         if len(trial.numbers) == 1:
             return CheckResult(ALONE, HELD, "one episode in a batch")

@@ -21,7 +21,7 @@ from pytest_policyeval.schema.diagnostics import BatchDiagnostics
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import ADVERSARY
 from pytest_policyeval.schema.spot_checks import POLICY_BATCHES, POLICY_ROWS, TASK_BATCHES, TASK_ROWS
-from pytest_policyeval.tasks.gymnasium.task import GymTask
+from pytest_policyeval.tasks.open import kind_of
 from pytest_policyeval.tasks.protocol import Simulation
 
 from .budget import Budget
@@ -66,7 +66,7 @@ class SpotChecker:
         self._runner = runner
         self._spec = spec
         job, simulation = runner.job, runner.simulation
-        self._budget = Budget(job.plan, pays_by_row=isinstance(job.task, GymTask))
+        self._budget = Budget(job.plan, pays_by_row=kind_of(job.task).env_per_row)
         self._drivers = {role: runner.drivers[role] for role in (spec.role, ADVERSARY) if role in runner.drivers}
         longest = simulation.setup.max_steps or MAX_STEPS_WITHOUT_LIMIT
         task_steps = 0

@@ -9,8 +9,8 @@ from pytest_policyeval.rollout.spot_check.replay.playback import Playback, Playb
 from pytest_policyeval.rollout.spot_check.replay.snapshot import Snapshot
 from pytest_policyeval.schema.spot_checks import TASK_BATCHES, TASK_ROWS
 from pytest_policyeval.tasks.leak_cures import cures_for
+from pytest_policyeval.tasks.open import kind_of
 from pytest_policyeval.tasks.protocol import Simulation
-from pytest_policyeval.tasks.vector.task import TensorTask
 
 from .budget import REPEATS
 from .differences import Difference
@@ -36,7 +36,7 @@ class TaskCheck:
 
     @property
     def _can_run_alone(self) -> bool:
-        return not isinstance(self.playback.task, TensorTask)
+        return kind_of(self.playback.task).rows_run_alone
 
     def run(self) -> None:
         """Make both checks, and add their outcomes to `findings`. A proven leak is an error."""

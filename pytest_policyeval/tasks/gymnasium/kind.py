@@ -18,6 +18,8 @@ GYMNASIUM = TaskKind(
     task_class=GymTask,
     open=_open,
     bounds_from_env=True,
+    env_per_row=True,
+    rows_run_alone=True,
     cures=Cures(
         seed="Have reset() call super().reset(seed=seed) and draw from self.np_random, "
         "or give GymTask a reset function.",
