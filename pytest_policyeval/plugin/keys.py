@@ -10,7 +10,7 @@ ROOT = "policyeval_root"
 CONTROLLER = "policyeval-controller"
 ITEMS = "policyeval-items"
 # It makes a pytest run a Ray worker.
-RAY_SESSION = "policyeval-guest"
+RAY_SESSION = "policyeval-ray-session"
 
 # Attributes that items put on their reports, which carry them to the controller.
 GATE = "policyeval_gate"

@@ -131,7 +131,7 @@ def test_the_oldest_environment_pins_each_lower_bound():
         *project["dependencies"],
         *(each for extra in project["optional-dependencies"].values() for each in extra),
     ]
-    # tox.ini has these, in environments or steps of their own.
-    elsewhere = ("mujoco", "lerobot", "setuptools")
+    # These are installed in environments or steps of their own.
+    elsewhere = ("mujoco", "lerobot", "setuptools", "mkdocs")
     bounds = {each.replace(">=", "==") for each in declared if ">=" in each and not each.startswith(elsewhere)}
     assert bounds == set((ROOT / "constraints-oldest.txt").read_text().splitlines()[1:])

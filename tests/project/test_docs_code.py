@@ -6,11 +6,12 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 import stable_baselines3 as sb3
 import torch
 from doc_pages import EXAMPLES, PAGES
 from harness import ROOT, environment
-from toys import Slider
+from toys import Slider, Solves
 
 from pytest_policyeval import GymTask, evaluate
 
@@ -82,10 +83,11 @@ FILES = {
 }
 HOOK = block("def pytest_policyeval_load")
 GYM_TASK, LOOP, CALLBACK = block("healthy_z_range"), block("monitor = Monitor"), block("callback = SB3Callback")
+GATED = block("def good_enough")
 
 
 def test_no_block_is_left_out():
-    used = [part for parts in FILES.values() for part in parts] + [HOOK, GYM_TASK, LOOP, CALLBACK]
+    used = [part for parts in FILES.values() for part in parts] + [HOOK, GYM_TASK, LOOP, CALLBACK, GATED]
     used += [(ROOT / "examples" / example).read_text() for _, example in EXAMPLES]
     lines = {line.strip() for part in used for line in part.splitlines()}
     # Some have a policy added to their marker.
@@ -128,6 +130,18 @@ def test_the_training_loops(tmp_path):
     short = CALLBACK.replace("every=20_000", "every=10, episodes=2").replace("1_000_000", "10")
     exec(short, {"model": sb3.A2C("MlpPolicy", "Hopper-v5", seed=0), "test_lasts": lasts})
     assert len(evaluate("runs/hopper:best", "Hopper-v5", episodes=2).episodes) == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*distinct episodes")
+def test_the_gated_suite(tmp_path):
+    def reaches(episode):
+        assert episode.final["v"] > 0
+
+    given = {"evaluate": evaluate, "model": Solves(100), "near": Slider(), "far": Slider(), "test_reaches": reaches}
+    exec(GATED, given)
+    assert given["suite"].success.rate == 1
+    assert given["suite"].success.n < 200
+    assert (tmp_path / "results" / "report.json").exists()
 
 
 def test_every_flag_in_a_command_exists():
