@@ -27,7 +27,8 @@ def test_a_new_kind_needs_only_an_entry_in_the_table(monkeypatch):
     def open_pendulum(task, options):
         return opening.open_simulation(GymTask("Pendulum-v1"), options)
 
-    kind = TaskKind(Pendulum, open_pendulum, bounds_from_env=False, cures=Cures("Seed it.", "Clear it."))
+    cures = Cures("Seed it.", "Clear it.")
+    kind = TaskKind(Pendulum, open_pendulum, bounds_from_env=False, env_per_row=False, rows_run_alone=True, cures=cures)
     monkeypatch.setattr(opening, "KINDS", (*opening.KINDS, kind))
     with closing(opening.open_simulation(Pendulum(), SimulationOptions())) as simulation:
         assert simulation.setup.source == "Pendulum-v1"
