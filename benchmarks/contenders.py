@@ -97,7 +97,8 @@ def physics_alone(network, task, model, with_policy=False):
             controls.append(np.array(action))
             super().act(sim, action)
 
-    ours(network, Taped())
+    # The spot check's replays would be taped too.
+    ours(network, Taped(), spot_check=False)
 
     @torch.no_grad()
     def run():
