@@ -62,16 +62,17 @@ def refuse_optimized_python() -> None:
         )
 
 
-def refuse_returned(value: object) -> None:
-    """Raise an error if a rule returned anything, since that would be silently ignored."""
+def refuse_returned(
+    value: object, subject: str = "it", cure: str = 'Write episode.check("name", condition) or assert condition'
+) -> None:
+    """Raise an error if a rule or a gate returned anything, since that would be silently ignored."""
     if value is None:
         return
     if inspect.iscoroutine(value) or inspect.isgenerator(value):
         value.close()
-        raise PolicyEvalError("it is async or a generator, so its body never ran. Write a plain function.")
+        raise PolicyEvalError(f"{subject} is async or a generator, so its body never ran. Write a plain function.")
     raise PolicyEvalError(
-        f"it returned {value!r}, and a returned value is not a verdict. "
-        'Write episode.check("name", condition) or assert condition, and return nothing.'
+        f"{subject} returned {value!r}, and a returned value is not a verdict. {cure}, and return nothing."
     )
 
 

@@ -1,14 +1,16 @@
 """Runs the gates of one call of `evaluate()`, and notes how each went."""
 
-import inspect
 from collections.abc import Callable
 
-from pytest_policyeval.base.errors import GateFailed, PolicyEvalError
+from pytest_policyeval.base.errors import GateFailed
 from pytest_policyeval.gates.evaluation import Evaluation, Suite
 from pytest_policyeval.gates.pool import EpisodePool, Verdict
 from pytest_policyeval.results.summary import Gate
+from pytest_policyeval.rollout.rules import refuse_returned
 from pytest_policyeval.run.asked_gates import GateFunction
 from pytest_policyeval.run.gate_record import GateRecord
+
+_CURE = "Call a method such as require_success(), or assert the condition"
 
 
 class LocalGates:
@@ -24,7 +26,7 @@ class LocalGates:
         subject: Evaluation | Suite = Evaluation(pool, verdicts)
         if pool.is_suite:
             subject = Suite(pool, verdicts)
-        self._judge(pool.name, name, verdicts, lambda: _refuse_returned(name, gate(subject)))
+        self._judge(pool.name, name, verdicts, lambda: refuse_returned(gate(subject), f"the gate {name}", _CURE))
 
     def note_verdict(self, owner: str, name: str, verdict: Verdict) -> None:
         """Note a gate that was judged elsewhere."""
@@ -45,21 +47,6 @@ class LocalGates:
         else:
             record = GateRecord.of_return(owner, name, verdicts)
         self.gates.setdefault(owner, []).append(record.as_gate())
-
-
-def _refuse_returned(name: str, value: object) -> None:
-    """Raise an error if a gate returned anything, since a False would otherwise pass."""
-    if value is None:
-        return
-    if inspect.iscoroutine(value) or inspect.isgenerator(value):
-        value.close()
-        raise PolicyEvalError(
-            f"the gate {name} is async or a generator, so its body never ran. Write a plain function."
-        )
-    raise PolicyEvalError(
-        f"the gate {name} returned {value!r}, and a returned value is not a verdict. "
-        "Call a method such as require_success(), or assert the condition, and return nothing."
-    )
 
 
 def _as_gate_failure(name: str, error: AssertionError) -> GateFailed:
