@@ -6,9 +6,9 @@ distinct ones.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -99,6 +99,22 @@ class _SignTest:
         return self._test.update(difference > 0)
 
 
+class _WithAndWithoutCopies:
+    """Runs one test on all episodes and another on the distinct ones. A claim is shown once both have shown it."""
+
+    def __init__(self, start_test: Callable[[], Callable[[Any], bool]]) -> None:
+        self._update_all = start_test()
+        self._update_distinct = start_test()
+        self._shown_on_all = False
+        self._shown_on_distinct = False
+
+    def update(self, value: int, is_copy: bool) -> bool:
+        self._shown_on_all = self._shown_on_all or self._update_all(value)
+        if not is_copy:
+            self._shown_on_distinct = self._shown_on_distinct or self._update_distinct(value)
+        return self._shown_on_all and self._shown_on_distinct
+
+
 def _gain_test(horizon: int, level: float, tolerance: float | None) -> _SignTest | Bet:
     """Return the test for a gain, or with a tolerance, for any loss being smaller than that."""
     if tolerance is None:
@@ -136,16 +152,11 @@ def follow_pairs(
     With a tolerance, `within tolerance` takes the place of `better`.
     """
     loss = _SignTest(horizon, worse_level or level)
-    gain = _gain_test(horizon, level, tolerance)
-    distinct_gain = _gain_test(horizon, level, tolerance)
-    shown_on_all = shown_on_distinct = False
+    gain = _WithAndWithoutCopies(lambda: _gain_test(horizon, level, tolerance).update)
     seen = 0
     for difference, is_copy in zip(differences, copies or repeat(False), strict=False):
         seen += 1
-        shown_on_all = shown_on_all or gain.update(difference)
-        if not is_copy:
-            shown_on_distinct = shown_on_distinct or distinct_gain.update(difference)
-        if shown_on_all and shown_on_distinct:
+        if gain.update(difference, is_copy):
             return PairedStop(BETTER if tolerance is None else WITHIN_TOLERANCE, seen)
         if loss.update(-difference):
             return PairedStop(WORSE, seen)
@@ -157,16 +168,11 @@ def follow_proven_rate(
 ) -> RateStop:
     """Read outcomes until the true rate is significantly above `rate`, or below it."""
     below = Spending(horizon, LEVEL, 1 - rate)
-    above = Spending(horizon, LEVEL, rate)
-    distinct_above = Spending(horizon, LEVEL, rate)
-    shown_on_all = shown_on_distinct = False
+    above = _WithAndWithoutCopies(lambda: Spending(horizon, LEVEL, rate).update)
     seen = 0
     for hit, is_copy in zip(hits, copies or repeat(False), strict=False):
         seen += 1
-        shown_on_all = shown_on_all or above.update(hit)
-        if not is_copy:
-            shown_on_distinct = shown_on_distinct or distinct_above.update(hit)
-        if shown_on_all and shown_on_distinct:
+        if above.update(hit, is_copy):
             return RateStop(True, seen)
         if below.update(not hit):
             return RateStop(False, seen)
