@@ -110,12 +110,12 @@ def _inspect_env(env_id: str) -> _EnvFacts:
     """Make the environment once, to check that it can be evaluated and to read its settings."""
     gymnasium = import_extra("gymnasium", "gymnasium")
     from pytest_policyeval.tasks.env_common.spaces import action_space
-    from pytest_policyeval.tasks.gymnasium.episode import own_time_limit
+    from pytest_policyeval.tasks.gymnasium.adapters.known import adapt
 
     try:
         with error_context(f"the environment {env_id} could not be made"), closing(gymnasium.make(env_id)) as env:
             action_space(env.action_space)
-            return _EnvFacts(own_time_limit(env) is not None, env.spec.reward_threshold)
+            return _EnvFacts(adapt(env).time_limit() is not None, env.spec.reward_threshold)
     except PolicyEvalError as error:
         message = str(error).partition("\n")[0]
         if isinstance(error.__cause__, gymnasium.error.UnregisteredEnv):

@@ -42,7 +42,9 @@ def advice(pool: EpisodePool, sample: Sample, needed: int | None) -> str:
         needed: The episodes with a value that would settle it, or None if no number would.
     """
     episodes = len(sample.present)
-    if episodes - sample.distinct > _MOST_COPIES_TO_PLAN * episodes:
+    if any(plan.bank and plan.episodes >= plan.bank.size for plan in pool.plans):
+        text = "More episodes, or another seed, would only repeat the stored starts: give the task more of them."
+    elif episodes - sample.distinct > _MOST_COPIES_TO_PLAN * episodes:
         text = "More episodes would mostly be more copies: give the task more starts, drawn from the seed."
     elif needed is None:
         text = "If these numbers hold, no number of episodes would show it."

@@ -90,5 +90,5 @@ def _baseline_successes(baseline: Result | None, failures: Sequence[EpisodeResul
     """Return the baseline's run of each of these episodes that it solved, by episode number."""
     if baseline is None:
         return {}
-    runs = [baseline.rows[row.number] for row in failures]
+    runs = [baseline.rows[row.number] for row in failures if row.is_paired_with(baseline.rows[row.number])]
     return {run.number: run for run in runs if run.success}

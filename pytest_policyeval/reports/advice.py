@@ -259,7 +259,9 @@ def _straddled_gate(evaluation: EvaluationSummary) -> NextStep | None:
     success = evaluation.policy.success
     assert success is not None
     straddled = _straddled_rates(evaluation, success)
-    if not straddled:
+    # More episodes of stored starts would be the same starts again.
+    bank = evaluation.setup.task.bank
+    if not straddled or (bank and evaluation.episodes >= bank.size):
         return None
     required = straddled[0]
     text = (
@@ -335,7 +337,7 @@ def _example_failure(evaluation: EvaluationSummary) -> NextStep | None:
     if not failures:
         return None
     if evaluation.comparison:
-        regressed = set(evaluation.comparison.regressed)
+        regressed = set(evaluation.comparison._regressions)
         for row in failures:
             if row.number in regressed:
                 text = f"Inspect episode {row.number}, which the baseline solved and the policy did not."

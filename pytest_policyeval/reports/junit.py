@@ -163,6 +163,8 @@ def _properties(evaluation: Gated) -> dict[str, str]:
         values["improved"] = len(comparison.improved)
         values["regressed"] = len(comparison.regressed)
         values["level"] = comparison.level
+        if not comparison.paired:
+            values["paired"] = "false"
     if evaluation.stopped_early:
         values["stopped_early"] = "true"
     if isinstance(evaluation, EvaluationSummary) and evaluation.plan.adversary:

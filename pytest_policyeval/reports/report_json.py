@@ -16,7 +16,7 @@ from .wording import violation_bound
 
 SCHEMA_VERSION = 1
 
-_TASK_FIELDS_LEFT_OUT = ("labels", "has_stages", "has_margins", "on_gpu", "bounds_from_env")
+_TASK_FIELDS_LEFT_OUT = ("labels", "has_stages", "has_margins", "on_gpu", "bounds_from_env", "ignores_bounds")
 _COMPARISON_FIELDS = (
     "verdict",
     "improved",
@@ -27,6 +27,7 @@ _COMPARISON_FIELDS = (
     "p_value",
     "level",
     "approximate",
+    "paired",
 )
 _MEAN_FIELDS = ("mean", "low", "high", "n", "better")
 

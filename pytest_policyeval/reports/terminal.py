@@ -220,7 +220,7 @@ def _tested(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
 def _went_wrong(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
     regressed: set[int] = set()
     if evaluation.comparison:
-        regressed.update(evaluation.comparison.regressed)
+        regressed.update(evaluation.comparison._regressions)
     for row in _failures_to_show(evaluation.policy):
         text = f"episode {row.number}: {how_it_ended(row)}"
         if row.number in regressed:

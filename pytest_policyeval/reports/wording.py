@@ -165,6 +165,7 @@ def tested_facts(evaluation: EvaluationSummary) -> dict[str, str]:
     optional = {
         "level": evaluation.comparison and level_phrase(evaluation),
         "split": plan.split,
+        "starts": task.bank and f"{task.bank.size:,} stored, sha256 {task.bank.sha256[:12]}",
         "labels": ", ".join(f"{name}: {text}" for name, text in task.labels.items()),
         "spot check": spot_check_phrase(evaluation),
         "cost": "; baseline ".join(map(cost_phrase, evaluation.costs.values())),

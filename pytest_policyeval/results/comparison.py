@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from pytest_policyeval.schema.plan import EvaluationPlan, horizon_share, worse_l
 from pytest_policyeval.schema.significance import LEVEL
 from pytest_policyeval.stats.bootstrap import exact_mean
 from pytest_policyeval.stats.paired.choice import compare_gains
-from pytest_policyeval.stats.paired.mcnemar import WORSE
+from pytest_policyeval.stats.paired.mcnemar import NO_CLEAR_DIFFERENCE, WORSE
 from pytest_policyeval.stats.samples import Sample
 from pytest_policyeval.stats.sequential.evaluation import follow_pairs
 from pytest_policyeval.stats.sequential.suite import follow_suite_pairs
@@ -22,6 +22,7 @@ from pytest_policyeval.stats.sequential.suite import follow_suite_pairs
 from .result import Result
 
 WORSE_ON_COPIES = "That it is worse is approximate: it rests on episodes that are copies of each other."
+NOT_PAIRED = "The two checkpoints did not meet the same world in every episode, so this is not paired, and approximate."
 _WORSE_ON_SHARED_SEEDS = (
     "That it is worse is approximate: the evaluations share their seeds, so a policy that is as good, but fails in "
     "other episodes, is called worse more often than the level says. For an exact test, give the marker "
@@ -46,6 +47,8 @@ class Comparison:
         level: The one-sided level at which "worse" was tested. The interval's end on that side is
             at this level too.
         approximate: Whether the verdict is "better" or "worse" with no guarantee on its error rate.
+        paired: Whether both sides met the same world in every episode. If not, `improved` and
+            `regressed` match episodes by their numbers only.
     """
 
     verdict: str
@@ -59,6 +62,14 @@ class Comparison:
     means: tuple[float, ...] = ()
     level: float = LEVEL
     approximate: bool = False
+    paired: bool = True
+
+    @property
+    def _regressions(self) -> tuple[int, ...]:
+        """The episodes of which a report may say that the baseline did better in the same one."""
+        if not self.paired:
+            return ()
+        return self.regressed
 
     def __str__(self) -> str:
         if self.means:
@@ -66,6 +77,8 @@ class Comparison:
         else:
             difference = points(self.difference, self.low, self.high)
         details = [f"{len(self.improved):,} improved", f"{len(self.regressed):,} regressed"]
+        if not self.paired:
+            details = ["not paired"]
         if not math.isnan(self.p_value):
             details.append(f"p = {self.p_value:.2g}")
         if self.approximate:
@@ -73,8 +86,22 @@ class Comparison:
         return f"{difference} ({', '.join(details)})"
 
 
-def why_approximate(policy: Result) -> str:
-    """Return why a verdict of `worse` on success has no guarantee."""
+def are_paired(policy: Result, baseline: Result) -> bool:
+    """Return whether both sides met the same world in every episode."""
+    return all(new.is_paired_with(old) for new, old in zip(policy.rows, baseline.rows, strict=True))
+
+
+def _marked_if_unpaired(comparison: Comparison, policy: Result, baseline: Result) -> Comparison:
+    if are_paired(policy, baseline):
+        return comparison
+    # The test holds if the worlds are independent draws from one distribution, and that cannot be known.
+    return replace(comparison, paired=False, approximate=comparison.verdict != NO_CLEAR_DIFFERENCE)
+
+
+def why_approximate(policy: Result, comparison: Comparison) -> str:
+    """Return why a verdict on success has no guarantee."""
+    if not comparison.paired:
+        return NOT_PAIRED
     if policy.evaluations > 1 and policy.shared_seeds and not policy.stopped:
         return _WORSE_ON_SHARED_SEEDS
     return WORSE_ON_COPIES
@@ -88,6 +115,10 @@ def success_gains(policy: Result, baseline: Result) -> Sample:
 
 def compare_success(policy: Result, baseline: Result, plans: Sequence[EvaluationPlan]) -> Comparison:
     """Compare the two sides' success on the same episodes."""
+    return _marked_if_unpaired(_compare_success(policy, baseline, plans), policy, baseline)
+
+
+def _compare_success(policy: Result, baseline: Result, plans: Sequence[EvaluationPlan]) -> Comparison:
     gains = success_gains(policy, baseline)
     if policy.stopped:
         return _compare_after_early_stop(gains, plans)
@@ -183,7 +214,7 @@ def compare_metric(name: str, policy: Result, baseline: Result, bounds: Bounds, 
     if policy.metrics[name].better != HIGHER:
         difference, low, high = -difference, -high, -low
     improved, regressed = _changed(gains)
-    return Comparison(
+    comparison = Comparison(
         verdict=test.verdict,
         improved=improved,
         regressed=regressed,
@@ -197,6 +228,7 @@ def compare_metric(name: str, policy: Result, baseline: Result, bounds: Bounds, 
         level=level,
         approximate=test.approximate,
     )
+    return _marked_if_unpaired(comparison, policy, baseline)
 
 
 def _changed(gains: Sample) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -14,7 +14,7 @@ from pytest_policyeval.schema.episode_result import BROKEN_OBSERVATION
 from pytest_policyeval.schema.plan import BASELINE, POLICY, EvaluationPlan
 from pytest_policyeval.schema.prices import Prices
 from pytest_policyeval.schema.recordings import NotRecorded
-from pytest_policyeval.schema.setup import Notice, Setup
+from pytest_policyeval.schema.setup import Bank, Notice, Setup
 from pytest_policyeval.schema.significance import LEVEL
 from pytest_policyeval.stats.paired.mcnemar import NO_CLEAR_DIFFERENCE
 
@@ -48,7 +48,7 @@ def about_device(setup: Setup) -> Iterator[Notice]:
         )
 
 
-def about_episodes(plan: EvaluationPlan, results: Mapping[str, Result]) -> Iterator[Notice]:
+def about_episodes(plan: EvaluationPlan, results: Mapping[str, Result], bank: Bank | None) -> Iterator[Notice]:
     """Warn of simulation problems, and of episodes that are copies of each other."""
     episodes = len(results[POLICY].rows)
     for role, result in results.items():
@@ -56,13 +56,30 @@ def about_episodes(plan: EvaluationPlan, results: Mapping[str, Result]) -> Itera
         if result.problems:
             yield _simulation_problems(label, result, episodes, plan.allow_infinite)
         if result.distinct_episodes < episodes:
-            yield Notice(
-                "repeated episodes",
-                f"The {episodes:,} episodes of {label} were "
-                f"{counted(result.distinct_episodes, 'distinct episode')}. If the task ignores its seed, "
-                "the confidence intervals below are too narrow: draw each start from sim.rng, "
-                "or give GymTask a reset function.",
+            cause = (
+                "If the task ignores its seed, the confidence intervals below are too narrow: draw each start from "
+                "sim.rng, or give GymTask a reset function."
             )
+            if bank:
+                cause = "The confidence intervals below are too narrow: run each stored start once, and only once."
+            distinct = counted(result.distinct_episodes, "distinct episode")
+            yield Notice("repeated episodes", f"The {episodes:,} episodes of {label} were {distinct}. {cause}")
+
+
+def about_bank(bank: Bank | None, episodes: int) -> Iterator[Notice]:
+    """Warn unless each stored start ran once."""
+    if bank is None or episodes == bank.size:
+        return
+    if episodes < bank.size:
+        text = f"Only the first {episodes:,} of the {bank.size:,} stored starts ran, and they are no random sample."
+    else:
+        text = (
+            f"The {episodes:,} episodes went through {counted(bank.size, 'stored start')} more than once, so the "
+            "confidence intervals hold for these starts alone, and not for new ones."
+        )
+        if uneven := episodes % bank.size:
+            text += f" The first {uneven:,} ran once more than the others, and weigh more."
+    yield Notice("stored starts", f"{text} To run each once, set episodes={bank.size}.")
 
 
 def _simulation_problems(label: str, result: Result, episodes: int, allow_infinite: bool) -> Notice:
@@ -83,14 +100,18 @@ def about_starts(results: Mapping[str, Result]) -> Iterator[Notice]:
     if BASELINE not in results:
         return
     pairs = list(zip(results[POLICY].rows, results[BASELINE].rows, strict=True))
-    different = [new.number for new, old in pairs if new.start != old.start]
-    if different:
-        yield Notice(
-            "different starts",
-            f"The two checkpoints started {len(different):,} of {counted(len(pairs), 'episode')} "
-            "from different states, so those are not true pairs. The task draws from an unseeded "
-            f"generator, or keeps state between episodes. See {episode_list(different)}.",
-        )
+    different = [new.number for new, old in pairs if (new.start, new.model) != (old.start, old.model)]
+    if not different:
+        return
+    what = "from different states"
+    if all(new.start == old.start for new, old in pairs):
+        what = "in different models, such as other sizes or masses"
+    yield Notice(
+        "different starts",
+        f"The two checkpoints started {len(different):,} of {counted(len(pairs), 'episode')} {what}, so the "
+        "comparison is not paired. The task draws from an unseeded generator, or keeps state between episodes. "
+        f"If an environment draws as it is built, give GymTask a seed_argument. See {episode_list(different)}.",
+    )
 
 
 def about_same_checkpoint(plan: EvaluationPlan, setup: Setup, results: Mapping[str, Result]) -> Iterator[Notice]:
@@ -187,4 +208,4 @@ def about_repeated_evaluations(name: str, suite: Result, members: Sequence[Resul
 def about_approximation(policy: Result, comparison: Comparison | None) -> Iterator[Notice]:
     """Say why a suite's verdict has no guarantee."""
     if comparison and comparison.approximate:
-        yield Notice("approximate", why_approximate(policy))
+        yield Notice("approximate", why_approximate(policy, comparison))

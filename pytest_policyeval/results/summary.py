@@ -11,7 +11,7 @@ from importlib import metadata
 from pytest_policyeval.base.libraries import REPORTED_LIBRARIES
 from pytest_policyeval.schema.diagnostics import BatchDiagnostics
 from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS
-from pytest_policyeval.schema.plan import BASELINE, POLICY, VERIFY_GATE, EvaluationPlan, worse_level
+from pytest_policyeval.schema.plan import BASELINE, POLICY, VERIFY_GATE, EvaluationPlan, refuse_shared_bank, worse_level
 from pytest_policyeval.schema.prices import Prices
 from pytest_policyeval.schema.recordings import ActionEffect, Clip, NotRecorded, Recording
 from pytest_policyeval.schema.setup import Notice, Setup
@@ -184,7 +184,8 @@ class EvaluationSummary(_Summary):
             *notices.from_loading(self.setup),
             *notices.from_batches(self.diagnostics),
             *notices.about_device(self.setup),
-            *notices.about_episodes(self.plan, self.results),
+            *notices.about_episodes(self.plan, self.results, self.setup.task.bank),
+            *notices.about_bank(self.setup.task.bank, self.episodes),
             *notices.about_starts(self.results),
             *notices.about_same_checkpoint(self.plan, self.setup, self.results),
             *notices.about_level(self.comparison),
@@ -204,6 +205,7 @@ class SuiteSummary(_Summary):
     gates: Sequence[Gate]
 
     def __post_init__(self) -> None:
+        refuse_shared_bank(self._plans, [each.setup.task.bank for each in self.members])
         refuse_shared_starts(self._plans, [each.policy.rows for each in self.members])
 
     @cached_property

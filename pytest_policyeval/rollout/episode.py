@@ -44,6 +44,7 @@ class Outcome:
         evidence: The signals and the state that rules can read.
         has_margins: Whether the task has safety margins.
         value: The policy's value of the first observation, if it has a value function.
+        model: The hash of the model that it started with, where episodes may have different ones.
     """
 
     number: int
@@ -60,6 +61,7 @@ class Outcome:
     evidence: Evidence
     has_margins: bool
     value: float | None
+    model: str = ""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from pytest_policyeval.rollout.batch.host import HostBatch
 from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.plan import EvaluationPlan
 from pytest_policyeval.tasks.mujoco_common.health import no_log_file
-from pytest_policyeval.tasks.protocol import Simulation
+from pytest_policyeval.tasks.protocol import BatchRows, Simulation
 
 from .episode import Episode
 
@@ -52,6 +52,8 @@ def clips_actions(spec: BatchSpec, simulation: Simulation, driver: Driver) -> bo
     """Say whether a policy's actions are clipped. Bounds that a task states itself hold for every trainer."""
     if spec.clip is not None:
         return spec.clip
+    if simulation.setup.ignores_bounds:
+        return False
     return driver.trainer_clips or not simulation.setup.bounds_from_env
 
 
@@ -93,13 +95,14 @@ def roll_out(
     if only is not None:
         numbers = sorted(only)
     seeds = list(spec.seeds)
+    rows = [number % spec.width for number in numbers]
     culprits = _Culprits.of(plan, spec.role, numbers)
     make_batch: Callable[..., Batch] = HostBatch
     if simulation.device is not None:
         make_batch = DeviceBatch
     handling = RangeHandling(partial(clips_actions, spec, simulation, driver), spec.allow_infinite)
     with error_context(f"{culprits.task} at the start of {culprits.episodes}"), simulation.running():
-        batch = make_batch(simulation, seeds, [number % spec.width for number in numbers], observers, handling)
+        batch = make_batch(simulation, BatchRows(seeds, spec.row_numbers), rows, observers, handling)
     for observer in observers:
         observer.started(batch)
     seed_globals(batch_seed(spec))

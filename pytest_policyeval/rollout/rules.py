@@ -121,6 +121,7 @@ def judge(episode: Episode, rules: Sequence[Rule]) -> EpisodeResult:
         metrics=metrics | episode._own_metrics,
         directions=tuple(episode._directions.items()),
         value=outcome.value,
+        model=outcome.model,
         bounds=tuple((name, bounds.low, bounds.high) for name, bounds in episode._bounds.items()),
     )
 

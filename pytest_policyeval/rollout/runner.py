@@ -20,7 +20,7 @@ from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.diagnostics import BatchDiagnostics
 from pytest_policyeval.schema.episode_result import EpisodeResult, are_same_rows
 from pytest_policyeval.schema.plan import ADVERSARY, EvaluationPlan
-from pytest_policyeval.schema.setup import PolicySetup, Setup
+from pytest_policyeval.schema.setup import PolicySetup, Setup, TaskSetup
 from pytest_policyeval.schema.spot_checks import CACHED_EPISODES, SpotCheck
 from pytest_policyeval.tasks.open import open_simulation
 from pytest_policyeval.tasks.protocol import SimulationOptions
@@ -54,6 +54,7 @@ class Runner:
         self.drivers: dict[str, Driver] = {}
         with ExitStack() as undo:
             undo.callback(self.close)
+            _refuse_early_stop_on_bank(plan, self.simulation.setup)
             setups = {role: self._load(role) for role in job.sources}
             self.setup = self._store.open(self.simulation, self.drivers, Setup(self.simulation.setup, setups))
             undo.pop_all()
@@ -104,6 +105,8 @@ class Runner:
         diagnostics = diagnostics._replace(episodes=len(rows), metered=metered)
         if checker is not None:
             diagnostics = checker.check(rows, diagnostics)
+            if not checker.task_repeats:
+                rows = [replace(row, repeatable=False) for row in rows]
         return rows, diagnostics
 
     def _roll_out_and_judge(
@@ -143,7 +146,7 @@ class Runner:
         episodes = self.rerun(spec, heartbeat, only=[row.number for row in chosen])
         with repeatable(batch_seed(spec)), self.simulation.running():
             again = [judge(episode, self.job.rules) for episode in episodes]
-        if are_same_rows(again, chosen):
+        if are_same_rows(again, [replace(row, repeatable=True) for row in chosen]):
             return SpotCheck(CACHED_EPISODES)
         return None
 
@@ -175,6 +178,14 @@ class Runner:
             driver.close()
         with error_context(f"the task {self.job.plan.task} could not be closed"):
             self.simulation.close()
+
+
+def _refuse_early_stop_on_bank(plan: EvaluationPlan, task: TaskSetup) -> None:
+    if plan.early_stop and task.bank:
+        raise PolicyEvalError(
+            f"{plan.name} cannot stop early. Its stored starts run in the order of their list, so the first ones are "
+            "no random sample of them. Leave out --policy-early-stop (early_stop in evaluate())."
+        )
 
 
 class _FirstCall(Observer):

@@ -73,6 +73,11 @@ class BatchSpec:
         return range(first, first + self.counted)
 
     @property
+    def row_numbers(self) -> range:
+        """The episode number of every row, the padding included. It chooses the row's start from a bank."""
+        return range(self.number * self.width, (self.number + 1) * self.width)
+
+    @property
     def label(self) -> str:
         """The batch's name in messages."""
         return f"episodes {self.numbers[0]} to {self.numbers[-1]} of {self.evaluation}"

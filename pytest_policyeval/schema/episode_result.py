@@ -52,6 +52,14 @@ class EpisodeResult:
     value: float | None = None
     # (metric, low, high), for those that rules recorded with bounds.
     bounds: tuple[tuple[str, float | None, float | None], ...] = ()
+    # A hash of the model at the start, such as its sizes and masses. It is empty where that is not known to vary.
+    model: str = ""
+    # False if the spot check gave the task the same seed and actions again, and got another episode.
+    repeatable: bool = True
+
+    def is_paired_with(self, other: "EpisodeResult") -> bool:
+        """Return whether another checkpoint's run of this episode met the same world, as far as can be seen."""
+        return self.repeatable and other.repeatable and (self.start, self.model) == (other.start, other.model)
 
     @property
     def safe(self) -> bool | None:

@@ -10,6 +10,7 @@ from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import MAX_EPISODES
 
 from .batch import BatchSeeds, BatchSpec, EpisodeSet, PolicyRef, Seeded, TaskRef
+from .setup import Bank
 from .significance import EARLY_SHARE, LEVEL
 
 POLICY = "policy"
@@ -119,6 +120,8 @@ class EvaluationPlan:
     # Whether an infinite observation is a reading, and not a simulation problem.
     allow_infinite: bool = False
     spot_check: bool = True
+    # The task's stored starts. It is None too for a task that a fixture gives, whose setup has them.
+    bank: Bank | None = None
     # Holds paths as one worker sees them, so workers may differ on it.
     replay: ReplayCommands | None = field(default=None, compare=False)
     # The marker's EvalTools, as the controller can load them.
@@ -201,6 +204,7 @@ def _player_refs(players: Mapping[str, CheckpointPlan]) -> dict[str, PolicyRef]:
 
 def refuse_overlapping_seeds(pooled: Sequence[EvaluationPlan]) -> None:
     """Refuse independent seeds whose ranges overlap, as they do if two names hash to nearby offsets."""
+    refuse_shared_bank(pooled, [plan.bank for plan in pooled])
     own = sorted((plan for plan in pooled if plan.seeding == INDEPENDENT), key=lambda plan: plan.seed_offset)
     for first, second in pairwise(own):
         if first.seed_offset + first.episodes > second.seed_offset:
@@ -208,6 +212,20 @@ def refuse_overlapping_seeds(pooled: Sequence[EvaluationPlan]) -> None:
                 f"{first.name} and {second.name} should have seeds of their own, but with {first.episodes:,} episodes "
                 "their names give them some in common. Rename one of the tasks, or run fewer episodes."
             )
+
+
+def refuse_shared_bank(pooled: Sequence[EvaluationPlan], banks: Sequence[Bank | None]) -> None:
+    """Refuse independent seeds for evaluations that have the same stored starts, which no seed changes."""
+    first_with: dict[Bank, str] = {}
+    for plan, bank in zip(pooled, banks, strict=True):
+        if bank is None or plan.seeding != INDEPENDENT:
+            continue
+        if bank in first_with:
+            raise PolicyEvalError(
+                f"{first_with[bank]} and {plan.name} have one bank of stored starts, so their episodes are not "
+                'independent, whatever their seeds. Remove seeds="independent", or give each its own starts.'
+            )
+        first_with[bank] = plan.name
 
 
 def worse_level(pooled: Sequence[EvaluationPlan]) -> float:

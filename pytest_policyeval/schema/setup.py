@@ -13,6 +13,14 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class Bank:
+    """A bank is a list of stored starts. Episode `i` has start `i % size`."""
+
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True)
 class TaskSetup:
     """This describes a task as it was built."""
 
@@ -24,10 +32,14 @@ class TaskSetup:
     model_sha256: str | None
     has_stages: bool = False
     has_margins: bool = False
+    bank: Bank | None = None
+    # Whether the environment is known to take actions outside the bounds that it declares.
+    ignores_bounds: bool = False
     labels: Mapping[str, str] = field(default_factory=dict)
     on_gpu: bool = False
     # Whether the action bounds are only what an environment declares, and not a rule that the task states.
     bounds_from_env: bool = False
+    reuses_envs: bool = False
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,14 @@ if TYPE_CHECKING:
     import torch
 
 
+class BatchRows(NamedTuple):
+    """The episodes that a batch starts, with a value for each row. Rows that are only padding have one too."""
+
+    seeds: Sequence[int]
+    # Each episode's number in its evaluation.
+    numbers: Sequence[int]
+
+
 class Step(NamedTuple):
     """The result of one step of a batch.
 
@@ -95,6 +103,9 @@ class Simulation(Protocol):
     def starting_conditions(self) -> Mapping[Quantity, Array]:
         """Return the named quantities that each row starts with. Call it right after a reset."""
 
+    def model_hashes(self) -> Mapping[int, str]:
+        """Return, by row, a hash of the model that it starts with, where that may vary. Call it right after a reset."""
+
     def scene(self, row: int) -> tuple[Any, Any] | None:
         """Return a live row's `MjModel` and `MjData`, to be read at once, or None without MuJoCo."""
 
@@ -111,7 +122,7 @@ class Simulation(Protocol):
 class HostSimulation(Simulation, Protocol):
     """A simulation whose arrays are numpy arrays."""
 
-    def reset(self, seeds: Sequence[int], live: Mask) -> Step:
+    def reset(self, rows: BatchRows, live: Mask) -> Step:
         """Start a batch that is independent of the previous one."""
 
     def step(self, action: Tree, live: Mask, disturbance: Tree | None) -> Step:
@@ -146,7 +157,7 @@ class DeviceSimulation(Simulation, Protocol):
     `step` and `end` never wait for it.
     """
 
-    def reset(self, seeds: Sequence[int], live: "torch.Tensor") -> DeviceStep:
+    def reset(self, rows: BatchRows, live: "torch.Tensor") -> DeviceStep:
         """Start a batch that is independent of the previous one."""
 
     def step(self, action: Tree, live: "torch.Tensor", disturbance: Tree | None) -> DeviceStep:

@@ -111,7 +111,7 @@ def _exact_tolerance(pool: EpisodePool, evidence: _MetricComparison, tolerance: 
     amount = f"{tolerance:g} in {evidence.metric}"
     message = evidence.message + about_copies(gains)
     if evidence.possible_loss < tolerance:
-        return tolerance_met(message, amount)
+        return tolerance_met(message, amount, paired=evidence.comparison.paired)
     hint = advice(pool, gains, episodes_for_bet(gains, -span, -tolerance))
     return tolerance_not_met(evidence.comparison.verdict, message, amount, hint)
 

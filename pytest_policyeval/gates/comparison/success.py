@@ -10,6 +10,7 @@ from pytest_policyeval.base.validation import is_number
 from pytest_policyeval.gates.pool import FAILED, PASSED, EpisodePool, Pair, Verdict
 from pytest_policyeval.gates.undecided import about_copies, about_seeds, advice
 from pytest_policyeval.results.comparison import (
+    NOT_PAIRED,
     WORSE_ON_COPIES,
     Comparison,
     compare_success,
@@ -82,11 +83,11 @@ def _fixed_size_verdict(pool: EpisodePool, asked: str, tolerance: float | None) 
     _refuse_if_nothing_succeeds(pool, pairs)
     refuse_copied_pairs(pool, pairs, tolerance, gate_level(pool, asked, tolerance))
     message = describe_comparison(pool, asked, comparison, _describe_totals(pairs))
-    if comparison.approximate:
-        message += f" {why_approximate(pool.result)}"
+    if comparison.approximate and comparison.paired:
+        message += f" {why_approximate(pool.result, comparison)}"
     if tolerance is not None:
         if comparison.low > -tolerance:
-            return tolerance_met(message, in_points(tolerance))
+            return tolerance_met(message, in_points(tolerance), paired=comparison.paired)
         return _not_shown_within(pool, comparison.verdict, message, tolerance)
     if comparison.verdict == BETTER:
         return Verdict(PASSED, message)
@@ -126,11 +127,13 @@ def _verdict_at_stop(
     message = _describe_stop(pool, asked, seen, verdict, when)
     if tolerance is not None:
         if verdict == WITHIN_TOLERANCE:
-            return tolerance_met(message, f"{in_points(tolerance)}, {when}")
+            return tolerance_met(message, f"{in_points(tolerance)}, {when}", paired=_are_paired(seen))
         if verdict == WORSE:
             hint = "Without early stopping, its size would be measured."
             return tolerance_not_met(verdict, message, in_points(tolerance), hint)
         return _not_shown_within(pool, verdict, message, tolerance)
+    if verdict == BETTER and not _are_paired(seen):
+        return Verdict(PASSED, message, note=f"Better {when}. {NOT_PAIRED}")
     if verdict == BETTER:
         return Verdict(PASSED, message, note=f"Shown to be better {when}.")
     if verdict == WORSE:
@@ -150,9 +153,11 @@ def _describe_stop(pool: EpisodePool, asked: str, seen: Sequence[Pair], verdict:
     regressed = [pair for pair in seen if _gain(pair) < 0]
     message = (
         f"{pool.label} is {relation(verdict, asked)} than {baseline_of(pool).label} "
-        f"by the sequential test, {when}: {_describe_totals(seen)} "
-        f"({len(improved):,} improved, {len(regressed):,} regressed)."
+        f"by the sequential test, {when}: {_describe_totals(seen)}"
     )
+    if not _are_paired(seen):
+        return f"{message}. {NOT_PAIRED}"
+    message += f" ({len(improved):,} improved, {len(regressed):,} regressed)."
     message += list_regressions(pool, verdict, [pair.position for pair in regressed])
     distinct_regressions = {pair.digests for pair in regressed}
     if verdict == WORSE and len(distinct_regressions) < len(regressed):
@@ -178,6 +183,10 @@ def episodes_for_changes(gains: Sample, tolerance: float) -> int | None:
     improved = float((gains.present > 0).mean())
     regressed = float((gains.present < 0).mean())
     return episodes_for_tolerance(improved, regressed, tolerance)
+
+
+def _are_paired(pairs: Sequence[Pair]) -> bool:
+    return all(pair.baseline is not None and pair.row.is_paired_with(pair.baseline) for pair in pairs)
 
 
 def _baseline_succeeded(pair: Pair) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.formatting import counted, one_sided
 from pytest_policyeval.gates.pool import FAILED, PASSED, EpisodePool, Pair, Verdict
-from pytest_policyeval.results.comparison import Comparison
+from pytest_policyeval.results.comparison import NOT_PAIRED, Comparison
 from pytest_policyeval.schema.significance import LEVEL, fewest_pairs
 from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
 
@@ -62,8 +62,11 @@ def describe_comparison(pool: EpisodePool, asked: str, comparison: Comparison, t
     claim = f"{pool.label} is {how} than {baseline_of(pool).label}"
     if WORSE in how:
         claim += _at_level(comparison.level)
-    regressions = list_regressions(pool, comparison.verdict, comparison.regressed)
-    return f"{claim}: {totals}, {comparison}.{regressions}"
+    regressions = list_regressions(pool, comparison.verdict, comparison._regressions)
+    description = f"{claim}: {totals}, {comparison}.{regressions}"
+    if not comparison.paired:
+        description += f" {NOT_PAIRED}"
+    return description
 
 
 def _at_level(level: float) -> str:
@@ -87,8 +90,10 @@ def list_regressions(pool: EpisodePool, verdict: str, regressed: Sequence[int]) 
     return f" Regressed: {pool.listed(regressed)}."
 
 
-def tolerance_met(message: str, tolerance: str) -> Verdict:
+def tolerance_met(message: str, tolerance: str, *, paired: bool) -> Verdict:
     finding = f"Any loss was shown to be less than {tolerance}."
+    if not paired:
+        finding = f"Any loss seems to be less than {tolerance}. That is approximate, as the episodes were not paired."
     return Verdict(PASSED, f"{finding} {message}", note=finding)
 
 

@@ -1,7 +1,7 @@
 """The `policyeval` marker: which module or class a test belongs to, and what that declares."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.validation import MAX_BATCH, MAX_EPISODES, seeding, switch, whole_number
 from pytest_policyeval.plugin.options import Settings
 from pytest_policyeval.schema.plan import evaluation_name
+from pytest_policyeval.tasks.defaults import default_batch, default_episodes
 from pytest_policyeval.tasks.open import as_task
 from pytest_policyeval.tasks.protocol import Task
 
@@ -63,6 +64,22 @@ class MarkedNode:
     def may_have_margins(self) -> bool:
         return any(not isinstance(task, Task) or task._may_have_margins for task in self.tasks.values())
 
+    def episodes(self, settings: Settings) -> int:
+        """Return how many episodes each evaluation has."""
+        return self._size("episodes", settings, default_episodes)
+
+    def batch(self, settings: Settings) -> int:
+        """Return how many rows each batch has."""
+        return self._size("batch", settings, default_batch)
+
+    def _size(self, key: str, settings: Settings, from_tasks: Callable[[Mapping[str, object]], int | None]) -> int:
+        """Return what the user asked for, or else what the tasks do, or else the usual number."""
+        asked = self.keywords.get(key)
+        if asked is None and key not in settings.flags and key not in settings.ini:
+            asked = from_tasks(self.tasks)
+        size: int = settings.get(key, asked)
+        return size
+
     def id_prefix(self, task: str, split: str | None, adversary: str | None) -> str:
         """Return what tells one evaluation's items from those of the marker's others."""
         declared_splits = self.keywords.get("splits") or ()
@@ -103,6 +120,8 @@ def _read_marker(node: Owner, settings: Settings) -> MarkedNode:
     marked = MarkedNode(node, keywords, tasks, find_rules(node), splits, adversaries)
     _check_names(marked)
     _check_players(marked)
+    # This refuses banks of unequal sizes here, where the message names the marker.
+    marked.episodes(settings)
     return marked
 
 

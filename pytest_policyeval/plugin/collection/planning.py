@@ -13,6 +13,7 @@ from pytest_policyeval.policies.references.resolve import Source, locate
 from pytest_policyeval.run.eval_tools.discovery import describe_tools
 from pytest_policyeval.run.planning import EpisodeOptions, plan_evaluation
 from pytest_policyeval.schema.plan import ADVERSARY, POLICY, SHARED, ReplayCommands, evaluation_name
+from pytest_policyeval.tasks.gymnasium.task import bank_of
 
 from .marker import MarkedNode
 from .targets import Planned, Target, long_name, reference
@@ -39,15 +40,16 @@ def plan_target(
     if target.adversary:
         plan = replace(plan, adversary_set=name.removesuffix(evaluation_name("", None, target.adversary)))
     tools = describe_tools(marked.keywords.get("tools"), marked.node.path)
-    plan = replace(plan, tools=tools, replay=_replay(target, settings, sources[POLICY]))
+    bank = bank_of(marked.tasks[target.task])
+    plan = replace(plan, bank=bank, tools=tools, replay=_replay(target, settings, sources[POLICY]))
     return Planned(target, plan, sources)
 
 
 def _episode_options(marked: MarkedNode, settings: Settings) -> EpisodeOptions:
     keywords = marked.keywords
     return EpisodeOptions(
-        episodes=settings.get("episodes", keywords.get("episodes")),
-        batch=settings.get("batch", keywords.get("batch")),
+        episodes=marked.episodes(settings),
+        batch=marked.batch(settings),
         seed=settings.get("seed"),
         actions=settings.get("actions"),
         engine=settings.get("engine"),

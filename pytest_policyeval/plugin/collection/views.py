@@ -46,14 +46,14 @@ def views_of(
     rule = ".".join(node.name for node in chain[chain.index(marked.node) + 1 :])
     if rule not in (known.name for known in marked.rules):
         raise PolicyEvalError(f"{definition.nodeid} cannot be a success rule. Write it as a plain function or method.")
-    episodes = settings.get("episodes", marked.keywords.get("episodes"))
+    episodes = marked.episodes(settings)
     replays = _replayed_episodes(target, definition, replayed_ids)
     for number in replays:
         if number >= episodes:
             raise PolicyEvalError(f"there is no episode {number} among {episodes:,}. Add --episodes={number + 1}.")
     if episodes <= _ITEM_FOR_EACH_UP_TO:
         return [RuleView(target, rule, range(number, number + 1), number in replays) for number in range(episodes)]
-    batch = settings.get("batch", marked.keywords.get("batch"))
+    batch = marked.batch(settings)
     size = max(2, batch * math.ceil(episodes / batch / _RANGES))
     ranges = [range(start, min(start + size, episodes)) for start in range(0, episodes, size)]
     views = [RuleView(target, rule, each, replay=False) for each in ranges]

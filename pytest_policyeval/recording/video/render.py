@@ -68,6 +68,7 @@ def _pickled_replay(job: Job, episode: CapturedEpisode, step_seconds: float) -> 
         task=job.task,
         split=job.plan.split,
         seed=row.seed,
+        number=row.number,
         step_inputs=capture.step_inputs,
         last_observation=capture.observations[-1],
         problem=row.problem,

@@ -99,30 +99,33 @@ class ActionReplay(NamedTuple):
     task: Any
     split: str | None
     seed: int
+    number: int
     step_inputs: Sequence[tuple[Tree, ...]]
     last_observation: Array
     problem: str | None
 
     def pictures(self) -> Iterator[Array]:
         """Yield an RGB picture for each of `steps`, and check that the episode ended as before."""
-        from pytest_policyeval.arrays.seeding import seed_globals
-        from pytest_policyeval.tasks.gymnasium.episode import GymEpisode, env_arguments, make_env
+        from pytest_policyeval.tasks.gymnasium.environments import EnvMaker
+        from pytest_policyeval.tasks.gymnasium.episode import GymEpisode
+        from pytest_policyeval.tasks.gymnasium.start import EpisodeId
         from pytest_policyeval.tasks.gymnasium.task import gym_options
 
-        seed_globals(self.seed)
-        with closing(make_env(env_arguments(gym_options(self.task), self.split))) as env:
-            if "rgb_array" not in env.metadata.get("render_modes", ()):
+        options = gym_options(self.task)
+        with closing(EnvMaker(options, self.split).make(self.seed)) as env:
+            metadata = getattr(env.env, "metadata", None) or {}
+            if "rgb_array" not in metadata.get("render_modes", ()):
                 raise PolicyEvalError("the environment has neither a MuJoCo model nor the render mode rgb_array.")
-            env.unwrapped.render_mode = "rgb_array"
-            episode = GymEpisode(gym_options(self.task), env, self.seed, len(self.step_inputs))
+            env.core.render_mode = "rgb_array"
+            episode = GymEpisode(options, env, EpisodeId(self.seed, self.number), len(self.step_inputs))
             if 0 in self.steps:
-                yield np.asarray(env.unwrapped.render())
+                yield np.asarray(env.core.render())
             for step, (action, *disturbance) in enumerate(self.step_inputs, 1):
                 if disturbance:
                     episode.disturb(*disturbance)
                 episode.step(action)
                 if step in self.steps:
-                    yield np.asarray(env.unwrapped.render())
+                    yield np.asarray(env.core.render())
         if self.problem:
             return
         _, observations = columns(stack([episode.observation]), None)

@@ -53,7 +53,8 @@ def _dictionary_encode(values: Iterable[_Value], display: Callable[[_Value], obj
 def _marks(evaluation: EvaluationSummary) -> list[str]:
     """Return how the grid marks each episode."""
     marks = [_outcome(row) for row in evaluation.policy.rows]
-    if comparison := evaluation.comparison:
+    comparison = evaluation.comparison
+    if comparison and comparison.paired:
         for episode in comparison.improved:
             marks[episode] = "improved"
         for episode in comparison.regressed:
@@ -135,8 +136,8 @@ def _first_shown(evaluation: EvaluationSummary) -> int:
         # An episode with clips of both the policy and the baseline shows the most.
         clips = Counter(episode for _, episode in evaluation.clips)
         return max(evaluation.recordings, key=lambda recording: clips[recording.episode]).episode
-    if evaluation.comparison and evaluation.comparison.regressed:
-        return evaluation.comparison.regressed[0]
+    if evaluation.comparison and evaluation.comparison._regressions:
+        return evaluation.comparison._regressions[0]
     if evaluation.policy.failure_groups:
         return evaluation.policy.failure_groups[0].rows[0].number
     return 0

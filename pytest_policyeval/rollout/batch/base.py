@@ -6,7 +6,7 @@ Once a row has ended, nothing changes its totals.
 import base64
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pytest_policyeval.arrays.trees import Array, Mask, Tree
@@ -63,6 +63,8 @@ class Batch(ABC):
     running: int
     # Row -> the hash of its starting state and first observation.
     _starts: dict[int, str]
+    # Row -> the hash of its model, where episodes may have different ones.
+    _models: Mapping[int, str]
 
     def __init__(
         self, simulation: Simulation, rows: list[int], observers: Sequence[Observer], handling: RangeHandling
@@ -90,8 +92,8 @@ class Batch(ABC):
         """The observation and the live rows, as arrays or as tensors. Reading them does not synchronize."""
 
     def start_of(self, row: int) -> str:
-        """Return the hash of a row's starting state and first observation."""
-        return self._starts[row]
+        """Return the hash of a row's starting state and first observation, joined to that of its model."""
+        return self._starts[row] + self._models.get(row, "")
 
     @abstractmethod
     def ask(self, driver: Driver) -> Tree:
@@ -150,6 +152,7 @@ class Batch(ABC):
             evidence=ended.evidence,
             has_margins=setup.has_margins,
             value=value,
+            model=self._models.get(row, ""),
         )
 
 

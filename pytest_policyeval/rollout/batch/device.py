@@ -18,7 +18,7 @@ from pytest_policyeval.schema.episode_result import (
     CUT_SHORT,
     SIMULATION_PROBLEM,
 )
-from pytest_policyeval.tasks.protocol import DeviceSimulation, DeviceStep
+from pytest_policyeval.tasks.protocol import BatchRows, DeviceSimulation, DeviceStep
 
 from .base import Batch, EndedRow, Observer, RangeHandling, hashed
 from .device_actions import DeviceActions, non_finite
@@ -50,14 +50,14 @@ class DeviceBatch(Batch):
     def __init__(
         self,
         simulation: DeviceSimulation,
-        seeds: list[int],
+        episodes: BatchRows,
         rows: list[int],
         observers: Sequence[Observer],
         handling: RangeHandling,
     ) -> None:
         super().__init__(simulation, rows, observers, handling)
         assert simulation.device is not None
-        width, device = len(seeds), simulation.device
+        width, device = len(episodes.seeds), simulation.device
         self._live = torch.tensor(np.isin(np.arange(width), rows), device=device)
         self._steps = torch.zeros(width, dtype=torch.int64, device=device)
         self._clipped = torch.zeros_like(self._steps)
@@ -69,7 +69,8 @@ class DeviceBatch(Batch):
         self._disturbances = DeviceActions(simulation.disturbances or simulation.actions, width, device)
         self._players: dict[Driver, DeviceActions] = {}
         self._has_host_player = False
-        first = simulation.reset(seeds, self._live)
+        first = simulation.reset(episodes, self._live)
+        self._models = simulation.model_hashes()
         observation = to_host(first.observation)
         states = simulation.states()
         self._starts = {row: hashed(states[row], row_bytes(observation, row)) for row in rows}

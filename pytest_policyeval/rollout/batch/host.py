@@ -15,7 +15,7 @@ from pytest_policyeval.schema.episode_result import (
     CUT_SHORT,
     SIMULATION_PROBLEM,
 )
-from pytest_policyeval.tasks.protocol import HostSimulation, Step
+from pytest_policyeval.tasks.protocol import BatchRows, HostSimulation, Step
 
 from .base import Batch, EndedRow, Observer, RangeHandling, hashed
 
@@ -35,17 +35,19 @@ class HostBatch(Batch):
     def __init__(
         self,
         simulation: HostSimulation,
-        seeds: list[int],
+        episodes: BatchRows,
         rows: list[int],
         observers: Sequence[Observer],
         handling: RangeHandling,
     ) -> None:
         super().__init__(simulation, rows, observers, handling)
-        self._live: Mask = np.isin(np.arange(len(seeds)), rows)
-        self._rewards = np.zeros(len(seeds))
-        self._clipped = np.zeros(len(seeds), int)
+        width = len(episodes.seeds)
+        self._live: Mask = np.isin(np.arange(width), rows)
+        self._rewards = np.zeros(width)
+        self._clipped = np.zeros(width, int)
         self._endings: dict[int, _Ending] = {}
-        first = simulation.reset(seeds, self._live)
+        first = simulation.reset(episodes, self._live)
+        self._models = simulation.model_hashes()
         self._starts = {row: hashed(simulation.state(row), row_bytes(first.observation, row)) for row in rows}
         self._observation: Tree = map_leaves(_finite_copy, first.observation)
         self._apply_step(first)

@@ -74,13 +74,14 @@ class SpotChecker:
             task_steps = self._budget.task_steps(longest) or longest
         self._player_log = PlayerLog(self._budget.policy_steps(longest), task_steps)
         self._episode_log = EpisodeLog(self._budget.rows(len(spec.numbers)), task_steps)
+        #: False once `check` has seen the task give another episode for the same seed and actions.
+        self.task_repeats = True
         self._players_before, self._task_before = self._snapshots()
 
     @property
     def observers(self) -> list[Observer]:
         """The observers that log the batch for the checks."""
-        if self._runner.simulation.setup.on_gpu:
-            return [self._player_log]
+        # On a GPU the episodes' log has no steps, and so waits for the device only at the start.
         return [self._player_log, self._episode_log]
 
     def read(self, episodes: Sequence[Episode]) -> None:
@@ -104,18 +105,21 @@ class SpotChecker:
             # Later batches draw what they would have drawn without the check.
             players_after.restore_generators()
             task_after.restore_generators()
+        self.task_repeats = findings.task_repeats
         notices = (*diagnostics.notices, *findings.notices)
         return diagnostics._replace(spot_checks=tuple(findings.checks.values()), notices=notices)
 
     def _check_task(self, lengths: list[int], after: Snapshot, findings: Findings) -> None:
         job, simulation = self._runner.job, self._runner.simulation
-        if simulation.setup.on_gpu:
-            findings.skipped(ON_GPU, TASK_BATCHES, TASK_ROWS)
-            return
-        steps = self._budget.task_steps(fmean(lengths)) or max(lengths)
         clips = clips_actions(self._spec, simulation, self._drivers[self._spec.role])
         spec = replace(self._spec, clip=clips)
         playback = Playback(job.plan, spec, job.task, simulation, self._player_log, self._task_before)
+        if simulation.setup.on_gpu:
+            if simulation.setup.reuses_envs:
+                TaskCheck(playback, self._episode_log, 1, after, self._rebuilt, findings).run_on_reused_starts()
+            findings.skipped(ON_GPU, TASK_BATCHES, TASK_ROWS)
+            return
+        steps = self._budget.task_steps(fmean(lengths)) or max(lengths)
         TaskCheck(playback, self._episode_log, steps, after, self._rebuilt, findings).run()
         # Neither the user nor the task asked for clipping, so it may be the wrong choice.
         is_our_guess = clips and self._spec.clip is None and simulation.setup.bounds_from_env

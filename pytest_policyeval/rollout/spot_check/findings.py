@@ -22,6 +22,8 @@ class Findings:
 
     checks: dict[str, SpotCheck] = field(default_factory=dict)
     notices: list[Notice] = field(default_factory=list)
+    # False if the task gave another episode for the same seed and actions, with no leak to explain it.
+    task_repeats: bool = True
 
     def passed(self, name: str) -> None:
         """Note that a check found no leak."""

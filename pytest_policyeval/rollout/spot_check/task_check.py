@@ -15,6 +15,7 @@ from pytest_policyeval.tasks.protocol import Simulation
 from .budget import REPEATS
 from .differences import Difference
 from .findings import Findings, Leak
+from .reuse_check import refuse_unsafe_reuse
 
 _SHARED_GENERATOR = "its episodes share a random generator"
 
@@ -57,6 +58,32 @@ class TaskCheck:
             finally:
                 self.after.restore()
 
+    def run_on_reused_starts(self) -> None:
+        """Replay only the starts, in the used environments. A GPU's steps need not repeat, but its resets do."""
+        with self.findings.skipping_on_error(TASK_BATCHES):
+            if not self._play(alone=self._can_run_alone).episode_log.starts_differently(self.episode_log):
+                return
+            seen = f"an episode of {self.playback.plan.name} started differently"
+            try:
+                self._refuse_unsafe_reuse(seen, EpisodeLog.starts_differently)
+            finally:
+                self.after.restore()
+            self._note_randomness(seen)
+
+    def _clearly_differ(self, first: EpisodeLog, second: EpisodeLog) -> bool:
+        if difference := first.difference(second):
+            return not difference.only_rounding
+        return any(first.signal_differs(second, signal) for signal in self._signals)
+
+    def _refuse_unsafe_reuse(self, seen: str, differ: Callable[[EpisodeLog, EpisodeLog], bool]) -> None:
+        alone = self._can_run_alone
+        refuse_unsafe_reuse(
+            seen,
+            used=lambda: self._play_used(alone=alone).episode_log,
+            fresh=lambda: self._play_fresh(alone=alone).episode_log,
+            differ=differ,
+        )
+
     def _repeatable_differing_signals(self, episode_log: EpisodeLog) -> list[Signal]:
         """Return the signals that differ from the batch's, leaving out those that never repeat, such as a clock."""
         other = [signal for signal in episode_log.signals if episode_log.signal_differs(self.episode_log, signal)]
@@ -68,6 +95,8 @@ class TaskCheck:
     def _explain(self, seen: str, alone: PlaybackResult) -> None:
         """Find why a replay differs from the batch. `seen` says how it differs."""
         cures = cures_for(self.playback.task)
+        if self.playback.simulation.setup.reuses_envs:
+            self._refuse_unsafe_reuse(seen, self._clearly_differ)
         if self._describe(self._play_used().episode_log) is None:
             self.findings.passed(TASK_BATCHES)
             if alone.shares_generator or not alone.episode_log.drew_equally_often(self.episode_log):
@@ -87,9 +116,13 @@ class TaskCheck:
             self.findings.passed(TASK_BATCHES)
             self.findings.skipped(_SHARED_GENERATOR, TASK_ROWS)
             return
+        self._note_randomness(seen)
+
+    def _note_randomness(self, seen: str) -> None:
+        self.findings.task_repeats = False
         self.findings.inconclusive(
             f"Given the same seed and actions again, {seen}. The task may have a random generator that is not seeded. "
-            f"{cures.seed}",
+            f"{cures_for(self.playback.task).seed}",
             TASK_BATCHES,
             TASK_ROWS,
         )
@@ -113,12 +146,12 @@ class TaskCheck:
         self.after.restore()
         return self._play(alone=alone)
 
-    def _play_fresh(self) -> PlaybackResult:
+    def _play_fresh(self, *, alone: bool = False) -> PlaybackResult:
         """Replay in a new simulation, with the task as it was before the batch."""
         with self.rebuild() as simulation:
             # After building, which may change the same state.
             self.playback.before.restore()
-            return replace(self.playback, simulation=simulation).play(self.episode_log.rows, self.steps, alone=False)
+            return replace(self.playback, simulation=simulation).play(self.episode_log.rows, self.steps, alone=alone)
 
     def _describe(self, episode_log: EpisodeLog) -> str | None:
         """Return how a replay differs from the batch that counts, or None if it does not."""

@@ -21,6 +21,7 @@ from pytest_policyeval.policies.loading.open import Load
 from pytest_policyeval.run.execution.torch_distributed import Ranks
 from pytest_policyeval.run.planning import EpisodeOptions, JobOptions, refuse_early_leaderboard
 from pytest_policyeval.schema.plan import SHARED
+from pytest_policyeval.tasks.defaults import default_batch, default_episodes
 
 from . import arguments
 from .arguments import Request, RuleFunction
@@ -29,13 +30,21 @@ from .local_run import LocalRun
 _Path = str | os.PathLike[str]
 
 
+class _Default(int):
+    """A default that can be told from the same number given by the user, so that a task may have its own."""
+
+
+_EPISODES = _Default(100)
+_BATCH = _Default(64)
+
+
 def evaluate(
     policy: object,
     task: object,
     *,
     rules: Iterable[RuleFunction] | RuleFunction = (),
-    episodes: int = 100,
-    batch: int = 64,
+    episodes: int = _EPISODES,
+    batch: int = _BATCH,
     seed: int = 0,
     split: str | None = None,
     compare: object = None,
@@ -76,8 +85,8 @@ def evaluate(
         policy: A reference such as a path, a `Checkpoint` or a live policy. For several tasks, also a dict by name.
         task: A task or a Gymnasium id, or a dict of name to these.
         rules: Functions of an episode, which say what success is.
-        episodes: How many episodes each evaluation has.
-        batch: How many episodes are simulated together.
+        episodes: How many episodes each evaluation has. With stored starts, the default is their number.
+        batch: How many episodes are simulated together. For a `GymTask` with `reuse`, the default is 4.
         seed: Chooses another set of episodes.
         split: One of the task's `splits`.
         compare: The baseline, which runs the same episodes. It is given as `policy` is.
@@ -118,6 +127,11 @@ def evaluate(
     """
     ranks = Ranks(distributed)
     with ranks.ending_together():
+        tasks = arguments.tasks(task)
+        if episodes is _EPISODES:
+            episodes = default_episodes(tasks) or int(_EPISODES)
+        if batch is _BATCH:
+            batch = default_batch(tasks) or int(_BATCH)
         episode_options = EpisodeOptions(
             episodes=whole_number(episodes, "episodes", 1, MAX_EPISODES),
             batch=whole_number(batch, "batch", 1, MAX_BATCH),
@@ -142,7 +156,7 @@ def evaluate(
         if ranks.rank == 0:
             arguments.refuse_without_out(out, traces=traces, leaderboard=leaderboard, tools=tools)
         request = Request(
-            tasks=arguments.tasks(task),
+            tasks=tasks,
             splits=arguments.splits(split, splits),
             is_suite=isinstance(task, Mapping) or splits is not None,
             players=arguments.players(policy, compare, adversary),

@@ -43,6 +43,7 @@ from pytest_policyeval.schema.plan import (
 )
 from pytest_policyeval.schema.prices import Prices, read_prices
 from pytest_policyeval.schema.significance import shared_levels
+from pytest_policyeval.tasks.gymnasium.task import bank_of
 
 from .arguments import Request, player_for
 from .finished import SUITE_NAME, finished
@@ -203,7 +204,8 @@ class LocalRun:
             for split in request.splits:
                 name = evaluation_name(task, split)
                 plan = plan_evaluation(name, task, split, rules, sources, request.episode_options, levels)
-                self._contexts.append(_Context(replace(plan, tools=tools), sources, request, self._ended))
+                plan = replace(plan, bank=bank_of(request.tasks[task]), tools=tools)
+                self._contexts.append(_Context(plan, sources, request, self._ended))
 
     def _plan_gates(self) -> None:
         request = self._request

@@ -65,8 +65,8 @@ class EnvArguments:
         self._texts: dict[str, set[str]] = {}
         self._watched: list[_WatchedCopy] = []
 
-    def make(self, *leading: Any) -> Any:
-        """Return a new environment. `leading` follows the partial's positional arguments."""
+    def make(self, /, *leading: Any, **extra: Any) -> Any:
+        """Return a new environment. `leading` follows the partial's positional arguments, and `extra` its keywords."""
         (positional, keywords), copies = self._copier.copy()
         if self._originals is None:
             self._note_originals(copies)
@@ -74,7 +74,7 @@ class EnvArguments:
             for original in originals:
                 copied = copies[id(original)]
                 self._watched.append(_WatchedCopy(name, original, copied, own_state(copied)))
-        return self._factory(*positional, *leading, **keywords)
+        return self._factory(*positional, *leading, **keywords, **extra)
 
     def refuse_lost_writes(self) -> None:
         """Raise if something wrote to an argument, and the code that reads it has another copy."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from pytest_policyeval.tasks.mujoco_common.model_fields import written_fields
 from pytest_policyeval.tasks.protocol import TaskDefinition
 
 from .code import CodeReader, short_hash
@@ -13,29 +14,6 @@ from .code import CodeReader, short_hash
 Fingerprint = Mapping[str, Mapping[str, str]]
 
 _MOST_NAMES_SHOWN = 5
-
-# The fields that a modeller writes, by prefix. Derived and internal fields differ between MuJoCo
-# versions for the same model.
-_MODEL_FIELDS = {
-    "": "qpos0 qpos_spring",
-    "opt.": "timestep gravity wind density viscosity integrator cone solver iterations impratio disableflags",
-    "body_": "parentid pos quat ipos mass inertia gravcomp",
-    "jnt_": "type bodyid pos axis limited range stiffness margin solref solimp actfrcrange",
-    "dof_": "armature damping frictionloss",
-    "geom_": "type bodyid size pos quat friction condim contype conaffinity margin gap solref solimp rgba",
-    "site_": "bodyid pos quat size",
-    "cam_": "bodyid pos quat fovy",
-    "actuator_": "trntype trnid dyntype gaintype biastype dynprm gainprm biasprm gear ctrlrange forcerange",
-    "sensor_": "type objid refid cutoff",
-    "tendon_": "range stiffness damping frictionloss",
-    "wrap_": "objid prm",
-    "eq_": "type obj1id obj2id data",
-    "pair_": "geom1 geom2 friction",
-    "exclude_": "signature",
-    "mesh_": "vert",
-    "hfield_": "size data",
-    "key_": "qpos qvel ctrl",
-}
 
 
 def fingerprint(definition: TaskDefinition) -> Fingerprint:
@@ -84,14 +62,8 @@ def _describe_change(name: str, then: Mapping[str, str], now: Mapping[str, str])
 
 def _model_hashes(model: Any) -> dict[str, str]:
     hashes = {}
-    for prefix, names in _MODEL_FIELDS.items():
-        for name in names.split():
-            if prefix == "opt.":
-                values = getattr(model.opt, name, None)
-            else:
-                values = getattr(model, prefix + name, None)
-            if values is not None:
-                # Compilers differ in the last bits. Adding 0 turns -0 into 0.
-                rounded = np.round(np.asarray(values, np.float64), 9).astype("<f4") + np.float32(0)
-                hashes[prefix + name] = short_hash(rounded.tobytes())
+    for name, values in written_fields(model).items():
+        # Compilers differ in the last bits. Adding 0 turns -0 into 0.
+        rounded = np.round(np.asarray(values, np.float64), 9).astype("<f4") + np.float32(0)
+        hashes[name] = short_hash(rounded.tobytes())
     return hashes

@@ -1,91 +1,31 @@
-"""Makes a Gymnasium environment, and runs it through one episode."""
+"""Runs one environment through one episode, and keeps what rules read."""
 
 import copy
 import sys
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from pytest_policyeval.arrays.partial_trace import partial_trace
-from pytest_policyeval.arrays.seeding import seed_globals
 from pytest_policyeval.arrays.trees import Array, Tree
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.metrics.trajectory import Trajectory
 from pytest_policyeval.schema.episode_result import CUT_SHORT, TERMINATED, TIME_LIMIT
-from pytest_policyeval.tasks.env_common.arguments import EnvArguments
-from pytest_policyeval.tasks.env_common.contract import checked_reset, checked_step
 from pytest_policyeval.tasks.margins import NOT_FINITE
 from pytest_policyeval.tasks.mujoco_common.health import warning_text
 from pytest_policyeval.tasks.objects.copies import copy_data
 from pytest_policyeval.tasks.protocol import Evidence, check_ending_name, named_values
 
+from .adapters.base import EnvAdapter, derives_from
+from .mujoco_state import mujoco_data
+from .start import EpisodeId, EpisodeStart
 from .task import GymOptions
 from .trajectory import GymTrajectoryRecorder
 
 _NUMBER = (int, float, np.number, np.bool_)
 # Most environments' info holds only these.
 _PLAIN_NUMBERS = frozenset((bool, int, float, np.bool_, np.int64, np.float32, np.float64))
-
-
-def env_arguments(options: GymOptions, split: str | None) -> EnvArguments:
-    """Return the factory and arguments that make the task's environments in that split."""
-    keywords = dict(options.env_kwargs)
-    if split is not None:
-        keywords.update(options.splits[split])
-    callbacks = {
-        "signals": options.signals,
-        "margins": options.margins,
-        "endings": options.endings,
-        "tracked": options.tracked,
-        **options.flag_callbacks,
-    }
-    if not isinstance(options.env, str):
-        return EnvArguments(options.env, keywords, callbacks)
-    if options.max_steps is not None:
-        keywords["max_episode_steps"] = options.max_steps
-    factory = partial(gymnasium.make, options.env, disable_env_checker=True)
-    return EnvArguments(factory, keywords, callbacks)
-
-
-def make_env(arguments: EnvArguments) -> Any:
-    """Return a new environment, after checking that it is a `gymnasium.Env`."""
-    env = arguments.make()
-    if not isinstance(env, gymnasium.Env):
-        raise PolicyEvalError(
-            f"GymTask's function returned a {type(env).__name__}. It must return a single gymnasium.Env, "
-            "not a vector environment or one from the old gym package."
-        )
-    return env
-
-
-def wrappers(env: Any) -> list[Any]:
-    """Return the environment's wrappers, the outermost first."""
-    found = []
-    while isinstance(env, gymnasium.Wrapper):
-        found.append(env)
-        env = env.env
-    return found
-
-
-def _time_limits(env: Any) -> list[Any]:
-    return [wrapper for wrapper in wrappers(env) if isinstance(wrapper, gymnasium.wrappers.TimeLimit)]
-
-
-def own_time_limit(env: Any) -> int | None:
-    """Return the lowest limit of the environment's `TimeLimit` wrappers, in steps."""
-    return min((limit._max_episode_steps for limit in _time_limits(env)), default=None)
-
-
-def mujoco_data(core: Any) -> Any:
-    """Return the unwrapped environment's `MjData`, whatever its attribute is called, or None."""
-    mujoco = sys.modules.get("mujoco")
-    if mujoco is None:
-        return None
-    candidates = [getattr(core, "data", None), *vars(core).values()]
-    return next((value for value in candidates if isinstance(value, mujoco.MjData)), None)
 
 
 def _numbers_in(info: Mapping[str, Any]) -> dict[str, Any]:
@@ -108,61 +48,32 @@ def _add_signals(signals: dict[str, Any], returned: object) -> None:
 
 
 class GymEpisode:
-    """One episode of one environment. Making it resets the environment.
+    """One episode of one environment. Making it resets the environment."""
 
-    Until `end` is called, the unwrapped environment's `reset` is patched to do nothing. An
-    environment that reset itself as it ended would hide its last state from the rules.
-    """
-
-    def __init__(self, options: GymOptions, env: Any, seed: int, max_steps: int | None) -> None:
+    def __init__(self, options: GymOptions, env: EnvAdapter, episode: EpisodeId, max_steps: int | None) -> None:
         self._options = options
         self._env = env
-        self._core = env.unwrapped
+        self._core = env.core
         self._max_steps = max_steps
         # The signals of each step.
         self._history: list[dict[str, Any]] = []
         self._ending_names = {TERMINATED: None}
         self._info: Mapping[str, Any] = {}
-        self._tried_to_reset = False
         self.ended = False
-        observation, info = self._reset(seed)
+        #: Whether the environment was seen to step `data`. It is known once the episode has ended.
+        self.has_checked_state = False
+        self.start = EpisodeStart(options, env, episode)
+        observation, info = self.start.reset()
         self.observation: Tree = observation
         self.data = mujoco_data(self._core)
         self._warnings: Array = np.zeros(0)
         if self.data is not None:
             self._warnings = self.data.warning.number
+        self._first_state = self.state()
         self._no_warnings = bytes(self._warnings.nbytes)
         self._recorder = None
         if options.tracked is not None or options.margins is not None or options.flag_callbacks:
             self._recorder = GymTrajectoryRecorder(options, self._core, self.data, info)
-
-    def _reset(self, seed: int) -> Any:
-        """Reset the environment, patch its `reset`, and return the observation and the info."""
-        core = self._core
-        previous_data = mujoco_data(core)
-        if previous_data is not None:
-            previous_data.warning.number[:] = 0
-        seed_globals(seed)
-        if self._options.reset is not None:
-            self._options.reset(core, seed)
-        self._own_reset = vars(core).get("reset")
-        self._real_reset = core.reset
-        self._reset_result: Any = None
-        core.reset = self._first_reset
-        result = checked_reset(self._env, seed)
-        # A wrapper may reset without calling the environment inside it.
-        if self._reset_result is None:
-            self._reset_result = result
-        core.reset = self._refuse_reset
-        return result
-
-    def _first_reset(self, *args: Any, **kwargs: Any) -> Any:
-        self._reset_result = self._real_reset(*args, **kwargs)
-        return self._reset_result
-
-    def _refuse_reset(self, *args: Any, **kwargs: Any) -> Any:
-        self._tried_to_reset = True
-        return copy.deepcopy(self._reset_result)
 
     def disturb(self, action: Tree) -> None:
         """Apply an adversary's action."""
@@ -179,8 +90,15 @@ class GymEpisode:
 
     def step(self, action: Tree) -> tuple[Any, tuple[str, ...]]:
         """Take one step. Return the reward, and the names of any endings that hold."""
-        self.observation, reward, terminated, truncated, info = checked_step(self._env, action)
-        if self._tried_to_reset:
+        try:
+            self.observation, reward, terminated, truncated, info = self._env.step(action)
+        except RuntimeError as error:
+            # dm_control raises where MuJoCo warns. That is this episode's problem, and not the end of the run.
+            if not (derives_from(error, "dm_control", "PhysicsError") and self.problem()):
+                raise
+            self._history.append({})
+            return 0.0, ()
+        if self.start.tried_to_reset:
             info = info.get("final_info", info)
         self._info = info
         if _PLAIN_NUMBERS.issuperset(map(type, info.values())):
@@ -201,7 +119,7 @@ class GymEpisode:
             endings += (TIME_LIMIT,)
         elif truncated:
             endings += (self._truncation_name(),)
-        if self._tried_to_reset and not endings:
+        if self.start.tried_to_reset and not endings:
             raise PolicyEvalError(
                 "the environment called its own reset() in the middle of an episode. "
                 "Let it return terminated or truncated instead."
@@ -213,11 +131,8 @@ class GymEpisode:
         if self._max_steps is None:
             return TIME_LIMIT
         # A wrapper that repeats actions reaches the environment's own limit in fewer of our steps.
-        wanted = self._options.max_steps or 0
-        for limit in _time_limits(self._env):
-            elapsed = limit._elapsed_steps or 0
-            if elapsed >= limit._max_episode_steps >= wanted:
-                return TIME_LIMIT
+        if self._env.reached_time_limit(at_least=self._options.max_steps or 0):
+            return TIME_LIMIT
         return CUT_SHORT
 
     def _named_endings(self, info: Mapping[str, Any]) -> tuple[str, ...]:
@@ -251,9 +166,10 @@ class GymEpisode:
         # Environments may share one dict, or arrays in it, and the others are still running.
         self._info = copy_data(dict(self._info))
         self.ended = True
-        del self._core.reset
-        if self._own_reset is not None:
-            self._core.reset = self._own_reset
+        if self.data is not None:
+            # An environment may hold a model only for its kinematics, and simulate with something else.
+            self.has_checked_state = not self._history or self.data.time > 0 or self.state() != self._first_state
+        self.start.release()
 
     def update_goal_marker(self) -> None:
         """Move the goal marker of a Gymnasium-Robotics environment, which does so only when it renders.

@@ -22,7 +22,7 @@ GYMNASIUM = TaskKind(
     rows_run_alone=True,
     cures=Cures(
         seed="Have reset() call super().reset(seed=seed) and draw from self.np_random, "
-        "or give GymTask a reset function.",
+        "or give GymTask a reset function. If its constructor draws, give GymTask a seed_argument.",
         forget="Keep state on the environment, never in a module or a class.",
         separate="Give each environment its own state, simulator and generator, not those of a module or a class.",
     ),

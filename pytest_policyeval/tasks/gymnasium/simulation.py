@@ -1,17 +1,13 @@
 """Simulates batches of a GymTask."""
 
-import dataclasses
-import inspect
-import numbers
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from typing import Any
 
 import numpy as np
 
 from pytest_policyeval.arrays.action_spaces import ActionSpace, disturbance_space
-from pytest_policyeval.arrays.seeding import seed_globals
 from pytest_policyeval.arrays.trees import Array, Mask, Tree, map_leaves, stack, take
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import MAX_STEPS, MAX_STEPS_WITHOUT_LIMIT
@@ -20,29 +16,23 @@ from pytest_policyeval.schema.setup import Notice, TaskSetup
 from pytest_policyeval.tasks.env_common.observation_types import ObservationTypes
 from pytest_policyeval.tasks.env_common.spaces import action_space
 from pytest_policyeval.tasks.env_common.wrapper_probe import probe_wrappers
-from pytest_policyeval.tasks.fingerprint.code import CodeReader
 from pytest_policyeval.tasks.mujoco_common.health import model_sha256
-from pytest_policyeval.tasks.protocol import Evidence, Step, TaskDefinition
+from pytest_policyeval.tasks.mujoco_common.model_fields import world_hash
+from pytest_policyeval.tasks.protocol import BatchRows, Evidence, Step, TaskDefinition
 from pytest_policyeval.tasks.trace_budget import TraceBudget
 
-from .episode import GymEpisode, env_arguments, make_env, mujoco_data, own_time_limit, wrappers
+from .adapters.base import EnvAdapter
+from .definition import definition_of, source_of
+from .environments import Environments, EnvMaker, resets_completely
+from .episode import GymEpisode
+from .mujoco_state import NO_STATE, has_simulator, mujoco_data
+from .start import EpisodeId
 from .task import GymOptions
 
-# These environments keep nothing across a reset. Any other is made anew for each batch, because
-# what it carried over would depend on which batches its worker happened to run before.
-_RESET_COMPLETELY = ("gymnasium.envs.mujoco.", "gymnasium.envs.classic_control.")
-_PASSIVE_WRAPPERS = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "Monitor", "RecordEpisodeStatistics")
-_BASE_MODULES = ("builtins", "typing", "abc", "gymnasium.core", "gymnasium.utils", "gymnasium.envs.mujoco.mujoco_env")
-_NOT_SETTINGS = (
-    "spec",
-    "_cached_spec",
-    "render_",
-    "_ezpickle",
-    "_np_random",
-    "_saved_kwargs",
-    "width",
-    "height",
-    "camera_",
+_STALE_OBSERVATION = Notice(
+    "stale observation",
+    "set_start moved the simulation, but returned the same observation as the reset before it. The policy's first "
+    "action may be for another state. Compute the observation again once the state is set.",
 )
 # Measuring the size of the traces would slow every step, so one step stands for this many.
 _MEASURE_EVERY = 32
@@ -56,82 +46,93 @@ class GymSimulation:
     parts: TaskDefinition
 
     def __init__(self, options: GymOptions, width: int, split: str | None, *, probe: bool = True) -> None:
-        self._split = split
         self._options = options
         self._width = width
-        self._envs: list[Any] = []
+        self._envs = Environments(options, split)
         self._episodes: dict[int, GymEpisode] = {}
         self._wrapper_notices: list[Notice] = []
-        with closing(make_env(env_arguments(options, split))) as env:
+        with ExitStack() as cleanup:
+            env = cleanup.enter_context(closing(EnvMaker(options, split).make(0)))
             self._inspect(env)
             # The probe comes last, because it changes the environment.
             if probe:
                 self._wrapper_notices = self._probe(env)
+            if probe and options.lifecycle.reuse:
+                self._envs.adopt(env)
+                cleanup.pop_all()
         if split is not None:
             # A split is meant to differ from training, so stamps are compared with the plain task.
             self.parts = GymSimulation(options, width, None, probe=False).parts
 
-    def _inspect(self, env: Any) -> None:
+    def _inspect(self, env: EnvAdapter) -> None:
         """Read the spaces, the limits and the setup from a sample environment."""
         options = self._options
-        core = env.unwrapped
-        self.actions = action_space(env.action_space)
+        env.prepare_for_inspection()
+        self.actions = action_space(env.action_space())
         self.disturbances = None
         if options.disturb:
             self.disturbances = disturbance_space(self.actions, options.disturbance_size, options.disturbance_bounds)
-        self._max_steps = options.max_steps or own_time_limit(env)
+        self._max_steps = options.max_steps or env.time_limit()
         if self._max_steps is not None and self._max_steps > MAX_STEPS:
             raise PolicyEvalError(
                 f"its time limit is {self._max_steps:,} steps, and the most is {MAX_STEPS:,}. "
                 "Give GymTask a lower max_steps."
             )
-        self._reusable = _is_reusable(options, env)
-        dt = options.dt or getattr(core, "dt", None)
-        model = getattr(mujoco_data(core), "model", None)
-        self.parts = _definition(options, env, self._max_steps, model)
+        self._has_fixed_model = resets_completely(options, env)
+        self._envs.are_kept |= self._has_fixed_model
+        model = getattr(mujoco_data(env.core), "model", None)
+        self._has_simulator = model is not None or has_simulator(env.core)
+        self.parts = definition_of(options, env, self._max_steps, model)
         self.setup = TaskSetup(
-            source=_source(options, core),
-            engine="gymnasium",
-            dt=float(dt) if isinstance(dt, numbers.Real) else None,
+            source=source_of(options, env.core),
+            engine=env.engine,
+            dt=options.dt or env.step_seconds(),
             max_steps=self._max_steps,
             model_sha256=None if model is None else model_sha256(model),
             has_stages="stages" in options.flag_callbacks,
             has_margins=options.margins is not None,
+            bank=options.lifecycle.bank,
+            ignores_bounds=env.ignores_bounds,
+            reuses_envs=options.lifecycle.reuse,
         )
-        self._observation_space = env.observation_space
+        self._observation_space = env.observation_space()
 
-    def _probe(self, env: Any) -> list[Notice]:
+    def _probe(self, env: EnvAdapter) -> list[Notice]:
         def reset() -> None:
+            env.seed(0)
             if self._options.reset is not None:
-                self._options.reset(env.unwrapped, 0)
-            env.reset(seed=0)
+                self._options.reset(env.core, 0)
+            env.reset(0)
 
         rng = np.random.default_rng(0)
 
         def random_action() -> Tree:
             return take(stack([self.actions.sample(rng)]), 0)
 
-        return probe_wrappers([*wrappers(env), env.unwrapped], reset, random_action)
+        wrappers = env.wrappers()
+        if not wrappers:
+            return []
+        return probe_wrappers([*wrappers, wrappers[-1].env], reset, random_action)
 
-    def reset(self, seeds: Sequence[int], live: Mask) -> Step:
+    def reset(self, episodes: BatchRows, live: Mask) -> Step:
         # An interrupted episode leaves `env.reset` patched, so rebuild the environments.
-        interrupted = not all(episode.ended for episode in self._episodes.values())
-        if interrupted or not self._reusable:
+        if not all(episode.ended for episode in self._episodes.values()):
             self.close()
-        self._arguments = env_arguments(self._options, self._split)
+        # This frees the last batch's models before the next are made.
+        self._episodes = {}
         self._writes_checked = False
         rows = live.nonzero()[0].tolist()
-        for row in rows[len(self._envs) :]:
-            seed_globals(seeds[row])
-            self._envs.append(make_env(self._arguments))
-        if len({id(env.unwrapped) for env in self._envs}) < len(self._envs):
-            raise PolicyEvalError("GymTask's function returned the same environment twice. It must make a new one.")
+        envs = self._envs.for_batch([episodes.seeds[row] for row in rows])
         self._steps = 0
         self._budget = TraceBudget(len(rows), self._max_steps)
-        self._episodes = {}
         first = {}
-        for row, env in zip(rows, self._envs, strict=False):
-            self._episodes[row] = GymEpisode(self._options, env, seeds[row], self._max_steps)
+        for row, env in zip(rows, envs, strict=True):
+            episode_id = EpisodeId(episodes.seeds[row], episodes.numbers[row])
+            try:
+                self._episodes[row] = GymEpisode(self._options, env, episode_id, self._max_steps)
+            except BaseException:
+                self.close()
+                raise
             first[row] = _copy_observation(self._episodes[row].observation)
         # Rows that are only padding show the first live row's observation.
         self._observations = [first.get(row, first[rows[0]]) for row in range(self._width)]
@@ -202,6 +203,11 @@ class GymSimulation:
             mocap_pos=np.array([data.mocap_pos for data in rows]),
         )
 
+    def model_hashes(self) -> Mapping[int, str]:
+        if self._has_fixed_model:
+            return {}
+        return {row: world_hash(each.data.model) for row, each in self._episodes.items() if each.data is not None}
+
     def scene(self, row: int) -> tuple[Any, Any] | None:
         episode = self._episodes[row]
         episode.update_goal_marker()
@@ -214,69 +220,21 @@ class GymSimulation:
 
     def evidence(self, row: int) -> Evidence:
         if not self._writes_checked:
-            self._arguments.refuse_lost_writes()
+            self._envs.refuse_lost_writes()
             self._writes_checked = True
         return self._episodes[row].evidence()
 
     def notices(self) -> list[Notice]:
-        return [*self._wrapper_notices, *self._types.notices]
+        found = [*self._wrapper_notices, *self._types.notices]
+        episodes = self._episodes.values()
+        if self._has_simulator and not any(episode.has_checked_state for episode in episodes):
+            found.append(NO_STATE)
+        if any(episode.start.has_stale_observation for episode in episodes):
+            found.append(_STALE_OBSERVATION)
+        return found
 
     def close(self) -> None:
-        while self._envs:
-            self._envs.pop().close()
-
-
-def _is_reusable(options: GymOptions, env: Any) -> bool:
-    """Return whether the environment is known to keep nothing across a reset."""
-    if not isinstance(options.env, str):
-        return False
-    if not type(env.unwrapped).__module__.startswith(_RESET_COMPLETELY):
-        return False
-    if env.spec and env.spec.additional_wrappers:
-        return False
-    # A callback is given the environment, and could leave state on it.
-    callbacks = (options.reset, options.signals, options.endings, options.margins, options.disturb)
-    return not (any(callbacks) or callable(options.tracked) or options.flag_callbacks)
-
-
-def _source(options: GymOptions, core: Any) -> str:
-    """Return the environment's name and keywords, as reports show them."""
-    if isinstance(options.env, str):
-        name = options.env
-    else:
-        name = f"{type(core).__module__}.{type(core).__qualname__}"
-    if not options.env_kwargs:
-        return name
-    keywords = [f"{key}={CodeReader().describe(value)}" for key, value in options.env_kwargs.items()]
-    return f"{name}({', '.join(keywords)})"
-
-
-def _definition(options: GymOptions, env: Any, max_steps: int | None, model: Any) -> TaskDefinition:
-    """Read the definition from the built environment, so that it does not matter how that was made."""
-    core = env.unwrapped
-    active_wrappers = [wrapper for wrapper in wrappers(env) if type(wrapper).__name__ not in _PASSIVE_WRAPPERS]
-
-    code: list[Any] = []
-    for layer in (*active_wrappers, core):
-        code += [cls for cls in type(layer).__mro__ if not cls.__module__.startswith(_BASE_MODULES)]
-    code += filter(None, (options.reset, options.endings, options.margins, options.disturb))
-
-    parameters = {}
-    for layer in (core, *active_wrappers):
-        for name, value in vars(layer).items():
-            if _is_setting(value) and not name.startswith(_NOT_SETTINGS):
-                parameters[name] = value
-    parameters["max_steps"] = max_steps
-    parameters["observations"] = str(env.observation_space)
-    parameters["actions"] = str(env.action_space)
-    return TaskDefinition(code, parameters, model)
-
-
-def _is_setting(value: object) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_setting, value))
-    plain = isinstance(value, numbers.Number | str | np.ndarray)
-    return plain or inspect.isfunction(value) or dataclasses.is_dataclass(value)
+        self._envs.close()
 
 
 def _copy_observation(observation: Tree) -> Tree:

@@ -1,4 +1,4 @@
-"""Defines `GymTask`, which describes an existing Gymnasium environment."""
+"""Defines `GymTask`, which describes an existing single environment."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -6,21 +6,24 @@ from typing import Any
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import MAX_STEPS, seconds, whole_number
+from pytest_policyeval.schema.setup import Bank
 from pytest_policyeval.tasks.protocol import (
     Task,
     check_callbacks,
     factory_name,
 )
 
+from .lifecycle import Lifecycle, check_seed_argument, read_lifecycle
+
 Callback = Callable[[Any, Mapping[str, Any]], Mapping[str, Any]]
 
 
 class GymTask(Task):
-    """Runs episodes of a Gymnasium environment, with one environment for each row of the batch.
+    """Runs episodes of a Gymnasium, dm_env or robosuite environment, one for each row of the batch.
 
     The callbacks get the unwrapped environment. Each episode gets a new environment, made and
-    reset with the global random generators seeded by the episode's seed. Only Gymnasium's own
-    MuJoCo and classic control environments are reused.
+    reset with the global random generators seeded by the episode's seed. Without `reuse`, only
+    Gymnasium's own MuJoCo and classic control environments are kept for another.
 
     Args:
         env: a Gymnasium id, or a function that makes a new environment.
@@ -47,7 +50,18 @@ class GymTask(Task):
         labels: a dict of name to text, by which reports can be grouped.
         max_steps: the time limit in steps, in place of the environment's own.
         dt: seconds for each step, if the environment has no `dt`.
+        seed_argument: the keyword under which the function gets each episode's seed. Use it for an
+            environment that draws in its constructor.
+        reuse: whether environments are kept from batch to batch, which saves building them. Their
+            reset must clear everything. `batch` then defaults to 4.
+        starts: a list or an array of stored starts. Episode `i` has `starts[i % len(starts)]` at
+            any seed, and `episodes` defaults to their number.
+        set_start: `set_start(env, start)` runs after each reset. It puts the environment in that
+            start, and returns the first observation.
     """
+
+    # Only a task that differs from this has the attribute itself, so the others' stamps do not hold it.
+    _gym_lifecycle = Lifecycle()
 
     def __init__(
         self,
@@ -69,6 +83,10 @@ class GymTask(Task):
         labels: Mapping[str, object] | None = None,
         max_steps: int | None = None,
         dt: float | None = None,
+        seed_argument: str | None = None,
+        reuse: bool = False,
+        starts: Any = None,
+        set_start: Callable[[Any, Any], Any] | None = None,
     ) -> None:
         if not (isinstance(env, str) or callable(env)):
             raise PolicyEvalError(
@@ -79,6 +97,7 @@ class GymTask(Task):
         check_callbacks(
             "GymTask", signals=signals, margins=margins, disturb=disturb, endings=endings, reset=reset, **self._flags
         )
+        check_callbacks("GymTask", set_start=set_start)
         if splits is not None and not _is_dict_of_dicts(splits):
             raise PolicyEvalError(f"GymTask's splits must be a dict of split name to env_kwargs, not {splits!r}.")
         if isinstance(env, str):
@@ -101,6 +120,12 @@ class GymTask(Task):
         self._reset = reset
         self._max_steps = None if max_steps is None else whole_number(max_steps, "max_steps", 1, MAX_STEPS)
         self._dt = None if dt is None else seconds(dt, "dt")
+        if seed_argument is not None:
+            fixed = [name for keywords in (self._env_kwargs, *self._splits.values()) for name in keywords]
+            check_seed_argument(seed_argument, env, fixed)
+        lifecycle = read_lifecycle(seed_argument, reuse, starts, set_start)
+        if not lifecycle.is_default:
+            self._gym_lifecycle = lifecycle
 
     @property
     def _may_have_margins(self) -> bool:
@@ -126,6 +151,7 @@ class GymOptions:
     flag_callbacks: Mapping[str, Callable[[Any, Mapping[str, Any]], Any]]
     max_steps: int | None
     dt: float | None
+    lifecycle: Lifecycle
 
 
 def gym_options(task: GymTask) -> GymOptions:
@@ -146,7 +172,15 @@ def gym_options(task: GymTask) -> GymOptions:
         flag_callbacks={name: callback for name, callback in task._flags.items() if callback is not None},
         max_steps=task._max_steps,
         dt=task._dt,
+        lifecycle=task._gym_lifecycle,
     )
+
+
+def bank_of(task: object) -> Bank | None:
+    """Return a task's bank of stored starts, if it has one."""
+    if not isinstance(task, GymTask):
+        return None
+    return task._gym_lifecycle.bank
 
 
 def _is_dict_of_dicts(value: object) -> bool:

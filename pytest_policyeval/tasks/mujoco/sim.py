@@ -1,6 +1,5 @@
 """The `sim` object that a MujocoTask's methods are given."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -8,9 +7,11 @@ from typing import Any
 import numpy as np
 from mujoco.batch import DATA_FIELDS, MODEL_FIELDS
 
+from pytest_policyeval.arrays.trees import Array
 from pytest_policyeval.base.validation import MAX_PIXELS_ACROSS, whole_number
 from pytest_policyeval.tasks.mujoco_common.opengl import working_backend
 from pytest_policyeval.tasks.mujoco_common.renderer import Renderer, named_camera
+from pytest_policyeval.tasks.protocol import BatchRows
 
 from .engine import Engine, not_writable
 from .named_views import NamedViews, did_you_mean
@@ -74,6 +75,8 @@ class Sim(_Fields):
     split: str | None
     #: Each row's episode seed.
     seeds: tuple[int, ...]
+    #: Each row's episode number, as a numpy array. `bank[sim.numbers % len(bank)]` reads stored starts.
+    numbers: Array
     #: Random numbers, with a row for each episode from that episode's seed.
     rng: EpisodeRng
     #: The Array API namespace of the arrays.
@@ -81,7 +84,10 @@ class Sim(_Fields):
     _shared: SharedModel
     _lent_model: bool
 
-    def __init__(self, shared: SharedModel, engine: Engine, seeds: Sequence[int]) -> None:
+    def __init__(self, shared: SharedModel, engine: Engine, rows: BatchRows) -> None:
+        seeds = rows.seeds
+        numbers = np.array(rows.numbers)
+        numbers.flags.writeable = False
         # A plain assignment would be taken for a write to a MuJoCo field.
         vars(self).update(
             batch=len(seeds),
@@ -89,6 +95,7 @@ class Sim(_Fields):
             step=0,
             split=shared.split,
             seeds=tuple(seeds),
+            numbers=numbers,
             rng=EpisodeRng(seeds, engine.arrays),
             xp=engine.arrays.xp,
             _shared=shared,

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -21,6 +21,7 @@ from pytest_policyeval.tasks.mujoco.model_writes.written import WrittenModel
 from pytest_policyeval.tasks.mujoco_common.health import model_sha256
 from pytest_policyeval.tasks.mujoco_common.poses import named_state, tracked_point
 from pytest_policyeval.tasks.protocol import (
+    BatchRows,
     Evidence,
     SimulationOptions,
     TaskDefinition,
@@ -91,6 +92,10 @@ class MujocoSimulation(ABC, Generic[E]):
         varied = {Quantity(name): values for name, values in self._engine.varied_parameters().items()}
         return varied | named_state(self._model, *fields)
 
+    def model_hashes(self) -> Mapping[int, str]:
+        # A row's state holds the fields that the task wrote.
+        return {}
+
     def scene(self, row: int) -> tuple[Any, Any]:
         return self._engine.scene(row)
 
@@ -123,13 +128,13 @@ class MujocoSimulation(ABC, Generic[E]):
         """
         return draw_count(self._sim.rng)
 
-    def _new_batch(self, seeds: Sequence[int]) -> None:
+    def _new_batch(self, rows: BatchRows) -> None:
         # Free the old batch first, so that only one is in memory at a time.
         self._forget_batch()
         self._task = self._copies.renew()
         self._has_substep = overrides(self._task, "substep")
         self._engine = self._new_engine()
-        self._sim = Sim(self._shared, self._engine, seeds)
+        self._sim = Sim(self._shared, self._engine, rows)
         self._traces: dict[str, list[Any]] = {}
         self._stacked: dict[str, Array] = {}
         self._ending_names: dict[str, None] = {}

@@ -2,7 +2,7 @@
 
 import numbers
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ from pytest_policyeval.tasks.env_common.arguments import EnvArguments
 from pytest_policyeval.tasks.env_common.observation_types import ObservationTypes
 from pytest_policyeval.tasks.env_common.wrapper_probe import layers_of, probe_wrappers
 from pytest_policyeval.tasks.margins import MARGINS, NOT_FINITE, read_margins
-from pytest_policyeval.tasks.protocol import DeviceStep, Evidence, TaskDefinition, named_values
+from pytest_policyeval.tasks.protocol import BatchRows, DeviceStep, Evidence, TaskDefinition, named_values
 from pytest_policyeval.tasks.trace_budget import TraceBudget
 
 from .env import VectorEnv, VectorStep, has_normalising_wrapper
@@ -130,8 +130,8 @@ class TensorSimulation:
         self._env = self._arguments.make(self._width, seed, self._asked_device)
         return VectorEnv(self._env, self._width, seed)
 
-    def reset(self, seeds: Sequence[int], live: torch.Tensor) -> DeviceStep:
-        self._vector = self._open(seeds[0])
+    def reset(self, rows: BatchRows, live: torch.Tensor) -> DeviceStep:
+        self._vector = self._open(rows.seeds[0])
         self._first_observation = self._vector.observation
         self._steps = 0
         self._margin_count: int | None = None
@@ -234,6 +234,9 @@ class TensorSimulation:
         return nullcontext()
 
     def starting_conditions(self) -> Mapping[Quantity, Array]:
+        return {}
+
+    def model_hashes(self) -> Mapping[int, str]:
         return {}
 
     def scene(self, row: int) -> None:

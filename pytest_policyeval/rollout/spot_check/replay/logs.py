@@ -127,6 +127,11 @@ class EpisodeLog(Observer):
         """Say whether the task drew as often. It may draw only when some row needs it, which moves all streams."""
         return all(ours.draws == theirs.draws for ours, theirs in zip(self._logged, other._logged, strict=False))
 
+    def starts_differently(self, other: "EpisodeLog") -> bool:
+        """Say whether the first observations differ by more than rounding."""
+        ours, theirs = self._logged[0].values, other._logged[0].values
+        return bool(differing_rows(ours, theirs, np.ones(len(self.rows), bool), beyond_rounding=True).any())
+
     def difference(self, other: "EpisodeLog") -> Difference | None:
         """Return where the starts, observations, rewards or endings first differ, in the steps that both have."""
         running = np.ones(len(self.rows), bool)

@@ -1,7 +1,5 @@
 """Simulates a MujocoTask on `mujoco.batch`."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from pytest_policyeval.arrays.trees import Mask, Tree, non_finite_rows
@@ -9,7 +7,7 @@ from pytest_policyeval.schema.episode_result import TIME_LIMIT
 from pytest_policyeval.tasks.margins import NOT_FINITE
 from pytest_policyeval.tasks.mujoco.simulation import MujocoSimulation
 from pytest_policyeval.tasks.mujoco.task import MujocoTask
-from pytest_policyeval.tasks.protocol import Evidence, SimulationOptions, Step
+from pytest_policyeval.tasks.protocol import BatchRows, Evidence, SimulationOptions, Step
 
 from .engine import CpuEngine
 
@@ -21,8 +19,8 @@ class CpuSimulation(MujocoSimulation[CpuEngine]):
         super().__init__(task, options, CpuEngine.arrays, "mujoco.batch")
         self._threads = options.threads
 
-    def reset(self, seeds: Sequence[int], live: Mask) -> Step:
-        self._new_batch(seeds)
+    def reset(self, rows: BatchRows, live: Mask) -> Step:
+        self._new_batch(rows)
         # The length of each episode that has ended, by row.
         self._steps: dict[int, int] = {}
         self._episode_count = int(live.sum())

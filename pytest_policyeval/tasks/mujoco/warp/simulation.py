@@ -1,7 +1,5 @@
 """Simulates a MujocoTask on MuJoCo Warp, with arrays that stay on their device."""
 
-from collections.abc import Sequence
-
 import torch
 
 from pytest_policyeval.arrays.trees import Tree, map_leaves
@@ -9,7 +7,7 @@ from pytest_policyeval.schema.episode_result import TIME_LIMIT
 from pytest_policyeval.tasks.margins import NOT_FINITE
 from pytest_policyeval.tasks.mujoco.simulation import MujocoSimulation
 from pytest_policyeval.tasks.mujoco.task import MujocoTask
-from pytest_policyeval.tasks.protocol import DeviceStep, Evidence, SimulationOptions
+from pytest_policyeval.tasks.protocol import BatchRows, DeviceStep, Evidence, SimulationOptions
 
 from .arrays import DeviceArrays
 from .engine import WarpEngine
@@ -31,8 +29,8 @@ class WarpSimulation(MujocoSimulation[WarpEngine]):
             put_model(self._model)
             self._sizes = buffer_sizes(self._model)
 
-    def reset(self, seeds: Sequence[int], live: torch.Tensor) -> DeviceStep:
-        self._new_batch(seeds)
+    def reset(self, rows: BatchRows, live: torch.Tensor) -> DeviceStep:
+        self._new_batch(rows)
         self._engine.select(live)
         with self._tensors.running_task():
             observation = self._start()

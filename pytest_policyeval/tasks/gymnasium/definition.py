@@ -1,0 +1,72 @@
+"""Reads what a GymTask is from its built environment, for stamps, the cache and reports."""
+
+import dataclasses
+import inspect
+import numbers
+from typing import Any
+
+import numpy as np
+
+from pytest_policyeval.tasks.fingerprint.code import CodeReader
+from pytest_policyeval.tasks.protocol import TaskDefinition
+
+from .adapters.base import EnvAdapter
+from .task import GymOptions
+
+_PASSIVE_WRAPPERS = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "Monitor", "RecordEpisodeStatistics")
+_BASE_MODULES = ("builtins", "typing", "abc", "gymnasium.core", "gymnasium.utils", "gymnasium.envs.mujoco.mujoco_env")
+_NOT_SETTINGS = (
+    "spec",
+    "_cached_spec",
+    "render_",
+    "_ezpickle",
+    "_np_random",
+    "_saved_kwargs",
+    "width",
+    "height",
+    "camera_",
+)
+
+
+def source_of(options: GymOptions, core: Any) -> str:
+    """Return the environment's name and keywords, as reports show them."""
+    if isinstance(options.env, str):
+        name = options.env
+    else:
+        name = f"{type(core).__module__}.{type(core).__qualname__}"
+    if not options.env_kwargs:
+        return name
+    keywords = [f"{key}={CodeReader().describe(value)}" for key, value in options.env_kwargs.items()]
+    return f"{name}({', '.join(keywords)})"
+
+
+def definition_of(options: GymOptions, env: EnvAdapter, max_steps: int | None, model: Any) -> TaskDefinition:
+    """Read the definition from the built environment, so that it does not matter how that was made."""
+    core = env.core
+    active_wrappers = [wrapper for wrapper in env.wrappers() if type(wrapper).__name__ not in _PASSIVE_WRAPPERS]
+
+    code: list[Any] = []
+    for layer in (*active_wrappers, core):
+        code += [cls for cls in type(layer).__mro__ if not cls.__module__.startswith(_BASE_MODULES)]
+    code += filter(None, (options.reset, options.endings, options.margins, options.disturb))
+
+    # A wrapper of another library than Gymnasium.
+    if not env.wrappers() and env.engine != "gymnasium" and env.env is not core:
+        code.append(type(env.env))
+
+    parameters = {}
+    for layer in (core, *active_wrappers):
+        for name, value in vars(layer).items():
+            if _is_setting(value) and not name.startswith(_NOT_SETTINGS):
+                parameters[name] = value
+    parameters["max_steps"] = max_steps
+    parameters["observations"] = str(env.observation_space())
+    parameters["actions"] = str(env.action_space())
+    return TaskDefinition(code, parameters, model)
+
+
+def _is_setting(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_setting, value))
+    plain = isinstance(value, numbers.Number | str | np.ndarray)
+    return plain or inspect.isfunction(value) or dataclasses.is_dataclass(value)
