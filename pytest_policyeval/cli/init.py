@@ -1,46 +1,20 @@
 """`policyeval init` writes an evaluation that runs as it is."""
 
 import argparse
-import json
-import math
 import os
 import re
 from collections.abc import Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_policyeval.base.errors import PolicyEvalError, error_context, import_extra
+from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.formatting import command_line, printable
 
+from .stacks import EXAMPLE_IDS, starter_test
+
 _CARTPOLE_TEST = "test_cartpole.py"
-# This is the time limit for an environment that has none of its own.
-_MAX_STEPS = 1_000
-_GYMNASIUM_TEST = """\
-import pytest
-{imports}
-# EDIT: name your checkpoint in place of "random", relative to this file, and add compare="old.zip" for a baseline.
-# The flags --policy and --compare do the same for one run.
-pytestmark = pytest.mark.policyeval(task={task}, episodes=100, policy="random")
-
-
-@pytest.mark.success_rule
-def test_succeeds(episode):
-    # EDIT: say what success is. {guess}
-    # A rule can read episode.survived, episode.ended_by("terminated"), episode.total_reward and episode.info.
-    episode.check({check})
-
-
-# EDIT: once the policy is your own, make this a test.
-# def test_good_enough(evaluation):
-#     evaluation.require_success(0.9)
-
-
-def test_no_regression(evaluation):
-    # EDIT: once there is a baseline, take out optional=True, which skips this gate without one.
-    evaluation.require_not_worse(optional=True)
-"""
 
 
 class _Starter(NamedTuple):
@@ -51,15 +25,12 @@ class _Starter(NamedTuple):
     verify_hint: str
 
 
-class _EnvFacts(NamedTuple):
-    has_time_limit: bool
-    reward_threshold: float | None
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the subcommand's arguments to its parser."""
     parser.add_argument("folder", metavar="DIR", help="where to write it; no file there is overwritten")
-    parser.add_argument("--env", metavar="ID", help="a test for this Gymnasium environment, in place of the cartpole")
+    parser.add_argument(
+        "--env", metavar="ID", help=f"a test for this environment, in place of the cartpole: {EXAMPLE_IDS}"
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -71,7 +42,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.env is None:
         starter = _cartpole()
     else:
-        starter = _gymnasium(arguments.env)
+        starter = _for_environment(arguments.env)
     _write(folder, starter.files)
 
     target = str(folder)
@@ -106,43 +77,12 @@ def _cartpole() -> _Starter:
     )
 
 
-def _inspect_env(env_id: str) -> _EnvFacts:
-    """Make the environment once, to check that it can be evaluated and to read its settings."""
-    gymnasium = import_extra("gymnasium", "gymnasium")
-    from pytest_policyeval.tasks.env_common.spaces import action_space
-    from pytest_policyeval.tasks.gymnasium.adapters.known import adapt
-
-    try:
-        with error_context(f"the environment {env_id} could not be made"), closing(gymnasium.make(env_id)) as env:
-            action_space(env.action_space)
-            return _EnvFacts(adapt(env).time_limit() is not None, env.spec.reward_threshold)
-    except PolicyEvalError as error:
-        message = str(error).partition("\n")[0]
-        if isinstance(error.__cause__, gymnasium.error.UnregisteredEnv):
-            message += " For one that a package registers, write module:ID."
-        raise PolicyEvalError(message) from None
-
-
-def _gymnasium(env_id: str) -> _Starter:
-    has_time_limit, threshold = _inspect_env(env_id)
-    if threshold is not None and math.isfinite(threshold):
-        guess = "This is the reward threshold that the environment is registered with."
-        check = f'"earned enough", episode.total_reward >= {float(threshold)!r}'
-    else:
-        guess = "This is only a guess, and is wrong if the aim is to end the episode."
-        check = '"lasted", episode.survived'
-    task = json.dumps(env_id, ensure_ascii=False)
-    imports = ""
-    if not has_time_limit:
-        task = f"GymTask({task}, max_steps={_MAX_STEPS})"
-        imports = "\nfrom pytest_policyeval import GymTask\n"
-    text = _GYMNASIUM_TEST.format(imports=imports, task=task, guess=guess, check=check)
-
+def _for_environment(env_id: str) -> _Starter:
     without_module = env_id.rpartition(":")[2]
     stem = re.sub(r"[^a-z0-9]+", "_", without_module.lower()).strip("_")
     name = f"test_{stem}.py"
     return _Starter(
-        {name: text.encode()},
+        {name: starter_test(env_id).encode()},
         "Run it, with random actions and no gate yet",
         f"Then edit the lines of {name} that are marked EDIT: the policy, the rule and the gates. Check the result",
     )

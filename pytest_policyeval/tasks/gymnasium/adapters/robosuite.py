@@ -132,7 +132,10 @@ class RobosuiteGymAdapter(RobosuiteAdapter):
 
 
 class LiberoAdapter(RobosuiteAdapter):
-    """LIBERO holds a robosuite environment in a class of its own, and raises `done` on success."""
+    """LIBERO holds a robosuite environment in a class of its own, and raises `done` on success.
+
+    The task's instruction is added to each observation, as `task`.
+    """
 
     @staticmethod
     def takes(env: object) -> bool:
@@ -151,9 +154,16 @@ class LiberoAdapter(RobosuiteAdapter):
         low, high = self._robosuite.action_spec
         return gymnasium.spaces.Box(low, high, dtype=np.float64)
 
+    def reset(self, seed: int) -> tuple[Tree, Mapping[str, Any]]:
+        observation, info = super().reset(seed)
+        return self._with_instruction(observation), info
+
     def _transition(self, observation: Tree, reward: Any, done: bool, info: Mapping[str, Any]) -> Transition:
         info = {"is_success": bool(done), **info}
-        return Transition(observation, reward, bool(done), bool(self._robosuite.done), info)
+        return Transition(self._with_instruction(observation), reward, bool(done), bool(self._robosuite.done), info)
+
+    def _with_instruction(self, observation: Tree) -> Tree:
+        return {**observation, "task": self.core.language_instruction}
 
 
 def _reseed(generator: np.random.Generator, seed: int | list[int]) -> None:
