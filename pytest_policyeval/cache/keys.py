@@ -108,6 +108,8 @@ def refuse_unkeyable(source: Source) -> None:
 
 def is_custom(job: Job, source: Source, setup: PolicySetup) -> bool:
     """Say whether the policy may hold code other than a library's."""
+    if source.transforms:
+        return True
     if source.path is None:
         return source.policy is not None
     return job.settings.trust or setup.format.startswith("loaded by")
@@ -122,6 +124,8 @@ def policy_part(
     hasher = Hasher(files)
     checkpoint = source.checkpoint
     _add_policy_code(hasher, job, caching, source)
+    for option, function in source.transforms.items():
+        hasher.add(f"its {option} function", (option, function))
     if is_custom(job, source, setup):
         # What was made of the file: a load function may go by its name, or pick a class that a config file names.
         hasher.add("it", driver, strict=False)

@@ -34,6 +34,9 @@ class CheckpointId(NamedTuple):
     weights: str
     chunk: int | None
     load: str | None
+    # The hash of the observe and act functions, and that of a server's metadata.
+    transforms_sha256: str | None
+    metadata_sha256: str | None
     # The SHA-256 of each companion file.
     files: tuple[str, ...]
     # This is set only where there is nothing to hash: a built-in policy, a server or an object.
@@ -127,7 +130,14 @@ def _side(folder: Path, run_id: str, evaluation: StatedEvaluation, task: str, ro
     if role == BASELINE and same_name and checkpoint.sha256 is None:
         # Two objects of one class have one name, and nothing to hash.
         reference += " (baseline)"
-    plan = CheckpointPlan(reference, checkpoint.weights, checkpoint.sha256, checkpoint.chunk, checkpoint.load)
+    plan = CheckpointPlan(
+        reference,
+        weights=checkpoint.weights,
+        chunk=checkpoint.chunk,
+        load=checkpoint.load,
+        observe=checkpoint.observe,
+        act=checkpoint.act,
+    )
     cost = result.cost or StatedCost()
     return Side(
         folder=folder,
@@ -147,6 +157,8 @@ def _side(folder: Path, run_id: str, evaluation: StatedEvaluation, task: str, ro
             weights=checkpoint.weights,
             chunk=checkpoint.chunk,
             load=checkpoint.load,
+            transforms_sha256=checkpoint.transforms_sha256,
+            metadata_sha256=checkpoint.server.metadata_sha256 if checkpoint.server else None,
             files=tuple(sorted(checkpoint.files.values())),
             reference=None if checkpoint.sha256 else reference,
         ),
@@ -177,6 +189,7 @@ def _definition(tested: StatedSettings) -> str:
     settings = [tested.source, tested.dt, tested.max_steps, tested.model_sha256, tested.rules, tested.clip]
     settings.append(bool(tested.allow_infinite))
     settings.append(tested.adversary and tested.adversary.sha256)
+    settings.append(tested.adversary and tested.adversary.transforms_sha256)
     return repr(settings)
 
 

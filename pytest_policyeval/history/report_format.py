@@ -36,6 +36,12 @@ class StatedCost(Struct, frozen=True):
     cached_episodes: Amount | None = None
 
 
+class StatedServer(Struct, frozen=True):
+    """A server is known by what it said about itself."""
+
+    metadata_sha256: str
+
+
 class StatedCheckpoint(Struct, frozen=True):
     """A checkpoint is the policy that one role ran."""
 
@@ -47,6 +53,10 @@ class StatedCheckpoint(Struct, frozen=True):
     sha256: str | None = None
     chunk: int | None = None
     load: str | None = None
+    observe: str | None = None
+    act: str | None = None
+    transforms_sha256: str | None = None
+    server: StatedServer | None = None
 
 
 class StatedFailures(Struct, frozen=True):
@@ -74,6 +84,7 @@ class StatedAdversary(Struct, frozen=True):
 
     reference: str
     sha256: str | None = None
+    transforms_sha256: str | None = None
 
 
 class StatedSettings(Struct, frozen=True):

@@ -12,6 +12,7 @@ from pytest_policyeval.schema.significance import LEVEL
 
 from .advice import NextStep, next_steps
 from .headline import failed_gates, gate_outcome, gate_reason, heading, verdict_reason
+from .served import served_phrase
 from .wording import (
     adversary_cell,
     adversary_of,
@@ -58,6 +59,7 @@ def summary_markdown(run: RunSummary) -> str:
         verdict_reason(run),
         *_notices(gated, named),
         *_section("Results", [_result_row(evaluation) for evaluation in gated], _RESULTS_HEADER),
+        *_servers(evaluations),
         *_safety(gated, named),
         *_adversaries(run.adversary_sets),
         *_gates(run, gated, named),
@@ -131,6 +133,15 @@ def _result_cell(evaluation: Gated, role: str) -> str:
         return "-"
     outcome = result.success or f"{counted(len(result.rows), 'episode')}, no success rule"
     return f"{_name(evaluation.label(role))} {outcome}"
+
+
+def _servers(evaluations: Sequence[EvaluationSummary]) -> list[str]:
+    items = []
+    for evaluation in evaluations:
+        for role, checkpoint in evaluation.plan.players.items():
+            if server := evaluation.setup.policies[role].server:
+                items.append(f"- {_name(checkpoint.reference)} {_sentence(served_phrase(server))}")
+    return _section("Servers", list(dict.fromkeys(items)))
 
 
 def _safety(gated: Sequence[Gated], named: bool) -> list[str]:

@@ -132,6 +132,7 @@ def _checkpoint(evaluation: EvaluationSummary, role: str) -> dict[str, Any]:
         "format": loaded.format,
         "device": loaded.device,
         "files": loaded.files,
+        "server": asdict(loaded.server) if loaded.server else None,
     }
 
 

@@ -16,6 +16,8 @@ from pytest_policyeval.schema.significance import LEVEL
 from pytest_policyeval.stats.intervals import rate_lower_bound
 from pytest_policyeval.stats.paired.mcnemar import NO_CLEAR_DIFFERENCE
 
+from .served import served_phrase
+
 NOT_RECORDED = "not recorded"
 
 
@@ -180,7 +182,12 @@ def _checkpoint_phrase(evaluation: EvaluationSummary, role: str) -> str:
     details.append(f"on {loaded.device}")
     if checkpoint.sha256:
         details.append(f"sha256 {checkpoint.sha256[:12]}")
-    return f"{checkpoint.label} ({', '.join(details)})"
+    if checkpoint.transforms_sha256:
+        details.append(f"functions {checkpoint.transforms_sha256[:12]}")
+    phrase = f"{checkpoint.label} ({', '.join(details)})"
+    if loaded.server:
+        phrase += f" {served_phrase(loaded.server)}"
+    return phrase
 
 
 def spot_check_phrase(evaluation: EvaluationSummary) -> str:

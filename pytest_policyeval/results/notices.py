@@ -108,10 +108,11 @@ def about_same_checkpoint(plan: EvaluationPlan, setup: Setup, results: Mapping[s
 
 
 def _have_same_files(plan: EvaluationPlan, setup: Setup) -> bool:
-    """Return whether the two checkpoints differ in nothing but the names of their files."""
+    """Return whether the two checkpoints differ in nothing but the names of their files and functions."""
     policy = plan.checkpoints[POLICY]
     baseline = plan.checkpoints[BASELINE]
-    if not policy.sha256 or replace(policy, reference=baseline.reference) != baseline:
+    renamed = replace(policy, reference=baseline.reference, observe=baseline.observe, act=baseline.act)
+    if not policy.sha256 or renamed != baseline or policy.transforms_sha256 != baseline.transforms_sha256:
         return False
     policy_files = list(setup.policies[POLICY].files.values())
     baseline_files = list(setup.policies[BASELINE].files.values())

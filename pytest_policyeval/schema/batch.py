@@ -30,6 +30,8 @@ class PolicyRef(NamedTuple):
     weights: str
     chunk: int | None
     load: str | None
+    observe: str | None
+    act: str | None
     # Counts the evaluation's earlier players that agree in all of the above. Their companion files, arguments or
     # live state may still differ, and comparing a checkpoint with itself is meant to run it twice.
     occurrence: int

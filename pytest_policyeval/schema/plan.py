@@ -53,6 +53,11 @@ class CheckpointPlan:
     chunk: int | None = None
     # The load function, if the option names one as module:function.
     load: str | None = None
+    # The names of the functions between the task and the policy.
+    observe: str | None = None
+    act: str | None = None
+    # The hash of those functions. It covers module-level values such as a log's name, on which workers may differ.
+    transforms_sha256: str | None = field(default=None, compare=False)
 
     @property
     def label(self) -> str:
@@ -64,6 +69,10 @@ class CheckpointPlan:
             parts.append(f"load={self.load}")
         if self.chunk:
             parts.append(f"chunk={self.chunk}")
+        if self.observe:
+            parts.append(f"observe={self.observe}")
+        if self.act:
+            parts.append(f"act={self.act}")
         return ",".join(parts)
 
 
@@ -192,7 +201,15 @@ def _player_refs(players: Mapping[str, CheckpointPlan]) -> dict[str, PolicyRef]:
     """Return a reference for each role. Equal checkpoints are told apart by `occurrence`."""
     refs: dict[str, PolicyRef] = {}
     for role, checkpoint in players.items():
-        ref = PolicyRef(checkpoint.sha256, checkpoint.weights, checkpoint.chunk, checkpoint.load, occurrence=0)
+        ref = PolicyRef(
+            sha256=checkpoint.sha256,
+            weights=checkpoint.weights,
+            chunk=checkpoint.chunk,
+            load=checkpoint.load,
+            observe=checkpoint.observe,
+            act=checkpoint.act,
+            occurrence=0,
+        )
         while ref in refs.values():
             ref = ref._replace(occurrence=ref.occurrence + 1)
         refs[role] = ref

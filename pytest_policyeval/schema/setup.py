@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,20 @@ class TaskSetup:
 
 
 @dataclass(frozen=True)
+class ServerSetup:
+    """This describes the server that a policy runs on, with its replicas."""
+
+    protocol: str
+    addresses: tuple[str, ...]
+    # The most requests that one worker may have in flight.
+    concurrency: int
+    # The hash of the metadata, without the keys that describe the process and not the checkpoint.
+    metadata_sha256: str
+    # What the first replica says about itself, as JSON.
+    metadata: Mapping[str, Any] = field(compare=False)
+
+
+@dataclass(frozen=True)
 class PolicySetup:
     """This describes a policy as it was loaded."""
 
@@ -39,6 +54,7 @@ class PolicySetup:
     # The other files that shape the policy's actions: name -> SHA-256.
     files: Mapping[str, str] = field(default_factory=dict)
     notices: tuple[Notice, ...] = ()
+    server: ServerSetup | None = None
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import Any
 
 from pytest_policyeval.base.package import source_path
 from pytest_policyeval.base.project_code import is_project_file
+from pytest_policyeval.policies.calling.server.event_loop import AUDIT_EVENT
 
 from .files import Signature, signature
 
@@ -24,6 +25,7 @@ _READ_EVENTS = ("open", "os.listdir", "os.scandir", "ctypes.dlopen")
 # The audit events that get answers from outside the process, with the words for a message.
 _EXTERNAL_EVENTS = {
     "socket.connect": "connects to a server",
+    AUDIT_EVENT: "connects to a server",
     "socket.sendto": "connects to a server",
     "subprocess.Popen": "starts another process",
     "os.system": "starts another process",
@@ -37,7 +39,7 @@ _VARIABLE_EVENT = "variable"
 _STDLIB = sysconfig.get_path("stdlib")
 _THIS_PACKAGE = source_path("pytest_policyeval")
 _POLICIES = source_path("pytest_policyeval.policies")
-_POLICY_SERVER = source_path("pytest_policyeval.policies.calling.openpi_client")
+_POLICY_SERVER = source_path("pytest_policyeval.policies.calling.server")
 _TASK_OR_RULE = (source_path("pytest_policyeval.tasks"), source_path("pytest_policyeval.rollout.rules"))
 # These look up source lines, libraries, scratch folders, stamps or the system's name.
 _HARMLESS = (
@@ -99,7 +101,8 @@ class Watch:
         if callers is None:
             return
         in_policy = _is_in_policy(callers)
-        if in_policy and _POLICY_SERVER in callers and not any(map(is_project_file, callers)):
+        in_server_client = any(file.startswith(_POLICY_SERVER) for file in callers)
+        if in_policy and in_server_client and not any(map(is_project_file, callers)):
             # A server's side is never cached, and that should not affect the other side.
             return
         if event in _EXTERNAL_EVENTS:

@@ -29,6 +29,8 @@ def _row(table: Table, row: TableRow) -> dict[str, Any]:
             "files": checkpoint.files,
             "chunk": checkpoint.chunk,
             "load": checkpoint.load,
+            "transforms_sha256": checkpoint.transforms_sha256,
+            "metadata_sha256": checkpoint.metadata_sha256,
         }
         for checkpoint, names in checkpoint_aliases(row.sides).items()
     ]

@@ -135,7 +135,9 @@ def _checkpoint_names(sides: Iterable[Side]) -> dict[CheckpointId, str]:
     for checkpoint, names in aliases.items():
         shown[checkpoint] = " = ".join(sorted(names))
         if any(name_uses[name] > 1 for name in names):
-            short_hash = (checkpoint.sha256 or "no hash")[:8]
+            short_hash = (checkpoint.sha256 or checkpoint.metadata_sha256 or "no hash")[:8]
+            if checkpoint.transforms_sha256:
+                short_hash += f"+{checkpoint.transforms_sha256[:6]}"
             if checkpoint.files and weight_uses[checkpoint.sha256, checkpoint.weights] > 1:
                 # The weights are the same, so the companion files must tell them apart.
                 short_hash += "+" + hashlib.sha256(repr(checkpoint.files).encode()).hexdigest()[:6]

@@ -8,7 +8,7 @@ import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.plugin.options import OPTIONS, Settings
-from pytest_policyeval.policies.references.checkpoint import typed_options
+from pytest_policyeval.policies.references.checkpoint import can_be_typed, typed_options
 from pytest_policyeval.policies.references.resolve import Source, locate
 from pytest_policyeval.run.eval_tools.discovery import describe_tools
 from pytest_policyeval.run.planning import EpisodeOptions, plan_evaluation
@@ -75,7 +75,7 @@ def _policy_flag(settings: Settings, source: Source) -> list[str]:
         return [f"--policy={source.typed}"]
     checkpoint = source.checkpoint
     names_a_run = str(checkpoint.reference).endswith((":best", ":latest"))
-    if names_a_run and source.path and not callable(checkpoint.load):
+    if names_a_run and source.path and can_be_typed(checkpoint):
         # By the time of the replay, training may have saved a later one.
         return [f"--policy={os.path.relpath(source.path, settings.flag_base)}{typed_options(checkpoint)}"]
     return []

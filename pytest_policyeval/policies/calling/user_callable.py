@@ -148,6 +148,8 @@ class Caller:
             return call()
         buffers, generators = self._state_before_reset
         all_dtypes = self._dtypes
+        # An object may be shared with an observe function. What that has just stored there must not be reset.
+        self.resets.learn_from_changes()
         while True:
             try:
                 result = call()

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,15 +13,17 @@ from pytest_policyeval.arrays.seeding import seeded_globals
 from pytest_policyeval.base.errors import PolicyEvalError, error_context
 from pytest_policyeval.policies.calling.builtin import Noop, Random
 from pytest_policyeval.policies.calling.driver import Driver
-from pytest_policyeval.policies.calling.openpi_client import ServerPolicy
+from pytest_policyeval.policies.calling.server.policy import ServerPolicy
 from pytest_policyeval.policies.calling.state.reach import modules_in
 from pytest_policyeval.policies.calling.torch_modules import device_of
+from pytest_policyeval.policies.calling.transforms import Transform
 from pytest_policyeval.policies.files.probe import GIT_LFS_MAGIC
 from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile, LoadSettings, WholePolicyError
 from pytest_policyeval.policies.formats.registry import loader_for, whole_policy_format
 from pytest_policyeval.policies.formats.sb3.live_model import is_live_model, open_live_model
+from pytest_policyeval.policies.references.checkpoint import given_options
 from pytest_policyeval.policies.references.resolve import Source, import_attribute, path_sha256
-from pytest_policyeval.schema.setup import Notice, PolicySetup
+from pytest_policyeval.schema.setup import PolicySetup
 from pytest_policyeval.tasks.protocol import Simulation, Task
 
 from .stamps import stamp_notices
@@ -62,16 +65,24 @@ def open_policy(
         error_context(f"{source.plan.label} could not be loaded"),
         seeded_globals(0),
         torch.inference_mode(False),
+        ExitStack() as undo,
     ):
+        _refuse_options_of_other_kinds(source)
         device = choose_device(settings.device)
-        if source.path is None:
+        transforms = {option: Transform(option, function) for option, function in source.transforms.items()}
+        if source.is_server:
+            policy = _open_server(source, task, simulation, settings)
+            undo.callback(policy.close)
+            setup = policy.setup
+        elif source.path is None:
             policy, setup = _without_file(source, simulation, settings, device)
         else:
             load = _checkpoints_own_load(source) or load
             file = CheckpointFile(source, task, simulation, settings, device, whole_policy_format)
             policy, setup = _from_file(file, load, settings)
         chunk = source.checkpoint.chunk
-        driver = Driver(policy, task, simulation.actions, chunk=chunk, sampled=settings.sampled)
+        driver = Driver(policy, task, simulation.actions, chunk=chunk, sampled=settings.sampled, **transforms)
+        undo.pop_all()
         return OpenPolicy(driver, setup)
 
 
@@ -87,7 +98,7 @@ def open_adversary(
             f"the task {task.name} takes no disturbance, so the adversary {source.plan.label} would change nothing. "
             "Give the task a disturb function that applies the adversary's action, or leave the adversary out."
         )
-    if source.path is None and source.policy is None and source.typed == "random":
+    if source.is_built_in and source.typed == "random" and not source.transforms:
         random = Random(simulation.disturbances, adversary=True)
         driver = Driver(random, task, simulation.disturbances, chunk=None, sampled=False)
         return OpenPolicy(driver, PolicySetup("built in"))
@@ -105,16 +116,30 @@ def _checkpoints_own_load(source: Source) -> Load | None:
     return load
 
 
+def _refuse_options_of_other_kinds(source: Source) -> None:
+    given = given_options(source.checkpoint).keys()
+    if source.path is None and given & {"weights", "load", "normalize"}:
+        raise PolicyEvalError("weights, load and normalize are options for files, and this is not one. Leave them out.")
+    if not source.is_server and given & {"protocol", "concurrency"}:
+        raise PolicyEvalError("protocol and concurrency are options for servers, and this is not one. Leave them out.")
+    if source.is_built_in and source.transforms:
+        raise PolicyEvalError("it reads no observations, and gives the task's own actions. Leave out observe and act.")
+
+
+def _open_server(source: Source, task: Task, simulation: Simulation, settings: LoadSettings) -> ServerPolicy:
+    return ServerPolicy(
+        source.plan.reference,
+        protocol=source.checkpoint.protocol,
+        concurrency=source.checkpoint.concurrency,
+        task={**simulation.setup.labels, "name": task.name},
+        timeout=settings.timeout,
+    )
+
+
 def _without_file(source: Source, simulation: Simulation, settings: LoadSettings, device: str) -> _Loaded:
-    """Open a server, a built-in policy or a Python object."""
+    """Open a built-in policy or a Python object."""
     checkpoint = source.checkpoint
     reference = source.plan.reference
-    if checkpoint.weights != "raw" or checkpoint.load is not None or checkpoint.normalize != "auto":
-        raise PolicyEvalError("weights, load and normalize are options for files, and this is not one. Leave them out.")
-    if source.is_server:
-        text = f"{reference} is a server. It is neither seeded nor reset, so another run may give other episodes."
-        setup = PolicySetup("openpi server", "the server", notices=(Notice("not repeatable", text),))
-        return _Loaded(ServerPolicy(reference, settings.timeout), setup)
     if source.is_built_in:
         policy_class = {"noop": Noop, "random": Random}[reference]
         return _Loaded(policy_class(simulation.actions), PolicySetup("built in"))

@@ -73,5 +73,8 @@ def stamp_notices(source: Source, simulation: Simulation) -> list[Notice]:
         text = f"{reference} was saved again after it was stamped, so it is not known whether the task has changed."
         return [Notice("outdated stamp", text)]
     if changes := differences(trained_on, current):
-        return [Notice("task changed", f"The task has changed since {reference} was trained: {'; '.join(changes)}.")]
+        text = f"The task has changed since {reference} was trained: {'; '.join(changes)}."
+        if source.transforms:
+            text += f" A stamp cannot tell whether {' and '.join(source.transforms)} can make up for that."
+        return [Notice("task changed", text)]
     return []

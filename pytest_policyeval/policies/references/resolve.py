@@ -5,8 +5,8 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -15,8 +15,9 @@ from typing import Any
 from pytest_policyeval.base.errors import PolicyEvalError, error_context
 from pytest_policyeval.schema.plan import CheckpointPlan
 
-from .checkpoint import Checkpoint, parse_checkpoint, typed_options
+from .checkpoint import TRANSFORMS, Checkpoint, can_be_typed, given_options, parse_checkpoint, typed_options
 from .run_folders import pick_from_run
+from .weights_hash import weights_sha256
 
 BUILT_IN = ("noop", "random")
 # Workers agree on answers by key. A key is this prefix, `best:` or `latest:`, followed by a path.
@@ -42,6 +43,10 @@ class Source:
     base: Path
     path: Path | None = None
     policy: Any = None
+    # The `observe` and `act` functions that were given, by option.
+    transforms: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    # The `module:attribute` and options that named a `Checkpoint` which the command line cannot spell.
+    alias: str | None = None
 
     @property
     def is_built_in(self) -> bool:
@@ -56,7 +61,7 @@ class Source:
     @property
     def typed(self) -> str:
         """The reference and its options, as on the command line."""
-        return self.plan.reference + typed_options(self.checkpoint)
+        return self.alias or self.plan.reference + typed_options(self.checkpoint)
 
 
 def locate(value: object, base: Path, task: str, agree: AgreeOnValue = lambda key, mine: mine) -> Source:
@@ -68,11 +73,15 @@ def locate(value: object, base: Path, task: str, agree: AgreeOnValue = lambda ke
         task: The task's name, which replaces `{task}` in the reference.
         agree: Makes all workers choose the same checkpoint of a run, and compares their hashes.
     """
-    checkpoint = _as_checkpoint(value, base, task)
+    source = _locate_policy(_as_checkpoint(value, base, task), base, task, agree)
+    return _with_transforms(source)
+
+
+def _locate_policy(checkpoint: Checkpoint, base: Path, task: str, agree: AgreeOnValue) -> Source:
     if not isinstance(checkpoint.reference, str | os.PathLike):
         policy = checkpoint.reference
         name = getattr(policy, "__name__", type(policy).__name__)
-        return Source(checkpoint, _plan(checkpoint, name, _weights_sha256(policy)), base, policy=policy)
+        return Source(checkpoint, _plan(checkpoint, name, weights_sha256(policy)), base, policy=policy)
 
     reference = os.fspath(checkpoint.reference).replace("{task}", task)
     if reference in BUILT_IN or reference.startswith(("ws://", "wss://")):
@@ -93,13 +102,54 @@ def locate(value: object, base: Path, task: str, agree: AgreeOnValue = lambda ke
     if _IMPORT.fullmatch(reference) and (not names_a_run or _importable(run, base)):
         policy = import_attribute(reference, base)
         if isinstance(policy, Checkpoint):
-            return locate(policy, base, task, agree)
-        return Source(checkpoint, _plan(checkpoint, reference, _weights_sha256(policy)), base, policy=policy)
+            return _locate_imported(policy, reference, checkpoint, base, task, agree)
+        return Source(checkpoint, _plan(checkpoint, reference, weights_sha256(policy)), base, policy=policy)
 
     raise PolicyEvalError(
         f"the checkpoint {reference} does not exist (looked from {base}). A policy is a file, a folder, "
         "RUN:best, RUN:latest, module:attribute, ws://host:port, noop or random."
     )
+
+
+def _locate_imported(
+    imported: Checkpoint, name: str, named_by: Checkpoint, base: Path, task: str, agree: AgreeOnValue
+) -> Source:
+    """Locate a `Checkpoint` that was named as `module:attribute`. Options after that name replace its own."""
+    checkpoint = _as_checkpoint(replace(imported, **given_options(named_by)), base, task)
+    source = _locate_policy(checkpoint, base, task, agree)
+    if can_be_typed(checkpoint):
+        return source
+    return replace(source, alias=name + typed_options(named_by))
+
+
+def _with_transforms(source: Source) -> Source:
+    """Import the checkpoint's `observe` and `act`, and add their names and their hash to the plan."""
+    given = {option: value for option, value in given_options(source.checkpoint).items() if option in TRANSFORMS}
+    if not given:
+        return source
+    # At the top of the module, this would import numpy before any evaluation needs it.
+    from .functions import function_name, functions_sha256
+
+    functions = {}
+    names: dict[str, Any] = {}
+    for option, value in given.items():
+        if isinstance(value, str):
+            functions[option] = _import_function(option, value, source.base)
+            names[option] = value
+        else:
+            functions[option] = value
+            names[option] = function_name(value)
+    plan = replace(source.plan, **names, transforms_sha256=functions_sha256(functions))
+    return replace(source, plan=plan, transforms=functions)
+
+
+def _import_function(option: str, name: str, base: Path) -> Any:
+    if not _IMPORT.fullmatch(name):
+        raise PolicyEvalError(f"{option}={name} names no function. Write {option}=module:function.")
+    function = import_attribute(name, base)
+    if not callable(function):
+        raise PolicyEvalError(f"{option}={name} is a {type(function).__name__}. It must be a function of a batch.")
+    return function
 
 
 def _as_checkpoint(value: object, base: Path, task: str) -> Checkpoint:
@@ -220,23 +270,3 @@ def _files_below(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Pat
             yield entry
         elif entry.is_dir() and (ancestors or not entry.name.startswith(".")):
             yield from _files_below(entry, (*ancestors, real))
-
-
-def _weights_sha256(policy: object) -> str | None:
-    """Return the SHA-256 of a torch module's weights, or None for any other policy.
-
-    Workers that each made a module with random weights then disagree, as they should.
-    """
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(policy, torch.nn.Module):
-        return None
-    tensors = {name: value for name, value in policy.state_dict().items() if type(value) is torch.Tensor}
-    if not tensors:
-        return None
-    digest = hashlib.sha256()
-    for name, tensor in tensors.items():
-        if tensor.is_quantized:
-            tensor = tensor.dequantize()
-        flat = tensor.to_dense().cpu().contiguous().flatten()
-        digest.update(name.encode() + flat.view(torch.uint8).numpy().tobytes())
-    return digest.hexdigest()

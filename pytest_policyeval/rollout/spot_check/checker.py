@@ -28,6 +28,7 @@ from .budget import Budget
 from .clip_check import notice_of_clipping
 from .findings import Findings
 from .policy_check import PolicyCheck
+from .stand_ins import stand_ins
 from .task_check import TaskCheck
 
 ON_GPU = "the task runs on a GPU, which need not repeat itself"
@@ -68,6 +69,8 @@ class SpotChecker:
         job, simulation = runner.job, runner.simulation
         self._budget = Budget(job.plan, pays_by_row=kind_of(job.task).env_per_row)
         self._drivers = {role: runner.drivers[role] for role in (spec.role, ADVERSARY) if role in runner.drivers}
+        self._stand_ins = stand_ins(self._drivers)
+        self._drivers |= self._stand_ins
         longest = simulation.setup.max_steps or MAX_STEPS_WITHOUT_LIMIT
         task_steps = 0
         if not simulation.setup.on_gpu:
@@ -125,7 +128,16 @@ class SpotChecker:
     def _check_players(self, after: Snapshot, diagnostics: BatchDiagnostics, findings: Findings) -> None:
         if why := why_not_replayed(self._runner.job, self._spec.role, diagnostics):
             findings.skipped(why, POLICY_BATCHES, POLICY_ROWS)
+            has_metered_player = diagnostics.metered and len(self._stand_ins) < len(self._drivers)
+            if self._stand_ins and not has_metered_player:
+                # A leak in a server's observe or act is an error all the same. The server itself stays unchecked.
+                of_functions = Findings()
+                self._run_policy_check(after, of_functions)
+                findings.notices += of_functions.notices
             return
+        self._run_policy_check(after, findings)
+
+    def _run_policy_check(self, after: Snapshot, findings: Findings) -> None:
         PolicyCheck(
             plan=self._runner.job.plan,
             spec=self._spec,
@@ -141,7 +153,7 @@ class SpotChecker:
     def _snapshots(self) -> tuple[Snapshot, Snapshot]:
         """Return a snapshot of the players, and one of the task."""
         job = self._runner.job
-        players = [driver.given for driver in self._drivers.values()]
+        players = [each for driver in self._drivers.values() for each in driver.given]
         return Snapshot(players), Snapshot([job.task, *self._runner.simulation.parts.code])
 
     def _reads_task(self) -> bool:
@@ -153,6 +165,11 @@ class SpotChecker:
 
     @contextmanager
     def _reloaded(self) -> Iterator[Mapping[str, Driver]]:
+        if self._stand_ins:
+            # Loading anew would connect to the server.
+            self._players_before.restore()
+            yield self._drivers
+            return
         with closing(self._runner.fresh(list(self._drivers))) as runner:
             yield runner.drivers
 

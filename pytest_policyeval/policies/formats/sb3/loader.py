@@ -90,7 +90,8 @@ def _migrated(weights: dict[str, Any], wanted: Collection[str]) -> dict[str, Any
 def _compare_actions(file: CheckpointFile, trained: Any) -> None:
     """Refuse a model that was trained on other actions than the task's. Other bounds only get a notice."""
     space = file._simulation.actions
-    if not isinstance(space, Continuous | Discrete):
+    # An act function stands between the two, and what it returns is checked in every step.
+    if "act" in file._source.transforms or not isinstance(space, Continuous | Discrete):
         return
     trained_choices = _number_of_choices(trained)
     is_continuous = isinstance(space, Continuous)
