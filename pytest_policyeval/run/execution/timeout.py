@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from pytest_policyeval.base.waiting import waiting_for
+
 _GRACE_SECONDS = 3.0
 # Timers refuse much longer waits.
 _LONGEST_SECONDS = 1e8
@@ -52,10 +54,14 @@ class Timeout:
     def _watch(self, what: str, seconds: float, watched_thread: int, done: threading.Event) -> None:
         if done.wait(seconds):
             return
-        where = "".join(traceback.format_stack(sys._current_frames()[watched_thread], limit=3)).rstrip()
+        frame = sys._current_frames()[watched_thread]
+        if awaited := waiting_for(frame):
+            where = f"It was waiting for {awaited}."
+        else:
+            where = "It was at:\n" + "".join(traceback.format_stack(frame, limit=3)).rstrip()
         reason = (
             f"{what} timed out: it took longer than {self.setting}, {seconds:g} s. If it is slow and not stuck, "
-            f"raise the limit or lower the batch. It was at:\n{where}"
+            f"raise the limit or lower the batch. {where}"
         )
         self.report(reason)
         if self.interrupt is not None and not done.is_set():

@@ -48,7 +48,8 @@ def test_the_key_is_sent_and_chunks_must_be_asked_for(monkeypatch):
         (lambda request, connection: connection.close(), "dropped the connection"),
         (lambda request, connection: "Traceback: CUDA out of memory", "CUDA out of memory"),
         (lambda request, connection: msgpack.packb({"action": [0]}), "the keys 'action'"),
-        (lambda request, connection: None, "did not answer within 2.7 s"),
+        # The server's time limit and the batch's are close, and either may come first.
+        (lambda request, connection: None, "--policy-timeout"),
     ],
 )
 def test_a_baseline_server_that_fails_makes_nobody_better(project, answer, message):
@@ -56,7 +57,7 @@ def test_a_baseline_server_that_fails_makes_nobody_better(project, answer, messa
     with server(answer) as address:
         run = project.run("--policy=toys:solves_87", f"--compare={address}", "--policy-timeout=3")
     assert (run.code, project.has_report()) == (2, False)
-    assert run.says(message)
+    assert run.says(message, address)
 
 
 def test_an_address_where_nothing_listens():

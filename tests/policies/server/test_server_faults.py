@@ -83,15 +83,15 @@ def test_the_time_out_counts_from_the_last_answer_to_any_request(monkeypatch):
         policy.close()
 
 
-def test_a_server_that_hangs_late_in_a_batch_is_named_before_the_batch_times_out():
+def test_a_server_that_hangs_late_in_a_batch_is_named_when_the_batch_times_out():
     def hangs_later(request, connection):
         _, step = array(request["state"])
         if step == 0:
-            time.sleep(0.6)
+            time.sleep(1)
             return answer(request, connection)
 
-    with server(hangs_later) as address, pytest.raises(PolicyEvalError, match=f"{address} did not answer"):
-        episodes(address, 1, timeout=4)
+    with server(hangs_later) as address, pytest.raises(PolicyEvalError, match=f"an answer from {address}."):
+        episodes(address, 1, timeout=3)
 
 
 @pytest.mark.parametrize(

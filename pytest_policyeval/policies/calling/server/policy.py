@@ -9,6 +9,7 @@ import numpy as np
 
 from pytest_policyeval.arrays.trees import Mask, Tree, leaves, map_leaves, shapes, take
 from pytest_policyeval.base.errors import PolicyEvalError, choices, import_extra
+from pytest_policyeval.base.waiting import WaitingFor
 from pytest_policyeval.policies.calling.protocol import RowPolicy, gather
 from pytest_policyeval.policies.calling.token_usage import Usage, read_usage
 from pytest_policyeval.schema.setup import Notice, PolicySetup, ServerSetup
@@ -20,7 +21,7 @@ from .metadata import first_difference, served_sha256
 from .openpi import Openpi
 from .pools import ConnectionPerEpisode, Pool, Request, SharedConnections
 from .replica import Answer, Replica, ServerError
-from .time_limits import TimeLimits
+from .time_limits import time_limits
 from .vla_eval import VlaEval
 from .wire import WireProtocol
 
@@ -72,8 +73,8 @@ class ServerPolicy(RowPolicy):
         kind = _KINDS[protocol]
         concurrency = int(concurrency or DEFAULT_CONCURRENCY)
         self._task = task
-        self._limits = TimeLimits(timeout)
-        self._replicas = [Replica(address, kind.protocol, self._limits) for address in _addresses(reference)]
+        limits = time_limits(timeout)
+        self._replicas = [Replica(address, kind.protocol, limits) for address in _addresses(reference)]
         self._pool: Pool | None = None
         self._next_log: AnswerLog | None = None
         self._loop = EventLoopThread()
@@ -95,7 +96,6 @@ class ServerPolicy(RowPolicy):
         self._log, self._next_log = self._next_log, None
         self._seeds = [int(seed) for seed in seeds]
         self._usage = Usage()
-        self._limits.start_batch()
         self._run(self._open_pool().start_batch())
 
     def usage(self) -> Usage:
@@ -131,12 +131,17 @@ class ServerPolicy(RowPolicy):
         return self._pool
 
     def _run(self, coroutine: Coroutine[Any, Any, _Result]) -> _Result:
+        _waiting = WaitingFor(self._unanswered)
         try:
             return self._loop.run(coroutine)
         except BaseException:
             # Answers may still be on their way, and must not be taken for those of later requests.
             self._close(Connection.abort)
             raise
+
+    def _unanswered(self) -> str:
+        addresses = [replica.address for replica in self._replicas if replica.unanswered]
+        return f"an answer from {' and '.join(addresses) or 'its server'}"
 
     async def _connect(self, kind: _ServerKind, concurrency: int) -> None:
         await all_results([replica.connect_first() for replica in self._replicas])

@@ -68,6 +68,8 @@ class Replica:
         #: What the server sent on the first connection.
         self.metadata: dict[str, Any] = {}
         self.connections: list[Connection] = []
+        #: How many requests and attempts to connect it has yet to answer.
+        self.unanswered = 0
         self._protocol = protocol
         self._limits = limits
         self._headers = {}
@@ -165,10 +167,11 @@ class Replica:
         """Wait for some work for as long as the server keeps answering any request."""
         started = time.monotonic()
         task = asyncio.create_task(work)
+        self.unanswered += 1
         try:
             while not task.done():
                 silent_since = max(started, self._last_answer)
-                allowed = self._limits.allowed(silent_since, first=first)
+                allowed = self._limits.first if first else self._limits.later
                 if spare and self._has_answered:
                     allowed = min(allowed, max(_IGNORED_AFTER, _IGNORED_FACTOR * self._slowest_answer))
                 left = silent_since + allowed - time.monotonic()
@@ -183,4 +186,5 @@ class Replica:
         except PolicyEvalError as error:
             raise ServerError(self.address, error) from None
         finally:
+            self.unanswered -= 1
             await cancel([task])
