@@ -67,6 +67,7 @@ nav:
   - How-to:
       - writing-evaluations.md
       - policies.md
+      - simulators.md
       - vector-environments.md
       - recipes.md
       - suites-and-metrics.md

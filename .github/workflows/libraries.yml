@@ -16,7 +16,9 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        environment: [rsl-rl2, rsl-rl3, rsl-rl4, rsl-rl5, rsl-rl6, lerobot, lightning, openpi, metaworld, fetch]
+        environment:
+          [rsl-rl2, rsl-rl3, rsl-rl4, rsl-rl5, rsl-rl6, lerobot, lightning, openpi, vla-eval, metaworld, fetch, robosuite,
+           libero, aloha]
     container:
       image: python:3.11-bookworm
       options: --init --shm-size=2g
@@ -24,6 +26,6 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      - run: apt-get update -qq && apt-get install -y -qq libosmesa6
+      - run: apt-get update -qq && apt-get install -y -qq libosmesa6 libgl1
       - run: pip install tox
       - run: tox -e ${{ matrix.environment }}

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-import server_recipes
+import recipes
 import stable_baselines3 as sb3
 import torch
 from doc_pages import EXAMPLES, PAGES
@@ -90,8 +90,11 @@ GATED = block("def good_enough")
 def test_no_block_is_left_out():
     used = [part for parts in FILES.values() for part in parts] + [HOOK, GYM_TASK, LOOP, CALLBACK, GATED]
     used += [(ROOT / "examples" / example).read_text() for _, example in EXAMPLES]
-    # These have tests of their own.
-    used.append(server_recipes.PAGE.read_text())
+    # The recipe under a heading of this page is run by the test that names the heading.
+    tests = "\n".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
+    headings = re.findall(r"^## (.*)$", recipes.PAGE.read_text(), re.M)
+    named = [each for each in headings if re.search(rf'recipe\((project, )?"{re.escape(each)}"', tests)]
+    used += map(recipes.recipe, named)
     lines = {line.strip() for part in used for line in part.splitlines()}
     # Some have a policy added to their marker.
     assert [each for each in BLOCKS if sum(line.strip() not in lines for line in each.splitlines()) > 1] == []

@@ -7,10 +7,15 @@ from harness import ROOT
 PAGE = ROOT / "docs" / "simulators.md"
 
 
-def recipe(heading, *changes):
-    """The first block of Python under a heading. Each change is a text of it, and what to put in its place."""
+def block(heading, language="python"):
+    """The title, if it has one, and the text of the first block in that language under a heading."""
     _, section = PAGE.read_text().split(f"\n## {heading}\n")
-    source = re.search(r"^```python\n(.*?)^```", section, re.S | re.M)[1]
+    return re.search(rf'^```{language}(?: title="(.*?)")?\n(.*?)^```', section, re.S | re.M).groups()
+
+
+def recipe(heading, *changes):
+    """The Python under a heading. Each change is a text of it, and what to put in its place."""
+    _, source = block(heading)
     for old, new in changes:
         assert source.count(old) == 1, old
         source = source.replace(old, new)

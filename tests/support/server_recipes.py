@@ -1,33 +1,24 @@
 """The docs' recipes for servers and for `observe` and `act`, and the plain loop that they must equal."""
 
-import re
 import shlex
 
 import gymnasium
-from harness import ROOT
-
-PAGE = ROOT / "docs" / "simulators-servers.md"
-
-
-def _block(heading, language):
-    section = PAGE.read_text().partition(f"\n## {heading}\n")[2]
-    return re.search(rf'^```{language}(?: title="(.*?)")?\n(.*?)^```', section, re.S | re.M).groups()
+import recipes
 
 
 def run_recipe(project, heading, address=None, *arguments):
     """Save a section's code under its title, and run its command against a server of the test's own."""
-    name, code = _block(heading, "python")
+    name, code = recipes.block(heading, "python")
     project.write(name, code)
     if address is None:
         return project.run(name, *arguments)
-    _, command = _block(heading, "sh")
+    _, command = recipes.block(heading, "sh")
     assert "ws://localhost:8000," in command
     return project.run(*shlex.split(command.replace("ws://localhost:8000", address))[1:], *arguments)
 
 
 def outcomes(project, role="policy"):
-    rows = [row for row in project.rows() if row["role"] == role]
-    return [(row["success"] == "true", int(row["steps"]), float(row["total_reward"])) for row in rows]
+    return recipes.outcomes(row for row in project.rows() if row["role"] == role)
 
 
 def reacher_episode(seed, policy):
