@@ -296,9 +296,7 @@ def test_episode_i_has_start_i_at_any_seed_and_width(seed, batch, reuse):
 def test_another_number_of_episodes_gets_a_notice(episodes, notice):
     with pytest.warns(UserWarning, match=notice):
         result = evaluate(push, banked(), episodes=episodes)
-    assert [row.total_reward for row in result.episodes] == list(
-        itertools.islice(itertools.cycle(range(1, 8)), episodes)
-    )
+    assert [row.total_reward for row in result.episodes] == [1 + number % 7 for number in range(episodes)]
 
 
 @with_no_notice
