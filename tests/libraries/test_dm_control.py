@@ -182,7 +182,6 @@ class Corridor(dm_env.Environment):
         return dm_env.specs.Array((1,), float)
 
 
-@pytest.mark.filterwarnings("ignore:No MuJoCo state")
 @pytest.mark.parametrize(("action", "ending"), [(0, "time limit"), (1, "terminated")])
 def test_the_discount_tells_the_endings_of_another_environment_apart(action, ending):
     result = evaluate(lambda seen: np.full(len(seen), action), GymTask(Corridor), episodes=2)

@@ -92,7 +92,8 @@ def test_state_that_is_not_stepped_or_not_found_gets_a_notice():
         outcome = Counter.outcome
 
     class Hidden(Counter):
-        """Its module imports MuJoCo, and it holds no state of it."""
+        def observe(self):
+            return np.array([self.episode_seed, mujoco.mj_version()], float)
 
     for factory in (lambda: NeverSteps(0), Hidden):
         with pytest.warns(UserWarning, match="No MuJoCo state"):
@@ -157,7 +158,6 @@ class Windy(Counter):
         return self.wind + action[0], *super().outcome(action)[1:]
 
 
-@pytest.mark.filterwarnings("ignore:No MuJoCo state")
 def test_a_world_that_no_start_shows_is_not_paired_either():
     with pytest.warns(UserWarning, match="not seeded.*seed_argument"):
         result = evaluate(push, GymTask(Windy), compare="noop", episodes=8, rules=earns)

@@ -3,14 +3,14 @@
 import sys
 from collections.abc import Iterator
 from itertools import islice
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from pytest_policyeval.base.project_code import is_project_class
+from pytest_policyeval.base.project_code import is_project_file
 from pytest_policyeval.schema.setup import Notice
-from pytest_policyeval.tasks.objects.graph import CALLABLES, SCALARS, children
+from pytest_policyeval.tasks.objects.graph import CALLABLES, SCALARS, children, named_globals
 
 # The deepest that is known is 4: gym-aloha's _env._physics._data._ptr.
 _MOST_LEVELS = 6
@@ -70,16 +70,19 @@ def _levels_below(root: Any) -> Iterator[list[Any]]:
 def has_simulator(core: Any) -> bool:
     """Return whether an environment may have a simulator, in which things can go wrong unseen.
 
-    It has none if it is the user's own, and neither imports a physics engine nor holds an object of one.
+    It has none if it is the user's own, its methods name no physics engine, and it holds no object of one.
     """
     cls = type(core)
     if cls.__module__.startswith(_WITHOUT_A_SIMULATOR):
         return False
-    if cls.__module__ != "__main__" and cls.__module__ in sys.modules and not is_project_class(cls):
+    module_file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    if module_file is not None and not is_project_file(module_file):
         return True
     used = [value for level in _levels_below(core) for value in level]
-    for base in filter(is_project_class, cls.__mro__):
-        used += vars(sys.modules[base.__module__]).values()
+    for base in cls.__mro__:
+        for method in vars(base).values():
+            if isinstance(method, FunctionType):
+                used += named_globals(method)
     return any(_package_of(value) in _PHYSICS_ENGINES for value in used)
 
 
