@@ -81,6 +81,7 @@ def _stored_diagnostics(stored: dict[str, Any], episodes: int) -> BatchDiagnosti
         notices=tuple(Notice(kind, text) for kind, text in stored.get("notices", ())),
         spot_checks=tuple(SpotCheck(*check) for check in stored.get("spot_checks", ())),
         metered=bool(stored.get("metered")),
+        reads_numbers=bool(stored.get("reads_numbers")),
     )
 
 
@@ -120,6 +121,7 @@ def write_entry(folder: Path, key: str, entry: CacheEntry) -> None:
         "notices": [(notice.kind, notice.text) for notice in entry.diagnostics.notices],
         "spot_checks": entry.diagnostics.spot_checks,
         "metered": entry.diagnostics.metered,
+        "reads_numbers": entry.diagnostics.reads_numbers,
     }
     body = json.dumps(stored, separators=(",", ":"), default=_plain_number).encode()
     with suppress(FileExistsError):

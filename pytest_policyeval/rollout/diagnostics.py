@@ -67,6 +67,7 @@ class DiagnosticsObserver(Observer):
             latencies=array("f", driver.latencies),
             notices=tuple(self._simulation.notices()),
             usage=dict(driver.usage()),
+            reads_numbers=getattr(self._simulation, "reads_numbers", False),
         )
 
 

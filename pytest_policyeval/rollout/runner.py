@@ -20,7 +20,7 @@ from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.diagnostics import BatchDiagnostics
 from pytest_policyeval.schema.episode_result import EpisodeResult, are_same_rows
 from pytest_policyeval.schema.plan import ADVERSARY, EvaluationPlan
-from pytest_policyeval.schema.setup import PolicySetup, Setup, TaskSetup
+from pytest_policyeval.schema.setup import PolicySetup, Setup
 from pytest_policyeval.schema.spot_checks import CACHED_EPISODES, SpotCheck
 from pytest_policyeval.tasks.open import open_simulation
 from pytest_policyeval.tasks.protocol import SimulationOptions
@@ -39,7 +39,7 @@ OnJudged = Callable[[list[Episode], list[EpisodeResult]], None]
 class Runner:
     """Builds the task and loads both sides at once, so that a bad checkpoint stops the run before any rollout."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, *, may_reuse_envs: bool = True) -> None:
         refuse_optimized_python()
         self.job = job
         self._store: ResultStore = NoStore()
@@ -47,14 +47,14 @@ class Runner:
             self._store = job.cache(job)
         plan = job.plan
         options = SimulationOptions(
-            plan.batch, job.threads, plan.split, plan.engine, job.settings.device, job.original_task
+            plan.batch, job.threads, plan.split, plan.engine, job.settings.device, job.original_task, may_reuse_envs
         )
         with self._store.building():
             self.simulation = open_simulation(job.task, options)
         self.drivers: dict[str, Driver] = {}
         with ExitStack() as undo:
             undo.callback(self.close)
-            _refuse_early_stop_on_bank(plan, self.simulation.setup)
+            _refuse_early_stop(plan, has_stored_starts=self.simulation.setup.bank is not None)
             setups = {role: self._load(role) for role in job.sources}
             self.setup = self._store.open(self.simulation, self.drivers, Setup(self.simulation.setup, setups))
             undo.pop_all()
@@ -79,6 +79,7 @@ class Runner:
         if self.job.plan.spot_check:
             replay = partial(self._replay_stored, spec, heartbeat)
         rows, diagnostics = self._store.run(spec, simulate, replay, reuse=on_judged is None)
+        _refuse_early_stop(self.job.plan, has_stored_starts=diagnostics.reads_numbers)
         for row in rows:
             self._names.update(row.checks, row.metrics)
         if len(self._names) > MAX_NAMES:
@@ -96,7 +97,7 @@ class Runner:
             refuse_ignored_adversary(plan, sides, self.job.task, self.simulation, heartbeat)
             self._adversary_untried = False
         checker = None
-        if plan.spot_check and spec == plan.batch_spec(spec.role, 0):
+        if plan.spot_check and self._is_spot_checked(spec):
             checker = SpotChecker(self, spec)
         # The episodes hold the whole batch. They are freed as this returns, before a replay builds another.
         rows, diagnostics = self._roll_out_and_judge(spec, heartbeat, on_judged, checker)
@@ -108,6 +109,14 @@ class Runner:
             if not checker.task_repeats:
                 rows = [replace(row, repeatable=False) for row in rows]
         return rows, diagnostics
+
+    def _is_spot_checked(self, spec: BatchSpec) -> bool:
+        plan = self.job.plan
+        numbers = {0}
+        if self.simulation.setup.reuses_envs:
+            # What a rare episode leaves in an environment may not be there yet in the first batch.
+            numbers.add((plan.episodes - 1) // plan.batch)
+        return spec.number in numbers and plan.contains(spec)
 
     def _roll_out_and_judge(
         self, spec: BatchSpec, heartbeat: Heartbeat, on_judged: OnJudged | None, checker: SpotChecker | None
@@ -151,8 +160,9 @@ class Runner:
         return None
 
     def fresh(self, roles: Sequence[str]) -> "Runner":
-        """Build the task anew, and load these players anew."""
-        return Runner(replace(self.job, sources={role: self.job.sources[role] for role in roles}, cache=None))
+        """Build the task anew, as it is without `reuse`, and load these players anew."""
+        job = replace(self.job, sources={role: self.job.sources[role] for role in roles}, cache=None)
+        return Runner(job, may_reuse_envs=False)
 
     def rerun(
         self,
@@ -180,10 +190,10 @@ class Runner:
             self.simulation.close()
 
 
-def _refuse_early_stop_on_bank(plan: EvaluationPlan, task: TaskSetup) -> None:
-    if plan.early_stop and task.bank:
+def _refuse_early_stop(plan: EvaluationPlan, *, has_stored_starts: bool) -> None:
+    if plan.early_stop and has_stored_starts:
         raise PolicyEvalError(
-            f"{plan.name} cannot stop early. Its stored starts run in the order of their list, so the first ones are "
+            f"{plan.name} cannot stop early. Its starts go by the episode's number, so the first ones are "
             "no random sample of them. Leave out --policy-early-stop (early_stop in evaluate())."
         )
 

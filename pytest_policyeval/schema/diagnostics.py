@@ -41,3 +41,5 @@ class BatchDiagnostics(NamedTuple):
     spot_checks: tuple[SpotCheck, ...] = ()
     # Whether a player reported usage when the batch was simulated, so that a replay would cost money.
     metered: bool = False
+    # Whether the task read its episodes' numbers, as it does to take them from a bank of stored starts.
+    reads_numbers: bool = False

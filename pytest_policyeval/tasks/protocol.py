@@ -82,6 +82,8 @@ class SimulationOptions:
     device: str | None = None
     # The user's own object, where the task is a renamed copy of it.
     original_task: "Task | None" = None
+    # False for the spot check's new environments, which show what a GymTask's episodes would be without `reuse`.
+    may_reuse_envs: bool = True
 
 
 class Simulation(Protocol):

@@ -1,6 +1,7 @@
 """The callback that evaluates a model during Stable-Baselines3's `learn()`."""
 
 import os
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,6 +13,7 @@ from pytest_policyeval.base.validation import MAX_RECORDED, whole_number
 from pytest_policyeval.gates.evaluation import Evaluation
 from pytest_policyeval.policies.loading.stamps import stamp
 from pytest_policyeval.run.api.evaluate import evaluate
+from pytest_policyeval.tasks.gymnasium.task import bank_of
 from pytest_policyeval.tasks.open import as_task
 
 from .monitor import Monitor
@@ -23,6 +25,10 @@ except ModuleNotFoundError:
     if not TYPE_CHECKING:
         BaseCallback = object
 
+_CHOSEN_ON_BANK = (
+    "The best checkpoint is chosen on this task's stored starts, which no seed changes, so its rate on them will be "
+    "overstated. Give the callback other starts than those that you report."
+)
 _MAX_INTERVAL = 10**15  # environment steps
 
 
@@ -85,6 +91,8 @@ class SB3Callback(BaseCallback):
         self._best_path = None
         if best_path is not None:
             self._best_path = Path(os.fspath(best_path).removesuffix(".zip") + ".zip")
+        if best_path is not None and bank_of(self._task):
+            warnings.warn(_CHOSEN_ON_BANK, stacklevel=2)
         self.monitor = Monitor("eval/success_rate", mode="max", patience=patience)
         self.evaluation: Evaluation | None = None
 

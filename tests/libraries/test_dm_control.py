@@ -4,9 +4,10 @@ import os
 
 import numpy as np
 import pytest
+import torch
 from recipes import outcomes, recipe
 
-from pytest_policyeval import GymTask, PolicyEvalError, evaluate
+from pytest_policyeval import GymTask, PolicyEvalError, evaluate, stamp
 from pytest_policyeval.cli.main import main
 
 # dm_control picks its backend as it is imported, and these tests render nothing.
@@ -120,6 +121,11 @@ def test_a_physics_error_is_a_simulation_problem_of_its_episode():
     assert {row.ending for row in result.episodes} == {"time limit", "simulation problem"}
 
 
+class Still(torch.nn.Module):
+    def forward(self, observation: dict[str, torch.Tensor]):
+        return 0 * observation["velocity"][:, :1]
+
+
 class Repeats(dm_env.Environment):
     def __init__(self, env):
         self._env = env
@@ -146,6 +152,13 @@ def test_a_wrapper_that_repeats_actions_has_longer_steps():
 def test_a_later_max_steps_is_not_reached():
     (row,) = evaluate("noop", GymTask(short, max_steps=30), episodes=1).episodes
     assert (row.steps, row.ending) == (20, "cut short")
+
+
+def test_a_stamp_tells_the_tasks_of_a_domain_apart():
+    torch.jit.script(Still()).save("still.pt")
+    stamp("still.pt", GymTask(lambda: short("cartpole", "balance")))
+    with pytest.warns(UserWarning, match="_swing_up from False to True"):
+        evaluate("still.pt", GymTask(lambda: short("cartpole", "swingup")), episodes=1)
 
 
 def test_stored_starts():

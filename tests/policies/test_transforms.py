@@ -107,6 +107,30 @@ def test_each_is_called_once_in_every_step_and_is_reset(kind, function, task):
     assert found == [with_two_sums(seed) for seed in range(6)]
 
 
+class Sign(torch.nn.Module):
+    def forward(self, actions):
+        return torch.where(actions > 0, 1.0, -1.0)
+
+
+class NanInRowOne(torch.nn.Module):
+    def forward(self, observation):
+        actions = torch.ones(len(observation), 1)
+        actions[1] = torch.nan
+        return actions
+
+
+@pytest.mark.parametrize("task", [HOST, DEVICE], ids=["host", "device"])
+def test_act_does_not_hide_a_nan(task):
+    with pytest.warns(UserWarning, match="the action was not finite"):
+        result = evaluate(Checkpoint(NanInRowOne(), act=Sign()), task, episodes=3, batch=3, device="cpu")
+    assert [bool(row.problem) for row in result.episodes] == [False, True, False]
+
+
+def test_argmax_does_not_hide_a_nan():
+    with pytest.raises(PolicyEvalError, match="a NaN that the policy returned became an action"):
+        evaluate(Checkpoint(NanInRowOne(), act=lambda logits: logits.argmax(1)), "CartPole-v1", episodes=2)
+
+
 def test_torch_modules_stay_on_the_device(monkeypatch):
     monkeypatch.setattr("pytest_policyeval.policies.calling.driver.Driver.act", None)
     found = returns(Checkpoint(Scales(), observe=RunningSum(), act=RunningSum()), DEVICE, spot_check=False)

@@ -2,6 +2,7 @@
 
 import json
 import weakref
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 from toys import Counter, Slider, survives
 
-from pytest_policyeval import GateFailed, GymTask, PolicyEvalError, evaluate
+from pytest_policyeval import GateFailed, GymTask, PolicyEvalError, SB3Callback, evaluate
 from pytest_policyeval.tasks.gymnasium.simulation import GymSimulation
 
 with_no_notice = pytest.mark.filterwarnings("error::UserWarning")
@@ -62,8 +63,14 @@ def test_nested_state_is_in_the_digest_and_is_given_to_rules():
     assert result.episodes[0].digest != result.baseline.episodes[0].digest
 
 
-def test_nested_state_that_diverges_is_a_simulation_problem():
+@pytest.mark.parametrize("with_kinematics", [False, True])
+def test_nested_state_that_diverges_is_a_simulation_problem(with_kinematics):
     class BlowsUp(Cube):
+        def __init__(self, seed):
+            super().__init__(seed)
+            if with_kinematics:
+                self.data = mujoco.MjData(self.state.model)
+
         def outcome(self, action):
             self.state.qvel[0] = 1e20 * (self.episode_seed == 1)
             return super().outcome(action)
@@ -149,13 +156,13 @@ def test_a_tolerance_is_not_shown_on_episodes_that_are_not_paired(tmp_path):
 
 
 class Windy(Counter):
-    """Draws a wind as it is built, which shows only in the rewards."""
+    """Draws a wind as it is built, which shows only in the rewards, from step 50 on."""
 
     def __init__(self):
         self.wind = np.random.default_rng().uniform()
 
     def outcome(self, action):
-        return self.wind + action[0], *super().outcome(action)[1:]
+        return self.wind * (self.t >= 50) + action[0], False, self.t == 60, {}
 
 
 def test_a_world_that_no_start_shows_is_not_paired_either():
@@ -195,7 +202,7 @@ def test_reuse_builds_one_environment_for_each_row_and_changes_no_episode():
         built.append(weakref.ref(env := Cube(0)))
         return env
 
-    kept = evaluate(push, GymTask(make, reuse=True), compare="random", episodes=30)
+    kept = evaluate(push, GymTask(make, reuse=True), compare="random", episodes=30, spot_check=False)
     assert len(built) == 4
     made = evaluate(push, GymTask(make), compare="random", episodes=30, batch=4)
     assert (kept.episodes, kept.baseline.episodes) == (made.episodes, made.baseline.episodes)
@@ -227,9 +234,27 @@ def test_an_environment_that_leaks_across_resets_is_caught(env, batch):
     assert len(evaluate(push, GymTask(lambda: env(0)), episodes=8, batch=batch).episodes) == 8
 
 
-def test_reuse_of_environments_that_each_drew_their_own_world_is_caught():
+@pytest.mark.parametrize("batch", [1, 2, 4])
+def test_reuse_of_environments_that_each_drew_their_own_world_is_caught(batch):
     with pytest.raises(PolicyEvalError, match="draws something as it is built"):
-        evaluate(push, GymTask(Cube, reuse=True), episodes=8)
+        evaluate(push, GymTask(Cube, reuse=True), episodes=8, batch=batch)
+
+
+def test_reuse_that_would_freeze_a_draw_from_the_global_generator_is_caught():
+    with pytest.raises(PolicyEvalError, match="from how they were built"):
+        evaluate(push, GymTask(lambda: Cube(np.random.randint(1000)), reuse=True), episodes=8)
+
+
+def test_what_a_rare_episode_leaves_behind_is_caught_in_the_last_batch():
+    class Latches(Cube):
+        latched = False
+
+        def outcome(self, action):
+            self.latched |= self.episode_seed in range(20, 24)
+            return float(self.latched), *super().outcome(action)[1:]
+
+    with pytest.raises(PolicyEvalError, match=r"episode 37 of env .* keep something across a reset"):
+        evaluate(push, GymTask(lambda: Latches(0), reuse=True), episodes=40)
 
 
 def test_noise_in_a_reused_environment_is_only_a_notice():
@@ -343,6 +368,18 @@ def test_what_a_bank_cannot_do_is_refused():
     assert len(evaluate(push, {"a": banked(), "b": banked(BANK + 10)}, seeds="independent").episodes) == 14
 
 
+def test_banks_of_files_with_equal_names_are_two_banks():
+    def task(folder):
+        return banked([f"/{folder}/0.npy"], set_start=lambda env, path: place(env, [len(path)]))
+
+    assert len(evaluate(push, {"a": task("a"), "b": task("bb")}, seeds="independent").episodes) == 2
+
+
+def test_choosing_the_best_checkpoint_on_a_bank_gets_a_warning():
+    with pytest.warns(UserWarning, match="overstated"):
+        SB3Callback(banked(), rules=earns, best_path="best")
+
+
 def test_an_undecided_gate_does_not_advise_more_of_the_same_starts():
     with pytest.raises(GateFailed, match="would only repeat the stored starts"):
         evaluate(push, banked(), rules=earns, gates=[lambda result: result.require_success(0.9, proven=True)])
@@ -358,6 +395,10 @@ def test_a_mujoco_task_reads_a_bank_by_episode_number():
 
     result = evaluate("noop", Banked(), episodes=7, batch=3, seed=5, rules=lambda e: e.metric("x", e.final["x"]))
     assert list(result.metrics["x"].values) == [1, 2, 3, 4, 5, 6, 7]
+    for early_stop in (False, True):
+        # The second run would find its batches in the cache.
+        with pytest.raises(PolicyEvalError, match="cannot stop early") if early_stop else nullcontext():
+            evaluate("noop", Banked(), episodes=7, rules=survives, require_success=1, early_stop=early_stop, cache="c")
 
 
 BANKED_TEST = """

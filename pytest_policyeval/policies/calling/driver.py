@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from pytest_policyeval.arrays.action_spaces import ActionSpace
+from pytest_policyeval.arrays.action_spaces import ActionSpace, Continuous
 from pytest_policyeval.arrays.seeding import seeded_globals
-from pytest_policyeval.arrays.trees import Array, Mask, Tree, as_batch, map_leaves, shapes, take
+from pytest_policyeval.arrays.trees import Array, Mask, Tree, as_batch, map_leaves, nan_rows, shapes, take
 from pytest_policyeval.base.errors import PolicyEvalError, explain
 from pytest_policyeval.policies.calling.state.modules import evaluating
 from pytest_policyeval.policies.calling.state.reach import modules_in
@@ -23,7 +23,7 @@ from .per_episode import PerEpisode
 from .protocol import DrivenPolicy, RowPolicy, gather
 from .token_usage import Usage
 from .torch_modules import to_numpy
-from .transforms import Transform
+from .transforms import Transform, with_nan_in
 from .user_callable import CANNOT_SAMPLE, Caller
 
 
@@ -200,6 +200,9 @@ class Driver:
         self.latencies: list[float] = []
         self._seeds = seeds
         self._stays_on_device = self._chunk is None and all(transform.takes_tensors for transform in self._transforms)
+        # Only floats can carry a NaN past `act` without a wait for the device.
+        if self._act is not None and not isinstance(self._space, Continuous):
+            self._stays_on_device = False
         # What `observe` gave in this step, if the policy then turned out to need arrays.
         self._observed: Tree | None = None
         self._policy.reset(seeds)
@@ -215,9 +218,15 @@ class Driver:
         action = self._next_action(observation, live)
         if self._act is None:
             return self._space.accept(action, live)
-        action = self._act(map_leaves(to_numpy, action))
+        answer = map_leaves(to_numpy, action)
+        # It is read first, because `act` may write into its argument.
+        broken = nan_rows(answer)
+        action = self._act(answer)
         try:
-            return self._space.accept(action, live)
+            action = self._space.accept(action, live)
+            if broken is not None and (broken & live).any():
+                action = with_nan_in(action, broken)
+            return action
         except PolicyEvalError as error:
             raise PolicyEvalError(f"through its act function, {error}") from None
 
@@ -240,7 +249,7 @@ class Driver:
             return None
         self.latencies.append(time.perf_counter() - started)
         if self._act is not None:
-            return self._act.on_device(actions)
+            return self._act.on_device_keeping_nan(actions)
         return actions
 
     def value(self, observation: Tree, live: Mask) -> Array | None:

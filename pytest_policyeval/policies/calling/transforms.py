@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pytest_policyeval.arrays.trees import Array, Tree, as_batch, leaves, map_leaves, shapes
+from pytest_policyeval.arrays.trees import Array, Mask, Tree, as_batch, leaves, map_leaves, shapes
 from pytest_policyeval.base.errors import PolicyEvalError, error_context, explain
+from pytest_policyeval.tasks.objects.graph import is_tensor
 
 from .torch_modules import to_numpy
 from .user_callable import Caller
@@ -61,6 +62,16 @@ class Transform:
             self._check_rows(leaf, batch)
         return result
 
+    def on_device_keeping_nan(self, batch: Tree) -> Tree:
+        """Do as `on_device`, and give NaN for each row in which the batch has one."""
+        flags = [leaf.isnan().reshape(self._width, -1).any(dim=1) for leaf in leaves(batch) if is_tensor(leaf)]
+        result = self.on_device(batch)
+        if not is_tensor(result):
+            return result
+        for broken in flags:
+            result = result.where(~broken.to(result.device).reshape(-1, *[1] * (result.ndim - 1)), np.nan)
+        return result
+
     def _call(self, batch: Tree) -> Tree:
         try:
             return self._caller.raw_action(batch)
@@ -89,3 +100,17 @@ class Transform:
 
     def _naming_errors(self) -> AbstractContextManager[None]:
         return error_context(f"its {self._option} function broke")
+
+
+def with_nan_in(actions: Tree, rows: Mask) -> Tree:
+    """Return the actions with NaN in these rows, so that an `act` such as argmax does not hide a broken policy."""
+    if not any(leaf.dtype.kind == "f" for leaf in leaves(actions)):
+        raise PolicyEvalError("a NaN that the policy returned became an action. Look at its weights and its inputs.")
+
+    def spoil(leaf: Array) -> Array:
+        spoiled = leaf.copy()
+        if leaf.dtype.kind == "f":
+            spoiled[rows] = np.nan
+        return spoiled
+
+    return map_leaves(spoil, actions)

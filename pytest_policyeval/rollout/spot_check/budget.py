@@ -5,7 +5,7 @@ That follows from the plan and the first batch, and never from the clock.
 
 from dataclasses import dataclass
 
-from pytest_policyeval.schema.plan import EvaluationPlan
+from pytest_policyeval.schema.plan import BASELINE, EvaluationPlan
 
 # Shares of one side's steps. The policy is replayed twice, and the task once.
 _POLICY_SHARE = 0.0125
@@ -41,7 +41,8 @@ class Budget:
         """Return the steps for one replay of the task, or None for whole episodes."""
         if not self.pays_by_row:
             return self._whole_batch_steps(_TASK_SHARE, length)
-        if _TASK_SHARE * self._episodes >= 1:
+        # A comparison is called paired on this evidence, and a draw that is not seeded may act late.
+        if _TASK_SHARE * self._episodes >= 1 or BASELINE in self.plan.checkpoints:
             return None
         return max(_MIN_STEPS_OF_ONE_ROW, int(_TASK_SHARE * self._episodes * length))
 

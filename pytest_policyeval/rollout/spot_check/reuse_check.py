@@ -10,8 +10,8 @@ from .findings import Leak
 Replay = Callable[[], EpisodeLog]
 
 _KEEPS_STATE = (
-    "Its environments keep something across a reset.",
-    "Leave out reuse=True, or have reset() clear all that an episode changes.",
+    "Its environments keep something across a reset, from earlier episodes or from how they were built.",
+    "Leave out reuse=True, or have reset() clear all that an episode changes, and draw all that varies.",
 )
 _DRAWS_WHEN_BUILT = (
     "Each environment draws something as it is built, and reuse=True keeps that for all of its episodes.",

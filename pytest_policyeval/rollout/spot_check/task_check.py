@@ -45,6 +45,8 @@ class TaskCheck:
         if not alone:
             self.findings.skipped("a TensorTask steps all its rows, from one seed", TASK_ROWS)
         with self.findings.skipping_on_error(TASK_BATCHES, TASK_ROWS):
+            if alone and self.playback.simulation.setup.reuses_envs:
+                self._compare_with_new_environments()
             played = self._play(alone=alone)
             if played.episode_log.difference(self.episode_log) is None:
                 self._signals = self._repeatable_differing_signals(played.episode_log)
@@ -57,6 +59,14 @@ class TaskCheck:
                 self._explain(seen, played)
             finally:
                 self.after.restore()
+
+    def _compare_with_new_environments(self) -> None:
+        """Replay without reuse. Used environments all agree where they have kept the same thing."""
+        try:
+            if seen := self._describe(self._play_fresh(alone=True).episode_log):
+                self._refuse_unsafe_reuse(seen, self._clearly_differ)
+        finally:
+            self.after.restore()
 
     def run_on_reused_starts(self) -> None:
         """Replay only the starts, in the used environments. A GPU's steps need not repeat, but its resets do."""

@@ -45,8 +45,12 @@ def definition_of(options: GymOptions, env: EnvAdapter, max_steps: int | None, m
     core = env.core
     active_wrappers = [wrapper for wrapper in env.wrappers() if type(wrapper).__name__ not in _PASSIVE_WRAPPERS]
 
+    own = [core]
+    if env.task_object() is not core:
+        own.append(env.task_object())
+
     code: list[Any] = []
-    for layer in (*active_wrappers, core):
+    for layer in (*active_wrappers, *own):
         code += [cls for cls in type(layer).__mro__ if not cls.__module__.startswith(_BASE_MODULES)]
     code += filter(None, (options.reset, options.endings, options.margins, options.disturb))
 
@@ -55,7 +59,7 @@ def definition_of(options: GymOptions, env: EnvAdapter, max_steps: int | None, m
         code.append(type(env.env))
 
     parameters = {}
-    for layer in (core, *active_wrappers):
+    for layer in (*own, *active_wrappers):
         for name, value in vars(layer).items():
             if _is_setting(value) and not name.startswith(_NOT_SETTINGS):
                 parameters[name] = value

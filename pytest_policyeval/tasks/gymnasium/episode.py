@@ -18,7 +18,7 @@ from pytest_policyeval.tasks.objects.copies import copy_data
 from pytest_policyeval.tasks.protocol import Evidence, check_ending_name, named_values
 
 from .adapters.base import EnvAdapter, derives_from
-from .mujoco_state import mujoco_data
+from .mujoco_state import mujoco_data, other_mujoco_data
 from .start import EpisodeId, EpisodeStart
 from .task import GymOptions
 from .trajectory import GymTrajectoryRecorder
@@ -69,6 +69,11 @@ class GymEpisode:
         self._warnings: Array = np.zeros(0)
         if self.data is not None:
             self._warnings = self.data.warning.number
+        # The warning counters of any other simulation in the environment, with their values at the start.
+        self._other_warnings: list[tuple[Array, Array]] = []
+        if self.data is not None and not type(self._core).__module__.startswith("gymnasium.envs.mujoco."):
+            counters = [other.warning.number for other in other_mujoco_data(self._core, self.data)]
+            self._other_warnings = [(counts, counts.copy()) for counts in counters]
         self._first_state = self.state()
         self._no_warnings = bytes(self._warnings.nbytes)
         self._recorder = None
@@ -84,6 +89,9 @@ class GymEpisode:
         """Return a description of the simulation's problem, if it has one."""
         if self._warnings.tobytes() != self._no_warnings:
             return warning_text(self._warnings)
+        for counts, at_start in self._other_warnings:
+            if (counts > at_start).any():
+                return warning_text(counts > at_start)
         if self._recorder is not None and self._recorder.broken_margin:
             return NOT_FINITE
         return None

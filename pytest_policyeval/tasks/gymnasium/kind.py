@@ -1,5 +1,7 @@
 """Opens a `GymTask`. Gymnasium is optional, so it is imported only then."""
 
+from dataclasses import replace
+
 from pytest_policyeval.base.errors import import_extra
 from pytest_policyeval.tasks.protocol import Cures, Simulation, SimulationOptions, TaskKind, refuse_engine
 
@@ -11,7 +13,10 @@ def _open(task: GymTask, options: SimulationOptions) -> Simulation:
     import_extra("gymnasium", "gymnasium")
     from .simulation import GymSimulation
 
-    return GymSimulation(gym_options(task), options.width, options.split)
+    arguments = gym_options(task)
+    if not options.may_reuse_envs:
+        arguments = replace(arguments, lifecycle=replace(arguments.lifecycle, reuse=False))
+    return GymSimulation(arguments, options.width, options.split)
 
 
 GYMNASIUM = TaskKind(

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -46,7 +47,9 @@ def read_lifecycle(
             "environment in one and returns the first observation."
         )
     copies = _copied_starts(starts)
-    content = CodeReader().describe(copies).encode(errors="replace")
+    # The reader shortens a path to its file's name, which two banks may well share.
+    described = [f"path {start}" if isinstance(start, str | os.PathLike) else start for start in copies]
+    content = CodeReader().describe(described).encode(errors="replace")
     bank = Bank(len(copies), hashlib.sha256(content).hexdigest())
     return Lifecycle(seed_argument, reuse, copies, set_start, bank)
 
@@ -58,6 +61,8 @@ def _copied_starts(starts: Any) -> tuple[Any, ...]:
             f"starts must be a list or an array with one entry for each start, not a {type(starts).__name__}. "
             "Load the starts, and give them in a list."
         )
+    if hasattr(starts, "iloc"):
+        raise PolicyEvalError("starts is a pandas object, which is indexed by label. Give starts.to_numpy().")
     if not 1 <= len(starts) <= MAX_EPISODES:
         raise PolicyEvalError(f"starts has {len(starts):,} entries, and must have from 1 to {MAX_EPISODES:,}.")
     return tuple(copy_data(starts[index]) for index in range(len(starts)))

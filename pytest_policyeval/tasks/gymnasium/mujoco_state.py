@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from pytest_policyeval.base.project_code import is_project_file
 from pytest_policyeval.schema.setup import Notice
-from pytest_policyeval.tasks.objects.graph import CALLABLES, SCALARS, children, named_globals
+from pytest_policyeval.tasks.objects.graph import CALLABLES, SCALARS, named_globals, slot_values
 
 # The deepest that is known is 4: gym-aloha's _env._physics._data._ptr.
 _MOST_LEVELS = 6
@@ -18,6 +19,8 @@ _MOST_LEVELS = 6
 _MOST_OBJECTS = 5_000
 _MOST_CHILDREN = 256
 _LEAVES = (*SCALARS, *CALLABLES, np.ndarray)
+# These are noted, and not looked into.
+_CODE = (type, ModuleType)
 
 _PHYSICS_ENGINES = frozenset(
     ("Box2D", "brax", "dm_control", "genesis", "mujoco", "mujoco_py", "pybullet", "pydrake", "pymunk", "sapien")
@@ -49,6 +52,13 @@ def mujoco_data(core: Any) -> Any:
     return None
 
 
+def other_mujoco_data(core: Any, main: Any) -> list[Any]:
+    """Return every `MjData` that the environment holds besides `main`. Any of them may be what it steps."""
+    return [
+        value for level in _levels_below(core) for value in level if type(value) is type(main) and value is not main
+    ]
+
+
 def _levels_below(root: Any) -> Iterator[list[Any]]:
     """Yield the objects that `root` holds, then those that they hold, and so on."""
     seen = {id(root)}
@@ -56,7 +66,7 @@ def _levels_below(root: Any) -> Iterator[list[Any]]:
     for _ in range(_MOST_LEVELS):
         below = []
         for holder in level:
-            for value in islice(children(holder), _MOST_CHILDREN):
+            for value in islice(_held_by(holder), _MOST_CHILDREN):
                 if id(value) not in seen and not issubclass(type(value), _LEAVES):
                     seen.add(id(value))
                     below.append(value)
@@ -65,6 +75,20 @@ def _levels_below(root: Any) -> Iterator[list[Any]]:
                 return
         yield below
         level = below
+
+
+def _held_by(holder: Any) -> Iterator[Any]:
+    """Yield an object's attributes and items. Simulators' objects often compute attributes, so none is asked for."""
+    kind = type(holder)
+    if issubclass(kind, _CODE):
+        return
+    if issubclass(kind, dict):
+        yield from dict.values(holder)
+    elif kind in (list, tuple):
+        yield from holder
+    with suppress(AttributeError):
+        yield from object.__getattribute__(holder, "__dict__").values()
+    yield from slot_values(holder).values()
 
 
 def has_simulator(core: Any) -> bool:

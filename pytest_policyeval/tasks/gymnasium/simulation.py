@@ -84,7 +84,7 @@ class GymSimulation:
         self._has_simulator = model is not None or has_simulator(env.core)
         self.parts = definition_of(options, env, self._max_steps, model)
         self.setup = TaskSetup(
-            source=source_of(options, env.core),
+            source=source_of(options, env.task_object()),
             engine=env.engine,
             dt=options.dt or env.step_seconds(),
             max_steps=self._max_steps,
@@ -206,7 +206,7 @@ class GymSimulation:
     def model_hashes(self) -> Mapping[int, str]:
         if self._has_fixed_model:
             return {}
-        return {row: world_hash(each.data.model) for row, each in self._episodes.items() if each.data is not None}
+        return {row: world_hash(each.data) for row, each in self._episodes.items() if each.data is not None}
 
     def scene(self, row: int) -> tuple[Any, Any] | None:
         episode = self._episodes[row]

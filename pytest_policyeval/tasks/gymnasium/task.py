@@ -48,7 +48,8 @@ class GymTask(Task):
             that unwanted event is happening.
         vetoed: `vetoed(env, info)` returns whether a safety layer refused this step's motion.
         labels: a dict of name to text, by which reports can be grouped.
-        max_steps: the time limit in steps, in place of the environment's own.
+        max_steps: the time limit in steps, in place of a Gymnasium id's own. An environment from a
+            function keeps its own too, and an episode that reaches that first is `cut short`.
         dt: seconds for each step, if the environment has no `dt`.
         seed_argument: the keyword under which the function gets each episode's seed. Use it for an
             environment that draws in its constructor.

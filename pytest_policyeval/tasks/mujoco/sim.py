@@ -75,14 +75,14 @@ class Sim(_Fields):
     split: str | None
     #: Each row's episode seed.
     seeds: tuple[int, ...]
-    #: Each row's episode number, as a numpy array. `bank[sim.numbers % len(bank)]` reads stored starts.
-    numbers: Array
     #: Random numbers, with a row for each episode from that episode's seed.
     rng: EpisodeRng
     #: The Array API namespace of the arrays.
     xp: Any
     _shared: SharedModel
     _lent_model: bool
+    _numbers: Array
+    _read_numbers: bool
 
     def __init__(self, shared: SharedModel, engine: Engine, rows: BatchRows) -> None:
         seeds = rows.seeds
@@ -95,12 +95,13 @@ class Sim(_Fields):
             step=0,
             split=shared.split,
             seeds=tuple(seeds),
-            numbers=numbers,
             rng=EpisodeRng(seeds, engine.arrays),
             xp=engine.arrays.xp,
             _shared=shared,
             _engine=engine,
             _lent_model=False,
+            _numbers=numbers,
+            _read_numbers=False,
         )
 
     @property
@@ -108,6 +109,12 @@ class Sim(_Fields):
         """The `MjModel` that all episodes start from. It is for reading."""
         vars(self)["_lent_model"] = True
         return self._shared.model
+
+    @property
+    def numbers(self) -> Array:
+        """Each row's episode number, as a numpy array. `bank[sim.numbers % len(bank)]` reads stored starts."""
+        vars(self)["_read_numbers"] = True
+        return self._numbers
 
     @property
     def opt(self) -> Any:
@@ -205,6 +212,11 @@ class _NamedView(_Fields):
 def count_step(sim: Sim) -> None:
     """Add one to `sim.step`, which tasks can only read."""
     vars(sim)["step"] += 1
+
+
+def has_read_numbers(sim: Sim) -> bool:
+    """Return whether the task has read `sim.numbers`, and so may run its starts in a fixed order."""
+    return sim._read_numbers
 
 
 def has_lent_model(sim: Sim) -> bool:

@@ -35,7 +35,7 @@ from .fields import control_range
 from .model import compile_model, keyframe_index, with_contact_sensor
 from .named_views import NamedViews
 from .rng import draw_count
-from .sim import SharedModel, Sim, count_step, has_lent_model
+from .sim import SharedModel, Sim, count_step, has_lent_model, has_read_numbers
 from .task import MujocoTask, overrides
 from .task_copies import TaskCopies, attributes
 from .trajectory import TrajectoryRecorder
@@ -127,6 +127,11 @@ class MujocoSimulation(ABC, Generic[E]):
         Each draw advances every row's stream.
         """
         return draw_count(self._sim.rng)
+
+    @property
+    def reads_numbers(self) -> bool:
+        """Whether the task has read `sim.numbers` in this batch."""
+        return has_read_numbers(self._sim)
 
     def _new_batch(self, rows: BatchRows) -> None:
         # Free the old batch first, so that only one is in memory at a time.

@@ -27,8 +27,6 @@ _MODEL_FIELDS = {
     "hfield_": "size data",
     "key_": "qpos qvel ctrl",
 }
-# What a camera sees depends on these as well. Stamps leave them out.
-_APPEARANCE = ("light_pos", "light_dir", "light_diffuse", "mat_rgba", "geom_matid")
 
 
 def written_fields(model: Any) -> dict[str, Any]:
@@ -45,11 +43,13 @@ def written_fields(model: Any) -> dict[str, Any]:
     return fields
 
 
-def world_hash(model: Any) -> str:
-    """Return a hash of what a task may draw for an episode, such as sizes, masses and lights."""
-    fields = written_fields(model)
+def world_hash(data: Any) -> str:
+    """Return a hash of what a task may draw for an episode, beyond its positions and velocities."""
+    fields = written_fields(data.model)
     # Meshes can take megabytes, and another mesh shows in its geom's size and its body's inertia.
     del fields["mesh_vert"]
-    arrays = [*fields.values(), *(getattr(model, name) for name in _APPEARANCE)]
+    # Colours matter only to a camera, and then they show in the first observation.
+    del fields["geom_rgba"]
+    arrays = [*fields.values(), data.model.body_iquat, data.mocap_quat, data.act, data.eq_active]
     content = b"".join(np.asarray(array).tobytes() for array in arrays)
     return hashlib.blake2b(content, digest_size=8).hexdigest()

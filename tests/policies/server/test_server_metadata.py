@@ -13,6 +13,7 @@ from served_toys import answer, episodes, local
 from toys import RULE
 
 from pytest_policyeval import PolicyEvalError
+from pytest_policyeval.policies.calling.server.metadata import as_json
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is a server")
 
@@ -54,7 +55,7 @@ def test_replicas_share_the_requests_and_may_differ_in_their_host():
 
         return server(counted, msgpack.packb({"checkpoint": "run/100", "hostname": host}))
 
-    with replica_on("a") as first, replica_on("b") as second:
+    with replica_on("a") as first, replica_on("b") as second, pytest.warns(UserWarning, match="agree in 'checkpoint'"):
         remote = episodes(f"{first}+{second}")
     assert remote == episodes(local)
     assert served.keys() == {"a", "b"}
@@ -75,6 +76,11 @@ def test_servers_of_different_checkpoints_are_not_one_policy(first, second):
         message = f"{a} and {b} are not replicas of one policy: in their metadata, '{next(iter(second))}' is"
         with pytest.raises(PolicyEvalError, match=message):
             episodes(f"{a}+{b}")
+
+
+@pytest.mark.parametrize("key", ["aws_secret_access_key", "api_keys", "Authorization", "db_passwd"])
+def test_secrets_are_hidden(key):
+    assert as_json({key: ["hunter2"], "tokenizer": "paligemma"}) == {key: "(hidden)", "tokenizer": "paligemma"}
 
 
 def test_one_address_that_leads_to_different_checkpoints_is_refused():

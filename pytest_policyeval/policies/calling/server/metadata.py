@@ -18,7 +18,10 @@ _ABOUT_THE_PROCESS = re.compile(
     re.IGNORECASE,
 )
 # Reports get posted on pull requests.
-_SECRET = re.compile(r"(.*[_-])?(api[_-]?key|token|secret|password)", re.IGNORECASE)
+_SECRET = re.compile(
+    r".*(api[_-]?key|access[_-]?key|private[_-]?key|secret|passw|credential|authorization).*|(.*[_-])?token",
+    re.IGNORECASE,
+)
 _MAX_DEPTH = 16
 _MAX_ITEMS = 256
 _MAX_CHARACTERS = 2_000
@@ -35,19 +38,20 @@ def as_json(metadata: object) -> dict[str, Any]:
 
 def served_sha256(metadata: Mapping[str, Any]) -> str:
     """Hash the part of the metadata that may describe the checkpoint."""
-    return _sha256(_about_the_checkpoint(metadata))
+    return _sha256(about_the_checkpoint(metadata))
 
 
 def first_difference(first: Mapping[str, Any], second: Mapping[str, Any]) -> str | None:
     """Describe a difference that may mean another checkpoint, or return None if there is none."""
-    first, second = _about_the_checkpoint(first), _about_the_checkpoint(second)
+    first, second = about_the_checkpoint(first), about_the_checkpoint(second)
     for key in {**first, **second}:
         if first.get(key) != second.get(key):
             return f"{key!r} is {first.get(key)!r:.200} and {second.get(key)!r:.200}"
     return None
 
 
-def _about_the_checkpoint(metadata: Mapping[str, Any]) -> dict[str, Any]:
+def about_the_checkpoint(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the metadata without the keys that describe the process."""
     return {key: value for key, value in metadata.items() if not _ABOUT_THE_PROCESS.fullmatch(key)}
 
 
@@ -55,7 +59,7 @@ def _plain_dict(mapping: Mapping[Any, Any], depth: int) -> dict[str, Any]:
     plain = {}
     for key, value in mapping.items():
         name = str(_plain(key, 0))
-        if isinstance(value, str | bytes) and _SECRET.fullmatch(name):
+        if isinstance(value, str | bytes | list | Mapping) and _SECRET.fullmatch(name):
             value = "(hidden)"
         plain[name] = _plain(value, depth - 1)
     return plain

@@ -17,7 +17,7 @@ from pytest_policyeval.schema.setup import Notice, PolicySetup, ServerSetup
 from .answer_log import AnswerLog
 from .connection import Connection
 from .event_loop import EventLoopThread, all_results
-from .metadata import first_difference, served_sha256
+from .metadata import about_the_checkpoint, first_difference, served_sha256
 from .openpi import Openpi
 from .pools import ConnectionPerEpisode, Pool, Request, SharedConnections
 from .replica import Answer, Replica, ServerError
@@ -83,9 +83,11 @@ class ServerPolicy(RowPolicy):
         metadata = self._replicas[0].metadata
         addresses = tuple(replica.address for replica in self._replicas)
         server = ServerSetup(protocol, addresses, concurrency, served_sha256(metadata), metadata)
-        notice = Notice("not repeatable", f"{reference} is a server. {kind.caveat}")
+        notices = [Notice("not repeatable", f"{reference} is a server. {kind.caveat}")]
+        if len(addresses) > 1:
+            notices.append(_replicas_notice(reference, metadata))
         #: What the report says about the policy.
-        self.setup = PolicySetup(f"{protocol} server", "the server", notices=(notice,), server=server)
+        self.setup = PolicySetup(f"{protocol} server", "the server", notices=tuple(notices), server=server)
 
     def log_next_batch(self) -> AnswerLog:
         """Return a log that the next batch will fill."""
@@ -141,7 +143,9 @@ class ServerPolicy(RowPolicy):
 
     def _unanswered(self) -> str:
         addresses = [replica.address for replica in self._replicas if replica.unanswered]
-        return f"an answer from {' and '.join(addresses) or 'its server'}"
+        # Its own time limit may have just given the request up.
+        addresses = addresses or [replica.address for replica in self._replicas]
+        return f"an answer from {' and '.join(addresses)}"
 
     async def _connect(self, kind: _ServerKind, concurrency: int) -> None:
         await all_results([replica.connect_first() for replica in self._replicas])
@@ -160,6 +164,18 @@ class ServerPolicy(RowPolicy):
         if pool is not None:
             await pool.stop_connecting()
         await asyncio.gather(*(how(each) for replica in self._replicas for each in replica.connections))
+
+
+def _replicas_notice(reference: str, metadata: Mapping[str, Any]) -> Notice:
+    """Say on what evidence several servers count as one policy."""
+    evidence = "Their metadata say nothing about it"
+    if keys := about_the_checkpoint(metadata):
+        evidence = f"All that shows it is that their metadata agree in {choices(keys)}"
+    return Notice(
+        "replicas",
+        f"The servers {reference} are taken to serve one checkpoint. {evidence}. "
+        "If they serve different ones, these numbers are a blend of them.",
+    )
 
 
 def _addresses(reference: str) -> list[str]:

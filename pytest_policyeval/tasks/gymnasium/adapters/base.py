@@ -60,6 +60,10 @@ class EnvAdapter(ABC):
         """Return its Gymnasium wrappers, the outermost first."""
         return []
 
+    def task_object(self) -> Any:
+        """Return the object that says what is to be done, where that is not the environment itself."""
+        return self.core
+
     def prepare_for_inspection(self) -> None:  # noqa: B027
         """Bring a new environment to a state in which its settings and its model are the same in every process."""
 

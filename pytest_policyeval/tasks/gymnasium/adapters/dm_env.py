@@ -42,6 +42,11 @@ class DmEnvAdapter(EnvAdapter):
     def action_space(self) -> Any:
         return _space_of(self.env.action_spec())
 
+    def task_object(self) -> Any:
+        if derives_from(self.core, "dm_control", "Environment"):
+            return self.core.task
+        return self.core
+
     def prepare_for_inspection(self) -> None:
         self.seed(0)
         self.reset(0)
