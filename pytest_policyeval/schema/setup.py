@@ -28,6 +28,7 @@ class TaskSetup:
     on_gpu: bool = False
     # Whether the action bounds are only what an environment declares, and not a rule that the task states.
     bounds_from_env: bool = False
+    reuses_envs: bool = False
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,9 @@ VECTOR = TaskKind(
     rows_run_alone=False,
     cures=Cures(
         seed="Have the factory seed the environment with the seed that it is given.",
-        forget="Have the factory make a new environment, or clear all of the old one's state.",
+        forget=(
+            "Have the factory make a new environment, or clear all of the old one's state. "
+            "If the task has reuse=True, leave that out, or have the environment's reset clear and seed everything."
+        ),
     ),
 )

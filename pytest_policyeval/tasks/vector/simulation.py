@@ -1,34 +1,32 @@
 """Simulates batches of a TensorTask."""
 
-import numbers
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from pytest_policyeval.arrays.action_spaces import ActionSpace, Continuous, Discrete, disturbance_space
+from pytest_policyeval.arrays.action_spaces import ActionSpace, disturbance_space
 from pytest_policyeval.arrays.devices import choose_device
 from pytest_policyeval.arrays.partial_trace import partial_trace
-from pytest_policyeval.arrays.seeding import seed_globals
-from pytest_policyeval.arrays.trees import Array, Mask, Tree, leaves, map_leaves, stack, take, to_host
-from pytest_policyeval.base.errors import PolicyEvalError, import_extra
+from pytest_policyeval.arrays.trees import Array, Mask, Tree, leaves, map_leaves, stack, to_host
+from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import MAX_STEPS_WITHOUT_LIMIT
 from pytest_policyeval.metrics.trajectory import Trajectory
 from pytest_policyeval.schema.diagnostics import Quantity
 from pytest_policyeval.schema.episode_result import CUT_SHORT, TERMINATED, TIME_LIMIT
 from pytest_policyeval.schema.setup import Notice, TaskSetup
-from pytest_policyeval.tasks.env_common.arguments import EnvArguments
 from pytest_policyeval.tasks.env_common.observation_types import ObservationTypes
-from pytest_policyeval.tasks.env_common.wrapper_probe import layers_of, probe_wrappers
 from pytest_policyeval.tasks.margins import MARGINS, NOT_FINITE, read_margins
 from pytest_policyeval.tasks.protocol import DeviceStep, Evidence, TaskDefinition, named_values
 from pytest_policyeval.tasks.trace_budget import TraceBudget
 
-from .env import VectorEnv, VectorStep, has_normalising_wrapper
+from .adapter import VectorAdapter, VectorStep, check_signal
+from .lifetime import EnvHolder
+from .normalisers import has_normalising_wrapper
 from .task import TensorOptions
 
 _SAFETY, _TARGET = MARGINS
@@ -57,7 +55,7 @@ class _Series(NamedTuple):
 
 
 class TensorSimulation:
-    """A `DeviceSimulation` that makes a new vector environment for each batch."""
+    """A `DeviceSimulation` that runs each batch in one vector environment."""
 
     device: str | None
     disturbances: ActionSpace | None
@@ -65,74 +63,61 @@ class TensorSimulation:
     def __init__(self, options: TensorOptions, width: int, device: str | None) -> None:
         self._options = options
         self._width = width
-        self._asked_device = choose_device(device)
-        self._env: Any = None
-        self._wrapper_notices: list[Notice] = []
-        try:
-            vector = self._open(0)
-            self._inspect(vector)
-            # The probe comes last, because it changes the environment.
-            if not vector.has_margins:
-                self._wrapper_notices = self._probe(vector.env)
-        finally:
-            self.close()
+        self._holder = EnvHolder(options, width, choose_device(device))
+        with ExitStack() as cleanup:
+            cleanup.callback(self.close)
+            self._inspect(self._holder.open(0))
+            if options.reuse:
+                cleanup.pop_all()
 
-    def _inspect(self, vector: VectorEnv) -> None:
+    def _inspect(self, adapter: VectorAdapter) -> None:
         """Read the device, the spaces and the setup from a sample environment."""
         options = self._options
-        env = vector.env
-        core = getattr(env, "unwrapped", env)
-        first_leaf = leaves(vector.observation)[0]
-        if vector.has_margins and (options.margins or options.signals):
-            raise PolicyEvalError(
-                "step_tensor gives the margins itself, and never an episode's last observation. "
-                "Leave out TensorTask's margins and signals."
-            )
+        env = adapter.env
+        core_class = type(adapter.core)
+        observation = adapter.reset(range(self._width))
+        first_leaf = leaves(observation)[0]
         self._takes_tensors = torch.is_tensor(first_leaf)
         self.device = str(first_leaf.device) if self._takes_tensors else "cpu"
-        self.actions = _action_space(env, self._width)
+        self.actions = adapter.action_space()
         self.disturbances = None
         if options.disturb:
             self.disturbances = disturbance_space(self.actions, options.disturbance_size, options.disturbance_bounds)
-        dt = options.dt or getattr(core, "step_dt", None) or getattr(core, "dt", None)
-        code = [options.factory, type(core), options.margins, options.disturb]
-        self.parts = TaskDefinition(list(filter(None, code)), {"max_steps": options.max_steps}, None)
+        code = [options.factory, core_class, options.margins, options.disturb, options.measure]
+        parameters: dict[str, Any] = {"max_steps": options.max_steps}
+        # Stored stamps have no such parameter.
+        if options.reuse:
+            parameters["reuse"] = True
+        self.parts = TaskDefinition(list(filter(None, code)), parameters, None)
         #: Whether the environment normalises observations, so that a policy's loader must not.
         self.normalises = has_normalising_wrapper(env)
+        #: The names of the observation's groups, of which a policy reads some. Most environments have none.
+        self.observation_groups: tuple[str, ...] = ()
+        if adapter.has_observation_groups:
+            self.observation_groups = tuple(observation)
         self.setup = TaskSetup(
-            source=f"{type(core).__module__}.{type(core).__qualname__}",
+            source=f"{core_class.__module__}.{core_class.__qualname__}",
             engine="its own vector environment",
-            dt=float(dt) if isinstance(dt, numbers.Real) else None,
+            dt=options.dt or adapter.dt(),
             max_steps=options.max_steps,
             model_sha256=None,
-            has_margins=vector.has_margins or options.margins is not None,
+            has_margins=adapter.has_margins or options.margins is not None,
+            reuses_envs=options.reuse,
         )
+        self._ending_names = (*adapter.ending_names, TERMINATED)
+        self._observation_space = getattr(env, "single_observation_space", getattr(env, "observation_space", None))
+        # This comes last, because it may step the environment.
+        self._env_notices = adapter.notices(partial(self._random_action, np.random.default_rng(0)))
 
-    def _probe(self, env: Any) -> list[Notice]:
-        rng = np.random.default_rng(0)
-
-        def actions() -> Tree:
-            return stack([self.actions.sample(rng) for _ in range(self._width)])
-
-        layers = layers_of(env)
-        found = probe_wrappers(layers, lambda: env.reset(seed=0), lambda: self._for_env(self._tensors(actions())))
-        # A SyncVectorEnv's rows are environments with wrappers of their own.
-        rows = getattr(layers[-1], "envs", None)
-        if isinstance(rows, list) and rows:
-            found += probe_wrappers(layers_of(rows[0]), lambda: rows[0].reset(seed=0), lambda: take(actions(), 0))
-        return found
-
-    def _open(self, seed: int) -> VectorEnv:
-        self.close()
-        seed_globals(seed)
-        callbacks = {"signals": self._options.signals, "margins": self._options.margins}
-        self._arguments = EnvArguments(self._options.factory, {}, callbacks)
-        self._env = self._arguments.make(self._width, seed, self._asked_device)
-        return VectorEnv(self._env, self._width, seed)
+    def _random_action(self, rng: np.random.Generator) -> Tree:
+        action = stack([self.actions.sample(rng) for _ in range(self._width)])
+        return self._for_env(self._tensors(action))
 
     def reset(self, seeds: Sequence[int], live: torch.Tensor) -> DeviceStep:
-        self._vector = self._open(seeds[0])
-        self._first_observation = self._vector.observation
+        adapter = self._holder.open(seeds[0])
+        self._first_observation = adapter.reset(seeds)
+        self._last_observation = self._first_observation
+        self._start_states = adapter.start_states()
         self._steps = 0
         self._margin_count: int | None = None
         # The rows whose last observation the environment did not give.
@@ -142,7 +127,7 @@ class TensorSimulation:
         self._series: dict[_SeriesKey, dict[int, _StepValues]] = {}
         self._budget = TraceBudget(self._width, self._options.max_steps)
         self._stacked: dict[_SeriesKey, _Series] | None = None
-        return DeviceStep(self._tensors(self._vector.observation), torch.zeros(self._width, device=self.device), {}, {})
+        return DeviceStep(self._tensors(self._first_observation), torch.zeros(self._width, device=self.device), {}, {})
 
     def step(self, action: Tree, live: torch.Tensor, disturbance: Tree | None) -> DeviceStep:
         limit = self._options.max_steps
@@ -150,18 +135,20 @@ class TensorSimulation:
             raise PolicyEvalError(
                 f"an episode has not ended after {MAX_STEPS_WITHOUT_LIMIT:,} steps. Give TensorTask a max_steps."
             )
+        adapter = self._holder.adapter
         if disturbance is not None and self._options.disturb is not None:
-            self._options.disturb(self._env, self._for_env(disturbance))
-        step = self._vector.step(self._for_env(action))
+            self._options.disturb(adapter.env, self._for_env(disturbance))
+        step = adapter.step(self._for_env(action))
+        self._last_observation = step.observation
         self._unseen |= self._tensors(step.unseen) & live
         self._step_bytes: Counter[str] = Counter()
         self._read_signals(step)
-        problems = {}
+        problems = self._tensors(step.problems)
         if self.setup.has_margins:
-            problems = self._read_margins(step, live)
+            problems |= self._read_margins(step, live)
         self._budget.spend(self._step_bytes)
         self._steps += 1
-        endings = {TERMINATED: self._tensors(step.terminated)}
+        endings = self._tensors({**step.endings, TERMINATED: step.terminated})
         if self._steps == limit:
             endings[TIME_LIMIT] = torch.ones_like(live)
         elif limit is None:
@@ -174,20 +161,18 @@ class TensorSimulation:
         for name, values in step.info.items():
             if values.ndim == 1:
                 self._keep(_INFO, name, values, step.present.get(name))
+        signals = dict(step.measured)
         if self._options.signals is not None:
-            for name, values in named_values(self._options.signals(step.observation, step.info), "signals").items():
-                shape = tuple(getattr(values, "shape", ()))
-                if shape[:1] != (self._width,):
-                    raise PolicyEvalError(
-                        f"the signal {name!r} has shape {shape}, but needs one for each row: ({self._width}, ...)."
-                    )
-                self._keep(_SIGNAL, name, values)
+            signals |= named_values(self._options.signals(step.observation, _callback_info(step)), "signals")
+        for name, values in signals.items():
+            check_signal(name, values, self._width)
+            self._keep(_SIGNAL, name, values)
 
     def _read_margins(self, step: VectorStep, live: torch.Tensor) -> dict[str, torch.Tensor]:
         """Record this step's margins, and return the problem of rows in which one is not finite."""
         given = step.margins
         if self._options.margins is not None:
-            given = self._options.margins(step.observation, step.info)
+            given = self._options.margins(step.observation, _callback_info(step))
         margins = self._tensors(read_margins(given, (self._width,), self._margin_count))
         self._margin_count = len(margins)
         for field, values in margins.items():
@@ -228,7 +213,7 @@ class TensorSimulation:
         """Do nothing. Every step is kept, and `evidence` cuts each row's series at its ending."""
 
     def states(self) -> list[bytes]:
-        return [b""] * self._width
+        return self._start_states
 
     def running(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -256,7 +241,7 @@ class TensorSimulation:
             if key.source != _MARGIN and episode[key].present.any():
                 signals[key.name] = episode[key]
         return Evidence(
-            ending_names=(TERMINATED,),
+            ending_names=self._ending_names,
             signals=signals.keys,
             trace=partial(_trace, signals),
             at_end=lambda: [name for name, series in signals.items() if series.present[-1]],
@@ -269,7 +254,7 @@ class TensorSimulation:
         """Check the finished batch and move its series to the host, on the first call."""
         if self._stacked is not None:
             return self._stacked
-        self._arguments.refuse_lost_writes()
+        self._holder.arguments.refuse_lost_writes()
         if (self._options.margins or self._options.signals) and self._unseen.any():
             raise PolicyEvalError(
                 "the environment resets itself without giving the last observation, so margins and signals would "
@@ -297,17 +282,19 @@ class TensorSimulation:
         return _Series(values, present)
 
     def notices(self) -> list[Notice]:
-        space = getattr(self._env, "single_observation_space", getattr(self._env, "observation_space", None))
-        types = ObservationTypes(space)
+        types = ObservationTypes(self._observation_space)
         # Checking every step would wait for the device.
-        for observation in (self._first_observation, self._vector.observation):
+        for observation in (self._first_observation, self._last_observation):
             types.check(to_host(map_leaves(_numpy_compatible, observation)))
-        return [*self._wrapper_notices, *types.notices]
+        return [*self._env_notices, *types.notices]
 
     def close(self) -> None:
-        env, self._env = self._env, None
-        if hasattr(env, "close"):
-            env.close()
+        self._holder.close()
+
+
+def _callback_info(step: VectorStep) -> Mapping[str, Any]:
+    """Return the `info` that the task's `signals` and `margins` are given."""
+    return {**step.info, **step.measured}
 
 
 def _numpy_compatible(values: Any) -> Any:
@@ -318,25 +305,3 @@ def _numpy_compatible(values: Any) -> Any:
 
 def _trace(signals: Mapping[str, _Series], name: str) -> Array:
     return partial_trace(name, *signals[name])
-
-
-def _action_space(env: Any, width: int) -> ActionSpace:
-    core = getattr(env, "unwrapped", env)
-    single = getattr(env, "single_action_space", getattr(core, "single_action_space", None))
-    space = single
-    if space is None:
-        space = getattr(env, "action_space", None)
-    if space is None:
-        raise PolicyEvalError(
-            "the environment does not say what actions it takes. Give it a single_action_space, or with step_tensor "
-            "an action_space: the Gymnasium space of one row."
-        )
-    import_extra("gymnasium", "gymnasium")
-    from pytest_policyeval.tasks.env_common.spaces import action_space
-
-    ours = action_space(space)
-    # Gymnasium's action_space is that of the whole batch, and step_tensor's that of one row.
-    is_batched = single is None and not hasattr(env, "step_tensor")
-    if is_batched and isinstance(ours, Continuous | Discrete) and ours.low.shape[:1] == (width,):
-        return type(ours)(ours.low[0], ours.high[0])
-    return ours

@@ -1,0 +1,1 @@
+"""One `VectorAdapter` for each contract of vector environment. `known.py` lists them."""
