@@ -15,6 +15,7 @@ from pytest_policyeval.base.formatting import utf8_path
 from pytest_policyeval.policies.calling.protocol import RowPolicy
 
 from .checkpoint_file import CheckpointFile
+from .rsl_rl.exports import observed_groups, on_actor_groups
 
 FORMAT = "ONNX"
 WHOLE_POLICY = True
@@ -47,7 +48,12 @@ def load(file: CheckpointFile) -> Any:
     session = runtime.InferenceSession(utf8_path(file.path), options, providers=providers)
     for path in _external_weights(file.path):
         file.depends_on(path)
-    return _OnnxPolicy(session)
+    policy = _OnnxPolicy(session)
+    # An input that is named after one of the task's observation groups gets that group.
+    unmatched = [name for name in policy.input_names if name not in observed_groups(file)]
+    if len(unmatched) != 1:
+        return policy
+    return on_actor_groups(file, policy, input_name=unmatched[0], other_inputs=policy.input_names)
 
 
 def _external_weights(model: Path) -> list[Path]:
@@ -79,6 +85,8 @@ class _OnnxPolicy(RowPolicy):
                 self._state_inputs[output_name] = node
             else:
                 self._observation_inputs.append(node)
+        #: The names of the inputs that are not hidden state.
+        self.input_names = [node.name for node in self._observation_inputs]
         other_outputs = [name for name in output_names if name not in self._state_inputs]
         self._outputs = [_action_output(other_outputs), *self._state_inputs]
         self._block_size = self._fixed_batch_size()
@@ -127,7 +135,7 @@ class _OnnxPolicy(RowPolicy):
 
     def _feed(self, observation: Tree) -> dict[str, Array]:
         """Match the observation to the model's inputs, and convert it to their dtypes."""
-        names = [node.name for node in self._observation_inputs]
+        names = self.input_names
         if not isinstance(observation, Mapping):
             observation = {names[0]: observation}
         elif len(observation) == len(names) == 1:

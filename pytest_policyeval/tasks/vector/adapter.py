@@ -110,6 +110,10 @@ class VectorAdapter(ABC):
         """Return what a reader must know about the environment. This may reset it, and step it with such actions."""
         return []
 
+    def batch_notices(self) -> list[Notice]:
+        """Return what a reader must know about the batch that has just ended."""
+        return []
+
     def measure(self, subject: Any) -> Mapping[str, Any]:
         """Return a copy of what the task's `measure` reads from `subject`. Call it before ended rows are reset."""
         if self.options.measure is None:
@@ -117,7 +121,8 @@ class VectorAdapter(ABC):
         measured = named_values(self.options.measure(subject), "measure")
         for name, values in measured.items():
             check_signal(name, values, self.width)
-        return {name: copy_array(values) for name, values in measured.items()}
+        # Indexing turns a simulator's own kind of array, such as mjlab's, into a tensor.
+        return {name: copy_array(values[:]) for name, values in measured.items()}
 
     def check_width(self, rows: int) -> None:
         """Raise unless the environment has as many rows as were asked for."""

@@ -117,6 +117,7 @@ class TensorSimulation:
         adapter = self._holder.open(seeds[0])
         self._first_observation = adapter.reset(seeds)
         self._last_observation = self._first_observation
+        self._batch_notices = adapter.batch_notices
         self._start_states = adapter.start_states()
         self._steps = 0
         self._margin_count: int | None = None
@@ -286,7 +287,7 @@ class TensorSimulation:
         # Checking every step would wait for the device.
         for observation in (self._first_observation, self._last_observation):
             types.check(to_host(map_leaves(_numpy_compatible, observation)))
-        return [*self._env_notices, *types.notices]
+        return [*self._env_notices, *self._batch_notices(), *types.notices]
 
     def close(self) -> None:
         self._holder.close()

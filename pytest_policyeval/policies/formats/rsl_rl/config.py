@@ -138,11 +138,7 @@ class Config:
 def read_config(file: CheckpointFile, tensors: ActorTensors) -> Config:
     """Find and read the config beside a checkpoint, and check it against the actor's tensors."""
     name = "policy" if tensors.joint else tensors.role
-    path = file.depends_on(_find_config(file.path, name))
-    content = read_yaml(path, "rsl-rl")
-    if not isinstance(content, dict):
-        raise PolicyEvalError(f"{path} holds no settings. Copy it from the run again.")
-    root = Section(path, "", content)
+    root = read_root(file.depends_on(_find_config(file.path, name)))
     model = root.section(name)
     root.known_class(_RUNNERS)
     _check_architecture(model, tensors)
@@ -151,16 +147,30 @@ def read_config(file: CheckpointFile, tensors: ActorTensors) -> Config:
     return Config(
         model=model,
         activation=_activation(model),
-        groups=_groups(root.section("obs_groups"), name),
+        groups=listed_groups(root.section("obs_groups"), name),
         default_groups=tuple(dict.fromkeys([name, "policy"])),
-        clip=_clip(root),
+        clip=clip_limit(root),
     )
 
 
-def _find_config(checkpoint: Path, section: str) -> Path:
+def read_root(path: Path) -> Section:
+    """Return the top level of a config."""
+    content = read_yaml(path, "rsl-rl")
+    if not isinstance(content, dict):
+        raise PolicyEvalError(f"{path} holds no settings. Copy it from the run again.")
+    return Section(path, "", content)
+
+
+def config_paths(checkpoint: Path) -> list[Path]:
+    """Return the places where a checkpoint's config may be, in the order in which they count."""
     own = checkpoint.with_name(f"{checkpoint.name}.agent.yaml")
     # A link to a checkpoint belongs to the run that it points into.
     runs = [folder / "params" / "agent.yaml" for folder in (checkpoint.resolve().parent, checkpoint.parent)]
+    return [own, *runs]
+
+
+def _find_config(checkpoint: Path, section: str) -> Path:
+    own, *runs = config_paths(checkpoint)
     for path in (own, *runs):
         if path.is_file():
             return path
@@ -186,7 +196,8 @@ def _activation(model: Section) -> type[nn.Module]:
     return activation
 
 
-def _groups(sets: Section, name: str) -> tuple[str, ...]:
+def listed_groups(sets: Section, name: str) -> tuple[str, ...]:
+    """Return the observation groups that `obs_groups` lists for a model, if any."""
     groups = sets.get(name)
     if groups is None:
         return ()
@@ -195,7 +206,8 @@ def _groups(sets: Section, name: str) -> tuple[str, ...]:
     return tuple(groups)
 
 
-def _clip(root: Section) -> float | None:
+def clip_limit(root: Section) -> float | None:
+    """Return the run's `clip_actions`, or None if it did not clip."""
     limit = root.get("clip_actions")
     if limit is None:
         return None

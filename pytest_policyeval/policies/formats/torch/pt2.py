@@ -7,6 +7,7 @@ import torch
 
 from pytest_policyeval.policies.files.archives import check_archive
 from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
+from pytest_policyeval.policies.formats.rsl_rl.exports import observed_groups, on_actor_groups
 
 from .policy import ExportedPolicy
 
@@ -28,4 +29,13 @@ def load(file: CheckpointFile) -> Any:
     with warnings.catch_warnings(action="ignore"), file.path.open("rb") as stream:
         program = torch.export.load(stream)
         module = move_to_device_pass(program, file.device).module()
-        return ExportedPolicy(module, file.device)
+        policy = ExportedPolicy(module, file.device)
+    if observed_groups(file) and _takes_tensor(program):
+        return on_actor_groups(file, policy)
+    return policy
+
+
+def _takes_tensor(program: Any) -> bool:
+    layout = program.call_spec.in_spec
+    positional, _ = layout.unflatten([None] * layout.num_leaves)
+    return tuple(positional) == (None,)

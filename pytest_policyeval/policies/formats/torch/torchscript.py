@@ -7,6 +7,7 @@ import torch
 
 from pytest_policyeval.policies.files.archives import check_archive
 from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
+from pytest_policyeval.policies.formats.rsl_rl.exports import observed_groups, on_actor_groups
 
 from .policy import ExportedPolicy
 
@@ -26,4 +27,12 @@ def load(file: CheckpointFile) -> Any:
         # torch warns that the format is deprecated, which whoever evaluates a file cannot change.
         warnings.filterwarnings("ignore", message=".*torch.jit.*")
         module = torch.jit.load(stream, map_location=file.device)  # type: ignore[no-untyped-call]
-    return ExportedPolicy(module.eval(), file.device)
+    policy = ExportedPolicy(module.eval(), file.device)
+    if observed_groups(file) and _takes_tensor(module):
+        return on_actor_groups(file, policy)
+    return policy
+
+
+def _takes_tensor(module: Any) -> bool:
+    _, *arguments = module.forward.schema.arguments
+    return bool(arguments) and isinstance(arguments[0].type, torch.TensorType)

@@ -6,11 +6,15 @@ from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.tasks.vector.adapter import VectorAdapter
 
 from .gymnasium_api import GymnasiumAdapter
+from .isaac_lab import IsaacLabAdapter
+from .mjlab import MjlabAdapter
 from .step_tensor import StepTensorAdapter
 
 #: The first that recognises an environment runs it. A new contract is a file beside these, and a line here.
 ADAPTERS: tuple[type[VectorAdapter], ...] = (
     StepTensorAdapter,
+    MjlabAdapter,
+    IsaacLabAdapter,
     GymnasiumAdapter,
 )
 
