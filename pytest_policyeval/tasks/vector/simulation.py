@@ -1,7 +1,7 @@
 """Simulates batches of a TensorTask."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from pytest_policyeval.schema.episode_result import CUT_SHORT, TERMINATED, TIME_
 from pytest_policyeval.schema.setup import Notice, TaskSetup
 from pytest_policyeval.tasks.env_common.observation_types import ObservationTypes
 from pytest_policyeval.tasks.margins import MARGINS, NOT_FINITE, read_margins
-from pytest_policyeval.tasks.protocol import DeviceStep, Evidence, TaskDefinition, named_values
+from pytest_policyeval.tasks.protocol import BatchRows, DeviceStep, Evidence, TaskDefinition, named_values
 from pytest_policyeval.tasks.trace_budget import TraceBudget
 
 from .adapter import VectorAdapter, VectorStep, check_signal
@@ -113,9 +113,9 @@ class TensorSimulation:
         action = stack([self.actions.sample(rng) for _ in range(self._width)])
         return self._for_env(self._tensors(action))
 
-    def reset(self, seeds: Sequence[int], live: torch.Tensor) -> DeviceStep:
-        adapter = self._holder.open(seeds[0])
-        self._first_observation = adapter.reset(seeds)
+    def reset(self, rows: BatchRows, live: torch.Tensor) -> DeviceStep:
+        adapter = self._holder.open(rows.seeds[0])
+        self._first_observation = adapter.reset(rows.seeds)
         self._last_observation = self._first_observation
         self._batch_notices = adapter.batch_notices
         self._start_states = adapter.start_states()
@@ -220,6 +220,9 @@ class TensorSimulation:
         return nullcontext()
 
     def starting_conditions(self) -> Mapping[Quantity, Array]:
+        return {}
+
+    def model_hashes(self) -> Mapping[int, str]:
         return {}
 
     def scene(self, row: int) -> None:
