@@ -149,6 +149,10 @@ class DeviceStep(NamedTuple):
     problems: Mapping[str, "torch.Tensor"]
     # The rows whose controls the simulator itself had to clamp.
     clamped: "torch.Tensor | None" = None
+    # The current observation of every row, given only if ended rows start further episodes that draw from the
+    # generator of the others. The players then go on acting in all rows, as in the simulator's own loop. Otherwise
+    # an episode would depend on which of the others count, and its replay would differ.
+    all_rows_observation: Tree | None = None
 
 
 class DeviceSimulation(Simulation, Protocol):

@@ -89,7 +89,7 @@ class Batch(ABC):
     @property
     @abstractmethod
     def current(self) -> tuple[Tree, Any]:
-        """The observation and the live rows, as arrays or as tensors. Reading them does not synchronize."""
+        """What the players are given: the observation and the rows to act in. Reading them does not synchronize."""
 
     def start_of(self, row: int) -> str:
         """Return the hash of a row's starting state and first observation, joined to that of its model."""

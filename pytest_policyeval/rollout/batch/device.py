@@ -89,18 +89,21 @@ class DeviceBatch(Batch):
 
     @property
     def current(self) -> tuple[Tree, torch.Tensor]:
-        return self.tensors, self._live
+        if self._all_rows_observation is None:
+            return self.tensors, self._live
+        return self._all_rows_observation, torch.ones_like(self._live)
 
     def ask(self, driver: Driver) -> Tree:
         if not self._players:
             # The policy is asked first, and the adversary second.
             self._players[driver] = self._actions
         actions = self._players.setdefault(driver, self._disturbances)
-        answer = driver.act_on_device(self.tensors)
+        observation, rows = self.current
+        answer = driver.act_on_device(observation)
         if answer is not None:
             return actions.accept(answer)
         self._has_host_player = True
-        return actions.from_host(driver.act(self.observation, self.live))
+        return actions.from_host(driver.act(to_host(observation), to_host(rows)))
 
     def advance(self, action: Tree, clipped_already: Mask | None, disturbance: Tree | None) -> None:
         broken = {BROKEN_ACTION: non_finite(action, self._live)}
@@ -148,6 +151,9 @@ class DeviceBatch(Batch):
         failed = self._fail_rows({**step.problems, **not_finite})
         self._rewards += torch.where(self._live, step.reward, 0)
         self.tensors = map_leaves(self._keep_ended_rows, step.observation, self.tensors)
+        self._all_rows_observation: Tree | None = None
+        if step.all_rows_observation is not None:
+            self._all_rows_observation = map_leaves(self._acceptable_copy, step.all_rows_observation)
         ended = torch.zeros_like(self._live)
         for name, holds in step.endings.items():
             rows = holds & self._live
@@ -164,6 +170,12 @@ class DeviceBatch(Batch):
             _add_rows(self._problems, text, rows)
             self._live = self._live & ~rows
         return before & ~self._live
+
+    def _acceptable_copy(self, values: torch.Tensor) -> Any:
+        """Return a copy with zeros for the numbers that fail an episode, which a player must never be given."""
+        if self._handling.allow_infinite:
+            return torch.nan_to_num(values, nan=0, posinf=torch.inf, neginf=-torch.inf)
+        return _finite_copy(values)
 
     def _keep_ended_rows(self, new: Any, old: Any) -> Any:
         if not torch.is_tensor(new):

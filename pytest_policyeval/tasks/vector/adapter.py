@@ -1,6 +1,6 @@
 """The interface between `TensorSimulation` and each contract of vector environment.
 
-A step never shows anything of a row's next episode. Values stay in the environment's own library, as numpy arrays
+Nothing of a row's next episode reaches its record. Values stay in the environment's own library, as numpy arrays
 or torch tensors.
 """
 
@@ -44,6 +44,8 @@ class VectorStep(NamedTuple):
     problems: Mapping[str, Any] = _NOTHING
     # What `VectorAdapter.measure` returned, before any row was reset.
     measured: Mapping[str, Any] = _NOTHING
+    # With `plays_ended_rows`, the observation as the environment gave it, in which an ended row has started over.
+    all_rows_observation: Tree | None = None
 
 
 class VectorAdapter(ABC):
@@ -59,6 +61,8 @@ class VectorAdapter(ABC):
     one_per_process: ClassVar[bool] = False
     #: Whether each step has `margins`.
     has_margins: ClassVar[bool] = False
+    #: Whether the players must act in ended rows too. `DeviceStep.all_rows_observation` says why.
+    plays_ended_rows: ClassVar[bool] = False
     #: The environment's own names for the ways in which it terminates.
     ending_names: tuple[str, ...] = ()
     #: Whether the observation is a dict of groups, of which a policy reads some and a critic others.

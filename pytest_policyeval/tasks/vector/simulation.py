@@ -128,7 +128,10 @@ class TensorSimulation:
         self._series: dict[_SeriesKey, dict[int, _StepValues]] = {}
         self._budget = TraceBudget(self._width, self._options.max_steps)
         self._stacked: dict[_SeriesKey, _Series] | None = None
-        return DeviceStep(self._tensors(self._first_observation), torch.zeros(self._width, device=self.device), {}, {})
+        first = DeviceStep(self._tensors(self._first_observation), torch.zeros(self._width, device=self.device), {}, {})
+        if adapter.plays_ended_rows:
+            return first._replace(all_rows_observation=first.observation)
+        return first
 
     def step(self, action: Tree, live: torch.Tensor, disturbance: Tree | None) -> DeviceStep:
         limit = self._options.max_steps
@@ -156,7 +159,10 @@ class TensorSimulation:
             endings[TIME_LIMIT] = self._tensors(step.truncated)
         else:
             endings[CUT_SHORT] = self._tensors(step.truncated)
-        return DeviceStep(self._tensors(step.observation), self._tensors(step.reward), endings, problems)
+        result = DeviceStep(self._tensors(step.observation), self._tensors(step.reward), endings, problems)
+        if adapter.plays_ended_rows:
+            return result._replace(all_rows_observation=self._tensors(step.all_rows_observation))
+        return result
 
     def _read_signals(self, step: VectorStep) -> None:
         for name, values in step.info.items():

@@ -38,6 +38,7 @@ class _BeforeReset(NamedTuple):
 class LabAdapter(VectorAdapter):
     """Steps the outermost wrapper, so that what it does to actions stays, and reads the rest from the environment."""
 
+    plays_ended_rows = True
     #: The setting of the environment's config that makes it give an ended row's last observation.
     final_observation_setting: ClassVar[str]
 
@@ -110,7 +111,17 @@ class LabAdapter(VectorAdapter):
                 self._observation = where_rows(done, self._observation, observation)
                 unseen = done
         (reading,) = readings
-        return VectorStep(self._observation, reward, terminated, truncated, unseen, **reading._asdict())
+        return VectorStep(
+            observation=self._observation,
+            reward=reward,
+            terminated=terminated,
+            truncated=truncated,
+            unseen=unseen,
+            endings=reading.endings,
+            problems=reading.problems,
+            measured=reading.measured,
+            all_rows_observation=observation,
+        )
 
     def copy_observation(self, observation: Tree) -> Tree:
         # rsl_rl's wrapper gives a TensorDict, which iterates over its rows and not over its keys.
