@@ -20,4 +20,6 @@ EPISODE_LIBRARIES = (
     "stable-baselines3",
     "sb3-contrib",
     "lerobot",
+    "mjlab",
+    "isaaclab",
 )

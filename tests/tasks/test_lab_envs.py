@@ -65,6 +65,18 @@ def test_episodes_equal_a_plain_loop(kind, ending, wrapper, reuse):
     assert {row.ending for row in evaluation.episodes} == {ending, "time limit"}
 
 
+def test_isaac_labs_first_reset_starts_no_episode():
+    class FirstIsEasy(ManagerBasedRLEnv):
+        def reset(self, **options):
+            is_first = "obs_buf" not in vars(self)
+            super().reset()
+            self.x += 0 if is_first else 1
+            self.obs_buf = self._observe()
+            return self.obs_buf, {}
+
+    assert [row.ending for row in evaluate("noop", TensorTask(lab(FirstIsEasy)), episodes=2).episodes] == ["fell"] * 2
+
+
 def test_a_policy_that_draws_does_not_change_the_noise():
     def draws(observation):
         torch.rand(5)

@@ -39,6 +39,10 @@ class IsaacLabAdapter(LabAdapter):
                 "without it. Of the trainers' wrappers, only rsl_rl's can stay."
             )
         super().__init__(env, width, options)
+        # An environment's first reset can differ from all later ones: Isaac Lab 3.0 leaves out the joints' random
+        # velocities. It is spent here, unless rsl_rl's wrapper or the factory has already done so.
+        if not getattr(self.core, "obs_buf", None):
+            self.core.reset()
 
     @staticmethod
     def recognises(env: Any) -> bool:
