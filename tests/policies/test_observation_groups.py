@@ -6,7 +6,7 @@ import pytest
 import torch
 from isaac_stand_in import lab
 
-from pytest_policyeval import PolicyEvalError, TensorTask, evaluate
+from pytest_policyeval import Checkpoint, PolicyEvalError, TensorTask, evaluate
 
 pytestmark = pytest.mark.filterwarnings("ignore:Isaac Lab shows the positions")
 
@@ -98,6 +98,13 @@ def test_an_export_that_takes_a_dict_gets_every_group(tmp_path, name):
     groups = {group: torch.zeros(1, 1) for group in ("critic", "policy", "extra")}
     path = export(tmp_path / name, OnGroups(1), groups)
     assert returns(path, "extra") == pytest.approx(returns(lambda groups: 0.01 * groups["extra"], "extra"))
+
+
+@pytest.mark.parametrize("name", ["policy.onnx", "policy.pt"])
+def test_observe_chooses_instead(tmp_path, name):
+    path = export(tmp_path / name, Weighted(1), torch.zeros(1, 1))
+    checkpoint = Checkpoint(path, observe=lambda groups: groups["extra"])
+    assert returns(checkpoint, "extra") == pytest.approx(returns(lambda groups: 0.01 * groups["extra"], "extra"))
 
 
 def test_a_group_that_the_task_lacks_is_refused(tmp_path):

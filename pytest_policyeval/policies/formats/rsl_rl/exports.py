@@ -28,7 +28,10 @@ _USUAL_GROUPS = {
 
 
 def observed_groups(file: CheckpointFile) -> tuple[str, ...]:
-    """Return the names of the task's observation groups. Most kinds of task have none."""
+    """Return the names of the observation groups that the policy is given. Most kinds of task have none."""
+    # The checkpoint's own `observe` has then chosen its inputs.
+    if "observe" in file._source.transforms:
+        return ()
     return getattr(file._simulation, "observation_groups", ())
 
 
