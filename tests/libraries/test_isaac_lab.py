@@ -198,7 +198,8 @@ def test_the_recipe_and_its_exit_status(project, run):
     project.write("test_isaac_lab.py", shortened)
     project.write("conftest.py", recipe("Isaac Lab", "conftest.py"))
     arguments = ("--policy", run / "model_1.pt", "--compare=random", "--episodes=8", "--policy-batch=4")
-    first = project.run(*arguments, "--policy-verify", "--policy-record=2")
+    arguments += ("--policy-record=2",)
+    first = project.run(*arguments, "--policy-verify")
     assert (first.code, first.says("policy-verify", "no leak found")) == (0, True)
     serial = project.csv_bytes()
     assert len({row["start"] for row in project.rows()}) == 8

@@ -224,8 +224,12 @@ def test_dropped_constraints_get_a_notice():
         cfg.scene.num_envs, cfg.sim.njmax = num_envs, 28
         return envs.ManagerBasedRlEnv(cfg, device)
 
+    def strains(groups):
+        """Every joint is driven to its limit, which adds a constraint."""
+        return groups["actor"][:, :12] * 0 + 20
+
     with pytest.warns(UserWarning, match=r"Raise cfg\.sim\.nconmax and cfg\.sim\.njmax"):
-        evaluate("random", TensorTask(cramped, max_steps=40), episodes=2, batch=2, spot_check=False)
+        evaluate(strains, TensorTask(cramped, max_steps=40), episodes=2, batch=2, spot_check=False)
 
 
 def test_a_config_for_playing_needs_a_time_limit():
@@ -267,7 +271,8 @@ def test_the_recipe_with_any_workers(project, run):
     shortened = recipe("mjlab", "test_mjlab.py").replace("measure=measure", "measure=measure, max_steps=20")
     project.write("test_mjlab.py", shortened)
     arguments = ("--policy", run / "model_1.pt", "--compare", run / "model_0.pt", "--episodes=4", "--policy-batch=2")
-    assert project.run(*arguments, "--policy-record=2", WANDB_MODE="disabled").code == 0
+    arguments += ("--policy-record=2",)
+    assert project.run(*arguments, WANDB_MODE="disabled").code == 0
     # Two iterations of training teach it to follow no command.
     assert [row["steps"] for row in project.rows()] == ["20"] * 8
     assert "false" in {row["success"] for row in project.rows()}
