@@ -270,7 +270,7 @@ def test_the_recipe_with_any_workers(project, run):
     # Its own episodes last 1,000 steps.
     shortened = recipe("mjlab", "test_mjlab.py").replace("measure=measure", "measure=measure, max_steps=20")
     project.write("test_mjlab.py", shortened)
-    arguments = ("--policy", run / "model_1.pt", "--compare", run / "model_0.pt", "--episodes=4", "--policy-batch=2")
+    arguments = ("--policy", f"{run}:latest", "--compare", run / "model_0.pt", "--episodes=4", "--policy-batch=2")
     arguments += ("--policy-record=2",)
     assert project.run(*arguments, WANDB_MODE="disabled").code == 0
     # Two iterations of training teach it to follow no command.

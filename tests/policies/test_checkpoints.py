@@ -314,6 +314,7 @@ def test_another_package_adds_a_format_through_the_hook(project):
     ("names", "which", "chosen"),
     [
         (["model_50.pt", "model_900.pt", "model_1000.pt"], "latest", "model_1000.pt"),
+        (["2026-03-01_10-20-59.onnx", "model_1.pt", "params/agent.yaml"], "latest", "model_1.pt"),
         (
             ["best_model.zip", "rl_model_9000_steps.zip", "rl_model_10000_steps.zip"],
             "latest",

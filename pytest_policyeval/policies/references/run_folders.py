@@ -15,6 +15,8 @@ _MAX_DEPTH = 4
 _LABELLED_STEP = (re.compile(r"step[=_-]?(\d+)"), re.compile(r"(\d+)_steps"))
 # The number that ends a name, as in rsl_rl's model_150.pt.
 _LAST_NUMBER = re.compile(r"(?<![\d.])(?<!-v)(\d+)(?:-v\d+)?$")
+# mjlab names a run's ONNX export after the time at which the run began.
+_DATED_EXPORT = re.compile(r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d.*\.onnx")
 
 
 def pick_from_run(run: Path, which: str) -> Path:
@@ -133,6 +135,8 @@ def _words(path: Path) -> set[str]:
 
 
 def _step_in_name(path: Path) -> int | None:
+    if _DATED_EXPORT.fullmatch(path.name) and (path.parent / "params").is_dir():
+        return None
     for pattern in (*_LABELLED_STEP, _LAST_NUMBER):
         if match := pattern.search(_name(path)):
             return int(match[1])
