@@ -18,9 +18,12 @@ jobs:
       matrix:
         environment:
           [rsl-rl2, rsl-rl3, rsl-rl4, rsl-rl5, rsl-rl6, lerobot, lightning, openpi, vla-eval, metaworld, fetch, robosuite,
-           libero, aloha]
+           libero, aloha, mjlab]
+        include:
+          - environment: isaac-lab
+            python: "3.12"
     container:
-      image: python:3.11-bookworm
+      image: python:${{ matrix.python || '3.11' }}-bookworm
       options: --init --shm-size=2g
     steps:
       - uses: actions/checkout@v4
