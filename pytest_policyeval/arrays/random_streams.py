@@ -7,6 +7,7 @@ other use of the seed has a key here, so that no two of them draw the same numbe
 from enum import Enum, unique
 
 import numpy as np
+from numpy.typing import NDArray
 
 
 @unique
@@ -20,6 +21,8 @@ class Stream(Enum):
     RANDOM_POLICY = 2
     PLACEMENTS = 3
     RANDOM_ADVERSARY = 4
+    POLICY_KEYS = 5
+    ADVERSARY_KEYS = 6
 
     def generator(self, seed: int) -> np.random.Generator:
         """Return this stream's generator for an episode."""
@@ -27,7 +30,11 @@ class Stream(Enum):
 
     def integer(self, seed: int) -> int:
         """Return a 32-bit number with which to seed another library's generator."""
-        return int(self._sequence(seed).generate_state(1)[0])
+        return int(self.words(seed, 1)[0])
+
+    def words(self, seed: int, count: int) -> NDArray[np.uint32]:
+        """Return several 32-bit numbers, for a generator with a longer key."""
+        return self._sequence(seed).generate_state(count).astype(np.uint32)
 
     def _sequence(self, seed: int) -> np.random.SeedSequence:
         return np.random.SeedSequence(int(seed), spawn_key=(self.value,))

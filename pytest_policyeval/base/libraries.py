@@ -20,4 +20,9 @@ EPISODE_LIBRARIES = (
     "stable-baselines3",
     "sb3-contrib",
     "lerobot",
+    "jax",
+    "jaxlib",
+    "mujoco-mjx",
+    "brax",
+    "playground",
 )

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from pytest_policyeval.arrays.action_spaces import ActionSpace
+from pytest_policyeval.arrays.random_streams import Stream
 from pytest_policyeval.arrays.seeding import seeded_globals
 from pytest_policyeval.arrays.trees import Array, Mask, Tree, map_leaves, take
 from pytest_policyeval.base.errors import PolicyEvalError
@@ -61,14 +62,18 @@ class _PerEpisodePolicies(RowPolicy):
         factory: Makes a policy, given the task.
         task: The task.
         enter: Enters a context manager, and keeps it open until the batch ends.
+        key_stream: The stream of the policies' JAX keys.
     """
 
     samples = True
 
-    def __init__(self, factory: Callable[[Task], Any], task: Task, enter: Callable[[Any], object]) -> None:
+    def __init__(
+        self, factory: Callable[[Task], Any], task: Task, enter: Callable[[Any], object], key_stream: Stream
+    ) -> None:
         self._factory = factory
         self._task = task
         self._enter = enter
+        self._key_stream = key_stream
 
     def reset(self, seeds: Sequence[int]) -> None:
         self._seeds = seeds
@@ -102,7 +107,7 @@ class _PerEpisodePolicies(RowPolicy):
         """Return the row's policy, which is made and reset on first use."""
         if row in self._callers:
             return self._callers[row]
-        caller = Caller(self._factory(self._task), sampled=not self.deterministic)
+        caller = Caller(self._factory(self._task), sampled=not self.deterministic, key_stream=self._key_stream)
         has_reset = hasattr(caller.policy, "reset")
         if has_reset and any(other.policy is caller.policy for other in self._callers.values()):
             raise PolicyEvalError("PerEpisode's function returned the same policy twice. It must make a new one.")
@@ -135,9 +140,19 @@ class Driver:
         chunk: How many steps to run of each `(batch, horizon, dim)` result, or None if the policy
             returns one step's actions.
         sampled: Whether the policy should sample its actions.
+        key_stream: The stream of the policy's JAX keys, if it takes any.
     """
 
-    def __init__(self, policy: Any, task: Task, space: ActionSpace, *, chunk: int | None, sampled: bool) -> None:
+    def __init__(
+        self,
+        policy: Any,
+        task: Task,
+        space: ActionSpace,
+        *,
+        chunk: int | None,
+        sampled: bool,
+        key_stream: Stream = Stream.POLICY_KEYS,
+    ) -> None:
         #: The policy as the user or a loader gave it.
         self.given = policy
         #: Whether the user's code receives the task, and so may depend on it.
@@ -148,12 +163,12 @@ class Driver:
         self._exit_stack = ExitStack()
         self._batch_context: Callable[[], AbstractContextManager[None]]
         if isinstance(policy, PerEpisode):
-            policy = _PerEpisodePolicies(policy._factory, task, self._exit_stack.enter_context)
+            policy = _PerEpisodePolicies(policy._factory, task, self._exit_stack.enter_context, key_stream)
             self._batch_context = nullcontext
         elif isinstance(policy, RowPolicy):
             self._batch_context = partial(evaluating, modules_in(policy))
         else:
-            caller = Caller(policy, sampled)
+            caller = Caller(policy, sampled, key_stream)
             policy = _BatchedPolicy(caller)
             self._batch_context = caller.running
         if sampled and not policy.samples:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pytest_policyeval.arrays.jax_arrays import is_jax_array, jax_to_numpy
 from pytest_policyeval.arrays.trees import Array, Tree, map_leaves
 
 _OTHER_FLOATS = (torch.bfloat16, torch.float16, torch.float64)
@@ -90,4 +91,6 @@ def to_numpy(action: Any) -> Tree:
         return {key: to_numpy(value) for key, value in action.items()}
     if action is None or isinstance(action, tuple):
         return action
+    if is_jax_array(action):
+        return jax_to_numpy(action)
     return np.asarray(action)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from pytest_policyeval.arrays.random_streams import Stream
 from pytest_policyeval.arrays.seeding import SavedGlobals
 from pytest_policyeval.arrays.trees import Tree, map_leaves
 from pytest_policyeval.base.errors import PolicyEvalError
@@ -14,6 +15,7 @@ from pytest_policyeval.policies.calling.state.modules import SavedBuffers, evalu
 from pytest_policyeval.policies.calling.state.reach import Reach, is_a
 from pytest_policyeval.policies.calling.state.resets import Resets
 
+from .jax_keys import JaxKeys, takes_keys
 from .protocol import DrivenPolicy
 from .signatures import takes_deterministic
 from .token_usage import Usage, read_usage
@@ -31,9 +33,10 @@ class Caller:
     Args:
         policy: A function, a torch module or another callable.
         sampled: Whether it should sample its actions.
+        key_stream: The stream of its JAX keys, if it takes any.
     """
 
-    def __init__(self, policy: Any, sampled: bool) -> None:
+    def __init__(self, policy: Any, sampled: bool, key_stream: Stream = Stream.POLICY_KEYS) -> None:
         if not callable(policy):
             raise PolicyEvalError(
                 f"a policy is a callable from observations to actions, not a {type(policy).__name__}."
@@ -46,6 +49,9 @@ class Caller:
         self._keywords: dict[str, bool] = {}
         if takes_deterministic(policy):
             self._keywords["deterministic"] = not sampled
+        self._keys = None
+        if takes_keys(policy):
+            self._keys = JaxKeys(key_stream)
         self.resets = Resets(policy)
         self._driven = _driven_policies(Reach(policy))
         # The float dtypes that the policy has not yet refused. It is given the first.
@@ -76,6 +82,8 @@ class Caller:
     def reset(self, seeds: Any) -> None:
         """Start a batch. `seeds` is an array with one for each row, or one number for a single episode."""
         self._seeds = seeds
+        if self._keys is not None:
+            self._keys.reset(seeds)
         self._is_first_call = True
         self._needs_gradients = False
         self._state_before_reset = None
@@ -181,10 +189,13 @@ class Caller:
 
     def _call(self, observation: Tree) -> Any:
         converted = self._convert(observation, self.device)
+        keywords = self._keywords
+        if self._keys is not None:
+            keywords = {**keywords, "keys": self._keys.next()}
         if not self._needs_gradients:
-            return self.policy(converted, **self._keywords)
+            return self.policy(converted, **keywords)
         with torch.enable_grad():
-            return self.policy(converted, **self._keywords)
+            return self.policy(converted, **keywords)
 
     def _convert(self, observation: Tree, device: str | None) -> Tree:
         if device is None:

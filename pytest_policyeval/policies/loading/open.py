@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pytest_policyeval.arrays.devices import choose_device
+from pytest_policyeval.arrays.random_streams import Stream
 from pytest_policyeval.arrays.seeding import seeded_globals
 from pytest_policyeval.base.errors import PolicyEvalError, error_context
 from pytest_policyeval.policies.calling.builtin import Noop, Random
@@ -47,7 +48,13 @@ class _FileContent(NamedTuple):
 
 
 def open_policy(
-    source: Source, task: Task, simulation: Simulation, settings: LoadSettings, load: Load | None = None
+    source: Source,
+    task: Task,
+    simulation: Simulation,
+    settings: LoadSettings,
+    load: Load | None = None,
+    *,
+    key_stream: Stream = Stream.POLICY_KEYS,
 ) -> OpenPolicy:
     """Load a policy for a task.
 
@@ -57,6 +64,7 @@ def open_policy(
         simulation: The task's open simulation.
         settings: The run's settings for loading.
         load: The marker's load function. A checkpoint's own `load` option replaces it.
+        key_stream: The stream of the policy's JAX keys, if it takes any.
     """
     with (
         error_context(f"{source.plan.label} could not be loaded"),
@@ -71,7 +79,7 @@ def open_policy(
             file = CheckpointFile(source, task, simulation, settings, device, whole_policy_format)
             policy, setup = _from_file(file, load, settings)
         chunk = source.checkpoint.chunk
-        driver = Driver(policy, task, simulation.actions, chunk=chunk, sampled=settings.sampled)
+        driver = Driver(policy, task, simulation.actions, chunk=chunk, sampled=settings.sampled, key_stream=key_stream)
         return OpenPolicy(driver, setup)
 
 
@@ -94,7 +102,9 @@ def open_adversary(
     # To the adversary, the task's disturbances are the action space.
     adversary_view = copy.copy(simulation)
     adversary_view.actions = simulation.disturbances
-    return open_policy(source, task, adversary_view, replace(settings, sampled=False), load)
+    return open_policy(
+        source, task, adversary_view, replace(settings, sampled=False), load, key_stream=Stream.ADVERSARY_KEYS
+    )
 
 
 def _checkpoints_own_load(source: Source) -> Load | None:

@@ -3,7 +3,6 @@
 No simulator takes part, so any difference comes from the players.
 """
 
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
@@ -122,8 +121,7 @@ class PolicyCheck:
 
     def _has_hidden_randomness(self) -> bool:
         """Say whether fresh and used players draw other random numbers, which would explain a mismatch."""
-        # A JAX key is a plain array.
-        if "jax" in sys.modules:
+        if self.before.has_jax_key or self.after.has_jax_key:
             return True
         drawn = []
         for snapshot in (self.before, self.after):

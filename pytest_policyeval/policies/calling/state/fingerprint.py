@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from pytest_policyeval.arrays.jax_arrays import is_jax_array, jax_to_numpy
+
 from .reach import is_a, is_environment, members
 
 # Of a larger array, such as a replay buffer, only this many evenly spaced values are read.
@@ -24,6 +26,8 @@ def fingerprint(root: object) -> bytes:
     while queue and len(seen) < _MAX_OBJECTS:
         value = queue.popleft()
         digest.update(type(value).__name__.encode())
+        if is_jax_array(value) and not value.is_deleted():
+            value = jax_to_numpy(value)
         if is_a(value, (np.ndarray, torch.Tensor)):
             for chunk in _contents(value):
                 digest.update(chunk)

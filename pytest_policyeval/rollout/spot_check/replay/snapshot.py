@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pytest_policyeval.arrays.jax_arrays import may_be_jax_key
 from pytest_policyeval.base.project_code import is_project_class, is_project_function
 from pytest_policyeval.policies.calling.state.reach import is_a
 from pytest_policyeval.tasks.objects.graph import SCALARS, children, global_names
@@ -36,9 +37,13 @@ class Snapshot:
         self._undo: list[Callable[[], object]] = []
         self._bytes = 0
         self.roots = roots
+        #: Whether a JAX key is in reach. It is a plain array, so its draws cannot be watched.
+        self.has_jax_key = False
         for value, in_library in _in_reach(roots):
             if is_generator(value):
                 self.generators.append(value)
+            elif may_be_jax_key(value):
+                self.has_jax_key = True
             elif not (in_library and is_a(value, _DATA)):
                 self._keep(value)
         self._states = [get_state(generator) for generator in self.generators]
