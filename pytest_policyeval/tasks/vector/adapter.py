@@ -102,6 +102,10 @@ class VectorAdapter(ABC):
             return float(dt)
         return None
 
+    def share_compiled(self, compiled: Any) -> Any:
+        """Take over what the previous environment's adapter compiled, if it fits. Return what the next may take."""
+        return None
+
     def start_states(self) -> list[bytes]:
         """Return what sets each row's start apart besides its observation, for hashing. Call it right after a reset."""
         return [b""] * self.width

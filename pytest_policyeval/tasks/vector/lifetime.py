@@ -31,6 +31,7 @@ class EnvHolder:
         self._device = device
         self._env: Any = None
         self._adapter: VectorAdapter | None = None
+        self._compiled: Any = None
 
     def open(self, seed: int) -> VectorAdapter:
         """Return the environment for a batch, with the global generators seeded. It is still to be reset."""
@@ -68,6 +69,7 @@ class EnvHolder:
             EnvHolder._sole_holder = self
         adapter = adapter_class(self._env, self._width, options)
         refuse_learning_statistics(self._env)
+        self._compiled = adapter.share_compiled(self._compiled)
         self._adapter = adapter
 
     def close(self) -> None:

@@ -6,10 +6,12 @@ from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.tasks.vector.adapter import VectorAdapter
 
 from .gymnasium_api import GymnasiumAdapter
+from .playground.adapter import PlaygroundAdapter
 from .step_tensor import StepTensorAdapter
 
 #: The first that recognises an environment runs it. A new contract is a file beside these, and a line here.
 ADAPTERS: tuple[type[VectorAdapter], ...] = (
+    PlaygroundAdapter,
     StepTensorAdapter,
     GymnasiumAdapter,
 )
