@@ -1,7 +1,7 @@
 """Simulates batches of a TensorTask."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from pytest_policyeval.schema.episode_result import CUT_SHORT, TERMINATED, TIME_
 from pytest_policyeval.schema.setup import Notice, TaskSetup
 from pytest_policyeval.tasks.env_common.observation_types import ObservationTypes
 from pytest_policyeval.tasks.margins import MARGINS, NOT_FINITE, read_margins
-from pytest_policyeval.tasks.protocol import DeviceStep, Evidence, TaskDefinition, named_values
+from pytest_policyeval.tasks.protocol import BatchRows, DeviceStep, Evidence, TaskDefinition, named_values
 from pytest_policyeval.tasks.trace_budget import TraceBudget
 
 from .adapter import VectorAdapter, VectorStep, check_signal
@@ -113,10 +113,11 @@ class TensorSimulation:
         action = stack([self.actions.sample(rng) for _ in range(self._width)])
         return self._for_env(self._tensors(action))
 
-    def reset(self, seeds: Sequence[int], live: torch.Tensor) -> DeviceStep:
-        adapter = self._holder.open(seeds[0])
-        self._first_observation = adapter.reset(seeds)
+    def reset(self, rows: BatchRows, live: torch.Tensor) -> DeviceStep:
+        adapter = self._holder.open(rows.seeds[0])
+        self._first_observation = adapter.reset(rows.seeds)
         self._last_observation = self._first_observation
+        self._batch_notices = adapter.batch_notices
         self._start_states = adapter.start_states()
         self._steps = 0
         self._margin_count: int | None = None
@@ -127,7 +128,10 @@ class TensorSimulation:
         self._series: dict[_SeriesKey, dict[int, _StepValues]] = {}
         self._budget = TraceBudget(self._width, self._options.max_steps)
         self._stacked: dict[_SeriesKey, _Series] | None = None
-        return DeviceStep(self._tensors(self._first_observation), torch.zeros(self._width, device=self.device), {}, {})
+        first = DeviceStep(self._tensors(self._first_observation), torch.zeros(self._width, device=self.device), {}, {})
+        if adapter.plays_ended_rows:
+            return first._replace(all_rows_observation=first.observation)
+        return first
 
     def step(self, action: Tree, live: torch.Tensor, disturbance: Tree | None) -> DeviceStep:
         limit = self._options.max_steps
@@ -155,7 +159,10 @@ class TensorSimulation:
             endings[TIME_LIMIT] = self._tensors(step.truncated)
         else:
             endings[CUT_SHORT] = self._tensors(step.truncated)
-        return DeviceStep(self._tensors(step.observation), self._tensors(step.reward), endings, problems)
+        result = DeviceStep(self._tensors(step.observation), self._tensors(step.reward), endings, problems)
+        if adapter.plays_ended_rows:
+            return result._replace(all_rows_observation=self._tensors(step.all_rows_observation))
+        return result
 
     def _read_signals(self, step: VectorStep) -> None:
         for name, values in step.info.items():
@@ -219,6 +226,9 @@ class TensorSimulation:
         return nullcontext()
 
     def starting_conditions(self) -> Mapping[Quantity, Array]:
+        return {}
+
+    def model_hashes(self) -> Mapping[int, str]:
         return {}
 
     def scene(self, row: int) -> None:
@@ -286,7 +296,7 @@ class TensorSimulation:
         # Checking every step would wait for the device.
         for observation in (self._first_observation, self._last_observation):
             types.check(to_host(map_leaves(_numpy_compatible, observation)))
-        return [*self._env_notices, *types.notices]
+        return [*self._env_notices, *self._batch_notices(), *types.notices]
 
     def close(self) -> None:
         self._holder.close()

@@ -6,6 +6,8 @@ from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.tasks.vector.adapter import VectorAdapter
 
 from .gymnasium_api import GymnasiumAdapter
+from .isaac_lab import IsaacLabAdapter
+from .mjlab import MjlabAdapter
 from .playground.adapter import PlaygroundAdapter
 from .step_tensor import StepTensorAdapter
 
@@ -13,6 +15,8 @@ from .step_tensor import StepTensorAdapter
 ADAPTERS: tuple[type[VectorAdapter], ...] = (
     PlaygroundAdapter,
     StepTensorAdapter,
+    MjlabAdapter,
+    IsaacLabAdapter,
     GymnasiumAdapter,
 )
 
