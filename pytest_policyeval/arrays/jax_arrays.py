@@ -11,12 +11,12 @@ from .trees import Array
 _RAW_KEY_SHAPES = ((2,), (4,))
 
 
-def is_jax_array(value: object) -> bool:
-    """Tell whether a value is a JAX array that holds data, as one that is being traced does not."""
+def is_jax_array(value: Any) -> bool:
+    """Tell whether a value is a JAX array that holds data, unlike one that is traced or was donated."""
     jax = sys.modules.get("jax")
     if jax is None or not type(value).__module__.startswith(("jax.", "jaxlib.")):
         return False
-    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer) and not value.is_deleted()
 
 
 def may_be_jax_key(value: Any) -> bool:

@@ -1,17 +1,24 @@
 """Policies written in JAX, on every kind of task: tox -e playground."""
 
+import re
+import subprocess
+import sys
 from functools import partial
 
 import gymnasium
 import numpy as np
 import pytest
 import scipy.stats
+from harness import ROOT
 from toys import RULE, Counter, Slider
 
 from pytest_policyeval import Checkpoint, GymTask, PerEpisode, PolicyEvalError, TensorTask, evaluate, load_policy
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
+
+PAGE = ROOT / "docs" / "simulators-jax.md"
+RECIPE = re.search(r"## JAX policies\n.*?```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1]
 
 # Each task's return depends on every action, and on nothing but the episode's seed besides.
 TASKS = {
@@ -111,6 +118,22 @@ def test_an_adversary_has_keys_of_its_own():
     )
     assert len(set(sent.values())) == 20
     assert not set(sent.values()) & set(draws(range(4), 5).ravel())
+
+
+def test_the_recipe_runs():
+    names = {}
+    exec(RECIPE, names)
+    assert returns(names["policy"], Slider(), batch=2) == pytest.approx(returns(names["policy"], Slider(), batch=6))
+
+
+def test_jax_is_not_imported_for_any_other_policy():
+    script = """
+import sys
+from pytest_policyeval import evaluate
+evaluate(lambda observation: observation[:, 2] > 0, "CartPole-v1", episodes=2)
+assert "jax" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_a_chunk_takes_one_key():

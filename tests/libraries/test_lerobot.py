@@ -432,3 +432,47 @@ def test_groot_is_refused_without_an_instruction(small, monkeypatch):
     assert_same(actions(loaded(small.folder), instructed("push the block")), small.actions())
     with pytest.raises(PolicyEvalError, match="follows an instruction, but the task gives none"):
         actions(loaded(small.folder))
+
+
+def save_tiny_vlm(folder):
+    """Stand in for SmolVLM2, which SmolVLA would download: the same classes, with small sizes and five words."""
+    transformers = pytest.importorskip("transformers", minversion="5")
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(["?", "push", "lift", "the", "block"])}, "?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    special = {name: f"<{name}>" for name in ("image_token", "fake_image_token", "global_image_token")}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="?", extra_special_tokens=special
+    )
+    images, videos = transformers.SmolVLMImageProcessor(), transformers.SmolVLMVideoProcessor()
+    transformers.SmolVLMProcessor(images, tokenizer, videos).save_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    transformers.SmolVLMConfig(
+        text_config={"model_type": "llama", "vocab_size": 16, "num_key_value_heads": 2, **sizes},
+        vision_config={"image_size": 32, "patch_size": 8, **sizes},
+        pad_token_id=0,
+    ).save_pretrained(folder)
+
+
+def test_smolvla_follows_its_instruction_as_in_lerobots_own_loop(tmp_path):
+    save_tiny_vlm(tmp_path / "vlm")
+    from lerobot.policies.smolvla.configuration_smolvla import SmolVLAConfig
+
+    inputs = features(STATE, CAMERA)
+    del inputs["pretrained_backbone_weights"]
+    sizes = {"chunk_size": 4, "n_action_steps": 3, "num_steps": 2, "num_vlm_layers": 2}
+    config = SmolVLAConfig(**inputs, **sizes, vlm_model_name=str(tmp_path / "vlm"), resize_imgs_with_padding=(32, 32))
+    trained = Trained(tmp_path / "model", config)
+    policy, expected = loaded(trained.folder), trained.actions()
+    assert_same(actions(policy, instructed("push the block")), expected)
+    assert not np.allclose(actions(policy, instructed("lift the block")), expected, rtol=0, atol=1e-5)
+    with pytest.raises(PolicyEvalError, match="follows an instruction, but the task gives none"):
+        actions(policy)
+
+
+def test_weights_in_bfloat16_give_lerobots_own_actions(tmp_path):
+    if not hasattr(PreTrainedConfig, "dtype"):
+        pytest.skip("this LeRobot has no setting for the type of the weights")
+    trained = Trained(tmp_path / "model", act(STATE, WORLD, dtype=torch.bfloat16))
+    assert_same(actions(loaded(trained.folder)), trained.actions())

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 from harness import ROOT
 
-from pytest_policyeval import PolicyEvalError, TensorTask, evaluate
+from pytest_policyeval import GateFailed, PolicyEvalError, TensorTask, evaluate
 
 pytest.importorskip("mujoco_playground")
 
@@ -233,6 +234,27 @@ def test_a_brax_network_reads_the_state_and_not_the_privileged_state():
 
     evaluate(lambda observation: act(observation, None)[0], TensorTask(lambda *_: Walk()), rules=rule, episodes=3)
     assert list(ends.values()) == pytest.approx([float(states[-1].metrics["x"]) for states in expected])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_an_export_is_given_the_state(tmp_path):
+    torch.jit.script(torch.nn.Identity()).save(tmp_path / "policy.pt")
+    expected = plain_loop(Walk(), lambda seen: seen["state"], range(3), 8)
+    rows = evaluate(tmp_path / "policy.pt", TensorTask(lambda *_: Walk()), episodes=3).episodes
+    assert [(row.steps, row.ending) for row in rows] == [(len(states), "fell") for states in expected]
+
+
+def test_verify_accepts_keys_and_refuses_other_randomness():
+    def keyed(observation, keys):
+        return jax.vmap(lambda key: jax.random.uniform(key, (1,)))(keys)
+
+    def unseeded(observation):
+        return np.random.default_rng().random((2, 1))
+
+    options = {"task": TensorTask(lambda *_: Walk()), "episodes": 4, "batch": 2, "verify": True, "spot_check": False}
+    evaluate(keyed, **options)
+    with pytest.raises(GateFailed, match="replay"):
+        evaluate(unseeded, **options)
 
 
 class Halved(wrapper.Wrapper):

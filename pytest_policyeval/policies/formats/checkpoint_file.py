@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pytest_policyeval.arrays.random_streams import Stream
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.policies.files.probe import FileProbe
 from pytest_policyeval.policies.files.trust import require_trust
@@ -31,6 +32,7 @@ class LoadSettings:
         timeout: The time limit of a batch, in seconds.
         plugins: The loaders of other packages, which are tried before ours. Each returns a policy,
             or None for a file that is not its own.
+        key_stream: The stream of a policy's JAX keys, if it takes any.
     """
 
     device: str | None = None
@@ -38,6 +40,7 @@ class LoadSettings:
     sampled: bool = False
     timeout: float | None = None
     plugins: tuple[Any, ...] = field(default=(), compare=False)
+    key_stream: Stream = Stream.POLICY_KEYS
 
 
 class CheckpointFile:

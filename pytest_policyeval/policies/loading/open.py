@@ -48,13 +48,7 @@ class _FileContent(NamedTuple):
 
 
 def open_policy(
-    source: Source,
-    task: Task,
-    simulation: Simulation,
-    settings: LoadSettings,
-    load: Load | None = None,
-    *,
-    key_stream: Stream = Stream.POLICY_KEYS,
+    source: Source, task: Task, simulation: Simulation, settings: LoadSettings, load: Load | None = None
 ) -> OpenPolicy:
     """Load a policy for a task.
 
@@ -64,7 +58,6 @@ def open_policy(
         simulation: The task's open simulation.
         settings: The run's settings for loading.
         load: The marker's load function. A checkpoint's own `load` option replaces it.
-        key_stream: The stream of the policy's JAX keys, if it takes any.
     """
     with (
         error_context(f"{source.plan.label} could not be loaded"),
@@ -79,7 +72,9 @@ def open_policy(
             file = CheckpointFile(source, task, simulation, settings, device, whole_policy_format)
             policy, setup = _from_file(file, load, settings)
         chunk = source.checkpoint.chunk
-        driver = Driver(policy, task, simulation.actions, chunk=chunk, sampled=settings.sampled, key_stream=key_stream)
+        driver = Driver(
+            policy, task, simulation.actions, chunk=chunk, sampled=settings.sampled, key_stream=settings.key_stream
+        )
         return OpenPolicy(driver, setup)
 
 
@@ -102,9 +97,8 @@ def open_adversary(
     # To the adversary, the task's disturbances are the action space.
     adversary_view = copy.copy(simulation)
     adversary_view.actions = simulation.disturbances
-    return open_policy(
-        source, task, adversary_view, replace(settings, sampled=False), load, key_stream=Stream.ADVERSARY_KEYS
-    )
+    settings = replace(settings, sampled=False, key_stream=Stream.ADVERSARY_KEYS)
+    return open_policy(source, task, adversary_view, settings, load)
 
 
 def _checkpoints_own_load(source: Source) -> Load | None:

@@ -24,15 +24,16 @@ class TensorTask(Task):
 
     Args:
         factory: `factory(num_envs, seed, device)` makes a new environment for each batch. It is
-            one of mjlab or Isaac Lab, or has Gymnasium's vector `step`, or has
-            `step_tensor(action) -> (observation, g, dones, timeouts, l)`.
+            one of mjlab, Isaac Lab, MuJoCo Playground or Brax, or has Gymnasium's vector `step`,
+            or has `step_tensor(action) -> (observation, g, dones, timeouts, l)`.
         margins: `margins(observation, info)` returns `g` or `(g, l)`, each with a number for
             every row. It is not for `step_tensor`.
         signals: `signals(observation, info)` returns a dict of arrays with a value for every
             row. It is not for `step_tensor`. Numbers in `info` are signals already.
         measure: `measure(env)` returns a dict of signals with a value for every row. It reads the
             environment's state at each step, before ended rows are reset. `margins` and `signals`
-            find its values in `info`. It is not for `step_tensor`.
+            find its values in `info`. It is not for `step_tensor`. With MuJoCo Playground or Brax,
+            it is given the batch's `State`.
         disturb: `disturb(env, action)` applies an adversary's actions, before each step.
         disturbance_size: how many numbers such an action has. The default is the policy's.
         disturbance_bounds: the `(low, high)` of such an action. The default is the policy's.

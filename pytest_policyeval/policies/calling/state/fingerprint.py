@@ -26,7 +26,7 @@ def fingerprint(root: object) -> bytes:
     while queue and len(seen) < _MAX_OBJECTS:
         value = queue.popleft()
         digest.update(type(value).__name__.encode())
-        if is_jax_array(value) and not value.is_deleted():
+        if is_jax_array(value):
             value = jax_to_numpy(value)
         if is_a(value, (np.ndarray, torch.Tensor)):
             for chunk in _contents(value):

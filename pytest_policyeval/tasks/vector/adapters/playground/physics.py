@@ -26,7 +26,10 @@ def coordinates(state: Any) -> dict[str, Array]:
 
 def problems(state: Any) -> dict[str, Mask]:
     """Return each warning that MuJoCo would have given, with a mask of the rows that it is about."""
-    found = {name: ~(np.abs(values) <= _LARGEST).all(axis=1) for name, values in coordinates(state).items()}
+    found: dict[str, Any] = {}
+    for name, values in coordinates(state).items():
+        # A NaN fails the comparison too.
+        found[name] = ~(np.abs(values) <= _LARGEST).all(axis=1)
     if (flagged := _flagged_rows(state, "BADQACC")) is not None:
         found["qacc"] = flagged
     return {complaint(f"mjWARN_BAD{name.upper()}"): rows for name, rows in found.items()}

@@ -1,5 +1,6 @@
 """Takes Brax's training wrappers off an environment. Their auto-reset hides an episode's last state."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError
@@ -60,5 +61,5 @@ def _refuse_inner_wrappers(env: Any) -> None:
         layer = vars(layer).get("env")
 
 
-def _is_among(layer: Any, classes: dict[str, tuple[str, ...]]) -> bool:
+def _is_among(layer: Any, classes: Mapping[str, tuple[str, ...]]) -> bool:
     return any(derives_from(layer, package, *names) for package, names in classes.items())
