@@ -428,7 +428,8 @@ def test_moves(episode):
 """
 READS = {
     "link": '(HERE / "current" / "wind.txt").resolve().read_text()',
-    "newest": 'max(HERE.glob("*/wind.txt"), key=os.path.getmtime).read_text()',
+    # Python 3.12 lists each folder that a pattern matches, and the cache's own changes with every run.
+    "newest": 'max(HERE.glob("[ht]*/wind.txt"), key=os.path.getmtime).read_text()',
     "line": 'linecache.getline(str(HERE / ("goals" + ".txt")), 1)',
     "environ": '{key.lower(): value for key, value in os.environ.items()}.get("wind", 1)',
 }
