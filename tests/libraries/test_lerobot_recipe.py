@@ -83,4 +83,5 @@ def test_raw_and_averaged_weights_give_the_episodes_of_lerobot_eval(project, run
         assert [row["success"] == "true" for row in rows] == expected["successes"]
     # Otherwise the returns would not depend on the policy's actions.
     assert returns["policy"] != pytest.approx(returns["baseline"], rel=1e-3)
-    assert project.evaluation()["notices"] == []
+    # PushT is not a MuJoCo simulation.
+    assert [notice["kind"] for notice in project.evaluation()["notices"]] == ["state not checked"]

@@ -104,7 +104,7 @@ class PlaygroundAdapter(VectorAdapter):
         if physics.coordinates(self._state):
             return []
         text = "The environment's state has no joint positions or velocities, so diverged physics is not looked for."
-        return [Notice("not checked", text)]
+        return [Notice("state not checked", text)]
 
 
 def _terminations(metrics: Mapping[str, Any]) -> dict[str, Any]:
