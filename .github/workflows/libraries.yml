@@ -18,8 +18,10 @@ jobs:
       matrix:
         environment:
           [rsl-rl2, rsl-rl3, rsl-rl4, rsl-rl5, rsl-rl6, lerobot, lightning, openpi, vla-eval, metaworld, fetch, robosuite,
-           libero, aloha, mjlab]
+           libero, aloha, mjlab, playground]
         include:
+          - environment: lerobot-current
+            python: "3.12"
           - environment: isaac-lab
             python: "3.12"
     container:

@@ -22,4 +22,11 @@ EPISODE_LIBRARIES = (
     "lerobot",
     "mjlab",
     "isaaclab",
+    "jax",
+    "jaxlib",
+    "mujoco-mjx",
+    "brax",
+    "playground",
+    "dm-control",
+    "robosuite",
 )

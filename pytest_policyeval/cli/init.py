@@ -12,7 +12,8 @@ from typing import NamedTuple
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.formatting import command_line, printable
 
-from .stacks import EXAMPLE_IDS, starter_test
+from .stacks.known import parts_for
+from .stacks.template import EXAMPLE_IDS
 
 _CARTPOLE_TEST = "test_cartpole.py"
 
@@ -81,8 +82,12 @@ def _for_environment(env_id: str) -> _Starter:
     without_module = env_id.rpartition(":")[2]
     stem = re.sub(r"[^a-z0-9]+", "_", without_module.lower()).strip("_")
     name = f"test_{stem}.py"
+    parts = parts_for(env_id)
+    contents = {name: parts.test_source().encode()}
+    if parts.conftest is not None:
+        contents["conftest.py"] = parts.conftest.encode()
     return _Starter(
-        {name: starter_test(env_id).encode()},
+        contents,
         "Run it, with random actions and no gate yet",
         f"Then edit the lines of {name} that are marked EDIT: the policy, the rule and the gates. Check the result",
     )

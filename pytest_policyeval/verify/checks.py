@@ -184,7 +184,7 @@ class _Checks:
 
     def _check_alone(self, trial: Trial) -> CheckResult:
         if not kind_of(self._job.task).rows_run_alone:
-            return CheckResult(ALONE, UNCHECKED, "a TensorTask steps all its rows, from one seed")
+            return CheckResult(ALONE, UNCHECKED, "a TensorTask steps all its rows together")
         if len(trial.numbers) == 1:
             return CheckResult(ALONE, HELD, "one episode in a batch")
         for watched in _subsets(trial.numbers):

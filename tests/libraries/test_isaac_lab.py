@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from simulator_recipes import recipe
+from recipes import recipe
 
 from pytest_policyeval import PolicyEvalError, TensorTask, evaluate
 
@@ -194,9 +194,9 @@ def test_measure_and_margins_see_the_state_before_the_reset(task, asset):
 
 def test_the_recipe_and_its_exit_status(project, run):
     # Its own episodes last 300 steps.
-    shortened = recipe("Isaac Lab", "test_isaac_lab.py").replace("reuse=True", "reuse=True, max_steps=30")
+    shortened = recipe("Isaac Lab").replace("reuse=True", "reuse=True, max_steps=30")
     project.write("test_isaac_lab.py", shortened)
-    project.write("conftest.py", recipe("Isaac Lab", "conftest.py"))
+    project.write("conftest.py", recipe("Isaac Lab", title="conftest.py"))
     arguments = ("--policy", run / "model_1.pt", "--compare=random", "--episodes=8", "--policy-batch=4")
     arguments += ("--policy-record=2",)
     first = project.run(*arguments, "--policy-verify")

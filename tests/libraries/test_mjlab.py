@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 import torch
-from simulator_recipes import recipe
+from recipes import recipe
 
 from pytest_policyeval import PolicyEvalError, TensorTask, evaluate
 
@@ -268,7 +268,7 @@ def test_reuse_notices_startup_events_and_refuses_a_curriculum():
 
 def test_the_recipe_with_any_workers(project, run):
     # Its own episodes last 1,000 steps.
-    shortened = recipe("mjlab", "test_mjlab.py").replace("measure=measure", "measure=measure, max_steps=20")
+    shortened = recipe("mjlab").replace("measure=measure", "measure=measure, max_steps=20")
     project.write("test_mjlab.py", shortened)
     arguments = ("--policy", f"{run}:latest", "--compare", run / "model_0.pt", "--episodes=4", "--policy-batch=2")
     arguments += ("--policy-record=2",)

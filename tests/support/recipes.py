@@ -7,15 +7,16 @@ from harness import ROOT
 PAGE = ROOT / "docs" / "simulators.md"
 
 
-def block(heading, language="python"):
-    """The title, if it has one, and the text of the first block in that language under a heading."""
+def block(heading, language="python", title=None):
+    """The title, if it has one, and the text of the first block under a heading in that language, or with that title."""
     _, section = PAGE.read_text().split(f"\n## {heading}\n")
-    return re.search(rf'^```{language}(?: title="(.*?)")?\n(.*?)^```', section, re.S | re.M).groups()
+    blocks = re.findall(rf'^```{language}(?: title="(.*?)")?\n(.*?)^```', section, re.S | re.M)
+    return next(each for each in blocks if title in (None, each[0]))
 
 
-def recipe(heading, *changes):
+def recipe(heading, *changes, title=None):
     """The Python under a heading. Each change is a text of it, and what to put in its place."""
-    _, source = block(heading)
+    _, source = block(heading, title=title)
     for old, new in changes:
         assert source.count(old) == 1, old
         source = source.replace(old, new)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from pytest_policyeval.arrays.action_spaces import ActionSpace, Continuous
+from pytest_policyeval.arrays.random_streams import Stream
 from pytest_policyeval.arrays.seeding import seeded_globals
 from pytest_policyeval.arrays.trees import Array, Mask, Tree, as_batch, map_leaves, nan_rows, shapes, take
 from pytest_policyeval.base.errors import PolicyEvalError, explain
@@ -64,14 +65,18 @@ class _PerEpisodePolicies(RowPolicy):
         factory: Makes a policy, given the task.
         task: The task.
         enter: Enters a context manager, and keeps it open until the batch ends.
+        key_stream: The stream of the policies' JAX keys.
     """
 
     samples = True
 
-    def __init__(self, factory: Callable[[Task], Any], task: Task, enter: Callable[[Any], object]) -> None:
+    def __init__(
+        self, factory: Callable[[Task], Any], task: Task, enter: Callable[[Any], object], key_stream: Stream
+    ) -> None:
         self._factory = factory
         self._task = task
         self._enter = enter
+        self._key_stream = key_stream
 
     def reset(self, seeds: Sequence[int]) -> None:
         self._seeds = seeds
@@ -105,7 +110,7 @@ class _PerEpisodePolicies(RowPolicy):
         """Return the row's policy, which is made and reset on first use."""
         if row in self._callers:
             return self._callers[row]
-        caller = Caller(self._factory(self._task), sampled=not self.deterministic)
+        caller = Caller(self._factory(self._task), sampled=not self.deterministic, key_stream=self._key_stream)
         has_reset = hasattr(caller.policy, "reset")
         if has_reset and any(other.policy is caller.policy for other in self._callers.values()):
             raise PolicyEvalError("PerEpisode's function returned the same policy twice. It must make a new one.")
@@ -140,6 +145,7 @@ class Driver:
         sampled: Whether the policy should sample its actions.
         observe: Turns each step's observations into the policy's, also where a chunk is under way.
         act: Turns each step's actions into the task's.
+        key_stream: The stream of the policy's JAX keys, if it takes any.
     """
 
     def __init__(
@@ -150,6 +156,7 @@ class Driver:
         *,
         chunk: int | None,
         sampled: bool,
+        key_stream: Stream = Stream.POLICY_KEYS,
         observe: Transform | None = None,
         act: Transform | None = None,
     ) -> None:
@@ -166,12 +173,12 @@ class Driver:
         self._exit_stack = ExitStack()
         self._batch_context: Callable[[], AbstractContextManager[None]]
         if isinstance(policy, PerEpisode):
-            policy = _PerEpisodePolicies(policy._factory, task, self._exit_stack.enter_context)
+            policy = _PerEpisodePolicies(policy._factory, task, self._exit_stack.enter_context, key_stream)
             self._batch_context = nullcontext
         elif isinstance(policy, RowPolicy):
             self._batch_context = partial(evaluating, modules_in(policy))
         else:
-            caller = Caller(policy, sampled)
+            caller = Caller(policy, sampled, key_stream)
             policy = _BatchedPolicy(caller)
             self._batch_context = caller.running
         if sampled and not policy.samples:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pytest_policyeval.arrays.devices import choose_device
+from pytest_policyeval.arrays.random_streams import Stream
 from pytest_policyeval.arrays.seeding import seeded_globals
 from pytest_policyeval.base.errors import PolicyEvalError, error_context
 from pytest_policyeval.policies.calling.builtin import Noop, Random
@@ -81,7 +82,15 @@ def open_policy(
             file = CheckpointFile(source, task, simulation, settings, device, whole_policy_format)
             policy, setup = _from_file(file, load, settings)
         chunk = source.checkpoint.chunk
-        driver = Driver(policy, task, simulation.actions, chunk=chunk, sampled=settings.sampled, **transforms)
+        driver = Driver(
+            policy,
+            task,
+            simulation.actions,
+            chunk=chunk,
+            sampled=settings.sampled,
+            key_stream=settings.key_stream,
+            **transforms,
+        )
         undo.pop_all()
         return OpenPolicy(driver, setup)
 
@@ -105,7 +114,8 @@ def open_adversary(
     # To the adversary, the task's disturbances are the action space.
     adversary_view = copy.copy(simulation)
     adversary_view.actions = simulation.disturbances
-    return open_policy(source, task, adversary_view, replace(settings, sampled=False), load)
+    settings = replace(settings, sampled=False, key_stream=Stream.ADVERSARY_KEYS)
+    return open_policy(source, task, adversary_view, settings, load)
 
 
 def _checkpoints_own_load(source: Source) -> Load | None:

@@ -43,7 +43,7 @@ class TaskCheck:
         """Make both checks, and add their outcomes to `findings`. A proven leak is an error."""
         alone = self._can_run_alone
         if not alone:
-            self.findings.skipped("a TensorTask steps all its rows, from one seed", TASK_ROWS)
+            self.findings.skipped("a TensorTask steps all its rows together", TASK_ROWS)
         with self.findings.skipping_on_error(TASK_BATCHES, TASK_ROWS):
             if alone and self.playback.simulation.setup.reuses_envs:
                 self._compare_with_new_environments()

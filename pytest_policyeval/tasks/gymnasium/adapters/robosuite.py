@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from pytest_policyeval.arrays.random_streams import Stream
 from pytest_policyeval.arrays.trees import Tree
 from pytest_policyeval.tasks.env_common.contract import checked_reset, checked_step
 from pytest_policyeval.tasks.objects.graph import reachable
@@ -65,7 +66,7 @@ class RobosuiteAdapter(EnvAdapter):
         samplers = getattr(self._robosuite, "placement_initializer", None)
         others = [each for each in reachable(samplers) if isinstance(each, np.random.Generator) and each is not own]
         for index, generator in enumerate(others, 1):
-            _reseed(generator, [seed, index])
+            _reseed(generator, [Stream.ROBOSUITE_SAMPLERS.integer(seed), index])
 
     def reset(self, seed: int) -> tuple[Tree, Mapping[str, Any]]:
         self._use_own_opengl_context()
