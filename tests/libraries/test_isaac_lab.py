@@ -17,6 +17,7 @@ import torch
 from recipes import recipe
 
 from pytest_policyeval import PolicyEvalError, TensorTask, evaluate
+from pytest_policyeval.cli.main import main
 
 pytest.importorskip("isaaclab")
 gymnasium = pytest.importorskip("gymnasium")
@@ -206,3 +207,11 @@ def test_the_recipe_and_its_exit_status(project, run):
     assert project.run(*arguments, "-n", 2).code == 0
     assert project.csv_bytes() == serial
     assert project.run("--policy=random", "--episodes=4", "--policy-batch=4", "--require-success=0.9").code == 1
+
+
+def test_init_writes_a_test_that_runs(project):
+    assert main(["init", str(project.path), "--env=Isaac-Cartpole"]) == 0
+    (test,) = project.path.glob("test_*.py")
+    test.write_text(test.read_text().replace("TensorTask(make)", "TensorTask(make, max_steps=3)"))
+    assert project.run("--episodes=2", "--policy-batch=2").code == 0
+    assert [(row["evaluation"], row["steps"]) for row in project.rows()] == [("Isaac-Cartpole", "3")] * 2

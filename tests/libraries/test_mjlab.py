@@ -11,6 +11,7 @@ import torch
 from recipes import recipe
 
 from pytest_policyeval import PolicyEvalError, TensorTask, evaluate
+from pytest_policyeval.cli.main import main
 
 envs = pytest.importorskip("mjlab.envs")
 managers = pytest.importorskip("mjlab.managers")
@@ -281,3 +282,13 @@ def test_the_recipe_with_any_workers(project, run):
     serial = project.csv_bytes()
     assert project.run(*arguments, "-n", 2, WANDB_MODE="disabled").code == 0
     assert project.csv_bytes() == serial
+
+
+def test_init_writes_a_test_that_runs(project):
+    assert main(["init", str(project.path), "--env=Mjlab-Velocity-Flat-Unitree-Go1"]) == 0
+    (test,) = project.path.glob("test_*.py")
+    test.write_text(test.read_text().replace("TensorTask(make)", "TensorTask(make, max_steps=3)"))
+    assert project.run("--episodes=2", "--policy-batch=2", WANDB_MODE="disabled").code == 0
+    assert [(row["evaluation"], row["steps"]) for row in project.rows()] == [
+        ("Mjlab-Velocity-Flat-Unitree-Go1", "3")
+    ] * 2

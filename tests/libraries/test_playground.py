@@ -12,6 +12,7 @@ import torch
 from recipes import recipe
 
 from pytest_policyeval import GateFailed, PolicyEvalError, TensorTask, evaluate
+from pytest_policyeval.cli.main import main
 
 pytest.importorskip("mujoco_playground")
 
@@ -296,3 +297,11 @@ def test_a_state_without_joints_says_that_divergence_is_not_checked():
 
     with pytest.warns(UserWarning, match="diverged physics is not looked for"):
         walk(NoJoints)
+
+
+def test_init_writes_a_test_that_runs(project):
+    assert main(["init", str(project.path), "--env=playground/CartpoleBalance"]) == 0
+    (test,) = project.path.glob("test_*.py")
+    test.write_text(test.read_text().replace("TensorTask(make)", "TensorTask(make, max_steps=3)"))
+    assert project.run("--episodes=2", "--policy-batch=2").code == 0
+    assert [(row["evaluation"], row["steps"]) for row in project.rows()] == [("CartpoleBalance", "3")] * 2

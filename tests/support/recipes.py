@@ -8,7 +8,7 @@ PAGE = ROOT / "docs" / "simulators.md"
 
 
 def block(heading, language="python", title=None):
-    """The title, if it has one, and the text of the first block under a heading in that language, or with that title."""
+    """The title, if any, and the text of the first such block under a heading."""
     _, section = PAGE.read_text().split(f"\n## {heading}\n")
     blocks = re.findall(rf'^```{language}(?: title="(.*?)")?\n(.*?)^```', section, re.S | re.M)
     return next(each for each in blocks if title in (None, each[0]))

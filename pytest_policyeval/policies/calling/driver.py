@@ -14,123 +14,19 @@ import numpy as np
 from pytest_policyeval.arrays.action_spaces import ActionSpace, Continuous
 from pytest_policyeval.arrays.random_streams import Stream
 from pytest_policyeval.arrays.seeding import seeded_globals
-from pytest_policyeval.arrays.trees import Array, Mask, Tree, as_batch, map_leaves, nan_rows, shapes, take
+from pytest_policyeval.arrays.trees import Array, Mask, Tree, as_batch, map_leaves, nan_rows, shapes
 from pytest_policyeval.base.errors import PolicyEvalError, explain
 from pytest_policyeval.policies.calling.state.modules import evaluating
 from pytest_policyeval.policies.calling.state.reach import modules_in
 from pytest_policyeval.tasks.protocol import Task
 
 from .per_episode import PerEpisode
-from .protocol import DrivenPolicy, RowPolicy, gather
+from .protocol import RowPolicy
+from .row_policies import BatchedPolicy, PerEpisodePolicies, checked_values
 from .token_usage import Usage
 from .torch_modules import to_numpy
 from .transforms import Transform, with_nan_in
 from .user_callable import CANNOT_SAMPLE, Caller
-
-
-class _BatchedPolicy(RowPolicy):
-    """Adapts a user's callable that acts on the whole batch."""
-
-    samples = True
-
-    def __init__(self, caller: Caller) -> None:
-        self._caller = caller
-        self.trainer_clips = caller.trainer_clips
-
-    def reset(self, seeds: Sequence[int]) -> None:
-        self._caller.reset(np.array(seeds))
-
-    def act_on(self, observation: Tree, live: Mask) -> Tree:
-        return self._caller(observation)
-
-    def act_on_device(self, observation: Tree) -> Tree | None:
-        if self._caller.device is None:
-            return None
-        actions = self._caller.raw_action(observation)
-        if actions is None:
-            raise PolicyEvalError("the policy returned None. Return the actions.")
-        return actions
-
-    def value(self, observation: Tree, live: Mask) -> Any:
-        return self._caller.value(observation)
-
-    def usage(self) -> Usage:
-        return self._caller.usage()
-
-
-class _PerEpisodePolicies(RowPolicy):
-    """Adapts a `PerEpisode`, by making one policy for each row.
-
-    Args:
-        factory: Makes a policy, given the task.
-        task: The task.
-        enter: Enters a context manager, and keeps it open until the batch ends.
-        key_stream: The stream of the policies' JAX keys.
-    """
-
-    samples = True
-
-    def __init__(
-        self, factory: Callable[[Task], Any], task: Task, enter: Callable[[Any], object], key_stream: Stream
-    ) -> None:
-        self._factory = factory
-        self._task = task
-        self._enter = enter
-        self._key_stream = key_stream
-
-    def reset(self, seeds: Sequence[int]) -> None:
-        self._seeds = seeds
-        self._acted = False
-        self._callers: dict[int, Caller] = {}
-
-    def act_on(self, observation: Tree, live: Mask) -> Tree:
-        first_step = not self._acted
-        self._acted = True
-        actions = gather(live, lambda row: self._caller(row)(_single_observation(observation, row)))
-        if first_step:
-            self._refuse_shared_state()
-        return actions
-
-    def value(self, observation: Tree, live: Mask) -> Any:
-        values = np.zeros(len(live))
-        for row in np.flatnonzero(live).tolist():
-            value = self._caller(row).value(_single_observation(observation, row))
-            if value is None:
-                return None
-            values[row] = _checked_values(np.reshape(value, -1), 1)[0]
-        return values
-
-    def usage(self) -> Usage:
-        total = Usage()
-        for caller in self._callers.values():
-            total.update(caller.usage())
-        return total
-
-    def _caller(self, row: int) -> Caller:
-        """Return the row's policy, which is made and reset on first use."""
-        if row in self._callers:
-            return self._callers[row]
-        caller = Caller(self._factory(self._task), sampled=not self.deterministic, key_stream=self._key_stream)
-        has_reset = hasattr(caller.policy, "reset")
-        if has_reset and any(other.policy is caller.policy for other in self._callers.values()):
-            raise PolicyEvalError("PerEpisode's function returned the same policy twice. It must make a new one.")
-        self._enter(caller.running())
-        caller.reset(self._seeds[row])
-        self._callers[row] = caller
-        self.trainer_clips = caller.trainer_clips
-        return caller
-
-    def _refuse_shared_state(self) -> None:
-        seen = set()
-        for caller in self._callers.values():
-            for part in caller.resets.stateful:
-                # A loaded policy is reset whether or not it keeps any state.
-                if id(part) in seen and not isinstance(part, DrivenPolicy):
-                    raise PolicyEvalError(
-                        f"the policies from PerEpisode's function share one {type(part).__name__}, which has a reset, "
-                        "so its episodes would share its state. Make a new one inside the function."
-                    )
-                seen.add(id(part))
 
 
 class Driver:
@@ -173,13 +69,13 @@ class Driver:
         self._exit_stack = ExitStack()
         self._batch_context: Callable[[], AbstractContextManager[None]]
         if isinstance(policy, PerEpisode):
-            policy = _PerEpisodePolicies(policy._factory, task, self._exit_stack.enter_context, key_stream)
+            policy = PerEpisodePolicies(policy._factory, task, self._exit_stack.enter_context, key_stream)
             self._batch_context = nullcontext
         elif isinstance(policy, RowPolicy):
             self._batch_context = partial(evaluating, modules_in(policy))
         else:
             caller = Caller(policy, sampled, key_stream)
-            policy = _BatchedPolicy(caller)
+            policy = BatchedPolicy(caller)
             self._batch_context = caller.running
         if sampled and not policy.samples:
             raise PolicyEvalError(CANNOT_SAMPLE)
@@ -273,7 +169,7 @@ class Driver:
                 raise
         if values is None:
             return None
-        return _checked_values(values, len(live))
+        return checked_values(values, len(live))
 
     def _next_action(self, observation: Tree, live: Mask) -> Tree:
         if self._chunk is None:
@@ -328,26 +224,3 @@ class Driver:
                 f"but the policy returned {np.shape(leaf)}."
             )
         return np.array(leaf)
-
-
-def _checked_values(values: Any, width: int) -> Array:
-    """Return what a value function gave as one float for each row."""
-    found = type(values).__name__
-    if isinstance(values, np.ndarray):
-        if values.dtype.kind in "fiu" and values.shape in ((width,), (width, 1)):
-            return values.astype(np.float64).reshape(width)
-        found = f"{values.dtype} of shape {values.shape}"
-    raise PolicyEvalError(
-        f"value() returned {found}, but must give one number for each episode, 0 or more where it is safe. "
-        "If that method is something else, rename it."
-    )
-
-
-def _single_observation(observation: Tree, row: int) -> Tree:
-    return map_leaves(_as_array, take(observation, row))
-
-
-def _as_array(leaf: Any) -> Array:
-    if isinstance(leaf, str):
-        return np.asarray(leaf, object)
-    return np.asarray(leaf)

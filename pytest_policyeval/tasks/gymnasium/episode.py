@@ -12,12 +12,13 @@ from pytest_policyeval.arrays.trees import Array, Tree
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.metrics.trajectory import Trajectory
 from pytest_policyeval.schema.episode_result import CUT_SHORT, TERMINATED, TIME_LIMIT
+from pytest_policyeval.tasks.env_common.classes import derives_from
 from pytest_policyeval.tasks.margins import NOT_FINITE
 from pytest_policyeval.tasks.mujoco_common.health import warning_text
 from pytest_policyeval.tasks.objects.copies import copy_data
 from pytest_policyeval.tasks.protocol import Evidence, check_ending_name, named_values
 
-from .adapters.base import EnvAdapter, derives_from
+from .adapters.base import EnvAdapter
 from .mujoco_state import mujoco_data, other_mujoco_data
 from .start import EpisodeId, EpisodeStart
 from .task import GymOptions

@@ -173,8 +173,3 @@ def check_signal(name: str, values: Any, width: int) -> None:
 def unwrapped(env: Any) -> Any:
     """Return the environment without its wrappers."""
     return getattr(env, "unwrapped", env)
-
-
-def derives_from(value: object, package: str, *names: str) -> bool:
-    """Tell whether `value` is an instance of one of a package's classes, without importing the package."""
-    return any(cls.__module__.partition(".")[0] == package and cls.__name__ in names for cls in type(value).__mro__)

@@ -17,14 +17,6 @@ class Transition(NamedTuple):
     info: Mapping[str, Any]
 
 
-def derives_from(value: object, package: str, class_name: str) -> bool:
-    """Return whether `value` is an instance of the class with this name in that package."""
-    for cls in type(value).__mro__:
-        if cls.__name__ == class_name and cls.__module__.partition(".")[0] == package:
-            return True
-    return False
-
-
 class EnvAdapter(ABC):
     """An adapter holds one environment, and knows its library's conventions."""
 

@@ -9,10 +9,11 @@ from gymnasium import spaces
 
 from pytest_policyeval.arrays.trees import Tree
 from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.tasks.env_common.classes import derives_from
 from pytest_policyeval.tasks.env_common.spaces import action_space
 from pytest_policyeval.tasks.gymnasium.mujoco_state import mujoco_data
 
-from .base import EnvAdapter, Transition, derives_from
+from .base import EnvAdapter, Transition
 
 
 def _is_dm_env(value: object) -> bool:

@@ -7,9 +7,10 @@ from typing import Any
 import gymnasium
 
 from pytest_policyeval.arrays.trees import Tree
+from pytest_policyeval.tasks.env_common.classes import derives_from
 from pytest_policyeval.tasks.env_common.contract import checked_reset, checked_step
 
-from .base import EnvAdapter, derives_from
+from .base import EnvAdapter
 
 
 def gymnasium_wrappers(env: Any) -> list[Any]:

@@ -8,10 +8,11 @@ import numpy as np
 
 from pytest_policyeval.arrays.random_streams import Stream
 from pytest_policyeval.arrays.trees import Tree
+from pytest_policyeval.tasks.env_common.classes import derives_from
 from pytest_policyeval.tasks.env_common.contract import checked_reset, checked_step
 from pytest_policyeval.tasks.objects.graph import reachable
 
-from .base import EnvAdapter, Transition, derives_from
+from .base import EnvAdapter, Transition
 from .gymnasium_env import gymnasium_wrappers, time_limit_wrappers
 
 

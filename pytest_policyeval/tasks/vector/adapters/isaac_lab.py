@@ -9,7 +9,8 @@ from pytest_policyeval.arrays.action_spaces import ActionSpace
 from pytest_policyeval.arrays.trees import Tree, leaves, row_bytes, to_host
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.schema.setup import Notice
-from pytest_policyeval.tasks.vector.adapter import derives_from, unwrapped
+from pytest_policyeval.tasks.env_common.classes import derives_from
+from pytest_policyeval.tasks.vector.adapter import unwrapped
 from pytest_policyeval.tasks.vector.backend import where_rows
 from pytest_policyeval.tasks.vector.task import TensorOptions
 

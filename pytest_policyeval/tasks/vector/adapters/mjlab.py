@@ -9,8 +9,9 @@ import torch
 from pytest_policyeval.arrays.action_spaces import ActionSpace, Continuous
 from pytest_policyeval.arrays.trees import Tree, row_bytes, to_host
 from pytest_policyeval.schema.setup import Notice
+from pytest_policyeval.tasks.env_common.classes import derives_from
 from pytest_policyeval.tasks.mujoco_common.health import complaint
-from pytest_policyeval.tasks.vector.adapter import derives_from, unwrapped
+from pytest_policyeval.tasks.vector.adapter import unwrapped
 
 from .lab_env import LabAdapter, diverged_rows
 

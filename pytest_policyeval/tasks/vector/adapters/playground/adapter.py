@@ -10,7 +10,8 @@ from pytest_policyeval.arrays.action_spaces import ActionSpace, Continuous
 from pytest_policyeval.arrays.trees import Tree, map_leaves, row_bytes
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.schema.setup import Notice
-from pytest_policyeval.tasks.vector.adapter import VectorAdapter, VectorStep, derives_from
+from pytest_policyeval.tasks.env_common.classes import derives_from
+from pytest_policyeval.tasks.vector.adapter import VectorAdapter, VectorStep
 from pytest_policyeval.tasks.vector.task import TensorOptions
 
 from . import physics

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.tasks.vector.adapter import derives_from
+from pytest_policyeval.tasks.env_common.classes import derives_from
 
 _TRAINING = {
     "brax": ("AutoResetWrapper", "EpisodeWrapper", "EvalWrapper", "VmapWrapper"),
