@@ -254,3 +254,15 @@ def test_the_cache_sees_inside_a_compiled_function(project):
     assert cached_episodes("1") == [0, 0]
     assert cached_episodes("1") == [8, 8]
     assert cached_episodes("0.5") == [0, 0]
+
+
+def test_observe_act_and_the_policy_each_have_their_own_keys():
+    seen = []
+
+    def note(values, keys):
+        seen.append(tuple(jax.random.key_data(keys)[0].tolist()))
+        return values[:, :1] * 0
+
+    evaluate(Checkpoint(note, observe=note, act=note), GymTask(Counter), episodes=1, spot_check=False)
+    # `observe` sees the first step twice, once for a value function.
+    assert len(set(seen)) == 3 * 5

@@ -86,6 +86,12 @@ def test_a_run_that_lists_no_groups_has_rsl_rls_default(tmp_path):
     assert returns(path, "extra") == pytest.approx(returns(lambda groups: 0.01 * groups["policy"]))
 
 
+def test_an_export_whose_only_input_is_named_after_a_group_is_clipped_too(tmp_path):
+    path = export(tmp_path / "policy.onnx", Weighted(1), torch.zeros(1, 1), names=("policy",))
+    write_config(tmp_path, "clip_actions: 0.002")
+    assert returns(path) == pytest.approx(returns(lambda groups: (0.01 * groups["policy"]).clip(-0.002, 0.002)))
+
+
 def test_an_input_that_is_named_after_a_group_gets_it(tmp_path):
     path = export(tmp_path / "policy.onnx", WithExtra(2), torch.zeros(1, 1), torch.zeros(1, 1), names=("obs", "extra"))
     write_config(tmp_path, "obs_groups: {actor: [policy, extra]}")

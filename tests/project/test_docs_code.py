@@ -18,9 +18,11 @@ from pytest_policyeval import GymTask, evaluate
 
 BLOCKS = [block for page in PAGES for block in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)]
 
+RECIPES = recipes.PAGE.read_text()
+
 
 def block(words):
-    (only,) = [each for each in BLOCKS if words in each]
+    (only,) = [each for each in BLOCKS if words in each and each not in RECIPES]
     return only
 
 
@@ -92,7 +94,7 @@ def test_no_block_is_left_out():
     used += [(ROOT / "examples" / example).read_text() for _, example in EXAMPLES]
     # The recipe under a heading of this page is run by the test that names the heading.
     tests = "\n".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
-    headings = re.findall(r"^## (.*)$", recipes.PAGE.read_text(), re.M)
+    headings = re.findall(r"^## (.*)$", RECIPES, re.M)
     named = [each for each in headings if re.search(rf'recipe\((project, )?"{re.escape(each)}"', tests)]
     used += map(recipes.recipe, named)
     lines = {line.strip() for part in used for line in part.splitlines()}

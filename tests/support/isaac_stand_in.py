@@ -58,7 +58,8 @@ class _Env(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         self._reset_idx(torch.arange(self.num_envs))
-        return self._observe(), self.extras
+        self.obs_buf = self._observe()
+        return self.obs_buf, self.extras
 
     def _reset_idx(self, env_ids):
         self.x[env_ids] = torch.rand(len(env_ids))
@@ -83,7 +84,8 @@ class _Env(gymnasium.Env):
             if self.cfg.compute_final_obs:
                 self.extras["final_obs"] = self._observe()
             self._reset_idx(ended)
-        return self._observe(), reward, self.reset_terminated, self.reset_time_outs, self.extras
+        self.obs_buf = self._observe()
+        return self.obs_buf, reward, self.reset_terminated, self.reset_time_outs, self.extras
 
     def close(self):
         if self.context.env is self:

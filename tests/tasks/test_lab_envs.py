@@ -256,3 +256,56 @@ def test_several_evaluations_with_verify_and_recordings(project):
     for evaluation in project.report()["evaluations"]:
         assert [notice["kind"] for notice in evaluation["notices"]] == ["physics not checked"]
     assert len(list(project.results.rglob("*.mcap"))) >= 6
+
+
+def test_margins_are_refused_where_a_wrapper_would_miss_the_last_observation():
+    class InCentimetres(gymnasium.ObservationWrapper):
+        def observation(self, groups):
+            return {name: 100 * values for name, values in groups.items()}
+
+    factory = lab(wrapper=InCentimetres, compute_final_obs=True)
+    with pytest.raises(PolicyEvalError, match="a wrapper changes the observations"):
+        evaluate("noop", TensorTask(factory, margins=lambda groups, info: 100 - groups["policy"][:, 0]), batch=2)
+    assert len(evaluate("noop", TensorTask(factory), episodes=2, batch=2).episodes) == 2
+
+
+def test_a_wrappers_info_action_space_seed_and_numpy_arrays_are_kept():
+    class InPercent(gymnasium.Wrapper):
+        single_action_space = gymnasium.spaces.Box(-5, 5, (1,))
+
+        def reset(self, *, seed=None, options=None):
+            self.seed = seed
+            return self.env.reset()[0]["policy"].numpy(), {}
+
+        def step(self, action):
+            groups, *numbers, _ = self.env.step(torch.as_tensor(action) / 100)
+            info = {"asked": action[:, 0], "seed": torch.full((len(action),), self.seed)}
+            return groups["policy"].numpy(), *(each.numpy() for each in numbers), info
+
+    def reads_info(episode):
+        assert (episode.info["asked"], episode.info["seed"]) == (-5, episode.seed // 2 * 2)
+
+    task = TensorTask(lab(wrapper=InPercent))
+    result = evaluate(lambda x: 0 * x - 30, task, episodes=4, batch=2, rules=reads_info, clip=True)
+    assert result.success.count == 4
+
+
+def test_a_time_out_before_the_time_limit_has_not_survived():
+    class LeavesTheTerrain(ManagerBasedRLEnv):
+        def _rewards(self):
+            self.reset_time_outs[0] = self.episode_length_buf[0] == 3
+            return super()._rewards()
+
+    result = evaluate("noop", TensorTask(lab(LeavesTheTerrain)), episodes=2, batch=2, rules=survives)
+    assert [(row.ending, row.success) for row in result.episodes] == [("cut short", False), ("time limit", True)]
+
+
+def test_a_subclass_may_have_methods_of_its_own_with_the_new_arguments_names():
+    class Own(TensorTask):
+        def _measure(self, observation, info):
+            raise AssertionError
+
+        _reuse = _measure
+
+    assert len(evaluate("noop", Own(lab()), episodes=4, batch=2, spot_check=False).episodes) == 4
+    assert CONTEXT.made == 3

@@ -146,6 +146,6 @@ def test_bad_arguments(options, text):
 
 def test_a_task_without_them_has_no_new_attribute_for_a_stamp_to_hash():
     assert vars(TensorTask(cartpoles, reuse=True, measure=vars)).keys() - vars(TensorTask(cartpoles)).keys() == {
-        "_measure",
-        "_reuse",
+        "_tensor_measure",
+        "_tensor_reuse",
     }

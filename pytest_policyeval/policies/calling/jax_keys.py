@@ -25,7 +25,7 @@ def takes_keys(policy: Any) -> bool:
         return False
     if keys.default is not keys.empty:
         # A policy that can do without it, and has not imported JAX, means something else by the name.
-        return keys.default is None and "jax" in sys.modules
+        return keys.default is None and sys.modules.get("jax") is not None
     if find_spec("jax") is None:
         raise PolicyEvalError(
             "the policy takes keys, which are JAX's random keys, but JAX is not installed. "
@@ -39,14 +39,16 @@ class JaxKeys:
 
     Args:
         stream: The player's random stream.
+        part: 0 for the policy. Its `observe` and `act` have other numbers, and so other keys.
     """
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream, part: int) -> None:
+        self._part = part
         self._stream = stream
 
     def reset(self, seeds: Any) -> None:
         """Start a batch. `seeds` is an array with one for each row, or one number for a single episode."""
-        words = [self._stream.words(seed, 2) for seed in np.ravel(seeds)]
+        words = [self._stream.words(seed, 2 * (self._part + 1))[-2:] for seed in np.ravel(seeds)]
         self._words = np.reshape(words, (*np.shape(seeds), 2))
 
     def next(self) -> Any:

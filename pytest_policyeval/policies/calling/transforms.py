@@ -7,12 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from pytest_policyeval.arrays.random_streams import Stream
 from pytest_policyeval.arrays.trees import Array, Mask, Tree, as_batch, leaves, map_leaves, shapes
 from pytest_policyeval.base.errors import PolicyEvalError, error_context, explain
 from pytest_policyeval.tasks.objects.graph import is_tensor
 
 from .torch_modules import to_numpy
 from .user_callable import Caller
+
+# With the policy's own keys, noise in `observe` would be the same as the policy's.
+_KEY_PARTS = {"observe": 1, "act": 2}
 
 
 class Transform:
@@ -21,15 +25,16 @@ class Transform:
     Args:
         option: `"observe"` or `"act"`.
         function: The user's callable, or a class of one.
+        key_stream: The player's stream of JAX keys.
     """
 
-    def __init__(self, option: str, function: Callable[..., Any]) -> None:
+    def __init__(self, option: str, function: Callable[..., Any], key_stream: Stream) -> None:
         if isinstance(function, type):
             function = function()
         self.function = function
         self._option = option
         with self._naming_errors():
-            self._caller = Caller(function, sampled=False)
+            self._caller = Caller(function, sampled=False, key_stream=key_stream, key_part=_KEY_PARTS[option])
 
     @property
     def takes_tensors(self) -> bool:

@@ -34,9 +34,10 @@ class Caller:
         policy: A function, a torch module or another callable.
         sampled: Whether it should sample its actions.
         key_stream: The stream of its JAX keys, if it takes any.
+        key_part: Which of that stream's keys it gets. See `JaxKeys`.
     """
 
-    def __init__(self, policy: Any, sampled: bool, key_stream: Stream = Stream.POLICY_KEYS) -> None:
+    def __init__(self, policy: Any, sampled: bool, key_stream: Stream = Stream.POLICY_KEYS, key_part: int = 0) -> None:
         if not callable(policy):
             raise PolicyEvalError(
                 f"a policy is a callable from observations to actions, not a {type(policy).__name__}."
@@ -51,7 +52,7 @@ class Caller:
             self._keywords["deterministic"] = not sampled
         self._keys = None
         if takes_keys(policy):
-            self._keys = JaxKeys(key_stream)
+            self._keys = JaxKeys(key_stream, key_part)
         self.resets = Resets(policy)
         self._driven = _driven_policies(Reach(policy))
         # The float dtypes that the policy has not yet refused. It is given the first.

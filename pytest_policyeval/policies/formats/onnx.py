@@ -15,7 +15,7 @@ from pytest_policyeval.base.formatting import utf8_path
 from pytest_policyeval.policies.calling.protocol import RowPolicy
 
 from .checkpoint_file import CheckpointFile
-from .rsl_rl.exports import observed_groups, on_actor_groups
+from .rsl_rl.exports import clipped_as_in_training, observed_groups, on_actor_groups
 
 FORMAT = "ONNX"
 WHOLE_POLICY = True
@@ -51,7 +51,9 @@ def load(file: CheckpointFile) -> Any:
     policy = _OnnxPolicy(session)
     # An input that is named after one of the task's observation groups gets that group.
     unmatched = [name for name in policy.input_names if name not in observed_groups(file)]
-    if len(unmatched) != 1:
+    if not unmatched:
+        return clipped_as_in_training(file, policy)
+    if len(unmatched) > 1:
         return policy
     return on_actor_groups(file, policy, input_name=unmatched[0], other_inputs=policy.input_names)
 

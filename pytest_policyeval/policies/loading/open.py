@@ -70,7 +70,9 @@ def open_policy(
     ):
         _refuse_options_of_other_kinds(source)
         device = choose_device(settings.device)
-        transforms = {option: Transform(option, function) for option, function in source.transforms.items()}
+        transforms = {
+            option: Transform(option, function, settings.key_stream) for option, function in source.transforms.items()
+        }
         if source.is_server:
             policy = _open_server(source, task, simulation, settings)
             undo.callback(policy.close)

@@ -44,6 +44,8 @@ class VectorStep(NamedTuple):
     problems: Mapping[str, Any] = _NOTHING
     # What `VectorAdapter.measure` returned, before any row was reset.
     measured: Mapping[str, Any] = _NOTHING
+    # The truncated rows that are known not to have reached the environment's time limit, or None if none is known.
+    cut_short: Any = None
     # With `plays_ended_rows`, the observation as the environment gave it, in which an ended row has started over.
     all_rows_observation: Tree | None = None
 

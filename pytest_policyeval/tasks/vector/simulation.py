@@ -157,6 +157,9 @@ class TensorSimulation:
             endings[TIME_LIMIT] = torch.ones_like(live)
         elif limit is None:
             endings[TIME_LIMIT] = self._tensors(step.truncated)
+            if step.cut_short is not None:
+                endings[CUT_SHORT] = self._tensors(step.cut_short)
+                endings[TIME_LIMIT] = endings[TIME_LIMIT] & ~endings[CUT_SHORT]
         else:
             endings[CUT_SHORT] = self._tensors(step.truncated)
         result = DeviceStep(self._tensors(step.observation), self._tensors(step.reward), endings, problems)

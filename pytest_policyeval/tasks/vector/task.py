@@ -38,15 +38,17 @@ class TensorTask(Task):
         disturbance_size: how many numbers such an action has. The default is the policy's.
         disturbance_bounds: the `(low, high)` of such an action. The default is the policy's.
         labels: a dict of name to text, by which reports can be grouped.
-        max_steps: the time limit in steps. Without it, any truncation counts as the time limit.
+        max_steps: the time limit in steps. Without it, any truncation counts as the time limit,
+            except in mjlab and Isaac Lab, which state their own.
         dt: seconds for each step, if the environment has no `dt` or `step_dt`.
         reuse: whether to make one environment, with the seed 0, and reset it for each batch with
             that batch's seed. Its reset must then clear everything that an episode changes.
     """
 
     # An instance has these only if they were given, so that stored stamps of other tasks still hold.
-    _measure: Measure | None = None
-    _reuse = False
+    # The prefix keeps them apart from the methods of a user's subclass.
+    _tensor_measure: Measure | None = None
+    _tensor_reuse = False
 
     def __init__(
         self,
@@ -81,9 +83,9 @@ class TensorTask(Task):
         self._max_steps = None if max_steps is None else whole_number(max_steps, "max_steps", 1, MAX_STEPS)
         self._dt = None if dt is None else seconds(dt, "dt")
         if measure is not None:
-            self._measure = measure
+            self._tensor_measure = measure
         if switch(reuse, "reuse"):
-            self._reuse = True
+            self._tensor_reuse = True
 
     @property
     def _may_have_margins(self) -> bool:
@@ -113,11 +115,11 @@ def tensor_options(task: TensorTask) -> TensorOptions:
         factory=task._factory,
         margins=task._margins,
         signals=task._signals,
-        measure=task._measure,
+        measure=task._tensor_measure,
         disturb=task._disturb,
         disturbance_size=disturbance_size,
         disturbance_bounds=disturbance_bounds,
         max_steps=task._max_steps,
         dt=task._dt,
-        reuse=task._reuse,
+        reuse=task._tensor_reuse,
     )

@@ -60,6 +60,13 @@ def on_actor_groups(
     return _GroupedExport(export, joined, input_name, clip_limit(root))
 
 
+def clipped_as_in_training(file: CheckpointFile, export: RowPolicy) -> RowPolicy:
+    """Return an export that takes each group under its own name, with its run's `clip_actions`."""
+    if not observed_groups(file):
+        return export
+    return _GroupedExport(export, (), None, clip_limit(_run_config(file)))
+
+
 def _run_config(file: CheckpointFile) -> Section:
     """Return the config of the export's run. If there is none, it is empty, and has the path at which to write one."""
     paths = config_paths(file.path)
@@ -118,6 +125,8 @@ class _GroupedExport(RowPolicy):
         return self._export.value(self._inputs(observation), live)
 
     def _inputs(self, observation: Tree) -> Tree:
+        if not self._groups:
+            return observation
         parts = [observation[group] for group in self._groups]
         if len(parts) == 1:
             joined = parts[0]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from pytest_policyeval.arrays.action_spaces import ActionSpace
-from pytest_policyeval.arrays.trees import Tree, leaves, row_bytes, to_host
+from pytest_policyeval.arrays.trees import Tree, leaves, map_leaves, row_bytes, to_host
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.schema.setup import Notice
 from pytest_policyeval.tasks.env_common.classes import derives_from
@@ -51,7 +51,7 @@ class IsaacLabAdapter(LabAdapter):
 
     def action_space(self) -> ActionSpace:
         # rsl_rl's wrapper writes its clip_actions into the bounds of the environment inside it.
-        return declared_actions(self.core)
+        return declared_actions(self.env)
 
     def _scene_state(self) -> tuple[torch.Tensor, ...]:
         """Return the poses and velocities of the scene's assets."""
@@ -66,6 +66,18 @@ class IsaacLabAdapter(LabAdapter):
     def gives_final_observation(self) -> bool:
         # Isaac Lab 2 has no such setting.
         return bool(getattr(self.core.cfg, "compute_final_obs", False))
+
+    def final_observation_fits(self, observation: Tree) -> bool:
+        # No wrapper sees the last observation. Those that change nothing pass on the environment's own tensors.
+        if _addresses(observation) == _addresses(self.core.obs_buf):
+            return True
+        if self.options.margins or self.options.signals:
+            raise PolicyEvalError(
+                "a wrapper changes the observations, but not an ended row's last one, so margins and signals would "
+                "get that in another form. Move the change to the checkpoint's observe function, or read the state "
+                "with measure."
+            )
+        return False
 
     def finish_step(self, observation: Tree) -> Tree:
         # It is there once any row has been reset, and stays until another is.
@@ -82,3 +94,8 @@ class IsaacLabAdapter(LabAdapter):
 
     def notices(self, random_action: Callable[[], Tree]) -> list[Notice]:
         return [*super().notices(random_action), _UNCHECKED]
+
+
+def _addresses(observation: Tree) -> object:
+    """Return the observation with the address of each tensor's memory in its place."""
+    return map_leaves(lambda leaf: torch.is_tensor(leaf) and leaf.data_ptr(), observation)

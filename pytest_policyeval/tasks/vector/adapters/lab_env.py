@@ -3,6 +3,7 @@
 Both reset an ended row inside `step`, and draw from the global random generators.
 """
 
+import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,12 +12,13 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from pytest_policyeval.arrays.seeding import SavedGlobals
-from pytest_policyeval.arrays.trees import Tree
+from pytest_policyeval.arrays.trees import Tree, map_leaves
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import MAX_STEPS_WITHOUT_LIMIT
 from pytest_policyeval.schema.setup import Notice
 from pytest_policyeval.tasks.vector.adapter import VectorAdapter, VectorStep
-from pytest_policyeval.tasks.vector.backend import where_rows
+from pytest_policyeval.tasks.vector.backend import copy_array, where_rows, zeros_like
+from pytest_policyeval.tasks.vector.info import InfoReader
 from pytest_policyeval.tasks.vector.task import TensorOptions
 
 from .managers import manager_notices, refuse_lasting_terms, termination_terms
@@ -33,6 +35,8 @@ class _BeforeReset(NamedTuple):
     endings: Mapping[str, torch.Tensor]
     problems: Mapping[str, torch.Tensor]
     measured: Mapping[str, Any]
+    # The rows that a time-out term ended before their time, as for leaving the terrain.
+    cut_short: torch.Tensor
 
 
 class LabAdapter(VectorAdapter):
@@ -65,6 +69,10 @@ class LabAdapter(VectorAdapter):
     def gives_final_observation(self) -> bool:
         """Tell whether the config has `final_observation_setting`."""
 
+    def final_observation_fits(self, observation: Tree) -> bool:
+        """Tell whether an ended row's last observation is in the form that the wrappers gave this one."""
+        return True
+
     @abstractmethod
     def finish_step(self, observation: Tree) -> Tree:
         """Return the observation with each ended row's last one. It is called only if `gives_final_observation`."""
@@ -79,7 +87,11 @@ class LabAdapter(VectorAdapter):
             setattr(core, name, count)
         # This is what reset(seed=...) does, but rsl_rl's wrapper takes no seed.
         core.seed(seeds[0])
-        first, _ = self.env.reset()
+        keywords = {}
+        if _takes_seed(self.env.reset):
+            keywords["seed"] = seeds[0]
+        first, _ = self.env.reset(**keywords)
+        self._info = InfoReader(self.width)
         # For training, some environments start each row part of the way through its time limit.
         self._was_staggered = bool(core.episode_length_buf.any())
         core.episode_length_buf.zero_()
@@ -91,7 +103,7 @@ class LabAdapter(VectorAdapter):
     def step(self, action: Tree) -> VectorStep:
         with self._own_generators():
             with self._reading_before_reset() as readings:
-                observation, reward, *flags, _ = self.env.step(action)
+                observation, reward, *flags, extras = self.env.step(action)
             if len(readings) != 1:
                 raise PolicyEvalError(
                     f"one step of {type(self.env).__name__} computed the rewards {len(readings)} times, so how an "
@@ -102,11 +114,14 @@ class LabAdapter(VectorAdapter):
                 flags = [self.core.reset_terminated, self.core.reset_time_outs]
             terminated, truncated = (self._row_flags(values) for values in flags)
             done = terminated | truncated
-            reward = self.column(reward, "reward").clone()
+            reward = copy_array(self.column(reward, "reward"))
+            # A reset may write into the arrays of `extras`.
+            info, present = map_leaves(copy_array, tuple(self._info.read(extras, done)))
+            has_final = self.gives_final_observation() and self.final_observation_fits(_as_dict(observation))
             observation = self.copy_observation(observation)
-            if self.gives_final_observation():
+            if has_final:
                 self._observation = self.finish_step(observation)
-                unseen = torch.zeros_like(done)
+                unseen = zeros_like(done)
             else:
                 self._observation = where_rows(done, self._observation, observation)
                 unseen = done
@@ -117,6 +132,9 @@ class LabAdapter(VectorAdapter):
             terminated=terminated,
             truncated=truncated,
             unseen=unseen,
+            info=info,
+            present=present,
+            cut_short=reading.cut_short,
             endings=reading.endings,
             problems=reading.problems,
             measured=reading.measured,
@@ -124,10 +142,7 @@ class LabAdapter(VectorAdapter):
         )
 
     def copy_observation(self, observation: Tree) -> Tree:
-        # rsl_rl's wrapper gives a TensorDict, which iterates over its rows and not over its keys.
-        if hasattr(observation, "to_dict"):
-            observation = observation.to_dict()
-        return super().copy_observation(observation)
+        return super().copy_observation(_as_dict(observation))
 
     def _row_flags(self, values: Any) -> Any:
         # Gymnasium's TimeLimit gives one True for the whole batch.
@@ -171,7 +186,11 @@ class LabAdapter(VectorAdapter):
 
     def _read(self) -> _BeforeReset:
         endings = {name: self.core.termination_manager.get_term(name).clone() for name in self.ending_names}
-        return _BeforeReset(endings, self.check_physics(), self.measure(self.env))
+        core = self.core
+        # Isaac Lab's direct environments often time out one step before max_episode_length.
+        is_early = core.episode_length_buf < core.max_episode_length - 1
+        cut_short = is_early & core.reset_time_outs.bool()
+        return _BeforeReset(endings, self.check_physics(), self.measure(self.env), cut_short)
 
     def notices(self, random_action: Callable[[], Tree]) -> list[Notice]:
         notices = manager_notices(self.core, self.options.reuse)
@@ -182,6 +201,18 @@ class LabAdapter(VectorAdapter):
             )
             notices.append(Notice("staggered episodes", text))
         return notices
+
+
+def _as_dict(observation: Tree) -> Tree:
+    # rsl_rl's wrapper gives a TensorDict, which iterates over its rows and not over its keys.
+    if hasattr(observation, "to_dict"):
+        return observation.to_dict()
+    return observation
+
+
+def _takes_seed(reset: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(reset).parameters.values()
+    return any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def diverged_rows(values: torch.Tensor) -> torch.Tensor:

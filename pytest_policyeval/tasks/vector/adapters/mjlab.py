@@ -36,7 +36,7 @@ class MjlabAdapter(LabAdapter):
 
     def action_space(self) -> ActionSpace:
         # This is mjlab's own Box. rsl_rl's wrapper writes its clip_actions into the bounds.
-        box = self.core.single_action_space
+        box = getattr(self.env, "single_action_space", self.core.single_action_space)
         return Continuous(np.full(box.shape, box.low, np.float32), np.full(box.shape, box.high, np.float32))
 
     def reset(self, seeds: Sequence[int]) -> Tree:
