@@ -1,3 +1,4 @@
+from . import vary as vary
 from .base.errors import GateFailed as GateFailed
 from .base.errors import PolicyEvalError as PolicyEvalError
 from .gates.evaluation import Evaluation as Evaluation

@@ -24,10 +24,19 @@ class Stream(Enum):
     POLICY_KEYS = 5
     ADVERSARY_KEYS = 6
     ROBOSUITE_SAMPLERS = 7
+    # These two have a stream for each condition's name.
+    CONDITION_VALUES = 8
+    CONDITION_DETAILS = 9
 
-    def generator(self, seed: int) -> np.random.Generator:
-        """Return this stream's generator for an episode."""
-        return np.random.default_rng(self._sequence(seed))
+    def generator(self, seed: int, name: str = "") -> np.random.Generator:
+        """Return this stream's generator for an episode. Each name gives another."""
+        return np.random.default_rng(self._sequence(seed, name))
+
+    def share(self, seed: int, name: str) -> float:
+        """Return one uniform number from 0 to 1, without 1."""
+        (bits,) = self._sequence(seed, name).generate_state(1, np.uint64)
+        # A float has 53 bits.
+        return (int(bits) >> 11) / 2**53
 
     def integer(self, seed: int) -> int:
         """Return a 32-bit number with which to seed another library's generator."""
@@ -37,5 +46,5 @@ class Stream(Enum):
         """Return several 32-bit numbers, for a generator with a longer key."""
         return self._sequence(seed).generate_state(count).astype(np.uint32)
 
-    def _sequence(self, seed: int) -> np.random.SeedSequence:
-        return np.random.SeedSequence(int(seed), spawn_key=(self.value,))
+    def _sequence(self, seed: int, name: str = "") -> np.random.SeedSequence:
+        return np.random.SeedSequence(int(seed), spawn_key=(self.value, *name.encode()))

@@ -26,6 +26,7 @@ from pytest_policyeval.base.validation import (
     seconds,
     whole_number,
 )
+from pytest_policyeval.schema.conditions.declared import typed_values
 
 _DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
 
@@ -118,6 +119,7 @@ OPTIONS = {
     "actions": Option("--policy-actions", "MODE", action_mode, "deterministic", "deterministic or sampled"),
     "engine": Option("--policy-engine", "ENGINE", engine_name, "cpu", "cpu or warp: what runs a MujocoTask's physics"),
     "adversary": Option("--policy-adversary", "POLICY", _text, None, "plays against both sides; repeat it for several"),
+    "set": Option("--policy-set", "NAME=VALUE", _text, None, "fix a condition for the run; repeat it for several"),
     "tolerance": Option(
         "--policy-tolerance", "T", _tolerance, None, "gate every evaluation on being shown to lose at most this much"
     ),
@@ -129,8 +131,8 @@ OPTIONS = {
 }
 # These options add a gate.
 _GATING = ("require_success", "tolerance", "fail_if_worse", "verify")
-# This flag may be given several times, and its ini setting has a line for each value.
-_REPEATED = "adversary"
+# These flags may be given several times, and their ini settings have a line for each value.
+_REPEATED = ("adversary", "set")
 _SWITCHES = {
     "fail_if_worse": ("--fail-if-worse", "gate every evaluation on not being clearly worse than the baseline"),
     "traces": ("--policy-traces", "write each episode's physics.jsonl and result.json"),
@@ -156,7 +158,7 @@ def add_options(parser: pytest.Parser) -> None:
     for key, option in OPTIONS.items():
         name = f"policyeval_{key}"
         action = "store"
-        if key == _REPEATED:
+        if key in _REPEATED:
             action = "append"
         # Values are checked later, and may be missing here: argparse's own refusals exit with 4.
         group.addoption(
@@ -181,7 +183,7 @@ def _help(option: Option) -> str:
 
 def asks_for_evaluation(namespace: object) -> bool:
     """Say whether the flags promise an evaluation, so that a run without one must not pass."""
-    for key in ("policy", "compare", "require_success", "tolerance", "adversary"):
+    for key in ("policy", "compare", "require_success", "tolerance", "adversary", "set"):
         if getattr(namespace, f"policyeval_{key}", None) is not None:
             return True
     return any(getattr(namespace, f"policyeval_{key}", False) for key in ("fail_if_worse", "verify"))
@@ -225,6 +227,11 @@ class Settings:
         return base / Path(value).expanduser()
 
     @property
+    def fixed(self) -> dict[str, str]:
+        """The typed value of each condition that is fixed for the run."""
+        return typed_values(self.get("set") or (), "--policy-set")
+
+    @property
     def out(self) -> Path:
         """The results folder."""
         return self.path("out") or self.flag_base
@@ -251,17 +258,17 @@ def read_settings(config: pytest.Config, keys: tuple[str, ...] = tuple(OPTIONS))
 def _parse_flag(key: str, given: Any) -> Any:
     option = OPTIONS[key]
     texts = [given]
-    if key == _REPEATED:
+    if key in _REPEATED:
         texts = list(given)
     if not all(text.strip() for text in texts):
         raise PolicyEvalError(f"{option.flag} was given no value. If a variable should fill it, it is not set.")
-    if key == _REPEATED:
+    if key in _REPEATED:
         return texts
     return option.parse(given, option.flag)
 
 
 def _parse_ini(key: str, text: str) -> Any:
-    if key == _REPEATED:
+    if key in _REPEATED:
         return [line.strip() for line in text.splitlines() if line.strip()]
     return OPTIONS[key].parse(text, f"policyeval_{key}")
 

@@ -34,7 +34,10 @@ def episodes_csv(run: RunSummary) -> str:
     """Return the text of episodes.csv, in which the baseline's row follows the policy's."""
     checks: dict[str, str] = {}
     metrics: dict[str, str] = {}
+    conditions: dict[str, str] = {}
     for evaluation in run.evaluations:
+        for name in evaluation.plan.conditions:
+            conditions[name] = f"condition:{name}"
         for name in evaluation.check_names:
             checks[name] = f"check:{name}"
         for name in evaluation.metric_names:
@@ -43,7 +46,7 @@ def episodes_csv(run: RunSummary) -> str:
 
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([*COLUMNS, *checks.values(), *metrics.values()])
+    writer.writerow([*COLUMNS, *checks.values(), *metrics.values(), *conditions.values()])
     for evaluation in run.evaluations:
         rows_by_role = [result.rows for result in evaluation.results.values()]
         for same_episode in zip(*rows_by_role, strict=True):
@@ -51,6 +54,7 @@ def episodes_csv(run: RunSummary) -> str:
                 values = _fixed_values(evaluation, role, row)
                 values.extend(map(row.checks.get, checks))
                 values.extend(map(row.metrics.get, metrics))
+                values.extend(map(row.conditions.get, conditions))
                 writer.writerow(map(_cell, values))
     return text.getvalue()
 

@@ -4,7 +4,7 @@ import copy
 import math
 import sys
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from types import TracebackType
 from typing import Any
@@ -14,10 +14,11 @@ import numpy as np
 from pytest_policyeval.arrays.partial_trace import PartialTrace
 from pytest_policyeval.arrays.trees import Array
 from pytest_policyeval.base.errors import NO_VALUE, PolicyEvalError, choices
-from pytest_policyeval.base.lookup import LazyLookup
+from pytest_policyeval.base.lookup import LazyLookup, Lookup
 from pytest_policyeval.base.validation import MAX_CHECKS
 from pytest_policyeval.metrics.builtin import before_verdict
 from pytest_policyeval.schema.bounds import Bounds, read_bounds
+from pytest_policyeval.schema.conditions.base import Value
 from pytest_policyeval.schema.episode_result import BUILT_IN_ENDINGS, TIME_LIMIT
 from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS, HIGHER, LOWER
 from pytest_policyeval.tasks.margins import MARGINS
@@ -45,6 +46,7 @@ class Outcome:
         has_margins: Whether the task has safety margins.
         value: The policy's value of the first observation, if it has a value function.
         model: The hash of the model that it started with, where episodes may have different ones.
+        conditions: Each condition's value, by name.
     """
 
     number: int
@@ -62,6 +64,7 @@ class Outcome:
     has_margins: bool
     value: float | None
     model: str = ""
+    conditions: Mapping[str, Value] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,7 @@ class Episode:
         seed: The episode's seed.
         task: The task's name.
         split: The split's name, or None without splits.
+        conditions: Each condition's value, by name.
         steps: The number of steps that it took.
         total_reward: The sum of the rewards.
         ending: An ending that the task named, `time limit`, `cut short` or `simulation problem`.
@@ -104,6 +108,7 @@ class Episode:
         self.seed = outcome.seed
         self.task = task
         self.split = split
+        self.conditions: Mapping[str, Any] = Lookup("condition", outcome.conditions, "the episode")
         self.steps = outcome.steps
         self.total_reward = outcome.total_reward
         self.ending = outcome.held[0]
@@ -313,8 +318,8 @@ def _lookup(kind: str, names: Callable[[], Collection[str]], read: Callable[[str
 def _with_margins(evidence: Evidence) -> Evidence:
     """Add the margins to the signals, unless the task has signals of those names."""
     margins: dict[str, Array] = {}
-    for field, name in MARGINS.items():
-        values = getattr(evidence.trajectory, field)
+    for attribute, name in MARGINS.items():
+        values = getattr(evidence.trajectory, attribute)
         if values is not None and name not in evidence.signals():
             margins[name] = values
 

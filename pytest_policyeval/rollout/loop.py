@@ -17,6 +17,7 @@ from pytest_policyeval.rollout.batch.device import DeviceBatch
 from pytest_policyeval.rollout.batch.host import HostBatch
 from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.plan import EvaluationPlan
+from pytest_policyeval.tasks.conditions.batch import BatchConditions
 from pytest_policyeval.tasks.mujoco_common.health import no_log_file
 from pytest_policyeval.tasks.protocol import BatchRows, Simulation
 
@@ -100,9 +101,10 @@ def roll_out(
     make_batch: Callable[..., Batch] = HostBatch
     if simulation.device is not None:
         make_batch = DeviceBatch
+    episodes = BatchRows(seeds, spec.row_numbers, BatchConditions.of(spec))
     handling = RangeHandling(partial(clips_actions, spec, simulation, driver), spec.allow_infinite)
     with error_context(f"{culprits.task} at the start of {culprits.episodes}"), simulation.running():
-        batch = make_batch(simulation, BatchRows(seeds, spec.row_numbers), rows, observers, handling)
+        batch = make_batch(simulation, episodes, rows, observers, handling)
     for observer in observers:
         observer.started(batch)
     seed_globals(batch_seed(spec))

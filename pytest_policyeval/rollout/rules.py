@@ -122,6 +122,7 @@ def judge(episode: Episode, rules: Sequence[Rule]) -> EpisodeResult:
         directions=tuple(episode._directions.items()),
         value=outcome.value,
         model=outcome.model,
+        conditions=outcome.conditions,
         bounds=tuple((name, bounds.low, bounds.high) for name, bounds in episode._bounds.items()),
     )
 

@@ -47,7 +47,14 @@ class Runner:
             self._store = job.cache(job)
         plan = job.plan
         options = SimulationOptions(
-            plan.batch, job.threads, plan.split, plan.engine, job.settings.device, job.original_task, may_reuse_envs
+            width=plan.batch,
+            threads=job.threads,
+            split=plan.split,
+            engine=plan.engine,
+            device=job.settings.device,
+            original_task=job.original_task,
+            may_reuse_envs=may_reuse_envs,
+            conditions=plan.conditions,
         )
         with self._store.building():
             self.simulation = open_simulation(job.task, options)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.schema.conditions.base import Condition
+from pytest_policyeval.schema.conditions.declared import fixed_values
 from pytest_policyeval.schema.plan import ADVERSARY, SHARED, EvaluationPlan
 
 if TYPE_CHECKING:
@@ -82,6 +84,13 @@ def plan_evaluation(
         level=levels[0],
         suite_level=levels[1],
     )
+
+
+def with_conditions(
+    plan: EvaluationPlan, conditions: Mapping[str, Condition], asked: Mapping[str, object], source: str
+) -> EvaluationPlan:
+    """Return the plan with its task's conditions, and those of the values that `source` asked for that are theirs."""
+    return replace(plan, conditions=conditions, fixed=fixed_values(asked, conditions, source))
 
 
 def make_job(

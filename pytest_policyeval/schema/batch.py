@@ -8,6 +8,8 @@ from typing import NamedTuple, Protocol
 
 from pytest_policyeval.base.validation import MAX_EPISODES
 
+from .conditions.base import Condition, Value
+
 _SEED_LIMIT = 2**32
 
 
@@ -56,6 +58,9 @@ class BatchSpec:
     allow_infinite: bool
     # What reports call the policy. It is no part of the identity.
     role: str = field(compare=False)
+    # By name. Each row draws a condition from its seed, unless `fixed` has a value for all rows.
+    conditions: tuple[tuple[str, Condition], ...] = ()
+    fixed: tuple[tuple[str, Value], ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "seeds", _compact(self.seeds))
@@ -93,7 +98,7 @@ class BatchSpec:
         del values["policy"], values["adversary"]
         values["task"] = self.task._replace(evaluation="")
         values["seeds"] = list(self.seeds)
-        return hashlib.sha256(json.dumps(values).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(values, default=repr).encode()).hexdigest()
 
 
 class BatchSeeds(NamedTuple):

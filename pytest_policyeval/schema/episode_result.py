@@ -56,6 +56,8 @@ class EpisodeResult:
     model: str = ""
     # False if the spot check gave the task the same seed and actions again, and got another episode.
     repeatable: bool = True
+    # Each condition's value, by name.
+    conditions: Mapping[str, float | int | str] = field(default_factory=dict)
 
     def is_paired_with(self, other: "EpisodeResult") -> bool:
         """Return whether another checkpoint's run of this episode met the same world, as far as can be seen."""

@@ -10,6 +10,7 @@ from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import MAX_EPISODES
 
 from .batch import BatchSeeds, BatchSpec, EpisodeSet, PolicyRef, Seeded, TaskRef
+from .conditions.base import Condition, Value
 from .setup import Bank
 from .significance import EARLY_SHARE, LEVEL
 
@@ -129,6 +130,9 @@ class EvaluationPlan:
     # Whether an infinite observation is a reading, and not a simulation problem.
     allow_infinite: bool = False
     spot_check: bool = True
+    conditions: Mapping[str, Condition] = field(default_factory=dict)
+    # The conditions that have one value in every episode, as --policy-set asks.
+    fixed: Mapping[str, Value] = field(default_factory=dict)
     # The task's stored starts. It is None too for a task that a fixture gives, whose setup has them.
     bank: Bank | None = None
     # Holds paths as one worker sees them, so workers may differ on it.
@@ -166,11 +170,16 @@ class EvaluationPlan:
     def batch_spec(self, role: str, number: int) -> BatchSpec:
         """Return one planned batch. Beyond the plan's last, it counts no episode."""
         planned = Seeded(self.seed, self.episodes, self.seed_offset)
-        return self._spec(role, number, planned.batch(number, self.batch))
+        return self._spec(role, number, planned.batch(number, self.batch), self.fixed)
 
-    def batches_of(self, role: str, episodes: EpisodeSet) -> list[BatchSpec]:
-        """Return the batches in which one side runs any set of episodes."""
-        return [self._spec(role, number, seeds) for number, seeds in enumerate(episodes.batches(self.batch))]
+    def batches_of(self, role: str, episodes: EpisodeSet, fixed: Mapping[str, Value] | None = None) -> list[BatchSpec]:
+        """Return the batches in which one side runs any set of episodes.
+
+        `fixed` replaces the plan's own. Its values must have come from their conditions' `checked`.
+        """
+        if fixed is None:
+            fixed = self.fixed
+        return [self._spec(role, number, seeds, fixed) for number, seeds in enumerate(episodes.batches(self.batch))]
 
     def contains(self, batch: BatchSpec) -> bool:
         """Say whether a batch is one of the planned ones."""
@@ -181,10 +190,10 @@ class EvaluationPlan:
         if batch.role not in self.checkpoints:
             return False
         own = self.batch_spec(batch.role, 0)
-        names = ("task", "policy", "adversary", "actions", "width")
+        names = ("task", "policy", "adversary", "actions", "width", "conditions")
         return all(getattr(batch, name) == getattr(own, name) for name in names)
 
-    def _spec(self, role: str, number: int, seeds: BatchSeeds) -> BatchSpec:
+    def _spec(self, role: str, number: int, seeds: BatchSeeds, fixed: Mapping[str, Value]) -> BatchSpec:
         players = _player_refs(self.players)
         return BatchSpec(
             task=TaskRef(self.name, self.task, self.split, self.engine, self.rules),
@@ -197,6 +206,8 @@ class EvaluationPlan:
             clip=self.clip,
             allow_infinite=self.allow_infinite,
             role=role,
+            conditions=tuple(self.conditions.items()),
+            fixed=tuple(sorted(fixed.items())),
         )
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -11,9 +11,12 @@ from pytest_policyeval.arrays.action_spaces import ActionSpace
 from pytest_policyeval.arrays.trees import Array, Mask, Tree
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.metrics.trajectory import Trajectory
+from pytest_policyeval.schema.conditions.base import Condition
 from pytest_policyeval.schema.diagnostics import Quantity
 from pytest_policyeval.schema.episode_result import BUILT_IN_ENDINGS
 from pytest_policyeval.schema.setup import Notice, TaskSetup
+
+from .conditions.batch import BatchConditions
 
 if TYPE_CHECKING:
     import torch
@@ -25,6 +28,7 @@ class BatchRows(NamedTuple):
     seeds: Sequence[int]
     # Each episode's number in its evaluation.
     numbers: Sequence[int]
+    conditions: BatchConditions
 
 
 class Step(NamedTuple):
@@ -84,6 +88,8 @@ class SimulationOptions:
     original_task: "Task | None" = None
     # False for the spot check's new environments, which show what a GymTask's episodes would be without `reuse`.
     may_reuse_envs: bool = True
+    # Those that its batches will have. A simulation refuses, as it is built, any that it cannot apply.
+    conditions: Mapping[str, Condition] = field(default_factory=dict)
 
 
 class Simulation(Protocol):
@@ -258,6 +264,16 @@ def factory_name(factory: object) -> str:
     function = getattr(factory, "func", factory)  # A functools.partial has no name of its own.
     name = str(getattr(function, "__name__", "env"))
     return name.replace("<lambda>", "env")
+
+
+def refuse_unread_conditions(options: SimulationOptions, kind: str, configure: object) -> None:
+    """Raise if an environment has conditions that it must apply itself, and no function that does so."""
+    for name, condition in options.conditions.items():
+        if condition.is_applied_by_task and configure is None:
+            raise PolicyEvalError(
+                f"nothing applies the condition {name!r}. Give {kind} a configure(env, conditions) that sets "
+                f"conditions[{name!r}] on the environment."
+            )
 
 
 def refuse_engine(options: SimulationOptions, kind: str) -> None:

@@ -8,6 +8,7 @@ from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.plugin.keys import NO_POLICY
 from pytest_policyeval.plugin.options import Settings, narrowed_files, replayed_ids
 from pytest_policyeval.run.asked_gates import AskedGates
+from pytest_policyeval.schema.conditions.declared import refuse_unknown_names
 from pytest_policyeval.schema.plan import BASELINE, POLICY, RunPlan, refuse_overlapping_seeds
 
 from .fixture_scopes import refuse_overrides
@@ -159,6 +160,10 @@ class Collection:
     def plan(self, items: list[pytest.Item]) -> tuple[RunPlan, list[AddedItem]]:
         """Plan what the selected items and the flags need. Returns the flags' gates too, and adds them to `items`."""
         wanted = self._wanted(items)
+        declared = [conditions for marked in self._collected for conditions in marked.conditions.values()]
+        # An ini setting is a default for the whole project, of which this run may have collected a part.
+        if "set" in self._settings.flags:
+            refuse_unknown_names(self._settings.fixed, declared, "--policy-set")
         gates = self._plan_evaluations(wanted) + self._plan_suites(items, wanted)
         for gate in gates:
             places = _places_below(gate.parent, items)

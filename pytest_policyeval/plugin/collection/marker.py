@@ -10,6 +10,8 @@ import pytest
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.validation import MAX_BATCH, MAX_EPISODES, seeding, switch, whole_number
 from pytest_policyeval.plugin.options import Settings
+from pytest_policyeval.schema.conditions.base import Condition
+from pytest_policyeval.schema.conditions.declared import conditions_by_task
 from pytest_policyeval.schema.plan import evaluation_name
 from pytest_policyeval.tasks.defaults import default_batch, default_episodes
 from pytest_policyeval.tasks.open import as_task
@@ -20,7 +22,7 @@ from .rules import MARKER, Owner, RuleDefinition, find_rules, own_marks
 
 _KEYWORDS = (
     *("task", "episodes", "batch", "splits", "policy", "compare", "adversary", "load", "tools"),
-    *("seeds", "clip", "allow_infinite"),
+    *("seeds", "clip", "allow_infinite", "conditions"),
 )
 
 
@@ -53,6 +55,8 @@ class MarkedNode:
     # Those that this run evaluates.
     splits: tuple[str | None, ...]
     adversaries: Mapping[str | None, Adversary | None]
+    # By task name.
+    conditions: Mapping[str, Mapping[str, Condition]]
 
     @property
     def fixtures(self) -> set[str]:
@@ -117,7 +121,8 @@ def _read_marker(node: Owner, settings: Settings) -> MarkedNode:
     tasks = _tasks(keywords.get("task"))
     splits = _splits(tasks, keywords.get("splits"), settings)
     adversaries = read_adversaries(keywords.get("adversary"), node.path.parent, settings)
-    marked = MarkedNode(node, keywords, tasks, find_rules(node), splits, adversaries)
+    conditions = conditions_by_task(keywords.get("conditions"), tasks)
+    marked = MarkedNode(node, keywords, tasks, find_rules(node), splits, adversaries, conditions)
     _check_names(marked)
     _check_players(marked)
     # This refuses banks of unequal sizes here, where the message names the marker.

@@ -11,7 +11,7 @@ from pytest_policyeval.plugin.options import OPTIONS, Settings
 from pytest_policyeval.policies.references.checkpoint import can_be_typed, typed_options
 from pytest_policyeval.policies.references.resolve import Source, locate
 from pytest_policyeval.run.eval_tools.discovery import describe_tools
-from pytest_policyeval.run.planning import EpisodeOptions, plan_evaluation
+from pytest_policyeval.run.planning import EpisodeOptions, plan_evaluation, with_conditions
 from pytest_policyeval.schema.plan import ADVERSARY, POLICY, SHARED, ReplayCommands, evaluation_name
 from pytest_policyeval.tasks.gymnasium.task import bank_of
 
@@ -37,6 +37,7 @@ def plan_target(
     sources = {role: locate(each.value, each.base, target.task, agree) for role, each in given.items()}
     rules = [rule.name for rule in marked.rules]
     plan = plan_evaluation(name, target.task, target.split, rules, sources, _episode_options(marked, settings), levels)
+    plan = with_conditions(plan, marked.conditions[target.task], settings.fixed, "--policy-set")
     if target.adversary:
         plan = replace(plan, adversary_set=name.removesuffix(evaluation_name("", None, target.adversary)))
     tools = describe_tools(marked.keywords.get("tools"), marked.node.path)
@@ -89,6 +90,7 @@ def _episode_flags(config: pytest.Config, settings: Settings) -> list[str]:
     if "split" in given:
         flags.append(f"--policy-split={','.join(given['split'])}")
     flags += [f"--policy-adversary={each}" for each in given.get("adversary", ())]
+    flags += [f"--policy-set={each}" for each in given.get("set", ())]
     if settings.get("trust"):
         flags.append("--policy-trust")
     if config.option.inifilename:

@@ -16,6 +16,7 @@ from pathlib import Path
 from pytest_policyeval.base.errors import PolicyEvalError, import_extra
 from pytest_policyeval.recording.capture import CapturedEpisode, evenly_spaced
 from pytest_policyeval.rollout.job import Job
+from pytest_policyeval.tasks.conditions.batch import BatchConditions
 from pytest_policyeval.tasks.gymnasium.task import GymTask
 from pytest_policyeval.tasks.mujoco_common.opengl import working_backend
 
@@ -62,6 +63,7 @@ def _pickled_replay(job: Job, episode: CapturedEpisode, step_seconds: float) -> 
         return pickle.dumps(PoseReplay(steps, step_seconds, capture.model, poses, working_backend()))
     if not isinstance(job.task, GymTask):
         raise PolicyEvalError("the task has neither a MuJoCo model nor an rgb_array to show.")
+    values = {name: [value] for name, value in row.conditions.items()}
     replay = ActionReplay(
         steps=steps,
         step_seconds=step_seconds,
@@ -69,6 +71,7 @@ def _pickled_replay(job: Job, episode: CapturedEpisode, step_seconds: float) -> 
         split=job.plan.split,
         seed=row.seed,
         number=row.number,
+        conditions=BatchConditions(job.plan.conditions, values, [row.seed]),
         step_inputs=capture.step_inputs,
         last_observation=capture.observations[-1],
         problem=row.problem,

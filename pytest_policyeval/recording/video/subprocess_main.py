@@ -20,6 +20,7 @@ from PIL import Image
 from pytest_policyeval.arrays.trees import Array, Tree, columns, stack
 from pytest_policyeval.base.atomic_write import replacing
 from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.tasks.conditions.batch import BatchConditions
 from pytest_policyeval.tasks.mujoco_common.health import no_log_file
 from pytest_policyeval.tasks.mujoco_common.poses import apply_pose
 from pytest_policyeval.tasks.mujoco_common.renderer import Renderer, named_camera
@@ -100,6 +101,7 @@ class ActionReplay(NamedTuple):
     split: str | None
     seed: int
     number: int
+    conditions: BatchConditions
     step_inputs: Sequence[tuple[Tree, ...]]
     last_observation: Array
     problem: str | None
@@ -117,7 +119,9 @@ class ActionReplay(NamedTuple):
             if "rgb_array" not in metadata.get("render_modes", ()):
                 raise PolicyEvalError("the environment has neither a MuJoCo model nor the render mode rgb_array.")
             env.core.render_mode = "rgb_array"
-            episode = GymEpisode(options, env, EpisodeId(self.seed, self.number), len(self.step_inputs))
+            episode = GymEpisode(
+                options, env, EpisodeId(self.seed, self.number, self.conditions), len(self.step_inputs)
+            )
             if 0 in self.steps:
                 yield np.asarray(env.core.render())
             for step, (action, *disturbance) in enumerate(self.step_inputs, 1):

@@ -9,10 +9,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pytest_policyeval.arrays.trees import Array, Mask, Tree
+from pytest_policyeval.arrays.trees import Array, Mask, Tree, row_bytes
 from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.rollout.episode import Outcome
-from pytest_policyeval.tasks.protocol import Evidence, Simulation
+from pytest_policyeval.tasks.protocol import BatchRows, Evidence, Simulation
 
 
 class Observer:
@@ -54,6 +54,7 @@ class Batch(ABC):
 
     Args:
         simulation: The simulation to step.
+        episodes: What each row starts from.
         rows: The rows whose episodes count.
         observers: The observers to call after each step.
         handling: What to do with values that are out of range.
@@ -67,8 +68,14 @@ class Batch(ABC):
     _models: Mapping[int, str]
 
     def __init__(
-        self, simulation: Simulation, rows: list[int], observers: Sequence[Observer], handling: RangeHandling
+        self,
+        simulation: Simulation,
+        episodes: BatchRows,
+        rows: list[int],
+        observers: Sequence[Observer],
+        handling: RangeHandling,
     ) -> None:
+        self.conditions = episodes.conditions
         self._handling = handling
         self.simulation = simulation
         self.rows = rows
@@ -90,6 +97,9 @@ class Batch(ABC):
     @abstractmethod
     def current(self) -> tuple[Tree, Any]:
         """What the players are given: the observation and the rows to act in. Reading them does not synchronize."""
+
+    def _start_hash(self, state: bytes, observation: Tree, row: int) -> str:
+        return hashed(state, row_bytes(observation, row), self.conditions.start_bytes(row))
 
     def start_of(self, row: int) -> str:
         """Return the hash of a row's starting state and first observation, joined to that of its model."""
@@ -153,6 +163,7 @@ class Batch(ABC):
             has_margins=setup.has_margins,
             value=value,
             model=self._models.get(row, ""),
+            conditions=self.conditions.of_row(row),
         )
 
 

@@ -20,7 +20,7 @@ from pytest_policyeval.schema.episode_result import (
 )
 from pytest_policyeval.tasks.protocol import BatchRows, DeviceSimulation, DeviceStep
 
-from .base import Batch, EndedRow, Observer, RangeHandling, hashed
+from .base import Batch, EndedRow, Observer, RangeHandling
 from .device_actions import DeviceActions, non_finite
 
 # Counting the running rows waits for the device, so it is done only once in this many steps.
@@ -55,7 +55,7 @@ class DeviceBatch(Batch):
         observers: Sequence[Observer],
         handling: RangeHandling,
     ) -> None:
-        super().__init__(simulation, rows, observers, handling)
+        super().__init__(simulation, episodes, rows, observers, handling)
         assert simulation.device is not None
         width, device = len(episodes.seeds), simulation.device
         self._live = torch.tensor(np.isin(np.arange(width), rows), device=device)
@@ -73,7 +73,7 @@ class DeviceBatch(Batch):
         self._models = simulation.model_hashes()
         observation = to_host(first.observation)
         states = simulation.states()
-        self._starts = {row: hashed(states[row], row_bytes(observation, row)) for row in rows}
+        self._starts = {row: self._start_hash(states[row], observation, row) for row in rows}
         #: The observation, on the device. Each step makes new tensors. Text stays in arrays.
         self.tensors: Tree = map_leaves(_finite_copy, first.observation)
         self._apply_step(first)

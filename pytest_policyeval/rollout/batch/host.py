@@ -17,7 +17,7 @@ from pytest_policyeval.schema.episode_result import (
 )
 from pytest_policyeval.tasks.protocol import BatchRows, HostSimulation, Step
 
-from .base import Batch, EndedRow, Observer, RangeHandling, hashed
+from .base import Batch, EndedRow, Observer, RangeHandling
 
 
 class _Ending(NamedTuple):
@@ -40,7 +40,7 @@ class HostBatch(Batch):
         observers: Sequence[Observer],
         handling: RangeHandling,
     ) -> None:
-        super().__init__(simulation, rows, observers, handling)
+        super().__init__(simulation, episodes, rows, observers, handling)
         width = len(episodes.seeds)
         self._live: Mask = np.isin(np.arange(width), rows)
         self._rewards = np.zeros(width)
@@ -48,7 +48,7 @@ class HostBatch(Batch):
         self._endings: dict[int, _Ending] = {}
         first = simulation.reset(episodes, self._live)
         self._models = simulation.model_hashes()
-        self._starts = {row: hashed(simulation.state(row), row_bytes(first.observation, row)) for row in rows}
+        self._starts = {row: self._start_hash(simulation.state(row), first.observation, row) for row in rows}
         self._observation: Tree = map_leaves(_finite_copy, first.observation)
         self._apply_step(first)
 

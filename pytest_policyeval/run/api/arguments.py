@@ -22,6 +22,8 @@ from pytest_policyeval.rollout.job import available_cores
 from pytest_policyeval.rollout.rules import Rule
 from pytest_policyeval.run.asked_gates import AskedGates, GateFunction
 from pytest_policyeval.run.planning import EpisodeOptions, JobOptions
+from pytest_policyeval.schema.conditions.base import Condition
+from pytest_policyeval.schema.conditions.declared import refuse_unknown_names
 from pytest_policyeval.schema.plan import ADVERSARY, BASELINE, POLICY
 from pytest_policyeval.tasks.open import as_task
 from pytest_policyeval.tasks.protocol import Task
@@ -51,6 +53,9 @@ class Request:
     prices: Path | None
     leaderboard: Path | None
     tools: Sequence[object]
+    # By task name.
+    conditions: Mapping[str, Mapping[str, Condition]]
+    fixed: Mapping[str, object]
 
 
 def optional(check: Callable[[Any, str], _Value], value: object, name: str) -> _Value | None:
@@ -98,6 +103,17 @@ def splits(one: str | None, several: object) -> list[str | None]:
     if not (isinstance(several, list | tuple) and several and all(isinstance(name, str) for name in several)):
         raise PolicyEvalError(f'splits must be a list of names, as in splits=["nominal"], not {several!r}.')
     return list(dict.fromkeys(several))
+
+
+def fixed(given: object, conditions: Mapping[str, Mapping[str, Condition]]) -> Mapping[str, object]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise PolicyEvalError(
+            f'set must be a dict of condition name to value, as in set={{"push": 40}}, not {given!r}.'
+        )
+    refuse_unknown_names(given, conditions.values(), "set")
+    return given
 
 
 def players(policy: object, compare: object, adversary: object) -> dict[str, object]:

@@ -20,6 +20,7 @@ from pytest_policyeval.base.validation import (
 from pytest_policyeval.policies.loading.open import Load
 from pytest_policyeval.run.execution.torch_distributed import Ranks
 from pytest_policyeval.run.planning import EpisodeOptions, JobOptions, refuse_early_leaderboard
+from pytest_policyeval.schema.conditions.declared import conditions_by_task
 from pytest_policyeval.schema.plan import SHARED
 from pytest_policyeval.tasks.defaults import default_batch, default_episodes
 
@@ -75,6 +76,8 @@ def evaluate(
     prices: _Path | None = None,
     leaderboard: _Path | None = None,
     tools: Sequence[object] = (),
+    conditions: Mapping[str, Any] | None = None,
+    set: Mapping[str, float | str] | None = None,
 ) -> Any:
     """Run a policy through seeded episodes, and judge each one.
 
@@ -117,6 +120,9 @@ def evaluate(
         prices: A JSON table of what tokens cost.
         leaderboard: A JSON file to append the run's score to. It needs `out`.
         tools: `EvalTool`s to run on the finished results. They need `out`.
+        conditions: What differs from episode to episode, as a dict of name to a condition from `vary`. For several
+            tasks, also a dict of such dicts by task name.
+        set: The conditions that have one value in every episode, by name.
 
     Returns:
         An `Evaluation`, or for a dict of tasks or for `splits`, a `Suite`.
@@ -155,6 +161,7 @@ def evaluate(
         refuse_early_leaderboard(early_stop, leaderboard is not None)
         if ranks.rank == 0:
             arguments.refuse_without_out(out, traces=traces, leaderboard=leaderboard, tools=tools)
+        by_task = conditions_by_task(conditions, tasks)
         request = Request(
             tasks=tasks,
             splits=arguments.splits(split, splits),
@@ -172,6 +179,8 @@ def evaluate(
             prices=arguments.path(prices),
             leaderboard=arguments.path(leaderboard),
             tools=tools or (),
+            conditions=by_task,
+            fixed=arguments.fixed(set, by_task),
         )
         outcome = LocalRun(request, ranks).run()
     for text in outcome.notices:

@@ -30,7 +30,7 @@ from pytest_policyeval.run.execution.rank_worker import RankWorker
 from pytest_policyeval.run.execution.timeout import TimedOut, Timeout, interrupting_signal
 from pytest_policyeval.run.execution.torch_distributed import Ranks
 from pytest_policyeval.run.execution.worker import Worker
-from pytest_policyeval.run.planning import make_job, plan_evaluation
+from pytest_policyeval.run.planning import make_job, plan_evaluation, with_conditions
 from pytest_policyeval.schema.messages import Declare, Fail, Kept, Reading
 from pytest_policyeval.schema.plan import (
     BASELINE,
@@ -204,6 +204,7 @@ class LocalRun:
             for split in request.splits:
                 name = evaluation_name(task, split)
                 plan = plan_evaluation(name, task, split, rules, sources, request.episode_options, levels)
+                plan = with_conditions(plan, request.conditions[task], request.fixed, "set")
                 plan = replace(plan, bank=bank_of(request.tasks[task]), tools=tools)
                 self._contexts.append(_Context(plan, sources, request, self._ended))
 

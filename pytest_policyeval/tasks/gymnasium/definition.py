@@ -52,7 +52,7 @@ def definition_of(options: GymOptions, env: EnvAdapter, max_steps: int | None, m
     code: list[Any] = []
     for layer in (*active_wrappers, *own):
         code += [cls for cls in type(layer).__mro__ if not cls.__module__.startswith(_BASE_MODULES)]
-    code += filter(None, (options.reset, options.endings, options.margins, options.disturb))
+    code += filter(None, (options.reset, options.endings, options.margins, options.disturb, options.configure))
 
     # A wrapper of another library than Gymnasium.
     if not env.wrappers() and env.engine != "gymnasium" and env.env is not core:

@@ -95,7 +95,7 @@ def resets_completely(options: GymOptions, env: EnvAdapter) -> bool:
         return False
     if env.env.spec and env.env.spec.additional_wrappers:
         return False
-    if options.lifecycle.seed_argument or options.lifecycle.set_start:
+    if options.lifecycle.seed_argument or options.lifecycle.set_start or options.configure:
         return False
     # A callback is given the environment, and could leave state on it.
     callbacks = (options.reset, options.signals, options.endings, options.margins, options.disturb)

@@ -3,7 +3,14 @@
 from dataclasses import replace
 
 from pytest_policyeval.base.errors import import_extra
-from pytest_policyeval.tasks.protocol import Cures, Simulation, SimulationOptions, TaskKind, refuse_engine
+from pytest_policyeval.tasks.protocol import (
+    Cures,
+    Simulation,
+    SimulationOptions,
+    TaskKind,
+    refuse_engine,
+    refuse_unread_conditions,
+)
 
 from .task import GymTask, gym_options
 
@@ -14,6 +21,7 @@ def _open(task: GymTask, options: SimulationOptions) -> Simulation:
     from .simulation import GymSimulation
 
     arguments = gym_options(task)
+    refuse_unread_conditions(options, "GymTask", arguments.configure)
     if not options.may_reuse_envs:
         arguments = replace(arguments, lifecycle=replace(arguments.lifecycle, reuse=False))
     return GymSimulation(arguments, options.width, options.split)

@@ -127,7 +127,7 @@ class GymSimulation:
         self._budget = TraceBudget(len(rows), self._max_steps)
         first = {}
         for row, env in zip(rows, envs, strict=True):
-            episode_id = EpisodeId(episodes.seeds[row], episodes.numbers[row])
+            episode_id = EpisodeId(episodes.seeds[row], episodes.numbers[row], episodes.conditions.only(row))
             try:
                 self._episodes[row] = GymEpisode(self._options, env, episode_id, self._max_steps)
             except BaseException:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from pytest_policyeval.arrays.seeding import seed_globals
 from pytest_policyeval.arrays.trees import Tree, map_leaves, row_bytes, stack
 from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.tasks.conditions.batch import BatchConditions
 from pytest_policyeval.tasks.objects.copies import copy_data
 
 from .adapters.base import EnvAdapter
@@ -21,6 +23,8 @@ class EpisodeId(NamedTuple):
 
     seed: int
     number: int
+    # As a batch of one row.
+    conditions: BatchConditions
 
 
 class EpisodeStart:
@@ -52,6 +56,8 @@ class EpisodeStart:
         # A factory that was given the seed has seeded the generators in its own way.
         if self._options.lifecycle.seed_argument is None:
             self._env.seed(seed)
+        if self._options.configure is not None:
+            self._options.configure(core, self._episode.conditions.for_task(itemgetter(0)))
         if self._options.reset is not None:
             self._options.reset(core, seed)
         core.reset = self._first_reset

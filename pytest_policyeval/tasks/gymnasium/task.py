@@ -16,6 +16,7 @@ from pytest_policyeval.tasks.protocol import (
 from .lifecycle import Lifecycle, check_seed_argument, read_lifecycle
 
 Callback = Callable[[Any, Mapping[str, Any]], Mapping[str, Any]]
+Configure = Callable[[Any, Mapping[str, Any]], object]
 
 
 class GymTask(Task):
@@ -59,10 +60,13 @@ class GymTask(Task):
             any seed, and `episodes` defaults to their number.
         set_start: `set_start(env, start)` runs after each reset. It puts the environment in that
             start, and returns the first observation.
+        configure: `configure(env, conditions)` runs before each reset, with the episode's value of
+            each condition by name.
     """
 
-    # Only a task that differs from this has the attribute itself, so the others' stamps do not hold it.
+    # Only a task that differs from these has the attributes itself, so the others' stamps do not hold them.
     _gym_lifecycle = Lifecycle()
+    _gym_configure: Configure | None = None
 
     def __init__(
         self,
@@ -88,6 +92,7 @@ class GymTask(Task):
         reuse: bool = False,
         starts: Any = None,
         set_start: Callable[[Any, Any], Any] | None = None,
+        configure: Configure | None = None,
     ) -> None:
         if not (isinstance(env, str) or callable(env)):
             raise PolicyEvalError(
@@ -98,7 +103,7 @@ class GymTask(Task):
         check_callbacks(
             "GymTask", signals=signals, margins=margins, disturb=disturb, endings=endings, reset=reset, **self._flags
         )
-        check_callbacks("GymTask", set_start=set_start)
+        check_callbacks("GymTask", set_start=set_start, configure=configure)
         if splits is not None and not _is_dict_of_dicts(splits):
             raise PolicyEvalError(f"GymTask's splits must be a dict of split name to env_kwargs, not {splits!r}.")
         if isinstance(env, str):
@@ -127,6 +132,8 @@ class GymTask(Task):
         lifecycle = read_lifecycle(seed_argument, reuse, starts, set_start)
         if not lifecycle.is_default:
             self._gym_lifecycle = lifecycle
+        if configure is not None:
+            self._gym_configure = configure
 
     @property
     def _may_have_margins(self) -> bool:
@@ -153,6 +160,7 @@ class GymOptions:
     max_steps: int | None
     dt: float | None
     lifecycle: Lifecycle
+    configure: Configure | None
 
 
 def gym_options(task: GymTask) -> GymOptions:
@@ -174,6 +182,7 @@ def gym_options(task: GymTask) -> GymOptions:
         max_steps=task._max_steps,
         dt=task._dt,
         lifecycle=task._gym_lifecycle,
+        configure=task._gym_configure,
     )
 
 

@@ -1,5 +1,6 @@
 """The `sim` object that a MujocoTask's methods are given."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -9,6 +10,7 @@ from mujoco.batch import DATA_FIELDS, MODEL_FIELDS
 
 from pytest_policyeval.arrays.trees import Array
 from pytest_policyeval.base.validation import MAX_PIXELS_ACROSS, whole_number
+from pytest_policyeval.tasks.conditions.batch import as_array
 from pytest_policyeval.tasks.mujoco_common.opengl import working_backend
 from pytest_policyeval.tasks.mujoco_common.renderer import Renderer, named_camera
 from pytest_policyeval.tasks.protocol import BatchRows
@@ -75,6 +77,8 @@ class Sim(_Fields):
     split: str | None
     #: Each row's episode seed.
     seeds: tuple[int, ...]
+    #: Each condition's value in each row, by name. Text comes as a numpy array.
+    conditions: Mapping[str, Any]
     #: Random numbers, with a row for each episode from that episode's seed.
     rng: EpisodeRng
     #: The Array API namespace of the arrays.
@@ -95,6 +99,7 @@ class Sim(_Fields):
             step=0,
             split=shared.split,
             seeds=tuple(seeds),
+            conditions=rows.conditions.for_task(partial(as_array, numbers=engine.arrays.adopt)),
             rng=EpisodeRng(seeds, engine.arrays),
             xp=engine.arrays.xp,
             _shared=shared,

@@ -1,15 +1,32 @@
 """Opens a `TensorTask`. Importing torch is slow, so that waits until then."""
 
-from pytest_policyeval.tasks.protocol import Cures, Simulation, SimulationOptions, TaskKind, refuse_engine
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.schema.conditions.built_in import Physical
+from pytest_policyeval.tasks.protocol import (
+    Cures,
+    Simulation,
+    SimulationOptions,
+    TaskKind,
+    refuse_engine,
+    refuse_unread_conditions,
+)
 
 from .task import TensorTask, tensor_options
 
 
 def _open(task: TensorTask, options: SimulationOptions) -> Simulation:
     refuse_engine(options, "TensorTask")
+    arguments = tensor_options(task)
+    refuse_unread_conditions(options, "TensorTask", arguments.configure)
+    for name, condition in options.conditions.items():
+        if isinstance(condition, Physical):
+            raise PolicyEvalError(
+                f"the condition {name!r} is a vary.{type(condition).__name__}, which cannot reach a TensorTask's own "
+                "simulator. Declare it as a vary.Real, and apply it in TensorTask's configure."
+            )
     from .simulation import TensorSimulation
 
-    return TensorSimulation(tensor_options(task), options.width, options.device)
+    return TensorSimulation(arguments, options.width, options.device)
 
 
 VECTOR = TaskKind(

@@ -1,7 +1,7 @@
 """Simulates batches of a TensorTask."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,9 +16,11 @@ from pytest_policyeval.arrays.trees import Array, Mask, Tree, leaves, map_leaves
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import MAX_STEPS_WITHOUT_LIMIT
 from pytest_policyeval.metrics.trajectory import Trajectory
+from pytest_policyeval.schema.conditions.base import Value
 from pytest_policyeval.schema.diagnostics import Quantity
 from pytest_policyeval.schema.episode_result import CUT_SHORT, TERMINATED, TIME_LIMIT
 from pytest_policyeval.schema.setup import Notice, TaskSetup
+from pytest_policyeval.tasks.conditions.batch import as_array
 from pytest_policyeval.tasks.env_common.observation_types import ObservationTypes
 from pytest_policyeval.tasks.margins import MARGINS, NOT_FINITE, read_margins
 from pytest_policyeval.tasks.protocol import BatchRows, DeviceStep, Evidence, TaskDefinition, named_values
@@ -83,7 +85,7 @@ class TensorSimulation:
         self.disturbances = None
         if options.disturb:
             self.disturbances = disturbance_space(self.actions, options.disturbance_size, options.disturbance_bounds)
-        code = [options.factory, core_class, options.margins, options.disturb, options.measure]
+        code = [options.factory, core_class, options.margins, options.disturb, options.measure, options.configure]
         parameters: dict[str, Any] = {"max_steps": options.max_steps}
         # Stored stamps have no such parameter.
         if options.reuse:
@@ -109,12 +111,17 @@ class TensorSimulation:
         # This comes last, because it may step the environment.
         self._env_notices = adapter.notices(partial(self._random_action, np.random.default_rng(0)))
 
+    def _condition_for_env(self, values: Sequence[Value]) -> Any:
+        return as_array(values, numbers=lambda array: self._for_env(self._tensors(array)))
+
     def _random_action(self, rng: np.random.Generator) -> Tree:
         action = stack([self.actions.sample(rng) for _ in range(self._width)])
         return self._for_env(self._tensors(action))
 
     def reset(self, rows: BatchRows, live: torch.Tensor) -> DeviceStep:
         adapter = self._holder.open(rows.seeds[0])
+        if self._options.configure is not None:
+            self._options.configure(adapter.env, rows.conditions.for_task(self._condition_for_env))
         self._first_observation = adapter.reset(rows.seeds)
         self._last_observation = self._first_observation
         self._batch_notices = adapter.batch_notices

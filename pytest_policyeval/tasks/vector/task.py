@@ -43,12 +43,15 @@ class TensorTask(Task):
         dt: seconds for each step, if the environment has no `dt` or `step_dt`.
         reuse: whether to make one environment, with the seed 0, and reset it for each batch with
             that batch's seed. Its reset must then clear everything that an episode changes.
+        configure: `configure(env, conditions)` runs before each batch's reset, with each condition's
+            values by name, one for each row. Numbers are tensors if the observations are.
     """
 
     # An instance has these only if they were given, so that stored stamps of other tasks still hold.
     # The prefix keeps them apart from the methods of a user's subclass.
     _tensor_measure: Measure | None = None
     _tensor_reuse = False
+    _tensor_configure: Callback | None = None
 
     def __init__(
         self,
@@ -64,13 +67,16 @@ class TensorTask(Task):
         max_steps: int | None = None,
         dt: float | None = None,
         reuse: bool = False,
+        configure: Callback | None = None,
     ) -> None:
         if not callable(factory):
             raise PolicyEvalError(
                 f"TensorTask takes a function that makes a vector environment, not a {type(factory).__name__}. "
                 "Write TensorTask(lambda num_envs, seed, device: MyEnv(num_envs, seed, device))."
             )
-        check_callbacks("TensorTask", margins=margins, signals=signals, measure=measure, disturb=disturb)
+        check_callbacks(
+            "TensorTask", margins=margins, signals=signals, measure=measure, disturb=disturb, configure=configure
+        )
         self.name = factory_name(factory)
         self.labels = labels or {}
         # A stamp hashes these attributes by name when a subclass's callback refers to `self`.
@@ -84,6 +90,8 @@ class TensorTask(Task):
         self._dt = None if dt is None else seconds(dt, "dt")
         if measure is not None:
             self._tensor_measure = measure
+        if configure is not None:
+            self._tensor_configure = configure
         if switch(reuse, "reuse"):
             self._tensor_reuse = True
 
@@ -106,6 +114,7 @@ class TensorOptions:
     max_steps: int | None
     dt: float | None
     reuse: bool
+    configure: Callback | None
 
 
 def tensor_options(task: TensorTask) -> TensorOptions:
@@ -122,4 +131,5 @@ def tensor_options(task: TensorTask) -> TensorOptions:
         max_steps=task._max_steps,
         dt=task._dt,
         reuse=task._tensor_reuse,
+        configure=task._tensor_configure,
     )

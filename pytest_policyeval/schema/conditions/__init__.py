@@ -1,0 +1,1 @@
+"""These modules declare conditions: their ranges, units and nominal values. They apply none."""
