@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import array_api_compat.numpy
 import numpy as np
 
-from pytest_policyeval.arrays.trees import Array, Tree, as_batch
+from pytest_policyeval.arrays.trees import Array, Mask, Tree, as_batch
 from pytest_policyeval.base.errors import PolicyEvalError
 
 
@@ -42,6 +42,10 @@ class Arrays:
         """Return whether `value` is an array that can be assigned to."""
         return isinstance(value, np.ndarray) and value.flags.writeable
 
+    def version(self, array: Any) -> object:
+        """Return a value that is different once `array` has been written to."""
+        return array.tobytes()
+
     def on_host(self, value: Any) -> Any:
         """Return `value` in a form that numpy accepts."""
         return value
@@ -54,14 +58,24 @@ class Arrays:
 NUMPY = Arrays()
 
 
-class Engine(Protocol):
-    """Simulates one batch."""
+class TaskEngine(Protocol):
+    """The part of an engine that a task reaches through `sim`."""
 
     width: int
     arrays: Arrays
 
     def field(self, name: str) -> Any:
         """Return a live, up-to-date data or model field, with a leading batch axis."""
+
+    def selected(self) -> list[int]:
+        """Return the rows that are still running."""
+
+    def scene(self, row: int) -> tuple[Any, Any]:
+        """Return a row's `MjModel` and `MjData`. The next call may overwrite them."""
+
+
+class Engine(TaskEngine, Protocol):
+    """Simulates one batch."""
 
     def refresh(self) -> None:
         """Bring the constants and the outputs up to date with what the task has written."""
@@ -72,14 +86,8 @@ class Engine(Protocol):
     def take_peak_force(self) -> Any:
         """Return each row's largest normal force on the robot since the last call, in newtons."""
 
-    def selected(self) -> list[int]:
-        """Return the rows that are still running."""
-
-    def scene(self, row: int) -> tuple[Any, Any]:
-        """Return a row's `MjModel` and `MjData`. The next call may overwrite them."""
-
-    def varied_parameters(self) -> dict[str, Array]:
-        """Return the entries of model fields that the task has changed, with a value for every row."""
+    def write_parameters(self, values: Mapping[str, Any], changed_rows: Mask) -> None:
+        """Write whole model fields. The rows in which none changes keep every bit of their constants."""
 
     def parameters(self) -> Mapping[str, Array]:
         """Return the model fields that the task may have written, with a value for every row."""

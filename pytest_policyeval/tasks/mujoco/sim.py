@@ -15,7 +15,7 @@ from pytest_policyeval.tasks.mujoco_common.opengl import working_backend
 from pytest_policyeval.tasks.mujoco_common.renderer import Renderer, named_camera
 from pytest_policyeval.tasks.protocol import BatchRows
 
-from .engine import Engine, not_writable
+from .engine import TaskEngine, not_writable
 from .named_views import NamedViews, did_you_mean
 from .rng import EpisodeRng
 
@@ -43,7 +43,7 @@ class SharedModel:
 class _Fields:
     """An object whose attributes are arrays. Assigning to one writes into it, as on an `MjData`."""
 
-    _engine: Engine
+    _engine: TaskEngine
 
     def __getattr__(self, name: str) -> Any:
         raise NotImplementedError
@@ -88,7 +88,7 @@ class Sim(_Fields):
     _numbers: Array
     _read_numbers: bool
 
-    def __init__(self, shared: SharedModel, engine: Engine, rows: BatchRows) -> None:
+    def __init__(self, shared: SharedModel, engine: TaskEngine, rows: BatchRows) -> None:
         seeds = rows.seeds
         numbers = np.array(rows.numbers)
         numbers.flags.writeable = False
@@ -182,7 +182,7 @@ class Sim(_Fields):
 class _Options(_Fields):
     """The physics options of each episode: `sim.opt`."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: TaskEngine) -> None:
         vars(self)["_engine"] = engine
 
     def __getattr__(self, name: str) -> Any:
@@ -195,7 +195,7 @@ class _Options(_Fields):
 class _NamedView(_Fields):
     """The fields of one object in each episode, such as `sim.body("pole")`."""
 
-    def __init__(self, engine: Engine, views: NamedViews, kind: str, key: str | int) -> None:
+    def __init__(self, engine: TaskEngine, views: NamedViews, kind: str, key: str | int) -> None:
         vars(self).update(_engine=engine, _views=views, _kind=kind, _key=key)
 
     def __getattr__(self, name: str) -> Any:

@@ -15,6 +15,7 @@ from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.validation import MAX_STEPS, seconds, whole_number
 from pytest_policyeval.schema.diagnostics import Quantity
 from pytest_policyeval.schema.setup import Notice, TaskSetup
+from pytest_policyeval.tasks.conditions.physical.refusals import refuse_inapplicable
 from pytest_policyeval.tasks.mujoco.model_writes.contacts import ignored_contact_writes
 from pytest_policyeval.tasks.mujoco.model_writes.unused import derived_field_writes, unused_field_writes
 from pytest_policyeval.tasks.mujoco.model_writes.written import WrittenModel
@@ -30,8 +31,9 @@ from pytest_policyeval.tasks.protocol import (
 )
 from pytest_policyeval.tasks.trace_budget import TraceBudget
 
+from .conditioned import ConditionedEngine
 from .engine import Arrays, Engine
-from .fields import control_range
+from .fields import control_range, varied_entries
 from .model import compile_model, keyframe_index, with_contact_sensor
 from .named_views import NamedViews
 from .rng import draw_count
@@ -83,13 +85,15 @@ class MujocoSimulation(ABC, Generic[E]):
             has_stages=overrides(task, "stages"),
             has_margins=overrides(task, "margins"),
         )
+        refuse_inapplicable(options.conditions, self._model, self.setup)
 
     def running(self) -> AbstractContextManager[None]:
         return self._copies.running()
 
     def starting_conditions(self) -> Mapping[Quantity, Array]:
         fields = [self._arrays.on_host(self._engine.field(name)) for name in ("qpos", "qvel", "mocap_pos")]
-        varied = {Quantity(name): values for name, values in self._engine.varied_parameters().items()}
+        entries = varied_entries(self._model, self._conditioned.own_parameters())
+        varied = {Quantity(name): values for name, values in entries.items()}
         return varied | named_state(self._model, *fields)
 
     def model_hashes(self) -> Mapping[int, str]:
@@ -97,11 +101,11 @@ class MujocoSimulation(ABC, Generic[E]):
         return {}
 
     def scene(self, row: int) -> tuple[Any, Any]:
-        return self._engine.scene(row)
+        return self._conditioned.scene(row)
 
     def notices(self) -> list[Notice]:
         found = list(derived_field_writes(self._engine.written_fields()))
-        for written in (self._model_at_start, WrittenModel(self._model, self._engine.parameters())):
+        for written in (self._model_at_start, WrittenModel(self._model, self._conditioned.own_parameters())):
             found += [*unused_field_writes(written), *ignored_contact_writes(written)]
         return list(dict.fromkeys(found))
 
@@ -117,7 +121,7 @@ class MujocoSimulation(ABC, Generic[E]):
 
     def _forget_batch(self) -> None:
         self._copies.forget()
-        for name in ("_task", "_engine", "_sim", "_recorder", "_traces", "_stacked"):
+        for name in ("_task", "_engine", "_conditioned", "_sim", "_recorder", "_traces", "_stacked"):
             vars(self).pop(name, None)
 
     @property
@@ -139,7 +143,8 @@ class MujocoSimulation(ABC, Generic[E]):
         self._task = self._copies.renew()
         self._has_substep = overrides(self._task, "substep")
         self._engine = self._new_engine()
-        self._sim = Sim(self._shared, self._engine, rows)
+        self._conditioned = ConditionedEngine(self._engine, self._model, rows.conditions, self.setup)
+        self._sim = Sim(self._shared, self._conditioned, rows)
         self._traces: dict[str, list[Any]] = {}
         self._stacked: dict[str, Array] = {}
         self._ending_names: dict[str, None] = {}
@@ -147,11 +152,11 @@ class MujocoSimulation(ABC, Generic[E]):
     def _start(self) -> Tree:
         """Run the task's `reset`, and return the first observation."""
         self._task.reset(self._sim)
-        self._engine.refresh()
+        self._conditioned.start()
         observation = self._observe()
         self._recorder = TrajectoryRecorder(self._task, self._sim, self._engine, self._tracked)
         self._check_model()
-        self._model_at_start = WrittenModel(self._model, self._engine.parameters())
+        self._model_at_start = WrittenModel(self._model, self._conditioned.own_parameters())
         return observation
 
     def _advance(self, action: Tree, disturbance: Tree | None) -> Any:
@@ -160,15 +165,17 @@ class MujocoSimulation(ABC, Generic[E]):
         Return the rows whose controls were clamped, if the task has its own `act`.
         """
         task, sim, engine = self._task, self._sim, self._engine
+        self._conditioned.before_acting(sim.step)
         task.act(sim, action)
         if disturbance is not None:
             task.disturb(sim, disturbance)
         if self._has_substep:
             for _ in range(self._substeps):
                 task.substep(sim)
-                engine.step(1)
+                self._conditioned.step(1)
         else:
-            engine.step(self._substeps)
+            self._conditioned.step(self._substeps)
+        self._conditioned.after_acting()
         count_step(sim)
         if self._control_range is None:
             return None
@@ -247,6 +254,7 @@ class MujocoSimulation(ABC, Generic[E]):
 
     def _observe(self) -> Tree:
         given = self._task.observe(self._sim)
+        self._conditioned.pass_on_writes()
         if self.device is None and type(given) is np.ndarray and given.dtype.kind == "f":
             return self._check_rows(given, "observe()")
         observation = self._arrays.adopt_tree(given)

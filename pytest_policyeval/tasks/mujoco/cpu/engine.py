@@ -1,7 +1,7 @@
 """Simulates one batch on `mujoco.batch`, and keeps every field that has been read up to date."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -19,7 +19,6 @@ from pytest_policyeval.tasks.mujoco.fields import (
     refuse_placing_by_model,
     shared_value,
     state_bytes,
-    varied_entries,
 )
 from pytest_policyeval.tasks.mujoco_common.health import warning_text
 
@@ -180,8 +179,10 @@ class CpuEngine:
             self._batch.get_model(row, model)
         return model, self._batch.get_data(row, data)
 
-    def varied_parameters(self) -> dict[str, Array]:
-        return varied_entries(self._model, self.parameters())
+    def write_parameters(self, values: Mapping[str, Array], changed_rows: Mask) -> None:
+        fields = {name: self.field(name) for name in values}
+        for name, field in fields.items():
+            field[changed_rows] = values[name][changed_rows]
 
     def problems(self, live: Mask) -> dict[int, str]:
         """Return a description for each live row that MuJoCo has warned about."""

@@ -85,6 +85,10 @@ class DeviceArrays(Arrays):
         # Torch has no read-only tensors. The engine finds such a write afterwards.
         return torch.is_tensor(value)
 
+    def version(self, array: Any) -> object:
+        # Comparing the values instead would wait for the device.
+        return array._version
+
     def on_host(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [self.on_host(part) for part in value]

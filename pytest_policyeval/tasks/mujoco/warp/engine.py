@@ -12,7 +12,7 @@ import warp as wp
 from mujoco.batch import DATA_FIELDS
 from torch import Tensor
 
-from pytest_policyeval.arrays.trees import Array
+from pytest_policyeval.arrays.trees import Array, Mask
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.tasks.mujoco.engine import Arrays, not_writable
 from pytest_policyeval.tasks.mujoco.fields import (
@@ -22,7 +22,6 @@ from pytest_policyeval.tasks.mujoco.fields import (
     is_fixed,
     shared_value,
     state_bytes,
-    varied_entries,
 )
 from pytest_policyeval.tasks.mujoco_common.health import complaint
 
@@ -235,9 +234,18 @@ class WarpEngine:
     def ended_data(self, row: int) -> Any:
         return ended_row(self._model, *self._row_on_host(row))
 
-    def varied_parameters(self) -> dict[str, Array]:
-        _, parameters = self._rows_on_host(slice(None))
-        return varied_entries(self._model, parameters)
+    def write_parameters(self, values: Mapping[str, Tensor], changed_rows: Mask) -> None:
+        targets = {name: self.field(name) for name in values}
+        # Warp derives the constants of all rows again, which may change their last bits.
+        derived = fields.derived_tensors(self._warp_model, self._warp_data)
+        before = [tensor.clone() for tensor in derived]
+        for name, target in targets.items():
+            target[...] = values[name]
+        self._apply_model_writes()
+        unchanged = self.arrays.constant(~changed_rows)
+        for old, new in zip(before, derived, strict=True):
+            if len(new) == self.width:
+                _copy_rows(unchanged, old, new)
 
     def parameters(self) -> Mapping[str, Array]:
         if not self.written_fields():

@@ -95,6 +95,12 @@ def set_constants(warp_model: Any, data: Any) -> None:
     mjw.kinematics(unwelded, data)
 
 
+def derived_tensors(warp_model: Any, data: Any) -> list[torch.Tensor]:
+    """Return what `set_constants` writes, and no step computes again."""
+    arrays = [*(getattr(warp_model, name) for name in CONSTANTS), data.geom_xpos, data.geom_xquat]
+    return [wp.to_torch(array) for array in arrays if array.size]
+
+
 def rotation_matrices(quaternions: torch.Tensor) -> torch.Tensor:
     """Return the nine entries of each quaternion's rotation matrix, row by row."""
     w, x, y, z = quaternions.unbind(-1)

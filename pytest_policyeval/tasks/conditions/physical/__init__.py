@@ -1,0 +1,1 @@
+"""These modules say what the physical conditions do to a MuJoCo model, whatever simulates it."""
