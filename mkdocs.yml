@@ -70,6 +70,7 @@ nav:
       - simulators.md
       - vector-environments.md
       - recipes.md
+      - conditions.md
       - suites-and-metrics.md
       - safety.md
       - verify.md

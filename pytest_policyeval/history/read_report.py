@@ -20,7 +20,6 @@ from .report_format import (
     StatedMean,
     StatedReport,
     StatedResult,
-    StatedSettings,
     StatedVersion,
 )
 
@@ -150,7 +149,7 @@ def _side(folder: Path, run_id: str, evaluation: StatedEvaluation, task: str, ro
         seed=evaluation.tested.seed,
         seed_offset=evaluation.tested.seed_offset or 0,
         actions=evaluation.tested.actions,
-        definition=_definition(evaluation.tested),
+        definition=_definition(evaluation),
         notice_kinds=tuple(notice.kind for notice in evaluation.notices),
         checkpoint=CheckpointId(
             sha256=checkpoint.sha256,
@@ -185,12 +184,13 @@ def _task_name(evaluation: StatedEvaluation) -> str:
     return f"{evaluation.task} vs {adversary.reference}"
 
 
-def _definition(tested: StatedSettings) -> str:
+def _definition(evaluation: StatedEvaluation) -> str:
+    tested = evaluation.tested
     settings = [tested.source, tested.dt, tested.max_steps, tested.model_sha256, tested.rules, tested.clip]
     settings.append(bool(tested.allow_infinite))
     settings.append(tested.adversary and tested.adversary.sha256)
     settings.append(tested.adversary and tested.adversary.transforms_sha256)
-    return repr(settings)
+    return repr(settings) + json.dumps(evaluation.conditions or {}, sort_keys=True)
 
 
 def _cost_without_cache(amount: float | None, cached: float | None, episodes: int) -> float | None:

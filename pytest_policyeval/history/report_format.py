@@ -122,6 +122,7 @@ class StatedEvaluation(Struct, frozen=True):
     baseline: StatedResult | None = None
     split: str | None = None
     labels: dict[str, str] | None = None
+    conditions: dict[str, dict[str, object]] | None = None
 
 
 class StatedReport(Struct, frozen=True):

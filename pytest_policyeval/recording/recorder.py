@@ -131,6 +131,7 @@ def _recorded(
         "episode": str(row.number),
         "seed": str(row.seed),
         "digest": row.digest,
+        **{f"condition:{condition}": str(value) for condition, value in row.conditions.items()},
     }
     paths = {"mcap": f"{stem}.mcap"}
     contents = {paths["mcap"]: mcap_bytes(row, capture, video.frames, step_seconds, metadata)}

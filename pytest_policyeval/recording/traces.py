@@ -38,6 +38,8 @@ def traces_of(spec: BatchSpec, episodes: Sequence[Episode], rows: Sequence[Episo
         folder = f"{traces_folder(spec.evaluation)}/{spec.role}/episode-{row.number}"
         facts = {name: value for name, value in asdict(row).items() if name in _RESULT_FIELDS}
         result = {"evaluation": spec.evaluation, "role": spec.role, "episode": row.number, **facts}
+        if row.conditions:
+            result["conditions"] = row.conditions
         text = json.dumps(result, indent=1, allow_nan=False) + "\n"
         contents[f"{folder}/result.json"] = text.encode()
         contents[f"{folder}/physics.jsonl"] = "".join(_physics_lines(episode, dt)).encode()

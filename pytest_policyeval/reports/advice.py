@@ -11,14 +11,16 @@ from statistics import fmean
 
 import numpy as np
 
+from pytest_policyeval.arrays.trees import Mask
 from pytest_policyeval.base.formatting import command_line, counted, likely, number, percent
 from pytest_policyeval.base.validation import MAX_EPISODES
 from pytest_policyeval.gates.pool import FAILED
+from pytest_policyeval.results.failure_conditions import condition_region
 from pytest_policyeval.results.result import Rate
 from pytest_policyeval.results.summary import EvaluationSummary
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import POLICY
-from pytest_policyeval.stats.failure_regions import BEYOND, failure_region
+from pytest_policyeval.stats.failure_regions import BELOW, BEYOND, failure_region
 
 _MAX_NEXT_STEPS = 3
 _MAX_COLUMNS_NAMED = 3
@@ -68,7 +70,8 @@ def next_steps(evaluation: EvaluationSummary) -> list[NextStep]:
     if needs_diagnosis:
         causes += _find(evaluation, _weak_actions, _clipped_actions, _one_check)
     causes += _find(evaluation, _reward_pays_for_failure)
-    starts = _find(evaluation, _starting_conditions)
+    # A start may only follow from a condition, as a mass does from a payload.
+    starts = _find(evaluation, _failing_condition) or _find(evaluation, _starting_conditions)
 
     # An observation can be 0 by design, as a command to stand still is. So it is suspected only if
     # nothing else explains the failures, and it comes first only after an edit to the task.
@@ -83,7 +86,11 @@ def next_steps(evaluation: EvaluationSummary) -> list[NextStep]:
 
     steps = causes or _find(evaluation, _never_learned)
     steps += _find(evaluation, _straddled_gate)
-    steps += starts
+    if any(step.kind == "condition" for step in starts):
+        # Conditions are drawn at random, so one that goes with the failures is a cause of them.
+        steps = starts + steps
+    else:
+        steps += starts
     if not steps:
         steps = _find(evaluation, _example_failure)
     steps += hints
@@ -299,6 +306,30 @@ def _episodes_to_decide(success: Rate, required: float) -> int:
     return min(math.ceil(wanted / unit) * unit, MAX_EPISODES)
 
 
+def _failing_condition(evaluation: EvaluationSummary) -> NextStep | None:
+    region = condition_region(evaluation.plan, evaluation.policy)
+    if region is None:
+        return None
+    name, choice = region.quantity
+    condition = evaluation.plan.conditions[name]
+    if choice is None:
+        where = f"{region.side} {'+/-' * (region.side == BEYOND)}{condition.text(region.threshold)}"
+    elif region.side == BELOW:
+        where = f"other than {condition.text(choice)}"
+    else:
+        where = f"= {condition.text(choice)}"
+    failed = np.array([not row.success for row in evaluation.policy.rows])
+    text = f"Failures go with {name} {where}: {_failures_in(region.inside, failed)}. Sweep it to find the edge."
+    return NextStep("condition", text, _run_command(evaluation, f"--policy-sweep={name}"))
+
+
+def _failures_in(inside: Mask, failed: Mask) -> str:
+    return (
+        f"{(failed & inside).sum():,} of {inside.sum():,}, "
+        f"against {(failed & ~inside).sum():,} of {(~inside).sum():,} otherwise"
+    )
+
+
 def _starting_conditions(evaluation: EvaluationSummary) -> NextStep | None:
     rows = evaluation.policy.rows
     batches = evaluation.diagnostics.get(POLICY, ())
@@ -321,12 +352,8 @@ def _starting_conditions(evaluation: EvaluationSummary) -> NextStep | None:
     if region.side == BEYOND:
         threshold = f"+/-{threshold}"
     inside = region.inside
-    text = (
-        f"It fails when {name} starts {region.side} {threshold}: "
-        f"{(failed & inside).sum():,} of {inside.sum():,}, "
-        f"against {(failed & ~inside).sum():,} of {(~inside).sum():,} otherwise. "
-        "Train on more such starts."
-    )
+    text = f"It fails when {name} starts {region.side} {threshold}: {_failures_in(inside, failed)}. "
+    text += "Train on more such starts."
     failures_inside = [row for row in rows if inside[row.number] and not row.success]
     example = min(failures_inside, key=lambda row: row.total_reward)
     return NextStep("starting conditions", text, replay_command(evaluation, example))

@@ -55,6 +55,7 @@ def _evaluation(evaluation: EvaluationSummary) -> dict[str, Any]:
         "split": plan.split,
         "labels": evaluation.setup.task.labels,
         "tested": _tested(evaluation),
+        "conditions": plan.described_conditions(),
         "planned": plan.episodes,
         "stopped_early": evaluation.stopped_early,
         "result": _result(evaluation, POLICY),

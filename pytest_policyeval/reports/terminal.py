@@ -22,6 +22,7 @@ from .wording import (
     bin_range,
     comparison_caveat,
     comparison_headline,
+    conditions_phrase,
     early_stop_phrase,
     how_it_ended,
     level_phrase,
@@ -226,6 +227,8 @@ def _went_wrong(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
         if row.number in regressed:
             text += "; the baseline solved it"
         yield from _wrap(text, width)
+        if row.conditions:
+            yield from _wrap(conditions_phrase(evaluation.plan, row), width, indent=4, hanging=0)
         if row.checks:
             yield from _wrap(_check_outcomes(row), width, indent=4, hanging=0)
         if recording := evaluation.recording(POLICY, row.number):

@@ -11,7 +11,7 @@ from pytest_policyeval.results.result import FailureGroup, Result
 from pytest_policyeval.results.summary import AdversarySet, EvaluationSummary, Gated, SuiteSummary
 from pytest_policyeval.schema.batch import episode_seed
 from pytest_policyeval.schema.episode_result import EpisodeResult
-from pytest_policyeval.schema.plan import POLICY
+from pytest_policyeval.schema.plan import POLICY, EvaluationPlan
 from pytest_policyeval.schema.significance import LEVEL
 from pytest_policyeval.stats.intervals import rate_lower_bound
 from pytest_policyeval.stats.paired.mcnemar import NO_CLEAR_DIFFERENCE
@@ -166,6 +166,7 @@ def tested_facts(evaluation: EvaluationSummary) -> dict[str, str]:
 
     optional = {
         "level": evaluation.comparison and level_phrase(evaluation),
+        "conditions": _ranges_phrase(plan),
         "split": plan.split,
         "starts": task.bank and f"{task.bank.size:,} stored, sha256 {task.bank.sha256[:12]}",
         "labels": ", ".join(f"{name}: {text}" for name, text in task.labels.items()),
@@ -230,6 +231,21 @@ def how_it_ended(row: EpisodeResult) -> str:
     if row.duration is not None:
         text += f" ({row.duration:.4g} s)"
     return f"{text}, reward {number(row.total_reward)}"
+
+
+def conditions_phrase(plan: EvaluationPlan, row: EpisodeResult) -> str:
+    """Return an episode's conditions, as in "push 35 N, friction 0.6"."""
+    return ", ".join(f"{name} {plan.conditions[name].text(value)}" for name, value in row.conditions.items())
+
+
+def _ranges_phrase(plan: EvaluationPlan) -> str:
+    phrases = []
+    for name, condition in plan.conditions.items():
+        if name in plan.fixed:
+            phrases.append(f"{name} fixed at {condition.text(plan.fixed[name])}")
+        else:
+            phrases.append(f"{name} {condition.range_text()}")
+    return ", ".join(phrases)
 
 
 def shown_metrics(evaluation: EvaluationSummary) -> list[str]:

@@ -3,48 +3,19 @@
 If it had none, a run would claim a robustness that was never tested.
 """
 
-import hashlib
 from collections.abc import Mapping
 
-from pytest_policyeval.arrays.trees import Array, Tree, row_bytes, to_host
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.policies.calling.builtin import Noop, Random
 from pytest_policyeval.policies.calling.driver import Driver
-from pytest_policyeval.rollout.batch.base import Batch, Observer
 from pytest_policyeval.schema.plan import EvaluationPlan
 from pytest_policyeval.tasks.protocol import Simulation, Task
 
-from .episode import Outcome
 from .loop import Heartbeat, batch_seed, repeatable, roll_out
+from .rollout_hash import RolloutHash
 
 # Most disturbances show at once, so whole episodes are seldom needed.
 _FIRST_STEPS = 2
-
-
-class _RolloutHash(Observer):
-    """This observer hashes the observations, rewards and endings of a batch."""
-
-    def __init__(self) -> None:
-        self.hash = hashlib.blake2b()
-
-    def stepped(self, batch: Batch, action: Tree, disturbance: Tree | None, reward: Array) -> None:
-        observation = batch.observation
-        for row in batch.rows:
-            self.hash.update(row_bytes(observation, row))
-        self.hash.update(to_host(reward)[batch.live].tobytes())
-
-    def ended(self, outcome: Outcome) -> None:
-        """Add how an episode ended.
-
-        Its digest and its signals are left out, as they may hold a disturbance that moved nothing.
-        """
-        evidence = outcome.evidence
-        parts = [evidence.trajectory.safety_margins, evidence.trajectory.target_margins]
-        if evidence.mj_data is not None and not outcome.problem:
-            data = evidence.mj_data()
-            parts += [data.qpos, data.qvel, data.mocap_pos, data.mocap_quat]
-        self.hash.update(repr((outcome.steps, outcome.held, outcome.total_reward)).encode())
-        self.hash.update(b"".join(part.tobytes() for part in parts if part is not None))
 
 
 def refuse_ignored_adversary(
@@ -65,7 +36,7 @@ def refuse_ignored_adversary(
     assert space is not None
 
     def hash_of_rollout(role: str, disturbance: Noop | Random, most_steps: int | None) -> bytes:
-        observer = _RolloutHash()
+        observer = RolloutHash()
         spec = plan.batch_spec(role, 0)
         adversary = Driver(disturbance, task, space, chunk=None, sampled=False)
         with repeatable(batch_seed(spec)):

@@ -129,7 +129,7 @@ def _reset_players(
     values: list[float | None] = [None] * len(seeds)
     with error_context(f"{culprits.policy} at the start of {culprits.episodes}"):
         driver.reset(seeds)
-        if batch.running and (found := driver.value(batch.observation, batch.live)) is not None:
+        if batch.running and (found := driver.value(batch.seen, batch.live)) is not None:
             values = found.tolist()
     if adversary is not None:
         with error_context(f"{culprits.adversary} at the start of {culprits.episodes}"):

@@ -26,6 +26,7 @@ from pytest_policyeval.tasks.open import open_simulation
 from pytest_policyeval.tasks.protocol import SimulationOptions
 
 from .adversary_check import refuse_ignored_adversary
+from .condition_check import ConditionCheck
 from .diagnostics import DiagnosticsObserver
 from .episode import Episode
 from .job import Finished, Job, NoStore, ResultStore
@@ -69,6 +70,7 @@ class Runner:
         self._names: set[str] = set()
         self._untried_files = [role for role, source in job.sources.items() if source.path and role != ADVERSARY]
         self._adversary_untried = ADVERSARY in job.sources
+        self._conditions_untried = True
 
     def _load(self, role: str) -> PolicySetup:
         job = self.job
@@ -103,6 +105,9 @@ class Runner:
             sides = {role: self.drivers[role] for role in (spec.role, *plan.checkpoints)}
             refuse_ignored_adversary(plan, sides, self.job.task, self.simulation, heartbeat)
             self._adversary_untried = False
+        if self._conditions_untried:
+            ConditionCheck(plan, self.drivers, self.job.task, self.simulation, heartbeat).run()
+            self._conditions_untried = False
         checker = None
         if plan.spot_check and self._is_spot_checked(spec):
             checker = SpotChecker(self, spec)

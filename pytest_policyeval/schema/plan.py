@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import MAX_EPISODES
@@ -150,6 +151,10 @@ class EvaluationPlan:
     @property
     def seed_offset(self) -> int:
         return seed_offset(self.seeding, self.task, self.split)
+
+    def described_conditions(self) -> dict[str, dict[str, Any]]:
+        """Return each condition as plain data, with the value at which it is fixed or None."""
+        return {name: each.described() | {"fixed": self.fixed.get(name)} for name, each in self.conditions.items()}
 
     def batches(self, episodes: range | None = None, role: str | None = None) -> list[BatchSpec]:
         """Return the planned batches that hold these episodes, or all, of one side or of both.

@@ -69,6 +69,16 @@ def failure_region(quantities: Mapping[_Key, NDArray[np.float64]], failed: NDArr
     return None
 
 
+def ranked_quantities(quantities: Mapping[_Key, NDArray[np.float64]], failed: NDArray[np.bool_]) -> list[_Key]:
+    """Return the quantities' keys, by the least p-value of any of their regions. None need be significant."""
+    least = dict.fromkeys(quantities, 0.0)
+    for region in _candidate_regions(quantities):
+        if hits := int((region.inside & failed).sum()):
+            log_p = log_fisher(hits, int(region.inside.sum()), int(failed.sum()), len(failed))
+            least[region.quantity] = min(least[region.quantity], log_p)
+    return sorted(least, key=least.__getitem__)
+
+
 def _candidate_regions(quantities: Mapping[_Key, NDArray[np.float64]]) -> Iterator[Region[_Key]]:
     for key, values in quantities.items():
         sides = {ABOVE: values, BELOW: values}

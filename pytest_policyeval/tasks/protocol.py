@@ -114,6 +114,9 @@ class Simulation(Protocol):
     def model_hashes(self) -> Mapping[int, str]:
         """Return, by row, a hash of the model that it starts with, where that may vary. Call it right after a reset."""
 
+    def note_newest_action(self, action: Tree) -> None:
+        """Receive the policy's action before a step that is given an older one."""
+
     def scene(self, row: int) -> tuple[Any, Any] | None:
         """Return a live row's `MjModel` and `MjData`, to be read at once, or None without MuJoCo."""
 

@@ -65,6 +65,7 @@ FILES = {
     "weights": [CARTPOLE, NETWORK, block("def load(file):").replace("load=load", 'load=load, policy="weights.pt"')],
     "format": [CARTPOLE, 'pytestmark = pytest.mark.policyeval(task=CartPole(), policy="mine.bin")'],
     "tool": [CARTPOLE, block("class MedianSteps").replace("tools=", 'policy="new.pt", tools=')],
+    "conditions": [block("class LoadedCartPole")],
     "vector": [block("TensorTask(cartpoles")],
     "metrics": [
         IMPORTS + "from pushing import Pushing, push_straight",
@@ -117,7 +118,7 @@ def test_the_evaluations(project):
     run = project.run(*files, "--episodes=12", "--policy-batch=12", "--policy-leaderboard=board.json")
     assert (run.code, run.says("median steps", "prompt tokens")) == (0, True)
     report = project.report()
-    assert [each["result"]["episodes"] for each in report["evaluations"]] == [12] * 15
+    assert [each["result"]["episodes"] for each in report["evaluations"]] == [12] * 16
     assert len(report["suites"]) == 2
 
 

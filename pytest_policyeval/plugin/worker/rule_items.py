@@ -67,6 +67,10 @@ def replay(item: pytest.Function, view: RuleView, worker: Worker, context: ItemC
         REPLAY: f"{context.plan.name} episode {episode.number} (seed {episode.seed}): {episode.ending} after "
         f"{episode.steps} steps, reward {episode.total_reward!r}, digest {outcome.digest}"
     }
+    if episode.conditions:
+        item.stash[NOTES][REPLAY] += ", with " + ", ".join(
+            f"{name} = {value}" for name, value in episode.conditions.items()
+        )
     if outcome.problem:
         raise AssertionError(f"episode {episode.number} had a simulation problem: {outcome.problem}")
     rule = next(rule for rule in view.target.marked.rules if rule.name == view.rule)

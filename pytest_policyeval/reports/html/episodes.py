@@ -11,6 +11,7 @@ import numpy as np
 
 from pytest_policyeval.base.formatting import number, printable
 from pytest_policyeval.reports.advice import replay_command
+from pytest_policyeval.reports.wording import conditions_phrase
 from pytest_policyeval.results.summary import EvaluationSummary
 from pytest_policyeval.schema.episode_result import EpisodeResult
 
@@ -38,6 +39,7 @@ def episode_data(evaluation: EvaluationSummary) -> dict[str, Any]:
         "checkNames": [printable(name) for name in evaluation.check_names],
         "sides": [_side(evaluation, role) for role in evaluation.results],
         "commands": _dictionary_encode(commands, lambda pieces: pieces),
+        "conditions": _dictionary_encode((conditions_phrase(evaluation.plan, row) for row in rows), printable),
         "first": _first_shown(evaluation),
         "timed": evaluation.setup.task.dt is not None,
     }

@@ -15,7 +15,7 @@ from pytest_policyeval.base import formatting
 from pytest_policyeval.reports import advice, headline, wording
 from pytest_policyeval.results.summary import RunSummary
 
-from . import charts, episodes, recordings
+from . import charts, episodes, failure_plot, recordings
 
 # One script is made of these, so that each can use what the earlier ones define.
 _SCRIPTS = ("dom.js", "episodes.js", "grid.js", "plots.js", "player.js", "viewer.js", "table.js", "main.js")
@@ -28,6 +28,7 @@ _HELPERS = (
     charts.difference_axis,
     charts.rate_axis,
     charts.reward_chart,
+    failure_plot.failure_plot,
     recordings.file_links,
     headline.failed_gates,
     headline.gate_tally,

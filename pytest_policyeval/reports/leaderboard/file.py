@@ -122,6 +122,8 @@ def _tested(evaluation: EvaluationSummary) -> dict[str, Any]:
         tested["clip"] = plan.clip
     if plan.allow_infinite:
         tested["allow_infinite"] = True
+    if plan.conditions:
+        tested["conditions"] = plan.described_conditions()
     return tested
 
 

@@ -9,10 +9,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pytest_policyeval.arrays.trees import Array, Mask, Tree, row_bytes
+from pytest_policyeval.arrays.trees import Array, Mask, Tree, row_bytes, to_host
 from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.rollout.episode import Outcome
+from pytest_policyeval.schema.conditions.built_in import ActionDelay, ObservationNoise
 from pytest_policyeval.tasks.protocol import BatchRows, Evidence, Simulation
+
+from .delay import DelayedActions
+from .noise import NoisyObservations
 
 
 class Observer:
@@ -76,6 +80,8 @@ class Batch(ABC):
         handling: RangeHandling,
     ) -> None:
         self.conditions = episodes.conditions
+        self._delays = [DelayedActions(delay) for delay in self.conditions.applied(ActionDelay)]
+        self._noises = [NoisyObservations(noise, rows) for noise in self.conditions.applied(ObservationNoise)]
         self._handling = handling
         self.simulation = simulation
         self.rows = rows
@@ -97,6 +103,26 @@ class Batch(ABC):
     @abstractmethod
     def current(self) -> tuple[Tree, Any]:
         """What the players are given: the observation and the rows to act in. Reading them does not synchronize."""
+
+    @property
+    def seen(self) -> Tree:
+        """The observation that the players are given, with any noise, as arrays."""
+        observation, _ = self.current
+        return to_host(observation)
+
+    def _with_noise(self, observation: Tree) -> Tree:
+        """Return what the players are given. Call it once for each step."""
+        for noise in self._noises:
+            observation = noise(observation)
+        return observation
+
+    def _delayed(self, action: Tree) -> Tree:
+        """Return the action that acts now. Call it once for each step."""
+        if self._delays:
+            self.simulation.note_newest_action(action)
+        for delay in self._delays:
+            action = delay(action)
+        return action
 
     def _start_hash(self, state: bytes, observation: Tree, row: int) -> str:
         return hashed(state, row_bytes(observation, row), self.conditions.start_bytes(row))

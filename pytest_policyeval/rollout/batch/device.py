@@ -89,9 +89,9 @@ class DeviceBatch(Batch):
 
     @property
     def current(self) -> tuple[Tree, torch.Tensor]:
-        if self._all_rows_observation is None:
-            return self.tensors, self._live
-        return self._all_rows_observation, torch.ones_like(self._live)
+        if not self._plays_ended_rows:
+            return self._seen, self._live
+        return self._seen, torch.ones_like(self._live)
 
     def ask(self, driver: Driver) -> Tree:
         if not self._players:
@@ -112,6 +112,7 @@ class DeviceBatch(Batch):
             broken[BROKEN_DISTURBANCE] = non_finite(disturbance, self._live)
             disturbance, _ = self._disturbances.clip(disturbance, self._live)
         self.simulation.end(self._fail_rows(broken))
+        action = self._delayed(action)
         step = self.simulation.step(action, self._live, disturbance)
         if clipped_already is not None:
             clipped |= torch.tensor(clipped_already, device=clipped.device)
@@ -151,9 +152,11 @@ class DeviceBatch(Batch):
         failed = self._fail_rows({**step.problems, **not_finite})
         self._rewards += torch.where(self._live, step.reward, 0)
         self.tensors = map_leaves(self._keep_ended_rows, step.observation, self.tensors)
-        self._all_rows_observation: Tree | None = None
+        self._plays_ended_rows = step.all_rows_observation is not None
+        observation = self.tensors
         if step.all_rows_observation is not None:
-            self._all_rows_observation = map_leaves(self._acceptable_copy, step.all_rows_observation)
+            observation = map_leaves(self._acceptable_copy, step.all_rows_observation)
+        self._seen = self._with_noise(observation)
         ended = torch.zeros_like(self._live)
         for name, holds in step.endings.items():
             rows = holds & self._live

@@ -62,10 +62,10 @@ class HostBatch(Batch):
 
     @property
     def current(self) -> tuple[Tree, Mask]:
-        return self._observation, self._live
+        return self._seen, self._live
 
     def ask(self, driver: Driver) -> Tree:
-        return driver.act(self._observation, self._live)
+        return driver.act(self._seen, self._live)
 
     def advance(self, action: Tree, clipped_already: Mask | None, disturbance: Tree | None) -> None:
         simulation = self.simulation
@@ -80,6 +80,7 @@ class HostBatch(Batch):
             disturbance, _ = simulation.disturbances.clip(disturbance)
         if not self.running:
             return
+        action = self._delayed(action)
         step = simulation.step(action, self._live, disturbance)
         for also_clipped in (clipped_already, step.clamped):
             if clipped is None:
@@ -131,6 +132,7 @@ class HostBatch(Batch):
         else:
             np.add(self._rewards, step.reward, out=self._rewards, where=self._live)
             self._observation = map_leaves(self._keep_ended_rows, step.observation, self._observation)
+        self._seen = self._with_noise(self._observation)
         for row, held in step.endings.items():
             if self._live[row]:
                 self._end(row, held, None)

@@ -3,7 +3,7 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import is_number
@@ -41,6 +41,16 @@ class Condition(ABC):
     @abstractmethod
     def range_text(self) -> str:
         """Return the range as reports show it."""
+
+    def described(self) -> dict[str, Any]:
+        """Return its class's name, its arguments, its nominal value and its unit, as JSON can hold them."""
+        described = {"kind": type(self).__name__, "nominal": self.nominal, "unit": self.unit}
+        for name, value in vars(self).items():
+            if isinstance(value, tuple):
+                value = list(value)
+            # Frozen numbers have their plain form as `value`.
+            described[name] = getattr(value, "value", value)
+        return described
 
     def text(self, value: Value) -> str:
         """Return a value with its unit, as reports show it."""
@@ -113,7 +123,7 @@ def typed_number(text: str) -> float | str:
 
 
 def value_text(value: Value) -> str:
-    """Return a value as reports show it, with four digits at most after the first of a fraction."""
+    """Return a value as reports show it, to four significant digits unless it is whole or large."""
     if isinstance(value, float) and abs(value) < 10_000:
         return f"{value:.4g}"
     if isinstance(value, float):

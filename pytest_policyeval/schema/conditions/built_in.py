@@ -7,8 +7,9 @@ from typing import Any
 
 from pytest_policyeval.base import validation
 from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.formatting import counted
 
-from .base import Range
+from .base import Range, Value
 
 # A batch keeps this many earlier actions.
 MAX_DELAY = 1_000
@@ -237,6 +238,9 @@ class ActionDelay(_BuiltIn):
         self._check_range()
         if self.initial is not None:
             self._set("initial", FrozenNumbers.of(self.initial, "vary.ActionDelay's initial"))
+
+    def text(self, value: Value) -> str:
+        return counted(int(value), "step")
 
 
 @dataclass(frozen=True)

@@ -208,6 +208,9 @@ class GymSimulation:
             return {}
         return {row: world_hash(each.data) for row, each in self._episodes.items() if each.data is not None}
 
+    def note_newest_action(self, action: Tree) -> None:
+        """Do nothing. An environment knows only the actions that it is given."""
+
     def scene(self, row: int) -> tuple[Any, Any] | None:
         episode = self._episodes[row]
         episode.update_goal_marker()

@@ -79,6 +79,8 @@ class Sim(_Fields):
     seeds: tuple[int, ...]
     #: Each condition's value in each row, by name. Text comes as a numpy array.
     conditions: Mapping[str, Any]
+    #: The policy's newest action, for observations. Under a delay, `act` gets an older one. It starts as zeros.
+    last_action: Any
     #: Random numbers, with a row for each episode from that episode's seed.
     rng: EpisodeRng
     #: The Array API namespace of the arrays.
@@ -217,6 +219,11 @@ class _NamedView(_Fields):
 def count_step(sim: Sim) -> None:
     """Add one to `sim.step`, which tasks can only read."""
     vars(sim)["step"] += 1
+
+
+def set_last_action(sim: Sim, action: Any) -> None:
+    """Set `sim.last_action`, which tasks can only read."""
+    vars(sim)["last_action"] = action
 
 
 def has_read_numbers(sim: Sim) -> bool:

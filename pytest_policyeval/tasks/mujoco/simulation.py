@@ -35,7 +35,7 @@ from .fields import control_range
 from .model import compile_model, keyframe_index, with_contact_sensor
 from .named_views import NamedViews
 from .rng import draw_count
-from .sim import SharedModel, Sim, count_step, has_lent_model, has_read_numbers
+from .sim import SharedModel, Sim, count_step, has_lent_model, has_read_numbers, set_last_action
 from .task import MujocoTask, overrides
 from .task_copies import TaskCopies, attributes
 from .trajectory import TrajectoryRecorder
@@ -50,6 +50,8 @@ class MujocoSimulation(ABC, Generic[E]):
     """
 
     device: str | None = None
+    # The policy's action in this step, where a delay gives `act` another.
+    _newest_action: Tree | None
 
     def __init__(self, task: MujocoTask, options: SimulationOptions, arrays: Arrays, engine_name: str) -> None:
         self._copies = TaskCopies(task, options.original_task)
@@ -96,6 +98,9 @@ class MujocoSimulation(ABC, Generic[E]):
         # A row's state holds the fields that the task wrote.
         return {}
 
+    def note_newest_action(self, action: Tree) -> None:
+        self._newest_action = action
+
     def scene(self, row: int) -> tuple[Any, Any]:
         return self._engine.scene(row)
 
@@ -140,6 +145,8 @@ class MujocoSimulation(ABC, Generic[E]):
         self._has_substep = overrides(self._task, "substep")
         self._engine = self._new_engine()
         self._sim = Sim(self._shared, self._engine, rows)
+        self._newest_action = None
+        set_last_action(self._sim, self._arrays.adopt(np.zeros((self._width, *self.actions.zero().shape))))
         self._traces: dict[str, list[Any]] = {}
         self._stacked: dict[str, Array] = {}
         self._ending_names: dict[str, None] = {}
@@ -160,6 +167,7 @@ class MujocoSimulation(ABC, Generic[E]):
         Return the rows whose controls were clamped, if the task has its own `act`.
         """
         task, sim, engine = self._task, self._sim, self._engine
+        self._keep_last_action(action)
         task.act(sim, action)
         if disturbance is not None:
             task.disturb(sim, disturbance)
@@ -175,6 +183,14 @@ class MujocoSimulation(ABC, Generic[E]):
         controls = engine.field("ctrl")
         low, high = self._control_range
         return ((controls < low) | (controls > high)).any(axis=1)
+
+    def _keep_last_action(self, action: Tree) -> None:
+        if self._newest_action is not None:
+            action = self._newest_action
+        # The task's own act may write into its argument.
+        if self._control_range is not None:
+            action = map_leaves(self._arrays.copy, action)
+        set_last_action(self._sim, action)
 
     def _endings(self) -> dict[str, Any]:
         endings = {}

@@ -241,6 +241,9 @@ class TensorSimulation:
     def model_hashes(self) -> Mapping[int, str]:
         return {}
 
+    def note_newest_action(self, action: Tree) -> None:
+        """Do nothing. An environment knows only the actions that it is given."""
+
     def scene(self, row: int) -> None:
         return None
 

@@ -43,8 +43,10 @@ class Viewer {
     );
     for (const each of this.shortcuts) each.setAttribute("aria-pressed", Number(each.value) === episode);
     const command = episodes.command(episode);
+    const conditions = valueAt(episodes.conditions, episode);
     replaceContent(
       this.body,
+      conditions !== "" && element("p", { class: "quiet conditions" }, conditions),
       element("div", { class: "sides" }, episodes.sides.map((side) => this.side(side, episode))),
       this.player?.node,
       command && commandBox(command),
