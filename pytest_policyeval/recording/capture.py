@@ -13,6 +13,8 @@ from pytest_policyeval.rollout.batch.base import Batch, Observer
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.tasks.mujoco_common.poses import read_pose
 
+from .arrows import PushArrow, push_arrows
+
 # A longer episode keeps only every nth step, and its last.
 _MAX_SAMPLES = 2_000
 
@@ -32,6 +34,7 @@ class Capture:
             than MuJoCo is rendered by applying these again.
         action_names: The name of each column of an action.
         signals: The traced values by name, with a row for each of `steps[1:]`.
+        pushes: The episode's pushes.
     """
 
     steps: list[int] = field(default_factory=list)
@@ -43,6 +46,7 @@ class Capture:
     step_inputs: list[tuple[Tree, ...]] = field(default_factory=list)
     action_names: list[str] = field(default_factory=list)
     signals: dict[str, Array] = field(default_factory=dict)
+    pushes: list[PushArrow] = field(default_factory=list)
 
 
 class CapturedEpisode(NamedTuple):
@@ -65,7 +69,8 @@ class CaptureObserver(Observer):
 
     def started(self, batch: Batch) -> None:
         """Sample the start of each episode."""
-        for row in self.captures:
+        for row, capture in self.captures.items():
+            capture.pushes = push_arrows(batch, row)
             self._sample(batch, row, np.empty(0), math.nan)
 
     def stepped(self, batch: Batch, action: Tree, disturbance: Tree | None, reward: Array) -> None:

@@ -22,6 +22,7 @@ from pytest_policyeval.schema.episode_result import EpisodeResult, are_same_rows
 from pytest_policyeval.schema.plan import ADVERSARY, EvaluationPlan
 from pytest_policyeval.schema.setup import PolicySetup, Setup
 from pytest_policyeval.schema.spot_checks import CACHED_EPISODES, SpotCheck
+from pytest_policyeval.tasks.conditions.physical.pushes import refuse_success_before_push
 from pytest_policyeval.tasks.open import open_simulation
 from pytest_policyeval.tasks.protocol import SimulationOptions
 
@@ -149,6 +150,7 @@ class Runner:
                 diagnostics = watcher.diagnostics(time.perf_counter() - started, driver)
             seed_globals(batch_seed(spec))
             rows = [judge(episode, self.job.rules) for episode in episodes]
+            refuse_success_before_push(spec, self.simulation.setup, rows)
             if on_judged is not None:
                 on_judged(episodes, rows)
             if checker is not None:

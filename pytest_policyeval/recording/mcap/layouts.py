@@ -11,7 +11,7 @@ from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.tasks.mujoco_common.poses import apply_pose
 
 from .scene import frame_names
-from .writer import CAMERA, EPISODE, SCENE, STEP, field_names, step_messages
+from .writer import CAMERA, EPISODE, PUSHES, SCENE, STEP, field_names, step_messages
 
 _VIEWERS = ("lichtblick", "foxglove")
 _MAX_LINES = 8
@@ -132,12 +132,15 @@ def _robot_view(capture: Capture) -> dict[str, Any]:
         "near": 0.01,
         "far": 500,
     }
+    topics = {SCENE: {"visible": True, "showOutlines": False}}
+    if capture.pushes:
+        topics[PUSHES] = topics[SCENE]
     return {
         "followTf": frame_names(model)[followed_body],
         "followMode": "follow-position",
         "cameraState": camera,
         "scene": {"transforms": {"showLabel": False, "axisScale": 0, "lineWidth": 0, "enablePreloading": True}},
-        "topics": {SCENE: {"visible": True, "showOutlines": False}},
+        "topics": topics,
         "layers": {},
         "transforms": {},
     }

@@ -15,10 +15,12 @@ from mcap_protobuf.schema import register_schema
 from pytest_policyeval.recording.capture import Capture
 from pytest_policyeval.schema.episode_result import EpisodeResult
 
+from .pushes import push_updates
 from .scene import scene_update, transforms
 
 # These are the file's topics.
 SCENE = "/scene"
+PUSHES = "/pushes"
 TRANSFORMS = "/tf"
 CAMERA = "/camera"
 STEP = "/step"
@@ -108,6 +110,9 @@ def mcap_bytes(
         poses = transforms(capture.model, capture.poses, step_times)
         streams.append(_protobuf_stream(writer, TRANSFORMS, step_times, poses))
         streams.append(_protobuf_stream(writer, SCENE, [0], [scene_update(capture.model)]))
+    if capture.pushes:
+        times, updates = zip(*push_updates(capture, step_times), strict=True)
+        streams.append(_protobuf_stream(writer, PUSHES, times, updates))
     for time, channel, content in heapq.merge(*streams, key=lambda message: message.nanoseconds):
         writer.add_message(channel, log_time=time, publish_time=time, data=content)
     writer.finish()  # type: ignore[no-untyped-call]

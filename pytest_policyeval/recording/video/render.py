@@ -60,7 +60,7 @@ def _pickled_replay(job: Job, episode: CapturedEpisode, step_seconds: float) -> 
     steps = [capture.steps[index] for index in shown]
     if capture.model is not None:
         poses = [capture.poses[index] for index in shown]
-        return pickle.dumps(PoseReplay(steps, step_seconds, capture.model, poses, working_backend()))
+        return pickle.dumps(PoseReplay(steps, step_seconds, capture.model, poses, capture.pushes, working_backend()))
     if not isinstance(job.task, GymTask):
         raise PolicyEvalError("the task has neither a MuJoCo model nor an rgb_array to show.")
     values = {name: [value] for name, value in row.conditions.items()}

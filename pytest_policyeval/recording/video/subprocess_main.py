@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from fractions import Fraction
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from PIL import Image
 from pytest_policyeval.arrays.trees import Array, Tree, columns, stack
 from pytest_policyeval.base.atomic_write import replacing
 from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.recording.arrows import RGBA, PlacedArrow, PushArrow, arrows_by_frame
 from pytest_policyeval.tasks.conditions.batch import BatchConditions
 from pytest_policyeval.tasks.mujoco_common.health import no_log_file
 from pytest_policyeval.tasks.mujoco_common.poses import apply_pose
@@ -54,6 +56,7 @@ class PoseReplay(NamedTuple):
     step_seconds: float
     model: Any
     poses: Sequence[Array]
+    pushes: Sequence[PushArrow]
     backend: str
 
     def pictures(self) -> Iterator[Array]:
@@ -69,11 +72,24 @@ class PoseReplay(NamedTuple):
         camera = named_camera(model, camera_id)
         follows = camera_id is None and moving.any()
         with closing(Renderer(model, _WIDTH, _HEIGHT, self.backend, quick=True)) as renderer:
-            for pose in self.poses:
+            for pose, pushes in zip(self.poses, arrows_by_frame(self.pushes, self.steps), strict=True):
                 apply_pose(model, data, pose)
                 if follows:
                     _follow(camera, data.xpos[moving].mean(axis=0))
-                yield renderer.picture(model, data, camera)
+                arrows = [push.placed(model, data) for push in pushes]
+                yield renderer.picture(model, data, camera, decorate=partial(_draw_arrows, arrows))
+
+
+def _draw_arrows(arrows: Sequence[PlacedArrow], scene: Any) -> None:
+    kind = mujoco.mjtGeom.mjGEOM_ARROW
+    for arrow in arrows:
+        geom = scene.geoms[scene.ngeom]
+        scene.ngeom += 1
+        mujoco.mjv_initGeom(geom, kind, np.zeros(3), np.zeros(3), np.eye(3).ravel(), np.array(RGBA, np.float32))
+        # MuJoCo draws an arrow over half of the distance that it is given.
+        mujoco.mjv_connector(geom, kind, arrow.radius, arrow.tail, arrow.tail + 2 * arrow.length * arrow.direction)
+        # It must show in the dark too.
+        geom.emission = 0.5
 
 
 def _first_outside_camera(model: Any, moving_bodies: Array) -> int | None:

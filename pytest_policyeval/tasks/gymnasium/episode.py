@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -99,6 +100,21 @@ class GymEpisode:
 
     def step(self, action: Tree) -> tuple[Any, tuple[str, ...]]:
         """Take one step. Return the reward, and the names of any endings that hold."""
+        conditioned = self.start.conditioned
+        if conditioned is None:
+            return self._step(action)
+        conditioned.model.set_step(len(self._history))
+        if conditioned.model.is_idle:
+            return self._step(action)
+        started = self.data.time
+        with conditioned:
+            reward, endings = self._step(action)
+        # A wrapper that repeats actions may stop early in the last step.
+        if not endings and not self.problem():
+            conditioned.model.check_step_seconds(self.data.time - started)
+        return reward, endings
+
+    def _step(self, action: Tree) -> tuple[Any, tuple[str, ...]]:
         try:
             self.observation, reward, terminated, truncated, info = self._env.step(action)
         except RuntimeError as error:
@@ -217,7 +233,9 @@ class GymEpisode:
         import mujoco
 
         # A deep copy has a model of its own, which a rule can reach as data.model.
-        data = copy.deepcopy(self.data)
+        conditioned = self.start.conditioned
+        with nullcontext() if conditioned is None else conditioned.model:
+            data = copy.deepcopy(self.data)
         # After a step, positions and sensors describe the substep before.
         for compute in (mujoco.mj_forward, mujoco.mj_rnePostConstraint, mujoco.mj_subtreeVel):
             compute(data.model, data)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pytest_policyeval.base.errors import import_extra
+from pytest_policyeval.base.errors import PolicyEvalError, import_extra
 from pytest_policyeval.tasks.protocol import (
     Cures,
     Simulation,
@@ -24,7 +24,13 @@ def _open(task: GymTask, options: SimulationOptions) -> Simulation:
     refuse_unread_conditions(options, "GymTask", arguments.configure)
     if not options.may_reuse_envs:
         arguments = replace(arguments, lifecycle=replace(arguments.lifecycle, reuse=False))
-    return GymSimulation(arguments, options.width, options.split)
+    simulation = GymSimulation(arguments, options.width, options.split)
+    try:
+        simulation.refuse_inapplicable(options.conditions)
+    except PolicyEvalError:
+        simulation.close()
+        raise
+    return simulation
 
 
 GYMNASIUM = TaskKind(

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from pytest_policyeval.arrays.action_spaces import ActionSpace, disturbance_space
-from pytest_policyeval.arrays.trees import Array, Mask, Tree, map_leaves, stack, take
+from pytest_policyeval.arrays.trees import Array, Mask, Tree, leaves, map_leaves, stack, take
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import MAX_STEPS, MAX_STEPS_WITHOUT_LIMIT
+from pytest_policyeval.schema.conditions.base import Condition
+from pytest_policyeval.schema.conditions.built_in import CameraShift, Lighting, Physical
 from pytest_policyeval.schema.diagnostics import Quantity
 from pytest_policyeval.schema.setup import Notice, TaskSetup
 from pytest_policyeval.tasks.env_common.observation_types import ObservationTypes
@@ -33,6 +35,11 @@ _STALE_OBSERVATION = Notice(
     "stale observation",
     "set_start moved the simulation, but returned the same observation as the reset before it. The policy's first "
     "action may be for another state. Compute the observation again once the state is set.",
+)
+_UNCONDITIONED_PICTURE = Notice(
+    "first picture without conditions",
+    "The environment renders in its own reset, and the conditions come after that, so each episode's first picture "
+    "has no camera shift or lighting. Give it a _get_obs() that returns its observation, or render in a wrapper.",
 )
 # Measuring the size of the traces would slow every step, so one step stands for this many.
 _MEASURE_EVERY = 32
@@ -81,6 +88,7 @@ class GymSimulation:
         self._has_fixed_model = resets_completely(options, env)
         self._envs.are_kept |= self._has_fixed_model
         model = getattr(mujoco_data(env.core), "model", None)
+        self._sample_model = model
         self._has_simulator = model is not None or has_simulator(env.core)
         self.parts = definition_of(options, env, self._max_steps, model)
         self.setup = TaskSetup(
@@ -96,6 +104,20 @@ class GymSimulation:
             reuses_envs=options.lifecycle.reuse,
         )
         self._observation_space = env.observation_space()
+
+    def refuse_inapplicable(self, conditions: Mapping[str, Condition]) -> None:
+        """Raise for a physical condition that the environment cannot have."""
+        physical = [name for name, condition in conditions.items() if isinstance(condition, Physical)]
+        if not physical:
+            return
+        if self._sample_model is None:
+            raise PolicyEvalError(
+                f"the condition {physical[0]!r} changes a MuJoCo model, and none was found in the environment. "
+                "Declare a vary.Real, and apply it in GymTask's configure."
+            )
+        from pytest_policyeval.tasks.conditions.physical.refusals import refuse_inapplicable
+
+        refuse_inapplicable(conditions, self._sample_model, self.setup)
 
     def _probe(self, env: EnvAdapter) -> list[Notice]:
         def reset() -> None:
@@ -121,13 +143,16 @@ class GymSimulation:
         # This frees the last batch's models before the next are made.
         self._episodes = {}
         self._writes_checked = False
+        self._changes_pictures = any(episodes.conditions.applied(kind) for kind in (CameraShift, Lighting))
         rows = live.nonzero()[0].tolist()
         envs = self._envs.for_batch([episodes.seeds[row] for row in rows])
         self._steps = 0
         self._budget = TraceBudget(len(rows), self._max_steps)
         first = {}
         for row, env in zip(rows, envs, strict=True):
-            episode_id = EpisodeId(episodes.seeds[row], episodes.numbers[row], episodes.conditions.only(row))
+            episode_id = EpisodeId(
+                episodes.seeds[row], episodes.numbers[row], episodes.conditions.only(row), self.setup
+            )
             try:
                 self._episodes[row] = GymEpisode(self._options, env, episode_id, self._max_steps)
             except BaseException:
@@ -234,10 +259,16 @@ class GymSimulation:
             found.append(NO_STATE)
         if any(episode.start.has_stale_observation for episode in episodes):
             found.append(_STALE_OBSERVATION)
+        if self._changes_pictures and any(_has_picture(each.start.unconditioned_observation) for each in episodes):
+            found.append(_UNCONDITIONED_PICTURE)
         return found
 
     def close(self) -> None:
         self._envs.close()
+
+
+def _has_picture(observation: Tree | None) -> bool:
+    return observation is not None and any(np.ndim(leaf) >= 3 for leaf in leaves(observation))
 
 
 def _copy_observation(observation: Tree) -> Tree:

@@ -2,20 +2,26 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import ExitStack
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from pytest_policyeval.arrays.seeding import seed_globals
+from pytest_policyeval.arrays.seeding import seed_globals, seeded_globals
 from pytest_policyeval.arrays.trees import Tree, map_leaves, row_bytes, stack
 from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.schema.conditions.built_in import Physical
+from pytest_policyeval.schema.setup import TaskSetup
 from pytest_policyeval.tasks.conditions.batch import BatchConditions
 from pytest_policyeval.tasks.objects.copies import copy_data
 
 from .adapters.base import EnvAdapter
 from .mujoco_state import mujoco_data
 from .task import GymOptions
+
+if TYPE_CHECKING:
+    from .conditions.calls import ConditionedCalls
 
 
 class EpisodeId(NamedTuple):
@@ -25,6 +31,8 @@ class EpisodeId(NamedTuple):
     number: int
     # As a batch of one row.
     conditions: BatchConditions
+    # Pushes are timed by it. Only an environment with no MuJoCo model can do without.
+    setup: TaskSetup | None = None
 
 
 class EpisodeStart:
@@ -45,6 +53,11 @@ class EpisodeStart:
         self.tried_to_reset = False
         #: Whether `set_start` moved the MuJoCo state, and still returned the observation from before.
         self.has_stale_observation = False
+        #: What applies the physical conditions, if the episode has one that is not nominal.
+        self.conditioned: ConditionedCalls | None = None
+        #: The first observation, if it could not be computed again under the conditions.
+        self.unconditioned_observation: Tree | None = None
+        self._until_reset_returns = ExitStack()
 
     def reset(self) -> tuple[Tree, Mapping[str, Any]]:
         """Reset the environment, and return the first observation and the info."""
@@ -62,7 +75,8 @@ class EpisodeStart:
             self._options.reset(core, seed)
         core.reset = self._first_reset
         try:
-            result = self._env.reset(seed)
+            with self._until_reset_returns:
+                result = self._env.reset(seed)
         finally:
             core.reset = self._refuse_reset
         # A wrapper may reset without calling the environment inside it.
@@ -73,6 +87,9 @@ class EpisodeStart:
                     "Leave that wrapper out."
                 )
             self._reset_result = result
+            self._find_conditions()
+            if self.conditioned is not None:
+                self.unconditioned_observation = result[0]
         return result
 
     def release(self) -> None:
@@ -88,8 +105,45 @@ class EpisodeStart:
         if self._options.lifecycle.bank:
             observation = self._set_start(self._env.observation_in(result))
             result = self._env.with_observation(result, observation)
+        result = self._apply_conditions(result)
         self._reset_result = result
         return result
+
+    def _find_conditions(self) -> None:
+        episode = self._episode
+        if not episode.conditions.applied(Physical):
+            return
+        from .conditions.calls import ConditionedCalls
+        from .conditions.model import ConditionedModel
+
+        assert episode.setup is not None
+        core = self._env.core
+        self.conditioned = ConditionedCalls(
+            core, ConditionedModel(mujoco_data(core), episode.conditions, episode.setup)
+        )
+
+    def _apply_conditions(self, result: Any) -> Any:
+        """Bring the conditions into force after the unwrapped `reset`, and return its result under them."""
+        # A wrapper may reset more than once.
+        self._until_reset_returns.close()
+        self._find_conditions()
+        if self.conditioned is None or not self.conditioned.model.changes_model:
+            return result
+        data = self.conditioned.model.data
+        # An environment may write every observation into one buffer.
+        first = copy.deepcopy(self._env.observation_in(result))
+        plain = self._observe_again(data)
+        # The wrappers' resets may render or step.
+        self._until_reset_returns.enter_context(self.conditioned)
+        conditioned = self._observe_again(data)
+        if plain is None or _layout(plain) != _layout(first) or _as_bytes(plain) != _as_bytes(first):
+            self.unconditioned_observation = first
+            return self._env.with_observation(result, first)
+        return self._env.with_observation(result, conditioned)
+
+    def _observe_again(self, data: Any) -> Tree | None:
+        with seeded_globals(self._episode.seed):
+            return copy.deepcopy(self._env.observe_again(data))
 
     def _refuse_reset(self, *args: Any, **kwargs: Any) -> Any:
         self.tried_to_reset = True

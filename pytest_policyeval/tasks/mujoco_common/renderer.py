@@ -1,6 +1,7 @@
 """Renders pictures of an `MjData`."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import mujoco
@@ -39,10 +40,14 @@ class Renderer:
         self._viewport = mujoco.MjrRect(0, 0, width, height)
         self._options = mujoco.MjvOption()
 
-    def picture(self, model: Any, data: Any, camera: Any, depth: bool = False) -> Array:
-        """Return RGB bytes, or with `depth`, metres along the camera's axis."""
+    def picture(
+        self, model: Any, data: Any, camera: Any, depth: bool = False, decorate: Callable[[Any], None] | None = None
+    ) -> Array:
+        """Return RGB bytes, or with `depth`, metres along the camera's axis. `decorate` may add to the `MjvScene`."""
         self._gl.make_current()
         mujoco.mjv_updateScene(model, data, self._options, None, camera, mujoco.mjtCatBit.mjCAT_ALL, self._scene)
+        if decorate is not None:
+            decorate(self._scene)
         # Drawing flat colours turns multisampling off, which would blend depths at edges.
         for flag in (mujoco.mjtRndFlag.mjRND_SEGMENT, mujoco.mjtRndFlag.mjRND_IDCOLOR):
             self._scene.flags[flag] = depth

@@ -1,15 +1,17 @@
 """When and in which direction each row is pushed."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from pytest_policyeval.arrays.trees import Array
 from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.conditions.base import Condition
 from pytest_policyeval.schema.conditions.built_in import Push
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.setup import TaskSetup
 from pytest_policyeval.tasks.conditions.batch import Applied, BatchConditions
 
@@ -110,20 +112,16 @@ def refuse_mistimed_pushes(conditions: Mapping[str, Condition], setup: TaskSetup
             )
 
 
-def refuse_success_before_push(conditions: BatchConditions, setup: TaskSetup, number: int, steps: int) -> None:
-    """Raise if an episode that succeeded did not last until the end of its pushes.
-
-    Args:
-        conditions: Those of the episode alone.
-        setup: The task's setup.
-        number: The episode's number.
-        steps: The episode's length.
-    """
-    for push in scheduled_pushes(conditions, setup):
+def refuse_success_before_push(spec: BatchSpec, setup: TaskSetup, results: Sequence[EpisodeResult]) -> None:
+    """Raise if one of a batch's episodes succeeded, and did not last until the end of its pushes."""
+    for push in scheduled_pushes(BatchConditions.of(spec), setup):
         assert setup.dt is not None
-        if steps < push.ends[0]:
-            raise PolicyEvalError(
-                f"episode {number} succeeded after {steps * setup.dt:.4g} s, but its push {push.name!r} was from "
-                f"{push.starts[0] * setup.dt:.4g} to {push.ends[0] * setup.dt:.4g} s, so the success does not show "
-                "that the policy takes the push. Give vary.Push an earlier between=(earliest, latest), in seconds."
-            )
+        for result in results:
+            row = result.number % spec.width
+            if result.success and push.forces[row].any() and result.steps < push.ends[row]:
+                raise PolicyEvalError(
+                    f"episode {result.number} of {spec.evaluation} succeeded after {result.steps * setup.dt:.4g} s, "
+                    f"but its push {push.name!r} is from {push.starts[row] * setup.dt:.4g} to "
+                    f"{push.ends[row] * setup.dt:.4g} s. That success does not show that the policy takes the push. "
+                    "Give vary.Push an earlier start, with between=(earliest, latest) in seconds."
+                )

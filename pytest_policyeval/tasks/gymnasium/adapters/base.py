@@ -82,6 +82,13 @@ class EnvAdapter(ABC):
     def step(self, action: Tree) -> tuple[Any, ...]:
         """Take one step, and return the five values of a `Transition`."""
 
+    def observe_again(self, data: Any) -> Tree | None:
+        """Bring a reset environment's `MjData` up to date, and return the unwrapped observation, if there is a way."""
+        import mujoco
+
+        mujoco.mj_forward(data.model, data)
+        return None
+
     def observation_in(self, reset_result: Any) -> Tree:
         """Return the observation in what the unwrapped environment's `reset` returned."""
         return reset_result

@@ -119,6 +119,16 @@ class DmEnvAdapter(EnvAdapter):
             return bool(core._step_count < core._step_limit)
         return False
 
+    def observe_again(self, data: Any) -> Tree | None:
+        core = self.core
+        if not derives_from(core, "dm_control", "Environment"):
+            return super().observe_again(data)
+        core.physics.after_reset()
+        # Composer's tasks have no such method.
+        if not hasattr(core.task, "get_observation"):
+            return None
+        return core.task.get_observation(core.physics)
+
     def observation_in(self, reset_result: Any) -> Tree:
         return reset_result.observation
 

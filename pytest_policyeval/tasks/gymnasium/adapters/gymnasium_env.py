@@ -1,10 +1,13 @@
 """Drives a `gymnasium.Env`."""
 
+import copy
 import numbers
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from pytest_policyeval.arrays.trees import Tree
 from pytest_policyeval.tasks.env_common.classes import derives_from
@@ -72,6 +75,25 @@ class GymnasiumAdapter(EnvAdapter):
     def step(self, action: Tree) -> tuple[Any, ...]:
         result: tuple[Any, ...] = checked_step(self.env, action)
         return result
+
+    def observe_again(self, data: Any) -> Tree | None:
+        super().observe_again(data)
+        # Gymnasium's MuJoCo environments have this method, and so do most that are modelled on them.
+        if not hasattr(self.core, "_get_obs"):
+            return None
+        # It may draw noise or add to a history, so a stand-in is asked.
+        stand_in: Any = object.__new__(type(self.core))
+        for name, value in vars(self.core).items():
+            if isinstance(value, np.random.Generator | np.random.RandomState):
+                value = copy.deepcopy(value)
+            elif isinstance(value, list | deque):
+                value = copy.copy(value)
+            vars(stand_in)[name] = value
+        try:
+            return stand_in._get_obs()
+        except TypeError:
+            # This one takes arguments.
+            return None
 
     def observation_in(self, reset_result: Any) -> Tree:
         return reset_result[0]

@@ -1,0 +1,1 @@
+"""These modules apply the physical conditions to an environment's MuJoCo model. Importing them needs MuJoCo."""
