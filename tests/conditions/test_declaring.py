@@ -200,7 +200,7 @@ def test_under_pytest_they_reach_the_files_the_cache_the_advice_and_replays(proj
         0,
         True,
     )
-    assert "--policy-sweep=speed" in run.commands()[-2] + run.commands()[-1]
+    assert ["test_a.py", "--policy-sweep=speed"] in run.commands()
     rows, first = project.rows(), project.csv_bytes()
     assert {row["condition:<floor>"] for row in rows} == {"sand", "'=ice"}
     assert [row["success"] == "true" for row in rows] == [
