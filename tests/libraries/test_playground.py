@@ -256,23 +256,6 @@ def test_verify_accepts_keys_and_refuses_other_randomness():
         evaluate(unseeded, **options)
 
 
-class WithOwnClock(Walk):
-    """Says that a fall is a time-out, and nests its metrics."""
-
-    def state(self, data, reward, info):
-        state = super().state(data, reward, info)
-        return state.replace(metrics={"place": {"x": data.qpos[0]}}, info={**info, "time_out": state.done})
-
-
-def test_an_environments_own_time_out_and_nested_metrics():
-    def fell(episode):
-        assert episode.final["place/x"] > 5
-
-    task = TensorTask(lambda *_: WithOwnClock())
-    result = evaluate(lambda groups: np.ones((2, 1)), task, episodes=2, batch=2, rules=fell)
-    assert [(row.steps, row.ending, row.success) for row in result.episodes] == [(5, "time limit", True)] * 2
-
-
 class Halved(wrapper.Wrapper):
     def step(self, state, action):
         return self.env.step(state, action / 2)

@@ -1,14 +1,14 @@
 """This module lays out the plot of a policy's failures against the two conditions that best explain them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from pytest_policyeval.reports.wording import conditions_phrase
 from pytest_policyeval.results.failure_conditions import condition_region, ranked_conditions
 from pytest_policyeval.results.summary import EvaluationSummary
-from pytest_policyeval.schema.conditions.applied_by_task import Choice
+from pytest_policyeval.schema.conditions.applied_by_task import Choice, Real
 from pytest_policyeval.schema.conditions.base import Condition, Range, value_text
 from pytest_policyeval.schema.episode_result import EpisodeResult
 
@@ -17,8 +17,8 @@ _MAX_POINTS = 1_000
 _MAX_LABELS = 5
 # Episodes with one value are spread over this share of the distance to the next value.
 _SPREAD = 0.6
-# Its multiples fall evenly between 0 and 1, however many there are.
-_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+# The multiples of these two, for x and for y, fill a square evenly, however many there are.
+_SPREAD_STEPS = (0.7548776662, 0.5698402910)
 
 
 class Label(NamedTuple):
@@ -61,7 +61,10 @@ def failure_plot(evaluation: EvaluationSummary) -> FailurePlot | None:
     if not names:
         return None
     rows = policy.rows[:_MAX_POINTS]
-    axes = [_condition_axis(name, plan.conditions[name], rows, turn) for turn, name in enumerate(names, 1)]
+    axes = [
+        _condition_axis(name, plan.conditions[name], rows, step)
+        for name, step in zip(names, _SPREAD_STEPS, strict=False)
+    ]
     if len(axes) == 1:
         labels = [Label(0, "0"), Label(1, f"{len(rows) - 1:,}")]
         axes.append(PlotAxis("episode", labels, [number / (len(rows) - 1) for number in range(len(rows))]))
@@ -73,8 +76,7 @@ def failure_plot(evaluation: EvaluationSummary) -> FailurePlot | None:
     return FailurePlot(x, y, points, stands_out=condition_region(plan, policy) is not None)
 
 
-def _condition_axis(name: str, condition: Condition, rows: Sequence[EpisodeResult], turn: int) -> PlotAxis:
-    """Return a condition's axis. `turn` makes two axes spread their episodes differently."""
+def _condition_axis(name: str, condition: Condition, rows: Sequence[EpisodeResult], spread_step: float) -> PlotAxis:
     title = name
     if condition.unit:
         title += f" ({condition.unit})"
@@ -90,7 +92,7 @@ def _condition_axis(name: str, condition: Condition, rows: Sequence[EpisodeResul
         places = [int(value) - int(condition.low) for value in values]
     shares = []
     for number, place in enumerate(places):
-        offset = _SPREAD * ((number * _GOLDEN_RATIO**turn * turn) % 1 - 0.5)
+        offset = _SPREAD * (number * spread_step % 1 - 0.5)
         shares.append((place + 0.5 + offset) / len(levels))
     every = math.ceil(len(levels) / _MAX_LABELS)
     labels = [Label((place + 0.5) / len(levels), value_text(levels[place])) for place in range(0, len(levels), every)]
@@ -98,9 +100,9 @@ def _condition_axis(name: str, condition: Condition, rows: Sequence[EpisodeResul
 
 
 def _real_axis(title: str, condition: Range, values: Sequence[float]) -> PlotAxis:
-    scale = float
-    if getattr(condition, "log", False):
-        scale = math.log  # type: ignore[assignment]
+    scale: Callable[[float], float] = float
+    if isinstance(condition, Real) and condition.log:
+        scale = math.log
     low, high = scale(condition.low), scale(condition.high)
     labels = [Label(0, value_text(condition.low)), Label(1, value_text(condition.high))]
     labels.insert(1, Label(0.5, value_text(condition.at(0.5))))

@@ -71,7 +71,7 @@ class PlaygroundAdapter(VectorAdapter):
         self._running = np.ones(self.width, bool)
         physics.refuse_overflow(self._state, self._running)
         self.has_observation_groups = isinstance(self._state.obs, Mapping)
-        self.ending_names = tuple(_terminations(_flattened(self._state.metrics)))
+        self.ending_names = tuple(_terminations(self._state.metrics))
         return self.copy_observation(_on_host(self._state.obs))
 
     def start_states(self) -> list[bytes]:
@@ -82,16 +82,13 @@ class PlaygroundAdapter(VectorAdapter):
         state = self._compiled.step(self._state, import_module("jax.numpy").asarray(action, float))
         self._state = state
         truncated = self.flags(state.info["truncation"])
-        # Under Brax's convention, an environment that keeps its own clock sets this with `done`.
-        if "time_out" in state.info:
-            truncated |= self.flags(state.info["time_out"]) & self.flags(state.done)
         terminated = self.flags(state.done) & ~truncated
         problems = physics.problems(state)
         for rows in problems.values():
             self._running &= ~rows
         physics.refuse_overflow(state, self._running)
         self._running &= ~(terminated | truncated)
-        metrics = _on_host(_flattened(state.metrics))
+        metrics = _on_host(state.metrics)
         return VectorStep(
             observation=self.copy_observation(_on_host(state.obs)),
             reward=self.column(state.reward, "reward"),
@@ -109,17 +106,6 @@ class PlaygroundAdapter(VectorAdapter):
             return []
         text = "The environment's state has no joint positions or velocities, so diverged physics is not looked for."
         return [Notice("state not checked", text)]
-
-
-def _flattened(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """Return nested metrics under names such as `reward/alive`."""
-    flat: dict[str, Any] = {}
-    for name, values in metrics.items():
-        if isinstance(values, Mapping):
-            flat |= {f"{name}/{inner}": each for inner, each in _flattened(values).items()}
-        else:
-            flat[name] = values
-    return flat
 
 
 def _terminations(metrics: Mapping[str, Any]) -> dict[str, Any]:
