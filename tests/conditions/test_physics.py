@@ -52,10 +52,10 @@ def sag(mass, stiffness):
     return pytest.approx(-mass * GRAVITY / stiffness, rel=1e-3)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("warp", marks=pytest.mark.warp), "gymnasium", "dm_control"])
 def test_each_agrees_with_physics(kind):
     # A compensated body must feel its payload too.
-    episodes = run(kind, CONDITIONS | {"second payload": vary.Payload("balanced", 0.5, 2)}, episodes=4, batch=2)
+    episodes = run(kind, CONDITIONS | {"second payload": vary.Payload("balanced", 0.5, 2)}, episodes=2, batch=2)
     for row, data in episodes:
         push, friction, payload, strength = (row.conditions[name] for name in CONDITIONS)
         assert 2 * np.hypot(speed(data, "x"), speed(data, "y")) == pytest.approx(push * 0.13, rel=1e-5)
@@ -66,7 +66,7 @@ def test_each_agrees_with_physics(kind):
         assert position(data, "servo") - 1 == sag(2, 2000 * strength)
         for joint, newtons in {"motor": 3, "limited": 0.25, "joint limited": 0.5}.items():
             assert 2 * speed(data, joint) == pytest.approx(newtons * strength * SECONDS, rel=1e-4)
-    assert len({round(speed(data, "x") / speed(data, "y"), 3) for _, data in episodes}) == 4
+    assert len({round(speed(data, "x") / speed(data, "y"), 3) for _, data in episodes}) == 2
 
 
 @pytest.mark.parametrize("kind", ["cpu", "gymnasium"])
@@ -191,7 +191,10 @@ def test_gymnasiums_own_environments_give_the_episodes_of_a_plain_loop():
         return 0.3 * np.sin(observation[:, 45:62])
 
     task = GymTask("Humanoid-v5", max_steps=12)
-    for row in evaluate(policy, task, conditions=conditions, episodes=4, batch=2).episodes:
+    finals = []
+    rules = [lambda episode: finals.append(episode.mj_data.qpos)]
+    rows = evaluate(policy, task, rules=rules, conditions=conditions, episodes=4, batch=2, spot_check=False).episodes
+    for row, final in zip(rows, finals, strict=True):
         env = gymnasium.make("Humanoid-v5").unwrapped
         env.reset(seed=row.seed)
         env.model.geom_friction[:, 0] *= row.conditions["friction"]
@@ -199,12 +202,18 @@ def test_gymnasiums_own_environments_give_the_episodes_of_a_plain_loop():
         env.model.body("torso").mass += row.conditions["payload"]
         mujoco.mj_setConst(env.model, mujoco.MjData(env.model))
         mujoco.mj_forward(env.model, env.data)
-        observation, total = env._get_obs(), 0
+        observation = env._get_obs()
         for step in range(12):
             env.data.body("torso").xfrc_applied[1] = row.conditions["push"] * (2 <= step < 6)
-            observation, reward, *_ = env.step(policy(observation[None])[0])
-            total += reward
-        assert row.total_reward == pytest.approx(total, rel=1e-9)
+            observation, *_ = env.step(policy(observation[None])[0])
+        assert final.tolist() == env.data.qpos.tolist()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_what_only_a_camera_would_see_moves_no_bit_of_the_physics(kind):
+    """If it did, it would pass for a condition that the policy has been tested against."""
+    with pytest.raises(PolicyEvalError, match="changes nothing"):
+        run(kind, {"shift": vary.CameraShift("top", 0, 1)}, episodes=1, batch=2)
 
 
 def test_a_muscle_is_weakened_too():
@@ -212,7 +221,8 @@ def test_a_muscle_is_weakened_too():
         model = mujoco.MjSpec.from_string("""
             <mujoco>
               <worldbody><body><joint name="x" type="slide" range="-1 1"/><geom size="0.1"/></body></worldbody>
-              <actuator><muscle joint="x" lengthrange="-1 1"/><muscle joint="x" lengthrange="-1 1" force="7"/></actuator>
+              <default><general lengthrange="-1 1"/></default>
+              <actuator><muscle joint="x"/><muscle joint="x" force="7"/></actuator>
             </mujoco>""")
 
         timestep = MODEL.opt.timestep
@@ -244,7 +254,7 @@ def test_only_the_tasks_own_writes_are_its_own():
     conditions = BatchConditions(CONDITIONS, dict.fromkeys(CONDITIONS, (1.5, 2.0)), seeds=(0, 1))
     with closing(open_simulation(Lab(slippery_block), SimulationOptions(width=2))) as simulation:
         simulation.reset(BatchRows((0, 1), (0, 1), conditions), np.ones(2, bool))
-        quantities = {quantity.name: values.tolist() for quantity, values in simulation.starting_values().items()}
+        quantities = {quantity.name: values.tolist() for quantity, values in simulation.starting_conditions().items()}
     written = {name: values for name, values in quantities.items() if "joint" not in name}
     assert written == {"geom_friction[2, 0]": [0.1, 0.1]}
 

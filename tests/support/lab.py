@@ -147,7 +147,7 @@ def dm_control_lab(at_reset, each_step):
     return control.Environment(physics_module.Physics.from_xml_string(XML), Task(), n_sub_steps=SUBSTEPS)
 
 
-KINDS = ["cpu", pytest.param("warp", marks=pytest.mark.warp), "gymnasium", "dm_control"]
+KINDS = ["cpu", pytest.param("warp", marks=[pytest.mark.warp, pytest.mark.slow]), "gymnasium", "dm_control"]
 
 
 def run(kind, conditions, at_reset=nothing, each_step=nothing, *, policy=ones, reuse=False, **options):

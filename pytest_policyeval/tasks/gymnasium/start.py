@@ -100,6 +100,8 @@ class EpisodeStart:
             core.reset = self._own_reset
 
     def _first_reset(self, *args: Any, **kwargs: Any) -> Any:
+        # A wrapper may reset more than once.
+        self._until_reset_returns.close()
         result = self._real_reset(*args, **kwargs)
         # The start is set in here, so that the wrappers treat its observation as they do any first one.
         if self._options.lifecycle.bank:
@@ -124,8 +126,6 @@ class EpisodeStart:
 
     def _apply_conditions(self, result: Any) -> Any:
         """Bring the conditions into force after the unwrapped `reset`, and return its result under them."""
-        # A wrapper may reset more than once.
-        self._until_reset_returns.close()
         self._find_conditions()
         if self.conditioned is None or not self.conditioned.model.changes_model:
             return result

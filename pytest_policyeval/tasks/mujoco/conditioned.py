@@ -114,13 +114,14 @@ class ConditionedEngine:
             return
         masses = self.own_parameters().get("body_mass", self._model.body_mass)
         changes = model_changes(self._model, self._conditions, masses)
-        is_changed = np.zeros(self.width, bool)
         values = {}
         for name, (factor, offset) in changes.items():
-            is_changed |= ((factor != 1) | (offset != 0)).reshape(self.width, -1).any(axis=1)
             self._changes[name] = Change(self.arrays.constant(factor), self.arrays.constant(offset))
             values[name] = self._changes[name].of(self._engine.field(name))
-        self._engine.write_parameters(values, is_changed)
+        new_masses = np.zeros(self.width, bool)
+        if "body_mass" in changes:
+            new_masses = changes["body_mass"].offset.any(axis=1)
+        self._engine.write_parameters(values, new_masses)
         for name in self._task_fields:
             self._show(name)
         self._engine.refresh()
@@ -162,6 +163,10 @@ class ConditionedEngine:
                 # An entry that the task left alone is the model's own number, and not its rounding to float32.
                 parameters[name] = np.where(own == shared.astype(own.dtype), shared, own)
         return parameters
+
+    def own_written_fields(self) -> set[str]:
+        """Return the model fields that the task has written, besides those that conditions change."""
+        return set(self._engine.written_fields()) - self._changed
 
     def _in_force(self, name: str) -> Any:
         own = self._task_fields[name].own

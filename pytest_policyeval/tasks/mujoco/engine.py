@@ -86,8 +86,11 @@ class Engine(TaskEngine, Protocol):
     def take_peak_force(self) -> Any:
         """Return each row's largest normal force on the robot since the last call, in newtons."""
 
-    def write_parameters(self, values: Mapping[str, Any], changed_rows: Mask) -> None:
-        """Write whole model fields. The rows in which none changes keep every bit of their constants."""
+    def write_parameters(self, values: Mapping[str, Any], new_masses: Mask) -> None:
+        """Write whole model fields, and derive the constants again only in the rows that have new masses.
+
+        Deriving them may change their last bits, and a condition with no effect would then seem to have one.
+        """
 
     def parameters(self) -> Mapping[str, Array]:
         """Return the model fields that the task may have written, with a value for every row."""

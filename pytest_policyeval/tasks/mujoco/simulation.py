@@ -109,7 +109,7 @@ class MujocoSimulation(ABC, Generic[E]):
         return self._conditioned.scene(row)
 
     def notices(self) -> list[Notice]:
-        found = list(derived_field_writes(self._engine.written_fields()))
+        found = list(derived_field_writes(self._conditioned.own_written_fields()))
         for written in (self._model_at_start, WrittenModel(self._model, self._conditioned.own_parameters())):
             found += [*unused_field_writes(written), *ignored_contact_writes(written)]
         return list(dict.fromkeys(found))

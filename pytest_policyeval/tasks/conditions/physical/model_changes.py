@@ -80,7 +80,9 @@ def model_changes(model: Any, conditions: BatchConditions, masses: Array) -> dic
     for payload in conditions.applied(Payload):
         changes["body_mass"].offset[:, model.body(payload.condition.body).id] += payload.values
     for shift in conditions.applied(CameraShift):
-        changes["cam_pos"].offset[:, model.camera(shift.condition.camera).id] += _displacements(shift)
+        camera = model.camera(shift.condition.camera).id
+        for name, offsets in _camera_offsets(model, camera, _displacements(shift)):
+            changes[name].offset[:, camera] += offsets
     for change in changes.values():
         change.offset[change.offset == 0] = NO_OFFSET
     if "body_mass" in changes and model.body_gravcomp.any():
@@ -119,6 +121,17 @@ def _actuator_forces(model: Any) -> Iterator[tuple[str, Any]]:
     yield "actuator_biasprm", (~is_muscle, _AFFINE_TERMS)
     for limit in ("actuator_forcerange", "jnt_actfrcrange", "tendon_actfrcrange"):
         yield limit, ...
+
+
+def _camera_offsets(model: Any, camera: int, displacements: Array) -> Iterator[tuple[str, Array]]:
+    """Yield the fields that place a camera, with what a displacement in its body's frame adds to each."""
+    yield "cam_pos", displacements
+    # A tracking camera goes by these, which are in the world's frame at the model's initial pose.
+    data = mujoco.MjData(model)
+    mujoco.mj_kinematics(model, data)
+    in_the_world = displacements @ data.xmat[model.cam_bodyid[camera]].reshape(3, 3).T
+    yield "cam_pos0", in_the_world
+    yield "cam_poscom0", in_the_world
 
 
 def _displacements(shift: Applied[CameraShift]) -> Array:

@@ -31,7 +31,7 @@ class ConditionedCalls:
         self._has_stepped = False
         # Each holds a module's namespace, with its real functions and then their replacements, by name.
         self._patches: list[tuple[dict[str, Any], dict[str, Any], dict[str, Any]]] = []
-        wrappers = {name: self._read for name in _READING} | {name: self._step for name in _STEPPING}
+        wrappers = dict.fromkeys(_READING, self._read) | dict.fromkeys(_STEPPING, self._step)
         wrappers["mj_setConst"] = self._set_constants
         # The environment's own modules may have imported the functions by name.
         modules = [sys.modules.get(cls.__module__, mujoco) for cls in type(core).__mro__]

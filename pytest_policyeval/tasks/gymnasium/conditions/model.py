@@ -23,14 +23,11 @@ from pytest_policyeval.tasks.conditions.physical.model_changes import (
 )
 from pytest_policyeval.tasks.conditions.physical.pushes import scheduled_pushes
 
-# What `mj_setConst` derives from each field that conditions change.
-_DERIVED = {
-    "body_mass": (
-        *("body_subtreemass", "body_invweight0", "dof_invweight0", "dof_M0", "tendon_invweight0", "actuator_acc0"),
-        *("flexedge_invweight0", "flexvert_weight0", "flexelem_weight0", "cam_poscom0", "light_poscom0"),
-    ),
-    "cam_pos": ("cam_pos0", "cam_poscom0"),
-}
+# What `mj_setConst` derives from the masses.
+_FROM_MASSES = (
+    *("body_subtreemass", "body_invweight0", "dof_invweight0", "dof_M0", "tendon_invweight0", "actuator_acc0"),
+    *("flexedge_invweight0", "flexvert_weight0", "flexelem_weight0", "cam_poscom0", "light_poscom0"),
+)
 # Kept here, because the module's own attribute is replaced while an environment steps.
 _SET_CONSTANTS = mujoco.mj_setConst
 
@@ -95,20 +92,18 @@ class ConditionedModel:
             changes |= {f"vis.headlight.{colour}": Change(headlight, NO_OFFSET) for colour in LIGHT_COLOURS}
         self._model_swaps = [_Swap(model_field(model, name), change.of) for name, change in changes.items()]
         self._mean_inertia = None
-        derived = dict.fromkeys(each for name in changes for each in _DERIVED.get(name, ()))
-        if not derived:
+        if "body_mass" not in changes:
             return
         # mj_setConst changes more than these fields, such as the extent that the cameras' clipping planes go by.
         scratch = copy.copy(model)
         for name, change in changes.items():
             model_field(scratch, name)[...] = change.of(model_field(model, name))
         _SET_CONSTANTS(scratch, mujoco.MjData(scratch))
-        for name in derived:
+        for name in _FROM_MASSES:
             values = model_field(scratch, name).copy()
             if values.size:
                 self._model_swaps.append(_Swap(model_field(model, name), partial(_replace, values)))
-        if "body_mass" in changes:
-            self._mean_inertia = scratch.stat.meaninertia
+        self._mean_inertia = scratch.stat.meaninertia
 
     def set_step(self, step: int) -> None:
         """Set the pushes for a step. The first is 0."""

@@ -179,10 +179,13 @@ class CpuEngine:
             self._batch.get_model(row, model)
         return model, self._batch.get_data(row, data)
 
-    def write_parameters(self, values: Mapping[str, Array], changed_rows: Mask) -> None:
+    def write_parameters(self, values: Mapping[str, Array], new_masses: Mask) -> None:
         fields = {name: self.field(name) for name in values}
         for name, field in fields.items():
-            field[changed_rows] = values[name][changed_rows]
+            field[...] = values[name]
+        if new_masses.any():
+            self._batch.set_const(new_masses)
+        self._note_model_writes()
 
     def problems(self, live: Mask) -> dict[int, str]:
         """Return a description for each live row that MuJoCo has warned about."""
@@ -263,6 +266,9 @@ class CpuEngine:
             changed |= (values != applied).reshape(self.width, -1).any(axis=1)
         changed[list(self._ended)] = False
         self._batch.set_const(changed)
+        self._note_model_writes()
+
+    def _note_model_writes(self) -> None:
         for values, applied in self._parameters.values():
             applied[...] = values
         self._computed_from = b""

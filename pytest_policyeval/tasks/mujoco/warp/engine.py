@@ -234,18 +234,18 @@ class WarpEngine:
     def ended_data(self, row: int) -> Any:
         return ended_row(self._model, *self._row_on_host(row))
 
-    def write_parameters(self, values: Mapping[str, Tensor], changed_rows: Mask) -> None:
+    def write_parameters(self, values: Mapping[str, Tensor], new_masses: Mask) -> None:
         targets = {name: self.field(name) for name in values}
-        # Warp derives the constants of all rows again, which may change their last bits.
-        derived = fields.derived_tensors(self._warp_model, self._warp_data)
-        before = [tensor.clone() for tensor in derived]
         for name, target in targets.items():
             target[...] = values[name]
+        # Warp can derive the constants only for all rows, so the others get theirs back.
+        derived = fields.derived_tensors(self._warp_model, self._warp_data)
+        before = [tensor.clone() for tensor in derived]
         self._apply_model_writes()
-        unchanged = self.arrays.constant(~changed_rows)
+        others = self.arrays.constant(~new_masses)
         for old, new in zip(before, derived, strict=True):
             if len(new) == self.width:
-                _copy_rows(unchanged, old, new)
+                _copy_rows(others, old, new)
 
     def parameters(self) -> Mapping[str, Array]:
         if not self.written_fields():
