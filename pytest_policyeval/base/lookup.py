@@ -49,7 +49,7 @@ class LazyLookup(Mapping[str, _Value]):
             return self._read(name)
         except KeyError:
             message = _unknown_name_message(self._owner, self._kind, name, self._names())
-            raise _UnknownName(message) from None
+            raise UnknownName(message) from None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names())
@@ -61,7 +61,7 @@ class LazyLookup(Mapping[str, _Value]):
         return f"<{self._kind}s: {choices(self._names())}>"
 
 
-class _UnknownName(PolicyEvalError, KeyError):
+class UnknownName(PolicyEvalError, KeyError):
     """This is also a `KeyError`, because a `Mapping`'s `in` and `get` rely on that."""
 
     # KeyError would put the message in quotes.

@@ -1,6 +1,6 @@
 """What the `evaluation` and `suite` fixtures return: results, and the gates on them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -12,14 +12,16 @@ from pytest_policyeval.base.validation import fraction
 from pytest_policyeval.gates.comparison.metric import compare_on_metric, gate_metric_comparison
 from pytest_policyeval.gates.comparison.success import check_tolerance, compare_on_success, gate_success
 from pytest_policyeval.gates.metric.gate import gate_metric, metrics_of
+from pytest_policyeval.gates.sweeps.sweep import Gating, Sweep
 from pytest_policyeval.results.certificate import Certificate
 from pytest_policyeval.results.comparison import Comparison
 from pytest_policyeval.results.result import Mean, Rate
 from pytest_policyeval.schema.bounds import Bounds, read_bounds
+from pytest_policyeval.schema.conditions.sweep import plan_sweep
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
 
-from .pool import FAILED, SKIPPED, EpisodePool, Verdict
+from .pool import FAILED, NO_BASELINE, EpisodePool, Verdict
 from .rate import SAFETY, SUCCESS, certificate_of, gate_precision, gate_rate
 
 
@@ -227,7 +229,7 @@ class _Gated:
         __tracebackhide__ = True
         if optional and self.baseline is None:
             # Raising a skip here would drop the gates that follow in the same test.
-            self._verdicts.append(Verdict(SKIPPED, "There is no baseline to compare with."))
+            self._verdicts.append(NO_BASELINE)
         elif metric is None:
             self._record(gate_success(self._pool, asked, tolerance))
         else:
@@ -277,6 +279,33 @@ class Evaluation(_Gated):
         if adversary is None:
             return None
         return adversary.label
+
+    def sweep(
+        self,
+        name: str,
+        values: Iterable[float | str] | None = None,
+        *,
+        episodes: int | None = None,
+        others: str = "nominal",
+    ) -> Sweep:
+        """Run the same seeds at each of several values of one condition.
+
+        These episodes never enter the evaluation's own results.
+
+        Args:
+            name: The condition.
+            values: Its values, which may lie beyond its range. The default is 11 over the range, or all of a choice.
+            episodes: The episodes at each value. The default is the evaluation's number.
+            others: "nominal" holds the other conditions at their nominal values, and "sampled" draws them. Those
+                that the run fixes keep their values either way.
+        """
+        __tracebackhide__ = True
+        with self._gating() as pool:
+            plan = pool.plans[0]
+            if episodes is None:
+                episodes = plan.episodes
+            result = pool.source.sweep(plan, plan_sweep(plan.conditions, name, values, episodes, others))
+        return Sweep(pool, result, Gating(self._gating, self._record))
 
 
 class Suite(_Gated):

@@ -13,6 +13,8 @@ from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.formatting import counted, episode_list
 from pytest_policyeval.results.copies import CopyFinder, refuse_shared_starts
 from pytest_policyeval.results.result import Rate, Result, pooled
+from pytest_policyeval.results.sweeps.result import SweepResult
+from pytest_policyeval.schema.conditions.sweep import EnvelopeRate, SweepPlan
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import BASELINE, POLICY, SHARED, EvaluationPlan, worse_level
 from pytest_policyeval.stats.samples import Sample
@@ -40,6 +42,9 @@ class Verdict(NamedTuple):
     note: str = ""
 
 
+NO_BASELINE = Verdict(SKIPPED, "There is no baseline to compare with.")
+
+
 class EpisodeSource(Protocol):
     """An object that simulates episodes as gates ask for them."""
 
@@ -54,6 +59,12 @@ class EpisodeSource(Protocol):
 
     def confirm(self, plan: EvaluationPlan) -> None:
         """Raise an error if the task has changed, so that its episodes no longer stand for it."""
+
+    def sweep(self, plan: EvaluationPlan, sweep: SweepPlan) -> SweepResult:
+        """Return a sweep's episodes, and make the report hold them."""
+
+    def report_envelope(self, plan: EvaluationPlan, sweep: SweepPlan, rate: EnvelopeRate) -> None:
+        """Make the report give a sweep's envelope at this rate."""
 
 
 class Pair(NamedTuple):

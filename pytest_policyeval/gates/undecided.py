@@ -2,8 +2,10 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 
 from pytest_policyeval.base.formatting import counted
+from pytest_policyeval.schema.plan import EvaluationPlan
 from pytest_policyeval.stats.samples import Sample
 
 from .pool import EpisodePool
@@ -42,15 +44,23 @@ def advice(pool: EpisodePool, sample: Sample, needed: int | None) -> str:
         needed: The episodes with a value that would settle it, or None if no number would.
     """
     episodes = len(sample.present)
-    if any(plan.bank and plan.episodes >= plan.bank.size for plan in pool.plans):
-        text = "More episodes, or another seed, would only repeat the stored starts: give the task more of them."
-    elif episodes - sample.distinct > _MOST_COPIES_TO_PLAN * episodes:
-        text = "More episodes would mostly be more copies: give the task more starts, drawn from the seed."
+    if reason := why_more_would_not_help(pool.plans, sample):
+        text = reason
     elif needed is None:
         text = "If these numbers hold, no number of episodes would show it."
     else:
         text = _fresh_run(pool, round(needed * sample.values.size / episodes))
     return text + about_seeds(sample)
+
+
+def why_more_would_not_help(plans: Sequence[EvaluationPlan], sample: Sample) -> str | None:
+    """Return a sentence if the task has run out of starts."""
+    episodes = len(sample.present)
+    if any(plan.bank and plan.episodes >= plan.bank.size for plan in plans):
+        return "More episodes, or another seed, would only repeat the stored starts: give the task more of them."
+    if episodes - sample.distinct > _MOST_COPIES_TO_PLAN * episodes:
+        return "More episodes would mostly be more copies: give the task more starts, drawn from the seed."
+    return None
 
 
 def _fresh_run(pool: EpisodePool, episodes: int) -> str:

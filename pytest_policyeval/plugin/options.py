@@ -27,6 +27,7 @@ from pytest_policyeval.base.validation import (
     whole_number,
 )
 from pytest_policyeval.schema.conditions.declared import typed_values
+from pytest_policyeval.schema.conditions.sweep import AskedSweep
 
 _DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
 
@@ -120,6 +121,9 @@ OPTIONS = {
     "engine": Option("--policy-engine", "ENGINE", engine_name, "cpu", "cpu or warp: what runs a MujocoTask's physics"),
     "adversary": Option("--policy-adversary", "POLICY", _text, None, "plays against both sides; repeat it for several"),
     "set": Option("--policy-set", "NAME=VALUE", _text, None, "fix a condition for the run; repeat it for several"),
+    "sweep": Option(
+        "--policy-sweep", "NAME[=LOW:HIGH:COUNT]", _text, None, "report a sweep of a condition; repeat it for several"
+    ),
     "tolerance": Option(
         "--policy-tolerance", "T", _tolerance, None, "gate every evaluation on being shown to lose at most this much"
     ),
@@ -132,7 +136,7 @@ OPTIONS = {
 # These options add a gate.
 _GATING = ("require_success", "tolerance", "fail_if_worse", "verify")
 # These flags may be given several times, and their ini settings have a line for each value.
-_REPEATED = ("adversary", "set")
+_REPEATED = ("adversary", "set", "sweep")
 _SWITCHES = {
     "fail_if_worse": ("--fail-if-worse", "gate every evaluation on not being clearly worse than the baseline"),
     "traces": ("--policy-traces", "write each episode's physics.jsonl and result.json"),
@@ -183,7 +187,7 @@ def _help(option: Option) -> str:
 
 def asks_for_evaluation(namespace: object) -> bool:
     """Say whether the flags promise an evaluation, so that a run without one must not pass."""
-    for key in ("policy", "compare", "require_success", "tolerance", "adversary", "set"):
+    for key in ("policy", "compare", "require_success", "tolerance", "adversary", "set", "sweep"):
         if getattr(namespace, f"policyeval_{key}", None) is not None:
             return True
     return any(getattr(namespace, f"policyeval_{key}", False) for key in ("fail_if_worse", "verify"))
@@ -230,6 +234,11 @@ class Settings:
     def fixed(self) -> dict[str, str]:
         """The typed value of each condition that is fixed for the run."""
         return typed_values(self.get("set") or (), "--policy-set")
+
+    @property
+    def sweeps(self) -> list[AskedSweep]:
+        """The sweeps that are added to the reports."""
+        return [AskedSweep.parse(text, "--policy-sweep") for text in self.get("sweep") or ()]
 
     @property
     def out(self) -> Path:

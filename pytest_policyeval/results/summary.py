@@ -23,6 +23,7 @@ from .comparison import Comparison, compare_success
 from .copies import refuse_shared_starts
 from .cost import Cost, cost_of
 from .result import Result, pooled
+from .sweeps.result import SweepResult
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,7 @@ class EvaluationSummary(_Summary):
         traced: Whether traces were saved.
         in_gated_suite: Whether a gate on its suite covers it.
         action_effect: The effect of the policy's actions, or None if that was not measured.
+        sweeps: Its sweeps, whose episodes are in none of the above.
     """
 
     plan: EvaluationPlan
@@ -140,6 +142,7 @@ class EvaluationSummary(_Summary):
     traced: bool = False
     in_gated_suite: bool = False
     action_effect: ActionEffect | None = None
+    sweeps: Sequence[SweepResult] = ()
 
     @property
     def name(self) -> str:

@@ -47,6 +47,7 @@ class Outcome:
         value: The policy's value of the first observation, if it has a value function.
         model: The hash of the model that it started with, where episodes may have different ones.
         conditions: Each condition's value, by name.
+        end: The digest of how it ended, without its start.
     """
 
     number: int
@@ -65,6 +66,7 @@ class Outcome:
     value: float | None
     model: str = ""
     conditions: Mapping[str, Value] = field(default_factory=dict)
+    end: str = ""
 
 
 @dataclass(frozen=True)

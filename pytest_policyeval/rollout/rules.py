@@ -113,6 +113,7 @@ def judge(episode: Episode, rules: Sequence[Rule]) -> EpisodeResult:
         problem=outcome.problem,
         start=outcome.start,
         digest=outcome.digest,
+        end=outcome.end,
         checks=findings.checks,
         missed=tuple(findings.missed_checks),
         missed_rules=tuple(findings.missed_rules),

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.schema.conditions.base import Condition
 from pytest_policyeval.schema.conditions.declared import fixed_values
+from pytest_policyeval.schema.conditions.sweep import AskedSweep
 from pytest_policyeval.schema.plan import ADVERSARY, SHARED, EvaluationPlan
 
 if TYPE_CHECKING:
@@ -91,6 +92,12 @@ def with_conditions(
 ) -> EvaluationPlan:
     """Return the plan with its task's conditions, and those of the values that `source` asked for that are theirs."""
     return replace(plan, conditions=conditions, fixed=fixed_values(asked, conditions, source))
+
+
+def with_sweeps(plan: EvaluationPlan, asked: Sequence[AskedSweep], source: str) -> EvaluationPlan:
+    """Return the plan with those of the sweeps that `source` asked for whose conditions it has."""
+    sweeps = [each.plan(plan.conditions, plan.episodes, source) for each in asked if each.name in plan.conditions]
+    return replace(plan, sweeps=tuple(sweeps))
 
 
 def make_job(

@@ -58,6 +58,8 @@ class EpisodeResult:
     repeatable: bool = True
     # Each condition's value, by name.
     conditions: Mapping[str, float | int | str] = field(default_factory=dict)
+    # A hash of the final state, the steps and the total reward, without the start.
+    end: str = ""
 
     def is_paired_with(self, other: "EpisodeResult") -> bool:
         """Return whether another checkpoint's run of this episode met the same world, as far as can be seen."""

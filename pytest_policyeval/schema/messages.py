@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from .batch import BatchSpec
+from .conditions.sweep import EnvelopeRate, SweepPlan
 from .diagnostics import BatchDiagnostics
 from .plan import RunPlan
 from .recordings import RecordingJob, RecordingResult
@@ -34,6 +35,14 @@ class Submit(NamedTuple):
     """Adds batches to the work, at any time. Those that are known already are not added again."""
 
     batches: tuple[BatchSpec, ...]
+
+
+class Swept(NamedTuple):
+    """Says that the report is to hold a sweep, and with a rate, to give its envelope at that rate."""
+
+    evaluation: str
+    sweep: SweepPlan
+    rate: EnvelopeRate | None = None
 
 
 class Need(NamedTuple):
@@ -121,6 +130,7 @@ Message = (
     | Declare
     | Describe
     | Submit
+    | Swept
     | Need
     | Unclaimed
     | Progress

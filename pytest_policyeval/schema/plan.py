@@ -4,13 +4,14 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, product
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import MAX_EPISODES
 
 from .batch import BatchSeeds, BatchSpec, EpisodeSet, PolicyRef, Seeded, TaskRef
 from .conditions.base import Condition, Value
+from .conditions.sweep import NOMINAL, SweepPlan
 from .setup import Bank
 from .significance import EARLY_SHARE, LEVEL
 
@@ -133,6 +134,8 @@ class EvaluationPlan:
     conditions: Mapping[str, Condition] = field(default_factory=dict)
     # The conditions that have one value in every episode, as --policy-set asks.
     fixed: Mapping[str, Value] = field(default_factory=dict)
+    # Those that --policy-sweep asks for. Gates add others as they run.
+    sweeps: tuple[SweepPlan, ...] = ()
     # The task's stored starts. It is None too for a task that a fixture gives, whose setup has them.
     bank: Bank | None = None
     # Holds paths as one worker sees them, so workers may differ on it.
@@ -180,6 +183,22 @@ class EvaluationPlan:
         if fixed is None:
             fixed = self.fixed
         return [self._spec(role, number, seeds, fixed) for number, seeds in enumerate(episodes.batches(self.batch))]
+
+    def fixed_at(self, sweep: SweepPlan, value: Value) -> dict[str, Value]:
+        """Return the conditions that all episodes have at one value of a sweep."""
+        fixed: dict[str, Value] = {}
+        if sweep.others == NOMINAL:
+            fixed = {name: condition.nominal for name, condition in self.conditions.items()}
+        return {**fixed, **self.fixed, sweep.name: value}
+
+    def batches_at(self, sweep: SweepPlan, value: Value, role: str) -> list[BatchSpec]:
+        """Return the batches in which one side runs one value of a sweep."""
+        return self.batches_of(role, Seeded(self.seed, sweep.episodes, self.seed_offset), self.fixed_at(sweep, value))
+
+    def swept_batches(self, sweep: SweepPlan) -> list[BatchSpec]:
+        """Return all the batches of a sweep."""
+        sides = product(sweep.values, self.checkpoints)
+        return [batch for value, role in sides for batch in self.batches_at(sweep, value, role)]
 
     def contains(self, batch: BatchSpec) -> bool:
         """Say whether a batch is one of the planned ones."""

@@ -164,6 +164,8 @@ class Collection:
         # An ini setting is a default for the whole project, of which this run may have collected a part.
         if "set" in self._settings.flags:
             refuse_unknown_names(self._settings.fixed, declared, "--policy-set")
+        if "sweep" in self._settings.flags:
+            refuse_unknown_names([each.name for each in self._settings.sweeps], declared, "--policy-sweep")
         gates = self._plan_evaluations(wanted) + self._plan_suites(items, wanted)
         for gate in gates:
             places = _places_below(gate.parent, items)

@@ -11,7 +11,7 @@ from pytest_policyeval.plugin.options import OPTIONS, Settings
 from pytest_policyeval.policies.references.checkpoint import can_be_typed, typed_options
 from pytest_policyeval.policies.references.resolve import Source, locate
 from pytest_policyeval.run.eval_tools.discovery import describe_tools
-from pytest_policyeval.run.planning import EpisodeOptions, plan_evaluation, with_conditions
+from pytest_policyeval.run.planning import EpisodeOptions, plan_evaluation, with_conditions, with_sweeps
 from pytest_policyeval.schema.plan import ADVERSARY, POLICY, SHARED, ReplayCommands, evaluation_name
 from pytest_policyeval.tasks.gymnasium.task import bank_of
 
@@ -38,6 +38,7 @@ def plan_target(
     rules = [rule.name for rule in marked.rules]
     plan = plan_evaluation(name, target.task, target.split, rules, sources, _episode_options(marked, settings), levels)
     plan = with_conditions(plan, marked.conditions[target.task], settings.fixed, "--policy-set")
+    plan = with_sweeps(plan, settings.sweeps, "--policy-sweep")
     if target.adversary:
         plan = replace(plan, adversary_set=name.removesuffix(evaluation_name("", None, target.adversary)))
     tools = describe_tools(marked.keywords.get("tools"), marked.node.path)

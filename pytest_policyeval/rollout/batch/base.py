@@ -158,6 +158,7 @@ class Batch(ABC):
             problem=ended.problem,
             start=start,
             digest=hashed(start.encode(), ended.state, totals.encode()),
+            end=hashed(ended.state, totals.encode()),
             clipped_steps=ended.clipped_steps,
             evidence=ended.evidence,
             has_margins=setup.has_margins,

@@ -24,6 +24,7 @@ from pytest_policyeval.run.asked_gates import AskedGates, GateFunction
 from pytest_policyeval.run.planning import EpisodeOptions, JobOptions
 from pytest_policyeval.schema.conditions.base import Condition
 from pytest_policyeval.schema.conditions.declared import refuse_unknown_names
+from pytest_policyeval.schema.conditions.sweep import AskedSweep
 from pytest_policyeval.schema.plan import ADVERSARY, BASELINE, POLICY
 from pytest_policyeval.tasks.open import as_task
 from pytest_policyeval.tasks.protocol import Task
@@ -56,6 +57,7 @@ class Request:
     # By task name.
     conditions: Mapping[str, Mapping[str, Condition]]
     fixed: Mapping[str, object]
+    sweeps: Sequence[AskedSweep]
 
 
 def optional(check: Callable[[Any, str], _Value], value: object, name: str) -> _Value | None:
@@ -153,6 +155,14 @@ def asked_gates(require_success: object, fail_if_worse: object, tolerance: objec
     if verify:
         given["verify"] = True
     return AskedGates.of(given, {})
+
+
+def sweeps(given: object, conditions: Mapping[str, Mapping[str, Condition]]) -> list[AskedSweep]:
+    if not isinstance(given, list | tuple):
+        given = [given]
+    asked = [AskedSweep.parse(text, "sweep") for text in given]
+    refuse_unknown_names([each.name for each in asked], conditions.values(), "sweep")
+    return asked
 
 
 def named_rules(rules: Iterable[RuleFunction] | RuleFunction) -> list[Rule]:

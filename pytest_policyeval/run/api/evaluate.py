@@ -78,6 +78,7 @@ def evaluate(
     tools: Sequence[object] = (),
     conditions: Mapping[str, Any] | None = None,
     set: Mapping[str, float | str] | None = None,
+    sweep: Sequence[str] | str = (),
 ) -> Any:
     """Run a policy through seeded episodes, and judge each one.
 
@@ -123,6 +124,7 @@ def evaluate(
         conditions: What differs from episode to episode, as a dict of name to a condition from `vary`. For several
             tasks, also a dict of such dicts by task name.
         set: The conditions that have one value in every episode, by name.
+        sweep: Sweeps to add to the reports, each as "NAME" or "NAME=LOW:HIGH:COUNT".
 
     Returns:
         An `Evaluation`, or for a dict of tasks or for `splits`, a `Suite`.
@@ -181,6 +183,7 @@ def evaluate(
             tools=tools or (),
             conditions=by_task,
             fixed=arguments.fixed(set, by_task),
+            sweeps=arguments.sweeps(sweep, by_task),
         )
         outcome = LocalRun(request, ranks).run()
     for text in outcome.notices:

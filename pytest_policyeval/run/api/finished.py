@@ -9,6 +9,8 @@ from pytest_policyeval.gates.evaluation import Evaluation, Suite
 from pytest_policyeval.gates.pool import EpisodePool, Verdict
 from pytest_policyeval.results.result import Result
 from pytest_policyeval.results.summary import RunSummary
+from pytest_policyeval.results.sweeps.result import SweepResult
+from pytest_policyeval.schema.conditions.sweep import EnvelopeRate, SweepPlan
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import EvaluationPlan
 
@@ -24,6 +26,7 @@ class _FinishedEpisodes:
 
     def __init__(self, run: RunSummary) -> None:
         self._results = {each.name: each.results for each in run.evaluations}
+        self._sweeps = {(each.name, sweep.plan): sweep for each in run.evaluations for sweep in each.sweeps}
 
     def result(self, plan: EvaluationPlan, role: str) -> Result:
         return self._results[plan.name][role]
@@ -40,6 +43,17 @@ class _FinishedEpisodes:
 
     def confirm(self, plan: EvaluationPlan) -> None:
         """Do nothing, because they stand for the task as it was in the call."""
+
+    def sweep(self, plan: EvaluationPlan, sweep: SweepPlan) -> SweepResult:
+        if (plan.name, sweep) not in self._sweeps:
+            raise PolicyEvalError(
+                f"this sweep of {sweep.name} did not run in evaluate(), and cannot run now, since the policy may have "
+                "changed. Call sweep() in a function in gates=, or ask for it with sweep=."
+            )
+        return self._sweeps[plan.name, sweep]
+
+    def report_envelope(self, plan: EvaluationPlan, sweep: SweepPlan, rate: EnvelopeRate) -> None:
+        """Do nothing, because the reports are written."""
 
 
 class _NoMoreVerdicts(list[Verdict]):

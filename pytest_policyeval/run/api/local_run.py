@@ -30,7 +30,7 @@ from pytest_policyeval.run.execution.rank_worker import RankWorker
 from pytest_policyeval.run.execution.timeout import TimedOut, Timeout, interrupting_signal
 from pytest_policyeval.run.execution.torch_distributed import Ranks
 from pytest_policyeval.run.execution.worker import Worker
-from pytest_policyeval.run.planning import make_job, plan_evaluation, with_conditions
+from pytest_policyeval.run.planning import make_job, plan_evaluation, with_conditions, with_sweeps
 from pytest_policyeval.schema.messages import Declare, Fail, Kept, Reading
 from pytest_policyeval.schema.plan import (
     BASELINE,
@@ -205,6 +205,7 @@ class LocalRun:
                 name = evaluation_name(task, split)
                 plan = plan_evaluation(name, task, split, rules, sources, request.episode_options, levels)
                 plan = with_conditions(plan, request.conditions[task], request.fixed, "set")
+                plan = with_sweeps(plan, request.sweeps, "sweep")
                 plan = replace(plan, bank=bank_of(request.tasks[task]), tools=tools)
                 self._contexts.append(_Context(plan, sources, request, self._ended))
 
@@ -261,6 +262,8 @@ class LocalRun:
         if not isinstance(kept, int):
             raise RunStopped(self._connection.stopped)
         worker.rows(context, context.plan.batches(range(kept)), POLICY)
+        for sweep in context.plan.sweeps:
+            worker.rows(context, context.plan.swept_batches(sweep), POLICY)
         worker.forget_rows()
 
     def _summarise(self, gates: LocalGates) -> RunSummary:

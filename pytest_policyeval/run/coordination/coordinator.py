@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import astuple
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_policyeval.base.errors import error_context
 from pytest_policyeval.run.connection import Reply
+from pytest_policyeval.schema.conditions.sweep import EnvelopeRate
 from pytest_policyeval.schema.messages import Answer, Message, NeedRecordingJob
 from pytest_policyeval.schema.plan import EvaluationPlan, RunPlan
 from pytest_policyeval.schema.prices import Prices
@@ -21,6 +23,9 @@ from .recording_queue import RecordingQueue
 if TYPE_CHECKING:
     from pytest_policyeval.reports.folder import ResultsFolder
     from pytest_policyeval.results.summary import EvaluationSummary, Gate, RunSummary
+    from pytest_policyeval.results.sweeps.result import SweepResult
+
+_USUAL_ENVELOPE_RATE = 0.9
 
 
 class Summarised(NamedTuple):
@@ -102,8 +107,20 @@ class Coordinator:
             prices=prices,
             traced=traced,
             in_gated_suite=any(gates.get(name) for name in suites),
+            sweeps=self._sweeps(plan, gates.get(plan.name, [])),
         )
         return self._recordings.with_recordings(summary)
+
+    def _sweeps(self, plan: EvaluationPlan, gates: Sequence[Gate]) -> list[SweepResult]:
+        """Return the finished sweeps, in an order that does not depend on who ran them."""
+        from pytest_policyeval.results.sweeps.result import SweepResult
+
+        # A sweep of which no rate was asked is reported at the evaluation's own.
+        usual = EnvelopeRate(max((rate for gate in gates for rate in gate.rates), default=_USUAL_ENVELOPE_RATE))
+        finished = self.ledger.finished_sweeps(plan)
+        names = list(plan.conditions)
+        ordered = sorted(finished, key=lambda sweep: (names.index(sweep.name), astuple(sweep)))
+        return [SweepResult.of(plan, each, self.ledger.rows_of, sorted(finished[each] or [usual])) for each in ordered]
 
     def write_reports(self, run: RunSummary, folder: ResultsFolder, started_in: Path) -> None:
         from pytest_policyeval.reports.write import write_reports

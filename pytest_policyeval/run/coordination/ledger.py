@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pytest_policyeval.run.connection import Reply, unpack_rows
 from pytest_policyeval.schema.batch import BatchSpec
+from pytest_policyeval.schema.conditions.sweep import EnvelopeRate, SweepPlan
 from pytest_policyeval.schema.diagnostics import BatchDiagnostics
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.messages import (
@@ -26,6 +27,7 @@ from pytest_policyeval.schema.messages import (
     Rows,
     Run,
     Submit,
+    Swept,
     Unclaimed,
 )
 from pytest_policyeval.schema.plan import EvaluationPlan, RunPlan
@@ -53,6 +55,8 @@ class _Queue:
     planned: dict[BatchSpec, None]
     # Those beyond the plan. Stopping early does not hold them back.
     submitted: dict[BatchSpec, None] = field(default_factory=dict)
+    # Each sweep, with the rates that gates asked of it.
+    sweeps: dict[SweepPlan, set[EnvelopeRate]] = field(default_factory=dict)
 
     def __contains__(self, batch: BatchSpec) -> bool:
         return batch in self.planned or batch in self.submitted
@@ -129,6 +133,8 @@ class Ledger:
                 self._queues[evaluation].early_stop.keep(episodes)
             case Submit(batches):
                 self._submit(batches)
+            case Swept():
+                self._add_sweep(message)
             case Need(_, batches):
                 self._submit(batches)
                 self._waiting[worker] = _Question(message, reply)
@@ -170,6 +176,16 @@ class Ledger:
                 rows += [row for row in unpack_rows(self._done[batch].rows) if row.number in episodes]
             return rows
 
+    def finished_sweeps(self, plan: EvaluationPlan) -> dict[SweepPlan, set[EnvelopeRate]]:
+        """Return the evaluation's sweeps that have all their episodes, each with the rates that gates asked of it."""
+        with self._lock:
+            sweeps = self._queues[plan.name].sweeps.items()
+            return {sweep: rates for sweep, rates in sweeps if self._done.keys() >= set(plan.swept_batches(sweep))}
+
+    def rows_of(self, batches: Iterable[BatchSpec]) -> list[EpisodeResult]:
+        """Return the episodes of batches that are done."""
+        return [row for batch in batches for row in unpack_rows(self._done[batch].rows)]
+
     def diagnostics(self, plan: EvaluationPlan) -> dict[str, list[BatchDiagnostics]]:
         """Return those of the reported batches, by role and in order."""
         by_role: dict[str, list[BatchDiagnostics]] = {role: [] for role in plan.checkpoints}
@@ -208,6 +224,16 @@ class Ledger:
             early_stop = EarlyStopState(evaluation, plan.readers.get(evaluation.name, ()))
             self._queues[evaluation.name] = _Queue(evaluation, early_stop, dict.fromkeys(evaluation.batches()))
             self._episodes_wanted += evaluation.episodes * len(evaluation.checkpoints)
+            for sweep in evaluation.sweeps:
+                self._add_sweep(Swept(evaluation.name, sweep))
+
+    def _add_sweep(self, message: Swept) -> None:
+        queue = self._queues[message.evaluation]
+        if message.sweep not in queue.sweeps:
+            queue.sweeps[message.sweep] = set()
+            self._submit(queue.plan.swept_batches(message.sweep))
+        if message.rate is not None:
+            queue.sweeps[message.sweep].add(message.rate)
 
     def _describe(self, evaluation: str, setup: Setup) -> None:
         first = self.setups.setdefault(evaluation, setup)

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.results.result import Result
+from pytest_policyeval.results.sweeps.result import SweepResult
 from pytest_policyeval.schema.batch import BatchSpec, EpisodeSet
+from pytest_policyeval.schema.conditions.sweep import EnvelopeRate, SweepPlan
 from pytest_policyeval.schema.episode_result import EpisodeResult
-from pytest_policyeval.schema.messages import Keep, Submit
-from pytest_policyeval.schema.plan import EvaluationPlan
+from pytest_policyeval.schema.messages import Keep, Submit, Swept
+from pytest_policyeval.schema.plan import POLICY, EvaluationPlan
 
 from .worker import EvaluationContext, Worker
 
@@ -52,6 +54,15 @@ class WorkerEpisodeSource:
 
     def confirm(self, plan: EvaluationPlan) -> None:
         self._worker.confirm(self._contexts[plan.name])
+
+    def sweep(self, plan: EvaluationPlan, sweep: SweepPlan) -> SweepResult:
+        self._worker.connection.send(Swept(plan.name, sweep))
+        # One request for them all lets a cluster, or several ranks, run them at once.
+        self._rows(plan, plan.swept_batches(sweep), POLICY)
+        return SweepResult.of(plan, sweep, lambda batches: self._rows(plan, batches, batches[0].role))
+
+    def report_envelope(self, plan: EvaluationPlan, sweep: SweepPlan, rate: EnvelopeRate) -> None:
+        self._worker.connection.send(Swept(plan.name, sweep, rate))
 
     def submit(self, batches: Sequence[BatchSpec]) -> list[PendingBatch]:
         """Add batches to the run, at any time. One that equals an earlier one is not simulated again."""

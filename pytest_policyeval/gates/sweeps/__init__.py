@@ -1,0 +1,1 @@
+"""What `Evaluation.sweep` returns, and the gates on it."""

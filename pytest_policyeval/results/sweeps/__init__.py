@@ -1,0 +1,1 @@
+"""The results of sweeps: each side's curve, their comparison, and what reports say of them."""
