@@ -51,17 +51,18 @@ def episodes_csv(run: RunSummary) -> str:
         rows_by_role = [result.rows for result in evaluation.results.values()]
         for same_episode in zip(*rows_by_role, strict=True):
             for role, row in zip(evaluation.results, same_episode, strict=True):
-                values = _fixed_values(evaluation, role, row)
+                values = episode_values(evaluation, role, row)
+                recording = evaluation.recording(role, row.number)
+                values.append(recording.files["mcap"] if recording else NOT_RECORDED)
                 values.extend(map(row.checks.get, checks))
                 values.extend(map(row.metrics.get, metrics))
                 values.extend(map(row.conditions.get, conditions))
-                writer.writerow(map(_cell, values))
+                writer.writerow(map(csv_cell, values))
     return text.getvalue()
 
 
-def _fixed_values(evaluation: EvaluationSummary, role: str, row: EpisodeResult) -> list[object]:
-    """Return the episode's value for each of `COLUMNS`."""
-    recording = evaluation.recording(role, row.number)
+def episode_values(evaluation: EvaluationSummary, role: str, row: EpisodeResult) -> list[object]:
+    """Return the episode's value for each of `COLUMNS` but the recording."""
     return [
         evaluation.plan.name,
         role,
@@ -76,11 +77,11 @@ def _fixed_values(evaluation: EvaluationSummary, role: str, row: EpisodeResult) 
         row.problem,
         row.start,
         row.digest,
-        recording.files["mcap"] if recording else NOT_RECORDED,
     ]
 
 
-def _cell(value: object) -> object:
+def csv_cell(value: object) -> object:
+    """Return a value as it is written, so that no spreadsheet runs it."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, str) and _looks_like_a_formula(value):

@@ -7,12 +7,14 @@ from itertools import groupby
 from pytest_policyeval.base.formatting import counted, episode_list, printable
 from pytest_policyeval.gates.pool import CAUGHT, FAILED, PASSED
 from pytest_policyeval.results.summary import AdversarySet, EvaluationSummary, Gate, Gated, RunSummary
+from pytest_policyeval.results.sweeps.replay import split_off_command
 from pytest_policyeval.schema.plan import BASELINE, POLICY
 from pytest_policyeval.schema.significance import LEVEL
 
 from .advice import NextStep, next_steps
 from .headline import failed_gates, gate_outcome, gate_reason, heading, verdict_reason
 from .served import served_phrase
+from .sweeps import sweep_lines
 from .wording import (
     adversary_cell,
     adversary_of,
@@ -61,6 +63,7 @@ def summary_markdown(run: RunSummary) -> str:
         *_section("Results", [_result_row(evaluation) for evaluation in gated], _RESULTS_HEADER),
         *_servers(evaluations),
         *_safety(gated, named),
+        *_sweeps(evaluations, named),
         *_adversaries(run.adversary_sets),
         *_gates(run, gated, named),
         *_failures(evaluations, named),
@@ -154,6 +157,15 @@ def _safety(gated: Sequence[Gated], named: bool) -> list[str]:
     return _section("Safety", items)
 
 
+def _sweeps(evaluations: Sequence[EvaluationSummary], named: bool) -> list[str]:
+    items = []
+    for evaluation in evaluations:
+        for lines in map(sweep_lines, evaluation.sweeps):
+            phrases = [_sentence(phrase) for phrase in (lines.headline, lines.worse, lines.scope) if phrase]
+            items.append(f"- {_where(evaluation, named)}{'; '.join(phrases)}")
+    return _section("Sweeps", items)
+
+
 def _adversaries(adversary_sets: Sequence[AdversarySet]) -> list[str]:
     rows = []
     for adversaries in adversary_sets:
@@ -178,9 +190,10 @@ def _gates(run: RunSummary, gated: Sequence[Gated], named: bool) -> list[str]:
 def _gate_item(where: str, gate: Gate) -> str:
     sign = _GATE_SIGNS.get(gate.status, _SKIPPED_SIGN)
     item = f"- {sign} {where}{_name(gate.name)} **{gate_outcome(gate)}**"
-    if reason := gate_reason(gate):
+    reason, command = split_off_command(gate_reason(gate))
+    if reason:
         item += f": {_sentence(reason)}"
-    return item
+    return _with_command(item, command)
 
 
 def _failures(evaluations: Sequence[EvaluationSummary], named: bool) -> list[str]:
@@ -204,13 +217,16 @@ def _next_steps(evaluations: Sequence[EvaluationSummary], named: bool) -> list[s
 
 
 def _step_item(where: str, step: NextStep) -> str:
-    item = f"- {where}{_sentence(step.text)}"
-    if step.command is None:
+    return _with_command(f"- {where}{_sentence(step.text)}", step.command)
+
+
+def _with_command(item: str, command: str | None) -> str:
+    if command is None:
         return item
-    if len(step.command) > _MAX_COMMAND_CHARACTERS:
+    if len(command) > _MAX_COMMAND_CHARACTERS:
         return f"{item} The command is in `report.html`."
-    fence = _fence(step.command, 3)
-    return f"{item}\n  {fence}sh\n  {printable(step.command)}\n  {fence}"
+    fence = _fence(command, 3)
+    return f"{item}\n  {fence}sh\n  {printable(command)}\n  {fence}"
 
 
 def _metrics(evaluations: Sequence[EvaluationSummary], named: bool) -> list[str]:

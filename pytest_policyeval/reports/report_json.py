@@ -8,6 +8,8 @@ from typing import Any
 from pytest_policyeval.results.certificate import Certificate
 from pytest_policyeval.results.result import Rate
 from pytest_policyeval.results.summary import AdversarySet, EvaluationSummary, Gated, RunSummary, SuiteSummary
+from pytest_policyeval.results.sweeps.curve import Curve
+from pytest_policyeval.results.sweeps.result import SweepResult
 from pytest_policyeval.schema.plan import ADVERSARY, BASELINE, POLICY
 from pytest_policyeval.schema.recordings import traces_folder
 
@@ -29,6 +31,7 @@ _COMPARISON_FIELDS = (
     "approximate",
     "paired",
 )
+_SWEEP_COMPARISON_FIELDS = ("worse_at", "worse_overall", "difference", "level", "approximate", "paired")
 _MEAN_FIELDS = ("mean", "low", "high", "n", "better")
 
 
@@ -60,6 +63,7 @@ def _evaluation(evaluation: EvaluationSummary) -> dict[str, Any]:
         "result": _result(evaluation, POLICY),
         "baseline": _result(evaluation, BASELINE) if evaluation.baseline else None,
         **_verdicts(evaluation),
+        "sweeps": [_sweep(sweep) for sweep in evaluation.sweeps],
         "next": [asdict(step) for step in next_steps(evaluation)],
         "recordings": [asdict(recording) for recording in evaluation.recordings],
         "traces": traces_folder(plan.name) if evaluation.traced else None,
@@ -83,6 +87,40 @@ def _tested(evaluation: EvaluationSummary) -> dict[str, Any]:
         "rules": plan.rules,
         "adversary": _checkpoint(evaluation, ADVERSARY) if plan.adversary else None,
     }
+
+
+def _sweep(sweep: SweepResult) -> dict[str, Any]:
+    comparison = None
+    if sweep.comparison:
+        comparison = _fields(sweep.comparison, _SWEEP_COMPARISON_FIELDS)
+    return {
+        **asdict(sweep.plan),
+        "unit": sweep.condition.unit,
+        "nominal": sweep.condition.nominal,
+        "fixed": sweep.fixed,
+        "result": _curve(sweep, sweep.policy),
+        "baseline": _curve(sweep, sweep.baseline) if sweep.baseline else None,
+        "comparison": comparison,
+    }
+
+
+def _curve(sweep: SweepResult, curve: Curve) -> dict[str, Any]:
+    points = [
+        {
+            "value": value,
+            "success": rate_json(result.success),
+            "metrics": {name: _fields(mean, _MEAN_FIELDS) for name, mean in result.metrics.items()},
+            "problems": len(result.problems),
+            "distinct_episodes": result.distinct_episodes,
+        }
+        for value, result in curve.results.items()
+    ]
+    envelopes = []
+    if sweep.plan.is_ordered and curve.success:
+        for asked in sweep.rates:
+            low, high = curve.envelope(asked) or (None, None)
+            envelopes.append({**asked._asdict(), "low": low, "high": high})
+    return {"points": points, "envelopes": envelopes}
 
 
 def _adversary_set(adversaries: AdversarySet) -> dict[str, Any]:

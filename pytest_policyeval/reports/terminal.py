@@ -8,6 +8,7 @@ from pytest_policyeval.base.formatting import counted, episode_list, percent, pr
 from pytest_policyeval.gates.pool import FAILED, PASSED
 from pytest_policyeval.results.result import Result
 from pytest_policyeval.results.summary import AdversarySet, EvaluationSummary, Gated, SuiteSummary
+from pytest_policyeval.results.sweeps.replay import split_off_command
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import POLICY
 from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
@@ -15,6 +16,7 @@ from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
 from .advice import next_steps, replay_command
 from .columns import aligned_lines
 from .headline import gate_outcome, gate_reason
+from .sweeps import sweep_lines
 from .wording import (
     NOT_RECORDED,
     adversary_cell,
@@ -123,6 +125,7 @@ def _result(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
     yield _BLANK
     yield from _checks_and_metrics(evaluation)
     yield from _failure_groups(evaluation.policy, width)
+    yield from _sweeps(evaluation, width)
     yield from _gates(evaluation, width)
 
 
@@ -181,14 +184,27 @@ def _failure_groups(result: Result, width: int) -> Iterator[Line]:
         yield Line(f"  {other_failures_phrase(groups[_GROUPS_SHOWN:])}")
 
 
+def _sweeps(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
+    if evaluation.sweeps:
+        yield _BLANK
+    for lines in map(sweep_lines, evaluation.sweeps):
+        yield from _wrap(lines.headline, width, style="bold")
+        if lines.worse:
+            yield from _wrap(lines.worse, width, indent=4, style="red")
+        yield from _wrap(lines.scope, width, indent=4)
+
+
 def _gates(evaluation: Gated, width: int) -> Iterator[Line]:
     if evaluation.gates:
         yield _BLANK
     for gate in evaluation.gates:
         text = f"{gate_outcome(gate).upper()} {gate.name}"
-        if reason := gate_reason(gate):
+        reason, command = split_off_command(gate_reason(gate))
+        if reason:
             text += f": {reason}"
         yield from _wrap(text, width, style=_GATE_STYLES.get(gate.status, "yellow"))
+        if command:
+            yield Line(f"    {printable(command)}", "cyan")
 
 
 def _checks_and_metrics(evaluation: EvaluationSummary) -> list[Line]:

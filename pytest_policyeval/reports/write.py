@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 REPORT = "report.json"
 EPISODES = "episodes.csv"
+EXPLORED = "explored.csv"
 JUNIT = "junit.xml"
 PAGE = "report.html"
 SUMMARY = "summary.md"
@@ -26,12 +27,12 @@ SUMMARY = "summary.md"
 
 @dataclass(frozen=True)
 class Report:
-    """A report is one file that every run writes to its results folder.
+    """A report is one file that a run writes to its results folder.
 
     Attributes:
         file_name: The file's name in the folder.
         renderer: The function that turns a `RunSummary` into the file's text, as `module:function`
-            below this package.
+            below this package. If the text is empty, the run has no such file.
         signature: A regular expression that the file's first 512 bytes match. Only a file that
             matches is ever replaced. A list of our files would not survive being copied between
             CI jobs.
@@ -59,6 +60,7 @@ class Report:
 REPORTS = (
     Report(REPORT, "report_json:report_json", rb'"schema_version":\s*\d+,\s*"run_id"'),
     Report(EPISODES, "episodes_csv:episodes_csv", rb"evaluation\W{1,3}role\W{1,3}checkpoint"),
+    Report(EXPLORED, "explored_csv:explored_csv", rb"source\W{1,3}exploration\W{1,3}evaluation"),
     Report(JUNIT, "junit:junit_xml", rb'<testsuites[^>]* name="policyeval"', needs_paths=True),
     Report(PAGE, "html.page:report_html", rb'<meta name="generator" content="policyeval">'),
     Report(SUMMARY, "markdown:summary_markdown", rb"<!-- policyeval -->"),
@@ -84,7 +86,7 @@ def write_reports(run: RunSummary, folder: Destination, recordings: Mapping[str,
         started_in: The directory in which the run was started.
     """
     contents = {report.file_name: report.render(run, folder.path, started_in) for report in REPORTS}
-    folder.publish(contents, recordings)
+    folder.publish({name: content for name, content in contents.items() if content}, recordings)
 
 
 def append_step_summary(folder: Destination) -> None:

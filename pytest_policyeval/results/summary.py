@@ -23,6 +23,7 @@ from .comparison import Comparison, compare_success
 from .copies import refuse_shared_starts
 from .cost import Cost, cost_of
 from .result import Result, pooled
+from .sweeps.notices import about_sweep
 from .sweeps.result import SweepResult
 
 
@@ -192,6 +193,7 @@ class EvaluationSummary(_Summary):
             *notices.about_starts(self.results),
             *notices.about_same_checkpoint(self.plan, self.setup, self.results),
             *notices.about_level(self.comparison),
+            *(notice for sweep in self.sweeps for notice in about_sweep(sweep, self.setup.task.bank)),
             *notices.about_cache(self.diagnostics),
             *notices.about_prices(self.plan, self.diagnostics, self.prices),
             *notices.about_recordings(self.plan, self.unrecorded),

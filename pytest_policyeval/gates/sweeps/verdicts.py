@@ -4,18 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.base.formatting import bound, command_line, counted, one_sided, percent, possible_drop
+from pytest_policyeval.base.formatting import bound, counted, one_sided, percent, possible_drop
 from pytest_policyeval.gates.comparison.wording import baseline_of, refuse_too_few
 from pytest_policyeval.gates.pool import FAILED, PASSED, EpisodePool, Verdict
 from pytest_policyeval.gates.undecided import about_copies, fresh_seed, why_more_would_not_help
 from pytest_policyeval.results.comparison import NOT_PAIRED, WORSE_ON_COPIES
 from pytest_policyeval.results.sweeps.comparison import CurveComparison
-from pytest_policyeval.results.sweeps.replay import replay_command, replay_keywords
+from pytest_policyeval.results.sweeps.replay import how_to_replay
 from pytest_policyeval.results.sweeps.result import SweepResult
 from pytest_policyeval.results.sweeps.wording import listed, title, where_it_holds, where_it_is_worse
 from pytest_policyeval.schema.conditions.base import Value
 from pytest_policyeval.schema.conditions.sweep import EnvelopeRate
-from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import BASELINE, POLICY
 from pytest_policyeval.stats.intervals import rate_lower_bound
 from pytest_policyeval.stats.sample_size import episodes_to_prove
@@ -41,7 +40,7 @@ def gate_rate(pool: EpisodePool, sweep: SweepResult, asked: EnvelopeRate, values
         value = sweep.mildest(missed)
         message = f"{facts(value)} It {where_it_holds(sweep, asked._replace(proven=False), pool.role)}."
         if pool.role == POLICY:
-            message += _how_to_replay(sweep, value, curve.results[value].failure_groups[0].rows[0])
+            message += f" {how_to_replay(sweep, value, curve.results[value].failure_groups[0].rows[0])}"
         return Verdict(FAILED, message)
     if not asked.proven:
         return Verdict(PASSED, f"{facts(min(values, key=lambda value: curve.success[value].rate))} That is its lowest.")
@@ -97,7 +96,7 @@ def gate_not_worse(pool: EpisodePool, sweep: SweepResult) -> Verdict:
         FAILED,
         f"{subject} is worse than {baseline.label} {places}, {level}. The largest drop is at "
         f"{sweep.condition.text(value)}: {counts[0]:,} successes against {counts[1]:,}, in "
-        f"{counted(sweep.plan.episodes, 'episode')}.{_caveat(comparison)}{_how_to_replay(sweep, value, regressed)}",
+        f"{counted(sweep.plan.episodes, 'episode')}.{_caveat(comparison)} {how_to_replay(sweep, value, regressed)}",
     )
 
 
@@ -113,13 +112,3 @@ def _caveat(comparison: CurveComparison) -> str:
     if comparison.rests_on_copies:
         return f" {WORSE_ON_COPIES}"
     return ""
-
-
-def _how_to_replay(sweep: SweepResult, value: Value, row: EpisodeResult) -> str:
-    """Return how to see a failed episode again, with a space before it."""
-    command = replay_command(sweep, value, row)
-    if command is not None:
-        return f" To replay episode {row.number}: {command_line(command)}"
-    if sweep.evaluation.replay is None:
-        return f" To record episode {row.number}, give evaluate() out= and {replay_keywords(sweep, value, row)}."
-    return f" Episode {row.number} is one that failed."

@@ -13,13 +13,15 @@ from markupsafe import Markup
 
 from pytest_policyeval.base import formatting
 from pytest_policyeval.reports import advice, headline, wording
+from pytest_policyeval.reports.sweeps import sweep_lines
 from pytest_policyeval.results.summary import RunSummary
 
 from . import charts, episodes, recordings
+from .sweeps import sweep_chart
 
 # One script is made of these, so that each can use what the earlier ones define.
 _SCRIPTS = ("dom.js", "episodes.js", "grid.js", "plots.js", "player.js", "viewer.js", "table.js", "main.js")
-_STYLES = ("page.css", "results.css", "episodes.css")
+_STYLES = ("page.css", "results.css", "sweeps.css", "episodes.css")
 
 # The templates can call these by name.
 _HELPERS = (
@@ -29,6 +31,8 @@ _HELPERS = (
     charts.rate_axis,
     charts.reward_chart,
     recordings.file_links,
+    sweep_chart,
+    sweep_lines,
     headline.failed_gates,
     headline.gate_tally,
     headline.heading,

@@ -20,7 +20,7 @@ class CurveComparison:
 
     Attributes:
         tests: The test at each value.
-        is_worse_overall: Whether the mean rate over all values is significantly lower.
+        worse_overall: Whether the mean rate over all values is significantly lower.
         difference: The policy's mean rate over all values minus the baseline's.
         level: The chance of any false `worse`, in all these tests together.
         value_level: The one-sided level of the test at one value.
@@ -29,7 +29,7 @@ class CurveComparison:
     """
 
     tests: Mapping[Value, PairedTest]
-    is_worse_overall: bool
+    worse_overall: bool
     difference: float
     level: float
     value_level: float
@@ -42,7 +42,7 @@ class CurveComparison:
 
     @property
     def is_worse(self) -> bool:
-        return self.is_worse_overall or bool(self.worse_at)
+        return self.worse_overall or bool(self.worse_at)
 
     @property
     def approximate(self) -> bool:
@@ -72,5 +72,5 @@ def _compare(gains: Mapping[Value, Sample], level: float) -> CurveComparison:
     # All values ran the same seeds, so the seed is the unit. The bet holds however a seed's episodes go together.
     whole = Sample(np.concatenate([sample.values for sample in gains.values()]), shared_seeds=True)
     difference = float(whole.present.mean())
-    is_worse_overall = difference < 0 and betting.p_value(whole.negated(), -1.0, 0.0) <= level / 2
-    return CurveComparison(tests, is_worse_overall, difference, level, value_level)
+    worse_overall = difference < 0 and betting.p_value(whole.negated(), -1.0, 0.0) <= level / 2
+    return CurveComparison(tests, worse_overall, difference, level, value_level)

@@ -59,6 +59,11 @@ class SweepResult:
         return self.evaluation.conditions[self.plan.name]
 
     @property
+    def fixed(self) -> dict[str, Value]:
+        """The other conditions that the run fixed, with their values."""
+        return {name: value for name, value in self.evaluation.fixed.items() if name != self.plan.name}
+
+    @property
     def policy(self) -> Curve:
         return self.curves[POLICY]
 

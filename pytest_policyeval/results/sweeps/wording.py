@@ -16,9 +16,8 @@ def title(sweep: SweepResult) -> str:
     """Return the condition's name, with what became of the others unless they were nominal."""
     plan = sweep.plan
     conditions = sweep.evaluation.conditions
-    fixed = {name: value for name, value in sweep.evaluation.fixed.items() if name != plan.name}
-    details = [f"{name} at {conditions[name].text(value)}" for name, value in fixed.items()]
-    if plan.others == SAMPLED and len(conditions) > len(fixed) + 1:
+    details = [f"{name} at {conditions[name].text(value)}" for name, value in sweep.fixed.items()]
+    if plan.others == SAMPLED and len(conditions) > len(sweep.fixed) + 1:
         details.append("others sampled")
     if not details:
         return plan.name
@@ -89,6 +88,6 @@ def where_it_is_worse(sweep: SweepResult) -> str | None:
     places = []
     if comparison.worse_at:
         places.append(f"at {listed(sweep, comparison.worse_at)}")
-    if comparison.is_worse_overall:
+    if comparison.worse_overall:
         places.append("over the whole curve")
     return " and ".join(places)

@@ -17,6 +17,7 @@ MAX_VALUES = 1_000
 _DEFAULT_COUNT = 11
 # Numbers that agree in this many digits are one value, so that 0.3 finds the 0.30000000000000004 of np.arange.
 _DIGITS = 12
+_NOISE = 1e-14
 
 
 @dataclass(frozen=True)
@@ -102,12 +103,23 @@ def _checked_values(condition: Condition, name: str, given: object) -> tuple[Val
     distinct: dict[Value, Value] = {}
     for each in listed:
         value = condition.checked(each, f"a swept value of {name}")
-        if _rounded(value) == _rounded(condition.nominal):
-            value = condition.nominal
+        if isinstance(condition, Range) and isinstance(value, float):
+            value = _without_noise(value, condition)
         distinct.setdefault(_rounded(value), value)
     if isinstance(condition.nominal, str):
         return tuple(value for value in condition.extremes() if value in distinct)
     return tuple(sorted(distinct.values()))
+
+
+def _without_noise(value: float, condition: Range) -> float:
+    """Return the number that was meant, where arithmetic has left its last bits wrong."""
+    # Where terms cancel, they leave a speck in place of the nominal value.
+    if abs(value - condition.nominal) <= _NOISE * (condition.high - condition.low):
+        return condition.nominal
+    rounded = float(_rounded(value))
+    if math.isclose(value, rounded, rel_tol=_NOISE):
+        return rounded
+    return value
 
 
 def _rounded(value: Value) -> Value:
