@@ -16,7 +16,7 @@ from pytest_policyeval.reports import advice, headline, wording
 from pytest_policyeval.reports.sweeps import sweep_lines
 from pytest_policyeval.results.summary import RunSummary
 
-from . import charts, episodes, recordings
+from . import charts, episodes, failure_plot, recordings
 from .sweeps import sweep_chart
 
 # One script is made of these, so that each can use what the earlier ones define.
@@ -30,6 +30,7 @@ _HELPERS = (
     charts.difference_axis,
     charts.rate_axis,
     charts.reward_chart,
+    failure_plot.failure_plot,
     recordings.file_links,
     sweep_chart,
     sweep_lines,
