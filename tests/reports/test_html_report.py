@@ -11,7 +11,9 @@ from harness import ROOT, Project
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from summaries import HOSTILE, evaluation_of, named, problem_row, row, solving
+from sweep_toys import LIFT, LOAD, lifted, strong, weak
 
+from pytest_policyeval import evaluate
 from pytest_policyeval.base.formatting import likely, percent, points, printable
 from pytest_policyeval.reports.advice import replay_command
 from pytest_policyeval.reports.html.page import report_html
@@ -254,3 +256,21 @@ def test_100_000_episodes_load_and_sort(visit, tmp_path):
     assert column(page, "Episode") == [str(each.number) for each in best]
     page.locator("canvas").press("End")
     expect(page.locator(".viewer code")).to_have_text(replay_command(evaluation, policy[-1]))
+
+
+def test_a_sweep_is_drawn_to_scale_on_a_narrow_screen(visit, tmp_path):
+    evaluate(weak, LIFT, compare=strong, rules=lifted, conditions=LOAD, sweep="load=0:50:6", out=tmp_path, record=0)
+    page = visit(tmp_path / "report.html", viewport={"width": 360, "height": 800}, java_script_enabled=False)
+
+    def centres(selector):
+        boxes = [each.bounding_box() for each in page.locator(f".sweep {selector}").all()]
+        return [(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2) for box in boxes]
+
+    (_, full), _, (_, zero) = centres("line.tick")
+    for role, rates in (("policy", [1, 0.9, 0.8, 0.7, 0.6, 0.5]), ("baseline", [1, 1, 1, 0.9, 0.8, 0.7])):
+        xs, ys = zip(*centres(f".curve.{role} circle"), strict=True)
+        assert [(zero - y) / (zero - full) for y in ys] == pytest.approx(rates, abs=0.005)
+        ((middle, _),) = centres(f".envelope.{role} line")
+        assert middle == pytest.approx((xs[0] + xs[rates.index(0.9)]) / 2, abs=1)
+    assert 0 < xs[0] < xs[-1] < 360
+    assert [x for x, _ in centres("svg text.worse")] == pytest.approx(xs[1:], abs=1)

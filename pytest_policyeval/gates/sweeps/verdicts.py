@@ -27,7 +27,8 @@ def gate_rate(pool: EpisodePool, sweep: SweepResult, asked: EnvelopeRate, values
     if asked.proven:
         requirement = f"a proven {requirement}"
         for value in values:
-            pool.refuse_copies([row.digest for row in curve.results[value].rows])
+            at_value = replace(pool, name=f"{pool.name} with {sweep.plan.name} at {sweep.condition.text(value)}")
+            at_value.refuse_copies([row.digest for row in curve.results[value].rows])
     gate = f"the gate is {requirement} at {listed(sweep, values)}."
 
     def facts(value: Value) -> str:
@@ -85,8 +86,10 @@ def gate_not_worse(pool: EpisodePool, sweep: SweepResult) -> Verdict:
     level = f"at this sweep's level of {one_sided(comparison.level)}"
     places = where_it_is_worse(sweep)
     if places is None:
-        message = f"{subject} is not clearly worse than {baseline.label}, {level}."
-        return Verdict(PASSED, f"{message} {_possible_drop(sweep, comparison)}{_caveat(comparison)}")
+        finding = _possible_drop(sweep, comparison) + _caveat(comparison)
+        return Verdict(
+            PASSED, f"{subject} is not clearly worse than {baseline.label}, {level}. {finding}", note=finding
+        )
 
     value = min(comparison.worse_at or comparison.tests, key=lambda value: comparison.tests[value].difference)
     new, old = (sweep.curves[role].results[value] for role in (POLICY, BASELINE))
@@ -101,6 +104,7 @@ def gate_not_worse(pool: EpisodePool, sweep: SweepResult) -> Verdict:
 
 
 def _possible_drop(sweep: SweepResult, comparison: CurveComparison) -> str:
+    """Say how large a drop remains possible, at the value where that is largest."""
     value = min(comparison.tests, key=lambda value: comparison.tests[value].low)
     return f"{possible_drop(comparison.tests[value].low).removesuffix('.')} at {sweep.condition.text(value)}."
 

@@ -68,6 +68,9 @@ class _Queue:
     def next_batch(self, workers: int) -> BatchSpec | None:
         if self.submitted:
             return next(iter(self.submitted))
+        return self.next_planned(workers)
+
+    def next_planned(self, workers: int) -> BatchSpec | None:
         batch = next(iter(self.planned), None)
         if batch is not None and self.early_stop.allows(batch, workers):
             return batch
@@ -281,7 +284,7 @@ class Ledger:
         queue = self._queues[evaluation]
         if queue.may_grow or any(batch.evaluation == evaluation for batch in self._running):
             return None
-        return queue.early_stop.settled and queue.next_batch(len(self._workers)) is None
+        return queue.early_stop.settled and queue.next_planned(len(self._workers)) is None
 
     def _answer_need(self, worker: str, need: Need) -> Answer | None:
         queue = self._queues[need.evaluation]

@@ -17,6 +17,7 @@ MAX_VALUES = 1_000
 _DEFAULT_COUNT = 11
 # Numbers that agree in this many digits are one value, so that 0.3 finds the 0.30000000000000004 of np.arange.
 _DIGITS = 12
+# The relative error that a little arithmetic can leave in a float.
 _NOISE = 1e-14
 
 
@@ -84,9 +85,6 @@ def _spaced(condition: Range, low: float, high: float, count: int) -> list[Value
         between = [low * math.pow(high / low, share) for share in shares]
     else:
         between = [low * (1 - share) + high * share for share in shares]
-        # Where the ends cancel, rounding leaves a speck in place of 0.
-        speck = (high - low) * 10**-_DIGITS
-        between = [value * (abs(value) > speck) for value in between]
     if condition.is_whole:
         return [low, *map(round, between), high]
     return [low, *map(_rounded, between), high]
@@ -113,9 +111,9 @@ def _checked_values(condition: Condition, name: str, given: object) -> tuple[Val
 
 def _without_noise(value: float, condition: Range) -> float:
     """Return the number that was meant, where arithmetic has left its last bits wrong."""
-    # Where terms cancel, they leave a speck in place of the nominal value.
-    if abs(value - condition.nominal) <= _NOISE * (condition.high - condition.low):
-        return condition.nominal
+    # Terms that should cancel leave a tiny number in place of 0.
+    if condition.low <= 0 and abs(value) <= _NOISE * (condition.high - condition.low):
+        return 0.0
     rounded = float(_rounded(value))
     if math.isclose(value, rounded, rel_tol=_NOISE):
         return rounded
