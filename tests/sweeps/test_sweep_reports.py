@@ -106,3 +106,9 @@ def test_names_units_and_choices_stay_text(tmp_path):
     markup = MARKDOWN.render((tmp_path / "summary.md").read_text())
     assert ("<img" in markup, "<a " in markup) == (False, False)
     assert explored(tmp_path)[-1]["condition:ground"] == f"'{choice}x"
+
+
+def test_a_run_that_stops_at_a_failure_records_it_and_leaves_out_the_sweep_that_waited(lifting):
+    run = lifting.run("-x", "-k", "lifts", "--require-success=1", "--policy-sweep=load", "--policy-record=1")
+    evaluation = lifting.evaluation()
+    assert (run.code, len(evaluation["recordings"]), evaluation["sweeps"]) == (1, 1, [])

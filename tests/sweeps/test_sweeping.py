@@ -162,7 +162,7 @@ def test_stored_starts_that_run_again_prove_no_more():
         prove(60)
 
 
-def test_a_failed_gate_says_how_to_record_an_episode_and_that_works(tmp_path):
+def test_a_failed_gate_names_the_keywords_that_run_a_failure_again():
     with pytest.raises(GateFailed, match="With load at 5 kg") as failure:
         run(lambda it: it.sweep("load", [0, 5, 9], episodes=30).require_success(0.9))
     assert str(failure.value).endswith("give evaluate() out= and set={'load': 5.0}, episodes=30, record=[0].")
@@ -198,3 +198,14 @@ def test_explored_episodes_do_not_outlive_their_run(tmp_path):
     assert [path.name for path in tmp_path.glob("explored*")] == ["explored.csv.stale"]
     run(out=tmp_path)
     assert list(tmp_path.glob("explored*")) == []
+
+
+@pytest.mark.filterwarnings("ignore:.*distinct episode")
+def test_a_loss_that_rests_on_copies_still_fails_and_is_called_approximate():
+    class OneStart(Lift):
+        def reset(self, *, seed=None, options=None):
+            return super().reset(seed=0)
+
+    task = GymTask(OneStart, configure=configure)
+    with pytest.raises(GateFailed, match=r"worse than .* at 5 kg.*approximate: it rests on episodes that are copies"):
+        run(lambda it: it.sweep("load", [0, 5]).require_not_worse(), task, compare=strong)

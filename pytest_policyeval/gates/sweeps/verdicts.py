@@ -91,7 +91,7 @@ def gate_not_worse(pool: EpisodePool, sweep: SweepResult) -> Verdict:
             PASSED, f"{subject} is not clearly worse than {baseline.label}, {level}. {finding}", note=finding
         )
 
-    value = min(comparison.worse_at or comparison.tests, key=lambda value: comparison.tests[value].difference)
+    value = min(comparison.worse_at or comparison.changes, key=lambda value: comparison.changes[value].gain)
     new, old = (sweep.curves[role].results[value] for role in (POLICY, BASELINE))
     counts = [curve.success[value].count for curve in sweep.curves.values()]
     regressed = next(row for row, other in zip(new.rows, old.rows, strict=True) if other.success and not row.success)
@@ -104,9 +104,10 @@ def gate_not_worse(pool: EpisodePool, sweep: SweepResult) -> Verdict:
 
 
 def _possible_drop(sweep: SweepResult, comparison: CurveComparison) -> str:
-    """Say how large a drop remains possible, at the value where that is largest."""
-    value = min(comparison.tests, key=lambda value: comparison.tests[value].low)
-    return f"{possible_drop(comparison.tests[value].low).removesuffix('.')} at {sweep.condition.text(value)}."
+    """Say how large a drop remains possible, at the value that did worst."""
+    changes = comparison.changes
+    value = min(changes, key=lambda value: (changes[value].gain, -changes[value].regressed))
+    return f"{possible_drop(changes[value].low).removesuffix('.')} at {sweep.condition.text(value)}."
 
 
 def _caveat(comparison: CurveComparison) -> str:
