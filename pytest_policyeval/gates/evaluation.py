@@ -19,6 +19,7 @@ from pytest_policyeval.schema.bounds import Bounds, read_bounds
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
 
+from .check import gate_check
 from .pool import FAILED, SKIPPED, EpisodePool, Verdict
 from .rate import SAFETY, SUCCESS, certificate_of, gate_precision, gate_rate
 
@@ -145,26 +146,50 @@ class _Gated:
             rate = fraction(rate, "require_precision's argument")
             self._record(gate_precision(pool, rate, proven))
 
+    def require_check(self, name: str, rate: float, *, proven: bool = False, allow_missing: bool = False) -> None:
+        """Require that one check, required or not, held in at least `rate` of the episodes.
+
+        Args:
+            name: The name that a rule gave the check.
+            rate: The lowest rate that passes, from 0 to 1.
+            proven: Whether the exact lower confidence bound must reach `rate`, and not only
+                the observed rate.
+            allow_missing: Whether to leave out the episodes in which no rule made the check.
+                Otherwise they are misses. A simulation problem is a miss either way.
+
+        Raises:
+            GateFailed: If the policy does not meet the gate.
+        """
+        __tracebackhide__ = True
+        with self._gating() as pool:
+            rate = fraction(rate, "require_check's rate")
+            self._record(gate_check(pool, name, rate, proven, allow_missing))
+
     def require_metric(
         self,
         name: str,
         *,
         at_least: float | None = None,
         at_most: float | None = None,
+        quantile: float | None = None,
         proven: bool = False,
         allow_missing: bool = False,
         bounds: tuple[float | None, float | None] | None = None,
     ) -> None:
-        """Require that a metric's mean is within limits.
+        """Require that a metric's mean, or one of its quantiles, is within limits.
 
         Args:
             name: A built-in metric, or one that a rule recorded.
-            at_least: The lowest mean that passes, in the metric's units.
-            at_most: The highest mean that passes, in the metric's units.
-            proven: Whether the true mean must be shown to be within the limits. That is a proof
-                only if the metric has a bound on the side of each limit, and is otherwise
-                called approximate.
-            allow_missing: Whether episodes that should have the metric may lack it.
+            at_least: The lowest mean or quantile that passes, in the metric's units.
+            at_most: The highest mean or quantile that passes, in the metric's units.
+            quantile: The quantile to gate in place of the mean, from 0 to 1. For 95% of the
+                episodes to be within a limit, give 0.95 with `at_most`, or 0.05 with `at_least`.
+            proven: Whether the true mean or quantile must be shown to be within the limits. For
+                a mean, that is a proof only if the metric has a bound on the side of each limit,
+                and is otherwise called approximate.
+            allow_missing: Whether episodes that should have the metric may lack it. Otherwise
+                they fail a gate on the mean, and count as beyond the limits of a quantile. For
+                a quantile, a simulation problem counts so either way.
             bounds: The least and the greatest value that the metric can take. Either may be None.
 
         Raises:
@@ -173,7 +198,7 @@ class _Gated:
         __tracebackhide__ = True
         with self._gating() as pool:
             given = read_bounds(bounds, name)
-            self._record(gate_metric(pool, name, at_least, at_most, proven, allow_missing, given))
+            self._record(gate_metric(pool, name, at_least, at_most, proven, allow_missing, given, quantile))
 
     def require_not_worse(
         self,

@@ -51,7 +51,7 @@ def gate_rate(pool: EpisodePool, kind: RateKind, rate: float, proven: bool) -> V
             return verdict
     flags = [float(kind.holds(pool, row)) for row in pool.result.rows]
     level = LEVEL * horizon_share(pool.plans)
-    return _fixed_size_verdict(pool, f"{pool.label} {kind.verb} in", flags, rate, proven, level)
+    return fixed_size_verdict(pool, f"{pool.label} {kind.verb} in", flags, rate, proven, level)
 
 
 def certificate_of(pool: EpisodePool) -> Certificate:
@@ -73,7 +73,7 @@ def gate_precision(pool: EpisodePool, rate: float, proven: bool) -> Verdict:
         return Verdict(FAILED, f"{pool.label} certified no episode: its value was below 0 at every start.")
     flags = [_success_if_certified(row) for row in pool.result.rows]
     opening = f"Of the episodes that {pool.label} certified, it succeeded in"
-    return _fixed_size_verdict(pool, opening, flags, rate, proven, LEVEL)
+    return fixed_size_verdict(pool, opening, flags, rate, proven, LEVEL)
 
 
 def _success_if_certified(row: EpisodeResult) -> float:
@@ -82,7 +82,7 @@ def _success_if_certified(row: EpisodeResult) -> float:
     return math.nan
 
 
-def _fixed_size_verdict(
+def fixed_size_verdict(
     pool: EpisodePool, opening: str, flags: Sequence[float], rate: float, proven: bool, level: float
 ) -> Verdict:
     """Judge a rate on all the episodes.

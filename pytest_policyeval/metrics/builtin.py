@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from .hardware import hardware_metrics
 from .motion import average_jerk, spectral_arc_length, step_lengths
 from .trajectory import Flags, Floats, Route, Trajectory
 
@@ -30,6 +31,8 @@ def before_verdict(trajectory: Trajectory, dt: float | None) -> dict[str, float]
             found |= _navigation(positions[:, :2], trajectory.headings, trajectory.route, dt)
     if trajectory.contact_forces is not None:
         found["max_contact_force_n"] = trajectory.contact_forces.max(initial=0)
+    if trajectory.hardware is not None and dt is not None:
+        found |= hardware_metrics(trajectory.hardware, dt)
     if trajectory.safety_events is not None:
         found["safety_events"] = sum(bool(flags.any()) for flags in trajectory.safety_events.values())
     if trajectory.colliding is not None:

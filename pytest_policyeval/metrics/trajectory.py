@@ -22,6 +22,25 @@ class Route:
 
 
 @dataclass(frozen=True)
+class HardwareSeries:
+    """What `hardware=True` measures of the robot. Each has a value for every action."""
+
+    # The largest over the action's substeps: of the net contact force on any one body, in newtons,
+    # and of any torque that was asked for, over its limit.
+    body_forces: Floats
+    torque_ratios: Floats
+    # The share of the substeps in which some torque was at its limit.
+    saturation: Floats
+    # The absolute work of the actuators, in joules.
+    work: Floats
+    # How far the root body moved in the xy plane, in metres, and the robot's weight, in newtons.
+    distances: Floats
+    weights: Floats
+    # The distance of each action from the one before. The first is 0.
+    action_changes: Floats
+
+
+@dataclass(frozen=True)
 class Trajectory:
     """The series of one episode. Whatever the task does not declare is None."""
 
@@ -37,3 +56,4 @@ class Trajectory:
     vetoed: Flags | None = None
     colliding: Flags | None = None
     route: Route | None = None
+    hardware: HardwareSeries | None = None

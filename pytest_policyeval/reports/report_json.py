@@ -79,6 +79,7 @@ def _tested(evaluation: EvaluationSummary) -> dict[str, Any]:
         "actions": plan.actions,
         "clip": plan.clip,
         "allow_infinite": plan.allow_infinite,
+        "hardware": plan.hardware,
         "spot_check": plan.spot_check,
         "rules": plan.rules,
         "adversary": _checkpoint(evaluation, ADVERSARY) if plan.adversary else None,

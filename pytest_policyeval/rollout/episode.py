@@ -19,7 +19,7 @@ from pytest_policyeval.base.validation import MAX_CHECKS
 from pytest_policyeval.metrics.builtin import before_verdict
 from pytest_policyeval.schema.bounds import Bounds, read_bounds
 from pytest_policyeval.schema.episode_result import BUILT_IN_ENDINGS, TIME_LIMIT
-from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS, HIGHER, LOWER
+from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS, HARDWARE_METRICS, HIGHER, LOWER
 from pytest_policyeval.tasks.margins import MARGINS
 from pytest_policyeval.tasks.objects.copies import deep_copy
 from pytest_policyeval.tasks.protocol import Evidence
@@ -100,6 +100,9 @@ class Episode:
         self._own_metrics: dict[str, float] = {}
         self._directions: dict[str, str | None] = {}
         self._bounds: dict[str, Bounds] = {}
+        if outcome.evidence.trajectory.hardware is not None:
+            self._directions = {name: kind.better for name, kind in HARDWARE_METRICS.items()}
+            self._bounds = {name: kind.bounds for name, kind in HARDWARE_METRICS.items()}
         self.number = outcome.number
         self.seed = outcome.seed
         self.task = task
@@ -215,6 +218,8 @@ class Episode:
         """
         if not isinstance(name, str) or not name or name in BUILT_IN_METRICS:
             raise PolicyEvalError(f"a metric needs a name that is not a built-in one's, not {name!r}.")
+        if name in HARDWARE_METRICS and self._outcome.evidence.trajectory.hardware is not None:
+            raise PolicyEvalError(f"with hardware=True, {name!r} is a built-in metric. Give yours another name.")
         if better not in (HIGHER, LOWER, None):
             raise PolicyEvalError(f'better must be "higher" or "lower", not {better!r}.')
         if name in self._directions or len(self._directions) >= MAX_CHECKS:

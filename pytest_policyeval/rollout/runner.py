@@ -49,6 +49,7 @@ class Runner:
         options = SimulationOptions(
             plan.batch, job.threads, plan.split, plan.engine, job.settings.device, job.original_task, may_reuse_envs
         )
+        options = replace(options, hardware=plan.hardware)
         with self._store.building():
             self.simulation = open_simulation(job.task, options)
         self.drivers: dict[str, Driver] = {}

@@ -30,6 +30,7 @@ class EpisodeOptions:
     engine: str
     early_stop: bool
     spot_check: bool
+    hardware: bool = False
     seeds: str = SHARED
     clip: bool | None = None
     allow_infinite: bool = False
@@ -76,6 +77,7 @@ def plan_evaluation(
         engine=options.engine,
         early_stop=options.early_stop,
         spot_check=options.spot_check,
+        hardware=options.hardware,
         seeding=options.seeds,
         clip=options.clip,
         allow_infinite=options.allow_infinite,

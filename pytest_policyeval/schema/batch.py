@@ -20,6 +20,8 @@ class TaskRef(NamedTuple):
     split: str | None
     engine: str
     rules: tuple[str, ...]
+    # Whether the metrics for hardware are measured.
+    hardware: bool = False
 
 
 class PolicyRef(NamedTuple):

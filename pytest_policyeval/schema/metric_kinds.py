@@ -56,5 +56,15 @@ BUILT_IN_METRICS = {
     "path_ratio": MetricKind(LOWER, ALL, _NEVER_NEGATIVE),
     "excess_turning_rad_per_m": MetricKind(LOWER, MOTION, _NEVER_NEGATIVE),
 }
+# These are measured, and their names are reserved, only with hardware=True. So each episode's result
+# carries their directions and bounds, as it does for the metrics of rules.
+HARDWARE_METRICS = {
+    "max_body_force_n": MetricKind(LOWER, ALL, _NEVER_NEGATIVE),
+    "max_torque_ratio": MetricKind(LOWER, ALL, _NEVER_NEGATIVE),
+    "torque_saturation": MetricKind(LOWER, ALL, SHARE),
+    "energy_j": MetricKind(LOWER, ALL, _NEVER_NEGATIVE),
+    "cost_of_transport": MetricKind(LOWER, ALL, _NEVER_NEGATIVE),
+    "action_rate": MetricKind(LOWER, ALL, _NEVER_NEGATIVE),
+}
 # These have columns of their own in episodes.csv.
 ROW_METRICS = ("total_reward", "steps")

@@ -129,6 +129,8 @@ class EvaluationPlan:
     # Whether an infinite observation is a reading, and not a simulation problem.
     allow_infinite: bool = False
     spot_check: bool = True
+    # Whether the metrics for hardware are measured.
+    hardware: bool = False
     # The task's stored starts. It is None too for a task that a fixture gives, whose setup has them.
     bank: Bank | None = None
     # Holds paths as one worker sees them, so workers may differ on it.
@@ -187,7 +189,7 @@ class EvaluationPlan:
     def _spec(self, role: str, number: int, seeds: BatchSeeds) -> BatchSpec:
         players = _player_refs(self.players)
         return BatchSpec(
-            task=TaskRef(self.name, self.task, self.split, self.engine, self.rules),
+            task=TaskRef(self.name, self.task, self.split, self.engine, self.rules, self.hardware),
             policy=players[role],
             adversary=players.get(ADVERSARY),
             seeds=seeds.seeds,

@@ -39,6 +39,12 @@ def open_simulation(task: Task, options: SimulationOptions) -> Simulation:
     kind = kind_of(task)
     if options.split is not None and options.split not in task.splits:
         raise PolicyEvalError(f"the task {task.name} has no split {options.split!r}. It has: {choices(task.splits)}.")
+    if options.hardware and not kind.measures_hardware:
+        raise PolicyEvalError(
+            f"hardware=True reads every physics step, which only a MujocoTask shows, and {task.name} is a "
+            f"{kind.task_class.__name__}. Write it as a MujocoTask with a robot, or leave out hardware=True and "
+            "record what the environment reports with episode.metric."
+        )
     with error_context(f"the task {task.name} could not be built"), seeded_globals(0), no_log_file():
         if not isinstance(task.labels, Mapping):
             raise PolicyEvalError(f"labels must be a dict of name to text, not {task.labels!r}.")

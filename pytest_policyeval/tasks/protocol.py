@@ -84,6 +84,8 @@ class SimulationOptions:
     original_task: "Task | None" = None
     # False for the spot check's new environments, which show what a GymTask's episodes would be without `reuse`.
     may_reuse_envs: bool = True
+    # Whether the metrics for hardware are measured.
+    hardware: bool = False
 
 
 class Simulation(Protocol):
@@ -231,6 +233,8 @@ class TaskKind:
     # Whether each row has its own seed, and can be stepped while the others rest.
     rows_run_alone: bool
     cures: Cures
+    # Whether it can read forces and torques at every substep, as hardware=True needs.
+    measures_hardware: bool = False
 
 
 def named_values(values: object, method: str) -> Mapping[str, Any]:

@@ -1,4 +1,4 @@
-"""The gate on one metric's mean."""
+"""The gate on one metric: its arguments, and the verdict on its mean."""
 
 import math
 import numbers
@@ -9,14 +9,16 @@ import numpy as np
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.formatting import counted, number
 from pytest_policyeval.base.lookup import Lookup
+from pytest_policyeval.base.validation import is_number
 from pytest_policyeval.gates.pool import FAILED, PASSED, EpisodePool, Verdict
 from pytest_policyeval.gates.undecided import about_copies, advice
 from pytest_policyeval.results.result import Mean
 from pytest_policyeval.schema.bounds import Bounds
-from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS, MOTION, SOLVED, MetricKind
+from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS, HARDWARE_METRICS, MOTION, SOLVED, MetricKind
 
 from .bounds import known_bounds
 from .proofs import MeanProof, approximation_caveat, prove_at_least, prove_at_most
+from .quantile import gate_quantile
 
 # A mean within this relative distance of its limit differs only by the rounding of decimals.
 _ROUNDING = 1e-14
@@ -35,9 +37,12 @@ def gate_metric(
     proven: bool,
     allow_missing: bool,
     given: Bounds,
+    quantile: float | None = None,
 ) -> Verdict:
-    """Judge a metric's mean. The arguments are those of `Evaluation.require_metric`."""
+    """Judge a metric's mean or quantile. The arguments are those of `Evaluation.require_metric`."""
     requirement = _describe_limits(name, at_least, at_most)
+    if quantile is not None and not (is_number(quantile) and 0 <= quantile <= 1):
+        raise PolicyEvalError(f"quantile must be from 0 to 1, such as 0.95 for the 95th percentile, not {quantile!r}.")
     metrics = metrics_of(pool)
     never_failed = all(row.success for row in pool.result.rows)
     if name == "safe_failure" and "safety_events" in metrics and never_failed:
@@ -48,6 +53,8 @@ def gate_metric(
     mean = metrics[name]
     limits = Bounds(at_least, at_most)
     bounds = known_bounds(name, given, pool)
+    if quantile is not None:
+        return gate_quantile(pool, name, float(quantile), limits, proven, allow_missing)
     subject = f"The mean {name} of {pool.label}"
     if proven:
         message = f"{subject} is {mean}; the gate is {requirement}, proven."
@@ -138,6 +145,8 @@ def _episodes_needed(proofs: list[MeanProof]) -> int | None:
 
 def _is_absent_because_of_policy(pool: EpisodePool, name: str) -> bool:
     """Return whether another policy could have had a metric that no episode has."""
+    if name in HARDWARE_METRICS:
+        return pool.plans[0].hardware
     applies_to = BUILT_IN_METRICS.get(name, MetricKind(None)).of
     if applies_to == SOLVED:
         success = pool.result.success

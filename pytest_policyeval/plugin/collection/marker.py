@@ -19,7 +19,7 @@ from .adversaries import Adversary, read_adversaries
 from .rules import MARKER, Owner, RuleDefinition, find_rules, own_marks
 
 _KEYWORDS = (
-    *("task", "episodes", "batch", "splits", "policy", "compare", "adversary", "load", "tools"),
+    *("task", "episodes", "batch", "splits", "policy", "compare", "adversary", "load", "tools", "hardware"),
     *("seeds", "clip", "allow_infinite"),
 )
 
@@ -132,7 +132,7 @@ def _check_keywords(keywords: Mapping[str, Any]) -> None:
     for key, limit in (("episodes", MAX_EPISODES), ("batch", MAX_BATCH)):
         if keywords.get(key) is not None:
             whole_number(keywords[key], key, 1, limit)
-    for key, check in (("seeds", seeding), ("clip", switch), ("allow_infinite", switch)):
+    for key, check in (("seeds", seeding), ("clip", switch), ("allow_infinite", switch), ("hardware", switch)):
         if keywords.get(key) is not None:
             check(keywords[key], key)
     load = keywords.get("load")

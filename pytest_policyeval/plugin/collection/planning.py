@@ -55,6 +55,7 @@ def _episode_options(marked: MarkedNode, settings: Settings) -> EpisodeOptions:
         engine=settings.get("engine"),
         early_stop=bool(settings.get("early_stop")),
         spot_check=settings.get("spot_check"),
+        hardware=bool(keywords.get("hardware")),
         seeds=keywords.get("seeds") or SHARED,
         clip=keywords.get("clip"),
         allow_infinite=bool(keywords.get("allow_infinite")),

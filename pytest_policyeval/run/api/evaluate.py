@@ -60,6 +60,7 @@ def evaluate(
     threads: int | None = None,
     distributed: bool = True,
     seeds: str = SHARED,
+    hardware: bool = False,
     clip: bool | None = None,
     allow_infinite: bool = False,
     spot_check: bool | str = True,
@@ -102,6 +103,7 @@ def evaluate(
         threads: Physics threads. The default is this rank's share of the cores.
         distributed: Whether the ranks of `torch.distributed` share the batches. All of them must then call this.
         seeds: "shared", or "independent" to give each evaluation seeds of its own.
+        hardware: Whether to add the metrics for hardware, such as `max_torque_ratio`. The task needs a `robot`.
         clip: Whether actions are clipped to the task's bounds. The default follows the policy's trainer.
         allow_infinite: Whether an infinite observation is a reading, and not a simulation problem.
         spot_check: Whether a little of each evaluation is replayed, to find state that leaks.
@@ -141,6 +143,7 @@ def evaluate(
             early_stop=switch(early_stop, "early_stop"),
             spot_check=on_or_off(spot_check, "spot_check"),
             seeds=seeding(seeds, "seeds"),
+            hardware=switch(hardware, "hardware"),
             clip=arguments.optional(switch, clip, "clip"),
             allow_infinite=switch(allow_infinite, "allow_infinite"),
         )

@@ -9,6 +9,8 @@ import numpy as np
 from pytest_policyeval.arrays.trees import Array, Tree, as_batch
 from pytest_policyeval.base.errors import PolicyEvalError
 
+from .fields import shared_value
+
 
 class Arrays:
     """The array operations that an engine needs, for numpy.
@@ -54,11 +56,26 @@ class Arrays:
 NUMPY = Arrays()
 
 
+class SubstepWatcher(Protocol):
+    """Reads fields of `MjData` after every physics step of an engine."""
+
+    # They include `sensordata`, with the sensors that are hidden from the task.
+    fields: list[str]
+
+    def before_steps(self) -> None:
+        """Prepare for one or more physics steps, between which the task writes nothing."""
+
+    def after_steps(self, readings: Mapping[str, Any]) -> None:
+        """Take each field as those steps left it, with the axes (rows, steps, numbers)."""
+
+
 class Engine(Protocol):
     """Simulates one batch."""
 
     width: int
     arrays: Arrays
+    # This count rises whenever writes to the model take effect.
+    model_writes: int
 
     def field(self, name: str) -> Any:
         """Return a live, up-to-date data or model field, with a leading batch axis."""
@@ -71,6 +88,12 @@ class Engine(Protocol):
 
     def take_peak_force(self) -> Any:
         """Return each row's largest normal force on the robot since the last call, in newtons."""
+
+    def watch(self, watcher: SubstepWatcher) -> None:
+        """Show every further physics step to a watcher. The task must have a `robot`."""
+
+    def parameter(self, name: str) -> Any:
+        """Return a model field's live value in each row, or None while all rows share the model's."""
 
     def selected(self) -> list[int]:
         """Return the rows that are still running."""
@@ -89,6 +112,17 @@ class Engine(Protocol):
 
     def ended_data(self, row: int) -> Any:
         """Return an `MjData` of the row's last step, with every field computed."""
+
+
+def row_values(engine: Engine, model: Any, name: str) -> Any:
+    """Return a model field with a leading batch axis, which has length 1 while all rows share it.
+
+    Unlike `Engine.field`, this never makes the engine hold a copy for each row.
+    """
+    values = engine.parameter(name)
+    if values is None:
+        return engine.arrays.constant(shared_value(model, name)[None])
+    return values
 
 
 def not_writable(name: str) -> PolicyEvalError:

@@ -28,6 +28,13 @@ def needs_no_solver(name: str, model: Any, task_sensors: int) -> bool:
     return name.startswith(_KINEMATIC)
 
 
+def normal_force_readings(model: Any, sensor: int) -> slice:
+    """Return where a contact sensor's normal forces are in `sensordata`."""
+    start = int(model.sensor_adr[sensor])
+    # The sensor gives three numbers for each contact, and the first is the normal force.
+    return slice(start, start + int(model.sensor_dim[sensor]), 3)
+
+
 def control_range(model: Any) -> tuple[Array, Array]:
     """Return the lowest and highest value of each control.
 

@@ -33,6 +33,7 @@ MUJOCO = TaskKind(
     bounds_from_env=False,
     env_per_row=False,
     rows_run_alone=True,
+    measures_hardware=True,
     cures=Cures(
         seed="Draw every random number from sim.rng, which has a row for each episode.",
         forget="Keep state on self and set it in reset(), never in a module or a class.",

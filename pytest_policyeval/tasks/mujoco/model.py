@@ -11,13 +11,16 @@ from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.formatting import utf8_path
 from pytest_policyeval.base.validation import seconds
 
+from .hardware.robot import bodies_below
 from .task import MujocoTask
 
 # The sensor ranks contacts by their whole force, so it takes several to be sure of the largest
 # normal one.
 _CONTACTS_READ = 8
-# The value of reduce="maxforce" for a contact sensor.
+# The value of reduce="maxforce" for a contact sensor, and that of reduce="netforce".
 _REDUCE_TO_LARGEST = 2
+_REDUCE_TO_SUM = 3
+_FORCE = 1 << int(mujoco.mjtConDataField.mjCONDATA_FORCE)
 
 
 def compile_model(task: MujocoTask) -> Any:
@@ -47,10 +50,11 @@ def compile_model(task: MujocoTask) -> Any:
     return model
 
 
-def with_contact_sensor(task: MujocoTask, model: Any) -> Any:
+def with_contact_sensor(task: MujocoTask, model: Any, *, each_body: bool = False) -> Any:
     """Return the task's model with one more sensor, which reads the largest forces on its robot.
 
-    It is the last sensor. Sensors do not change the physics.
+    It follows the task's own sensors. With `each_body`, sensors of the net contact force on each of
+    the robot's bodies follow it. Sensors do not change the physics.
     """
     bodies = [model.body(index).name for index in range(1, model.nbody)]
     if task.robot not in bodies:
@@ -69,13 +73,30 @@ def with_contact_sensor(task: MujocoTask, model: Any) -> Any:
         type=mujoco.mjtSensor.mjSENS_CONTACT,
         objtype=mujoco.mjtObj.mjOBJ_XBODY,
         objname=task.robot,
-        intprm=[1 << int(mujoco.mjtConDataField.mjCONDATA_FORCE), _REDUCE_TO_LARGEST, _CONTACTS_READ],
+        intprm=[_FORCE, _REDUCE_TO_LARGEST, _CONTACTS_READ],
     )
     sensed = spec.compile()
+    if each_body:
+        _add_body_sensors(spec, bodies_below(sensed, str(task.robot)))
+        sensed = spec.compile()
     if sensed.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_SENSOR):
         raise PolicyEvalError("robot needs a sensor, but the model switches sensors off. Switch them on.")
     sensed.opt.timestep = model.opt.timestep
     return sensed
+
+
+def _add_body_sensors(spec: Any, bodies: list[int]) -> None:
+    """Add a sensor of the net contact force on each of these bodies, to a spec that has been compiled."""
+    for body in spec.bodies:
+        if body.id in bodies:
+            # A sensor finds its body by name. Reports call a body without one by its number.
+            body.name = body.name or str(body.id)
+            spec.add_sensor(
+                type=mujoco.mjtSensor.mjSENS_CONTACT,
+                objtype=mujoco.mjtObj.mjOBJ_BODY,
+                objname=body.name,
+                intprm=[_FORCE, _REDUCE_TO_SUM, 1],
+            )
 
 
 def keyframe_index(model: Any, keyframe: str | int | None) -> int:

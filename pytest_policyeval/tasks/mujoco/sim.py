@@ -15,6 +15,7 @@ from pytest_policyeval.tasks.protocol import BatchRows
 
 from .engine import Engine, not_writable
 from .named_views import NamedViews, did_you_mean
+from .peaks import Peaks
 from .rng import EpisodeRng
 
 _FIELDS = DATA_FIELDS | MODEL_FIELDS
@@ -80,6 +81,7 @@ class Sim(_Fields):
     #: The Array API namespace of the arrays.
     xp: Any
     _shared: SharedModel
+    _peaks: Peaks
     _lent_model: bool
     _numbers: Array
     _read_numbers: bool
@@ -99,6 +101,7 @@ class Sim(_Fields):
             xp=engine.arrays.xp,
             _shared=shared,
             _engine=engine,
+            _peaks=Peaks(engine.arrays, len(seeds)),
             _lent_model=False,
             _numbers=numbers,
             _read_numbers=False,
@@ -129,6 +132,15 @@ class Sim(_Fields):
             dtype: the type of the result, if it should not be inferred.
         """
         return self._engine.arrays.constant(values, dtype)
+
+    def peak(self, name: str, values: Any) -> None:
+        """Make the signal `name` the largest of these values over each action. Call it in `substep`.
+
+        Args:
+            name: the signal's name, which rules read as `episode.trace[name]`.
+            values: a row for each episode. Each column has a peak of its own.
+        """
+        self._peaks.add(name, values)
 
     def render(self, camera: str | int | None, *, width: int, height: int, depth: bool = False) -> Any:
         """Render a picture of each episode.
@@ -212,6 +224,11 @@ class _NamedView(_Fields):
 def count_step(sim: Sim) -> None:
     """Add one to `sim.step`, which tasks can only read."""
     vars(sim)["step"] += 1
+
+
+def peaks_of(sim: Sim) -> Peaks:
+    """Return what the task has given to `sim.peak`."""
+    return sim._peaks
 
 
 def has_read_numbers(sim: Sim) -> bool:

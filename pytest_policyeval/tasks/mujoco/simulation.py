@@ -32,10 +32,12 @@ from pytest_policyeval.tasks.trace_budget import TraceBudget
 
 from .engine import Arrays, Engine
 from .fields import control_range
+from .hardware.meter import HardwareMeter
+from .hardware.robot import Robot, find_robot
 from .model import compile_model, keyframe_index, with_contact_sensor
 from .named_views import NamedViews
 from .rng import draw_count
-from .sim import SharedModel, Sim, count_step, has_lent_model, has_read_numbers
+from .sim import SharedModel, Sim, count_step, has_lent_model, has_read_numbers, peaks_of
 from .task import MujocoTask, overrides
 from .task_copies import TaskCopies, attributes
 from .trajectory import TrajectoryRecorder
@@ -59,6 +61,14 @@ class MujocoSimulation(ABC, Generic[E]):
         self._model = task_model
         if task.robot is not None:
             self._model = with_contact_sensor(task, task_model)
+        # Reports give this hash, so that runs with and without hardware=True are of one task.
+        reported_sha256 = model_sha256(self._model)
+        self._robot = None
+        if options.hardware:
+            self._robot = _measured_robot(task, self._model)
+            self._model = with_contact_sensor(task, task_model, each_body=True)
+        self._model_sha256 = model_sha256(self._model)
+        self._added_sensors = self._model.nsensor - task_model.nsensor
         self._tracked = None
         if task.tracked is not None:
             self._tracked = tracked_point(task_model, task.tracked)
@@ -79,7 +89,7 @@ class MujocoSimulation(ABC, Generic[E]):
             engine=engine_name,
             dt=self._dt,
             max_steps=self._max_steps,
-            model_sha256=model_sha256(self._model),
+            model_sha256=reported_sha256,
             has_stages=overrides(task, "stages"),
             has_margins=overrides(task, "margins"),
         )
@@ -117,7 +127,7 @@ class MujocoSimulation(ABC, Generic[E]):
 
     def _forget_batch(self) -> None:
         self._copies.forget()
-        for name in ("_task", "_engine", "_sim", "_recorder", "_traces", "_stacked"):
+        for name in ("_task", "_engine", "_sim", "_meter", "_recorder", "_traces", "_stacked"):
             vars(self).pop(name, None)
 
     @property
@@ -149,16 +159,29 @@ class MujocoSimulation(ABC, Generic[E]):
         self._task.reset(self._sim)
         self._engine.refresh()
         observation = self._observe()
-        self._recorder = TrajectoryRecorder(self._task, self._sim, self._engine, self._tracked)
+        self._meter = self._new_meter()
+        self._recorder = TrajectoryRecorder(self._task, self._sim, self._engine, self._tracked, self._meter)
         self._check_model()
         self._model_at_start = WrittenModel(self._model, self._engine.parameters())
         return observation
+
+    def _new_meter(self) -> HardwareMeter | None:
+        if self._robot is None:
+            return None
+        first_body_sensor = self._model.nsensor - len(self._robot.bodies)
+        return HardwareMeter(self._model, self._robot, self._engine, int(self._model.sensor_adr[first_body_sensor]))
+
+    def _begin_action(self, action: Tree) -> None:
+        peaks_of(self._sim).open()
+        if self._meter is not None:
+            self._meter.note_action(action)
 
     def _advance(self, action: Tree, disturbance: Tree | None) -> Any:
         """Simulate one action.
 
         Return the rows whose controls were clamped, if the task has its own `act`.
         """
+        self._begin_action(action)
         task, sim, engine = self._task, self._sim, self._engine
         task.act(sim, action)
         if disturbance is not None:
@@ -234,13 +257,13 @@ class MujocoSimulation(ABC, Generic[E]):
         return reward
 
     def _record_signals(self) -> None:
-        signals = named_values(self._task.signals(self._sim), "signals")
+        signals = peaks_of(self._sim).close(named_values(self._task.signals(self._sim), "signals"))
         if self._sim.step == 1:
             self._traces.update({name: [] for name in signals})
         elif signals.keys() != self._traces.keys():
             raise PolicyEvalError(
                 f"signals() returned {choices(signals)} at step {self._sim.step}, but {choices(self._traces)} at "
-                "first. Return the same names at every step."
+                "first. Return the same names at every step, and give each of sim.peak's in every action."
             )
         for name, value in signals.items():
             self._traces[name].append(self._check_rows(self._arrays.copy(value), "a signal", name))
@@ -264,11 +287,19 @@ class MujocoSimulation(ABC, Generic[E]):
         )
 
     def _check_model(self) -> None:
-        if has_lent_model(self._sim) and model_sha256(self._model) != self.setup.model_sha256:
+        if has_lent_model(self._sim) and model_sha256(self._model) != self._model_sha256:
             raise PolicyEvalError(
                 "the task wrote to sim.model, which the running episodes do not see. "
                 'Write the field on sim instead, as in sim.body("pole").mass = 2 or sim.opt.gravity[:, 2] = -3.7.'
             )
+
+
+def _measured_robot(task: MujocoTask, model: Any) -> Robot:
+    if task.robot is None:
+        raise PolicyEvalError(
+            f'hardware=True needs to know the robot. Set {type(task).__name__}.robot to its root body, such as "trunk".'
+        )
+    return find_robot(model, task.robot)
 
 
 def _max_steps(task: MujocoTask, dt: float) -> int:

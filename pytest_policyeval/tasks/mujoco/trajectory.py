@@ -8,12 +8,13 @@ import numpy as np
 
 from pytest_policyeval.arrays.trees import Array
 from pytest_policyeval.base.errors import PolicyEvalError, choices
-from pytest_policyeval.metrics.trajectory import Route, Trajectory
+from pytest_policyeval.metrics.trajectory import HardwareSeries, Route, Trajectory
 from pytest_policyeval.tasks.margins import read_margins
 from pytest_policyeval.tasks.mujoco_common.poses import TrackedPoint
 from pytest_policyeval.tasks.protocol import named_values
 
 from .engine import Engine
+from .hardware.meter import HardwareMeter
 from .sim import Sim
 from .task import MujocoTask, overrides
 
@@ -37,8 +38,11 @@ class _SeriesName(NamedTuple):
 class TrajectoryRecorder:
     """Records one batch, from just after its reset."""
 
-    def __init__(self, task: MujocoTask, sim: Sim, engine: Engine, tracked: TrackedPoint | None) -> None:
+    def __init__(
+        self, task: MujocoTask, sim: Sim, engine: Engine, tracked: TrackedPoint | None, meter: HardwareMeter | None
+    ) -> None:
         self._task = task
+        self._meter = meter
         self._sim = sim
         self._engine = engine
         self._arrays = engine.arrays
@@ -67,6 +71,9 @@ class TrajectoryRecorder:
         self._read_pose()
         if self._task.robot is not None:
             self._add("contact_forces", None, self._arrays.doubles(self._engine.take_peak_force()))
+        if self._meter is not None:
+            for name, values in self._meter.take().items():
+                self._add("hardware", name, values)
         for method in self._flag_methods:
             self._read_flags(method)
         if self._has_margins:
@@ -114,7 +121,9 @@ class TrajectoryRecorder:
             elif key.name is None:
                 fields[key.field] = values[:steps, row]
             else:
-                fields[key.field][key.name] = values[:steps, row]
+                fields.setdefault(key.field, {})[key.name] = values[:steps, row]
+        if "hardware" in fields:
+            fields["hardware"] = HardwareSeries(**fields["hardware"])
         if self._route is not None:
             fields["route"] = _route_of_row(self._route, row)
         return Trajectory(**fields)

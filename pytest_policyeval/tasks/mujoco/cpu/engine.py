@@ -10,12 +10,13 @@ import numpy as np
 from mujoco.batch import DATA_FIELDS, Batch
 
 from pytest_policyeval.arrays.trees import Array, Mask
-from pytest_policyeval.tasks.mujoco.engine import NUMPY
+from pytest_policyeval.tasks.mujoco.engine import NUMPY, SubstepWatcher
 from pytest_policyeval.tasks.mujoco.fields import (
     compute_energy,
     ended_row,
     is_fixed,
     needs_no_solver,
+    normal_force_readings,
     refuse_placing_by_model,
     shared_value,
     state_bytes,
@@ -76,19 +77,21 @@ class CpuEngine:
         width: the number of rows.
         threads: the most threads to use.
         keyframe: the index of the keyframe to start from, or -1.
-        contact_sensor: whether the model's last sensor is ours, and so hidden from the task.
+        added_sensors: how many of the model's last sensors are ours, and so hidden from the task.
     """
 
     arrays = NUMPY
 
-    def __init__(self, model: Any, width: int, threads: int, keyframe: int, contact_sensor: bool) -> None:
-        self._task_sensors = model.nsensor
+    def __init__(self, model: Any, width: int, threads: int, keyframe: int, added_sensors: int) -> None:
+        self._task_sensors = model.nsensor - added_sensors
         self._task_readings = model.nsensordata
         self._peak_force: Array | None = None
-        if contact_sensor:
-            self._task_sensors -= 1
-            self._task_readings = model.sensor_adr[-1]
+        if added_sensors:
+            self._normals = normal_force_readings(model, self._task_sensors)
+            self._task_readings = self._normals.start
             self._peak_force = np.zeros(width)
+        self._watcher: SubstepWatcher | None = None
+        self.model_writes = 0
         self._model = model
         # Without persistence, a field that a call did not compute holds another row's value.
         self._batch = Batch(model, width, min(threads, width), persistent=True)
@@ -148,19 +151,37 @@ class CpuEngine:
 
         An impact can peak and pass within one action.
         """
-        rows = slice(None) if self._ids is None else self._ids
-        # The sensor gives three numbers for each contact, and the first is the normal force.
-        normals = slice(self._task_readings, None, 3)
-        readings = self._batch.bind("sensordata")
-        # Only step() reuses the stages that are already computed, which saves a tenth of the time.
-        self._batch.step(self._ids)
-        largest = np.abs(readings[rows, normals]).max(axis=1)
-        if count > 1:
-            rest = self._batch.rollout(count - 1, record=("sensordata",), ids=self._ids)["sensordata"]
-            np.maximum(largest, np.abs(rest[:, :, normals]).max(axis=(1, 2)), out=largest)
-        peak[rows] = np.maximum(peak[rows], largest)
+        if self._watcher is None:
+            readings = self._step_recording(["sensordata"], count)
+        else:
+            self._watcher.before_steps()
+            readings = self._step_recording(self._watcher.fields, count)
+            self._watcher.after_steps(readings)
+        np.maximum(peak, np.abs(readings["sensordata"][:, :, self._normals]).max(axis=(1, 2)), out=peak)
         if self._stage != _NONE:
             self._batch.forward(self._ids, stage=self._stage)
+
+    def _step_recording(self, names: list[str], count: int) -> dict[str, Array]:
+        """Step, and return fields with the axes (rows, steps, numbers). Rows that rest have zeros."""
+        rows = slice(None) if self._ids is None else self._ids
+        bound = {name: self._batch.bind(name) for name in names}
+        readings = {name: np.zeros((self.width, count, values.shape[1])) for name, values in bound.items()}
+        # Only step() reuses the stages that are already computed, which saves a tenth of the time.
+        self._batch.step(self._ids)
+        for name, values in bound.items():
+            readings[name][rows, 0] = values[rows]
+        if count > 1:
+            for name, rest in self._batch.rollout(count - 1, record=names, ids=self._ids).items():
+                readings[name][rows, 1:] = rest
+        return readings
+
+    def watch(self, watcher: SubstepWatcher) -> None:
+        self._watcher = watcher
+
+    def parameter(self, name: str) -> Array | None:
+        if name in self._parameters:
+            return self._parameters[name].values
+        return None
 
     def take_peak_force(self) -> Array:
         assert self._peak_force is not None
@@ -251,6 +272,7 @@ class CpuEngine:
         if not names:
             return
         self._written.update(names)
+        self.model_writes += 1
         for name in ("body_pos", "body_quat"):
             if name in self._parameters:
                 moved = np.not_equal(*self._parameters[name]).any(axis=(0, 2))

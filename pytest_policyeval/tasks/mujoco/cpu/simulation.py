@@ -64,5 +64,4 @@ class CpuSimulation(MujocoSimulation[CpuEngine]):
         return self._evidence(row, self._steps[row])
 
     def _new_engine(self) -> CpuEngine:
-        contact_sensor = self._task.robot is not None
-        return CpuEngine(self._model, self._width, self._threads, self._keyframe, contact_sensor)
+        return CpuEngine(self._model, self._width, self._threads, self._keyframe, self._added_sensors)

@@ -14,12 +14,13 @@ from torch import Tensor
 
 from pytest_policyeval.arrays.trees import Array
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.tasks.mujoco.engine import Arrays, not_writable
+from pytest_policyeval.tasks.mujoco.engine import Arrays, SubstepWatcher, not_writable
 from pytest_policyeval.tasks.mujoco.fields import (
     computed_row,
     control_range,
     ended_row,
     is_fixed,
+    normal_force_readings,
     shared_value,
     state_bytes,
     varied_entries,
@@ -71,12 +72,12 @@ class WarpEngine:
         width: the number of rows.
         arrays: the array operations for the device.
         keyframe: the index of the keyframe to start from, or -1.
-        contact_sensor: whether the model's last sensor is ours, and so hidden from the task.
+        added_sensors: how many of the model's last sensors are ours, and so hidden from the task.
         sizes: each row's `nconmax` and `njmax`.
     """
 
     def __init__(
-        self, model: Any, width: int, arrays: DeviceArrays, keyframe: int, contact_sensor: bool, sizes: dict[str, int]
+        self, model: Any, width: int, arrays: DeviceArrays, keyframe: int, added_sensors: int, sizes: dict[str, int]
     ) -> None:
         self.width = width
         self.arrays: Arrays = arrays
@@ -91,7 +92,7 @@ class WarpEngine:
         self._warp_model.opt.deterministic = True
         self._graphs = Graphs(self._device)
         self._init_state(keyframe)
-        self._init_outputs(contact_sensor)
+        self._init_outputs(added_sensors)
         self._init_rows()
 
     def _init_state(self, keyframe: int) -> None:
@@ -105,24 +106,26 @@ class WarpEngine:
         self._clock = torch.full((self.width,), self._template.time, dtype=torch.float64, device=self._device)
         self._clock_writes = 0
         self._parameters: dict[str, _Field] = {}
+        self.model_writes = 0
         # The model's own value of each parameter, as it is rounded on the device.
         self._first_values: dict[str, Tensor] = {}
 
-    def _init_outputs(self, contact_sensor: bool) -> None:
+    def _init_outputs(self, added_sensors: int) -> None:
         self._read_only: dict[str, _Field] = {}
         # For each output that Warp lacks, the function that computes it from Warp's fields.
         self._converted: dict[str, Callable[[], Tensor]] = {}
         self._stage = _NO_STAGE
         self._on_demand: dict[fields.Work, None] = {}
         self._is_current = False
-        self._task_sensors = self._model.nsensor
+        self._task_sensors = self._model.nsensor - added_sensors
         self._task_readings = self._model.nsensordata
         self._forces: Tensor | None = None
-        if contact_sensor:
-            self._task_sensors -= 1
-            self._task_readings = int(self._model.sensor_adr[-1])
-            # The sensor gives three numbers for each contact, and the first is the normal force.
-            self._forces = self._data_tensor("sensordata")[:, self._task_readings :: 3]
+        if added_sensors:
+            normals = normal_force_readings(self._model, self._task_sensors)
+            self._task_readings = normals.start
+            self._forces = self._data_tensor("sensordata")[:, normals]
+        self._watcher: SubstepWatcher | None = None
+        self._watched: dict[str, Tensor] = {}
         self._peak_force = torch.zeros(self.width, device=self._device)
 
     def _init_rows(self) -> None:
@@ -197,15 +200,34 @@ class WarpEngine:
             # The task has set the time, so the clock follows it in those rows.
             self._clock_writes = time.writes
             _copy_rows(time.tensor != self._clock.float(), time.tensor.double(), self._clock)
+        self._step_reading_forces(count)
+        self._clock += count * float(self._model.opt.timestep)
+        time.tensor.copy_(self._clock)
+        self._is_current = False
+        self.refresh()
+
+    def _step_reading_forces(self, count: int) -> None:
+        if self._watcher is not None:
+            self._watcher.before_steps()
+        readings: dict[str, list[Tensor]] = {name: [] for name in self._watched}
         for _ in range(count):
             self._graphs.run(mjw.step, partial(mjw.step, self._warp_model, self._warp_data))
             # An impact can peak and pass within one action, so every substep is read.
             if self._forces is not None:
                 self._peak_force = torch.maximum(self._peak_force, self._forces.abs().amax(dim=1))
-        self._clock += count * float(self._model.opt.timestep)
-        time.tensor.copy_(self._clock)
-        self._is_current = False
-        self.refresh()
+            for name, values in self._watched.items():
+                readings[name].append(values.clone())
+        if self._watcher is not None:
+            self._watcher.after_steps({name: torch.stack(steps, dim=1) for name, steps in readings.items()})
+
+    def watch(self, watcher: SubstepWatcher) -> None:
+        self._watcher = watcher
+        self._watched = {name: self._data_tensor(name) for name in watcher.fields}
+
+    def parameter(self, name: str) -> Tensor | None:
+        if name in self._parameters:
+            return self._parameters[name].tensor
+        return None
 
     def take_peak_force(self) -> Tensor:
         peak = self._peak_force
@@ -364,6 +386,7 @@ class WarpEngine:
             self._graphs.run(fields.set_constants, partial(fields.set_constants, self._warp_model, self._warp_data))
         if written:
             self._is_current = False
+            self.model_writes += 1
 
 
 def _is_bad(values: Tensor) -> Tensor:

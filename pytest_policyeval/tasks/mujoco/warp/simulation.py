@@ -67,5 +67,4 @@ class WarpSimulation(MujocoSimulation[WarpEngine]):
         return self._evidence(row, steps)
 
     def _new_engine(self) -> WarpEngine:
-        contact_sensor = self._task.robot is not None
-        return WarpEngine(self._model, self._width, self._tensors, self._keyframe, contact_sensor, self._sizes)
+        return WarpEngine(self._model, self._width, self._tensors, self._keyframe, self._added_sensors, self._sizes)
