@@ -13,6 +13,7 @@ from multiprocessing import Pool
 from pathlib import Path
 
 import numpy as np
+from scipy import stats
 
 from pytest_policyeval import PolicyEvalError
 from pytest_policyeval.schema.significance import LEVEL
@@ -173,7 +174,49 @@ def metrics() -> Iterator[Case]:
         yield from metric_cases(name, lambda rng: rng.binomial(4, chances, (10, 40)), 2, 4, seeds=seeds)
 
 
-CASES = [*one_evaluation(), *metrics(), *suites()]
+def quantile_cases(outcomes, draw, distribution, quantile, **options) -> Iterator[Case]:
+    """Gate each tail of values from a scipy distribution, with a limit just inside its true quantile."""
+    upper = {"quantile": quantile, "at_most": distribution.ppf(quantile) - 1e-9}
+    lower = {"quantile": 1 - quantile, "at_least": distribution.ppf(1 - quantile) + 1e-9}
+    for limit in (upper, lower):
+        yield Case(
+            f"proven quantile {limit['quantile']:.2f}",
+            outcomes,
+            lambda rng: [distribution.ppf(draw(rng))],
+            lambda it, limit=limit: it.require_metric(REWARD, proven=True, **limit),
+            **options,
+        )
+
+
+def quantiles() -> Iterator[Case]:
+    lognormal = stats.lognorm(1)
+    for name, distribution, episodes, quantile in (
+        ("lognormal", lognormal, 100, 0.9),
+        ("lognormal", lognormal, 72, 0.95),
+        ("Pareto(1.5)", stats.pareto(1.5), 400, 0.99),
+        ("Poisson(3)", stats.poisson(3), 200, 0.92),
+    ):
+        yield from quantile_cases(
+            f"{name}, n = {episodes}", lambda rng, n=episodes: rng.random(n), distribution, quantile
+        )
+    twice = {"starts": tuple(range(50)) * 2}
+    yield from quantile_cases(
+        "50 starts, each run twice", lambda rng: np.tile(rng.random(50), 2), lognormal, 0.9, **twice
+    )
+    yield from quantile_cases("5 x 60, alike", lambda rng: alike(rng, rng.random((5, 60))), lognormal, 0.9)
+    independent = {"seeds": "independent"}
+    yield from quantile_cases(
+        "5 x 30, independent seeds", lambda rng: rng.random((5, 30)), lognormal, 0.9, **independent
+    )
+    yield Case(
+        "proven quantile 0.90",
+        "lognormal, but missing in a tenth, n = 100",
+        lambda rng: [np.where(rng.random(100) < 0.1 + 1e-9, np.nan, rng.lognormal(size=100))],
+        lambda it: it.require_metric(REWARD, quantile=0.9, at_most=1e9, proven=True),
+    )
+
+
+CASES = [*one_evaluation(), *metrics(), *suites(), *quantiles()]
 
 
 def count_errors(index: int, runs: int) -> tuple[int, int]:

@@ -10,9 +10,9 @@ def hardware_metrics(series: HardwareSeries, dt: float) -> dict[str, float]:
     """Return those of the metrics that apply. `dt` is the seconds for each action."""
     energy = series.work.sum()
     found = {
-        "max_body_force_n": series.body_forces.max(initial=0),
-        "max_torque_ratio": series.torque_ratios.max(initial=0),
-        "torque_saturation": series.saturation.sum() / max(1, len(series.saturation)),
+        "max_body_force_n": series.body_forces.max(),
+        "max_torque_ratio": series.torque_ratios.max(),
+        "torque_saturation": series.saturation.mean(),
         "energy_j": energy,
     }
     weight_times_distance = (series.weights * series.distances).sum()

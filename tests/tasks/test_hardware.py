@@ -235,10 +235,11 @@ def net_contact_forces(model, data):
 
 
 @pytest.mark.parametrize(("actuators", "fuse"), [(SERVOS, "false"), (OTHER_LAWS, "true")], ids=["servos", "others"])
-def test_a_crane_that_lands_and_slides_agrees_with_a_plain_loop(actuators, fuse, engine):
+@pytest.mark.parametrize("batch", [4, 100], ids=["summed up once", "summed up as it goes"])
+def test_a_crane_that_lands_and_slides_agrees_with_a_plain_loop(actuators, fuse, batch, engine):
     task = crane(actuators, fuse)
     tolerance = {"cpu": 1e-6, "warp": 0.01}[engine["engine"]]
-    for number, metrics in enumerate(measure(task, waves, episodes=3, batch=4, **engine)):
+    for number, metrics in enumerate(measure(task, waves, episodes=3, batch=batch, **engine)):
         expected = plain_loop(task.model, number)
         assert 0 < expected["torque_saturation"] < 1
         assert {name: metrics[name] for name in NAMES} == pytest.approx(expected, rel=tolerance)

@@ -66,7 +66,10 @@ class SubstepWatcher(Protocol):
         """Prepare for one or more physics steps, between which the task writes nothing."""
 
     def after_steps(self, readings: Mapping[str, Any]) -> None:
-        """Take each field as those steps left it, with the axes (rows, steps, numbers)."""
+        """Take each field as some of those steps left it, in order.
+
+        The arrays are the watcher's to keep, and have the axes (rows, steps, numbers).
+        """
 
 
 class Engine(Protocol):
@@ -91,6 +94,9 @@ class Engine(Protocol):
 
     def watch(self, watcher: SubstepWatcher) -> None:
         """Show every further physics step to a watcher. The task must have a `robot`."""
+
+    def body_position(self, body: int) -> Any:
+        """Return a body's present position in each row, for a watcher. The next call may overwrite it."""
 
     def parameter(self, name: str) -> Any:
         """Return a model field's live value in each row, or None while all rows share the model's."""

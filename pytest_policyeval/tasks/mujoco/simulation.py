@@ -168,13 +168,12 @@ class MujocoSimulation(ABC, Generic[E]):
     def _new_meter(self) -> HardwareMeter | None:
         if self._robot is None:
             return None
-        first_body_sensor = self._model.nsensor - len(self._robot.bodies)
-        return HardwareMeter(self._model, self._robot, self._engine, int(self._model.sensor_adr[first_body_sensor]))
+        return HardwareMeter(self._model, self._robot, self._engine, self._substeps)
 
     def _begin_action(self, action: Tree) -> None:
         peaks_of(self._sim).open()
         if self._meter is not None:
-            self._meter.note_action(action)
+            self._meter.begin_action(action)
 
     def _advance(self, action: Tree, disturbance: Tree | None) -> Any:
         """Simulate one action.

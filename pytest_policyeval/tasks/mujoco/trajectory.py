@@ -8,7 +8,7 @@ import numpy as np
 
 from pytest_policyeval.arrays.trees import Array
 from pytest_policyeval.base.errors import PolicyEvalError, choices
-from pytest_policyeval.metrics.trajectory import HardwareSeries, Route, Trajectory
+from pytest_policyeval.metrics.trajectory import Route, Trajectory
 from pytest_policyeval.tasks.margins import read_margins
 from pytest_policyeval.tasks.mujoco_common.poses import TrackedPoint
 from pytest_policyeval.tasks.protocol import named_values
@@ -72,8 +72,7 @@ class TrajectoryRecorder:
         if self._task.robot is not None:
             self._add("contact_forces", None, self._arrays.doubles(self._engine.take_peak_force()))
         if self._meter is not None:
-            for name, values in self._meter.take().items():
-                self._add("hardware", name, values)
+            self._meter.end_action()
         for method in self._flag_methods:
             self._read_flags(method)
         if self._has_margins:
@@ -108,6 +107,8 @@ class TrajectoryRecorder:
         for key, steps in self._series.items():
             label = f"{key.field} {key.name or ''}".strip()
             sizes[label] = steps[0].nbytes
+        if self._meter is not None:
+            sizes["hardware=True"] = self._meter.step_bytes()
         return sizes
 
     def trajectory(self, row: int, steps: int) -> Trajectory:
@@ -121,9 +122,9 @@ class TrajectoryRecorder:
             elif key.name is None:
                 fields[key.field] = values[:steps, row]
             else:
-                fields.setdefault(key.field, {})[key.name] = values[:steps, row]
-        if "hardware" in fields:
-            fields["hardware"] = HardwareSeries(**fields["hardware"])
+                fields[key.field][key.name] = values[:steps, row]
+        if self._meter is not None:
+            fields["hardware"] = self._meter.series(row, steps)
         if self._route is not None:
             fields["route"] = _route_of_row(self._route, row)
         return Trajectory(**fields)

@@ -96,6 +96,10 @@ class CpuEngine:
         # Without persistence, a field that a call did not compute holds another row's value.
         self._batch = Batch(model, width, min(threads, width), persistent=True)
         self._batch.reset(keyframe=keyframe, stage=_NONE)
+        # The fields that are read at every substep.
+        self._recorded: dict[str, Array] = {}
+        if added_sensors:
+            self._recorded["sensordata"] = self._batch.bind("sensordata")
         self.state: Array = self._batch.state
         self._no_warnings = bytes(self._batch.warning.nbytes)
         self.width = width
@@ -151,32 +155,44 @@ class CpuEngine:
 
         An impact can peak and pass within one action.
         """
-        if self._watcher is None:
-            readings = self._step_recording(["sensordata"], count)
-        else:
+        if self._watcher is not None:
             self._watcher.before_steps()
-            readings = self._step_recording(self._watcher.fields, count)
-            self._watcher.after_steps(readings)
-        np.maximum(peak, np.abs(readings["sensordata"][:, :, self._normals]).max(axis=(1, 2)), out=peak)
+        # Only step() reuses the stages that are already computed, which saves a tenth of the time.
+        self._batch.step(self._ids)
+        self._read_steps(peak, {name: values[:, None].copy() for name, values in self._recorded.items()})
+        if count > 1:
+            rest = self._batch.rollout(count - 1, record=tuple(self._recorded), ids=self._ids)
+            self._read_steps(peak, {name: self._with_all_rows(values) for name, values in rest.items()})
         if self._stage != _NONE:
             self._batch.forward(self._ids, stage=self._stage)
 
-    def _step_recording(self, names: list[str], count: int) -> dict[str, Array]:
-        """Step, and return fields with the axes (rows, steps, numbers). Rows that rest have zeros."""
-        rows = slice(None) if self._ids is None else self._ids
-        bound = {name: self._batch.bind(name) for name in names}
-        readings = {name: np.zeros((self.width, count, values.shape[1])) for name, values in bound.items()}
-        # Only step() reuses the stages that are already computed, which saves a tenth of the time.
-        self._batch.step(self._ids)
-        for name, values in bound.items():
-            readings[name][rows, 0] = values[rows]
-        if count > 1:
-            for name, rest in self._batch.rollout(count - 1, record=names, ids=self._ids).items():
-                readings[name][rows, 1:] = rest
-        return readings
+    def _read_steps(self, peak: Array, readings: dict[str, Array]) -> None:
+        np.maximum(peak, np.abs(readings["sensordata"][:, :, self._normals]).max(axis=(1, 2)), out=peak)
+        if self._watcher is not None:
+            self._watcher.after_steps(readings)
+
+    def _with_all_rows(self, values: Array) -> Array:
+        """Return the values of the selected rows, with zeros for the others."""
+        if self._ids is None:
+            return values
+        padded = np.zeros((self.width, *values.shape[1:]))
+        padded[self._ids] = values
+        return padded
 
     def watch(self, watcher: SubstepWatcher) -> None:
         self._watcher = watcher
+        self._recorded = {name: self._batch.bind(name) for name in watcher.fields}
+        # A field is zero until the call after it is first bound.
+        self._batch.bind("xpos")
+        self._computed_from = b""
+
+    def body_position(self, body: int) -> Array:
+        # Reading the field instead would make the engine compute the poses after every substep.
+        self.refresh()
+        if self._stage == _NONE:
+            self._batch.forward(self._ids, stage=_VEL)
+        positions: Array = self._batch.bind("xpos")[:, body]
+        return positions
 
     def parameter(self, name: str) -> Array | None:
         if name in self._parameters:

@@ -49,8 +49,8 @@ class TorqueRatios:
 
     def _init_law(self, robot: Robot) -> None:
         model, actuators = self._model, robot.actuators
-        has_affine_gain = model.actuator_gaintype[actuators] == int(mujoco.mjtGain.mjGAIN_AFFINE)
-        has_bias = model.actuator_biastype[actuators] == int(mujoco.mjtBias.mjBIAS_AFFINE)
+        has_affine_gain = _has_affine_gain(model, robot)
+        has_bias = _has_bias(model, robot)
         gains = self._field("actuator_gainprm", actuators)
         biases = self._field("actuator_biasprm", actuators)
         # Each is a constant, a factor on the actuator's length and a factor on its velocity.
@@ -101,6 +101,7 @@ class TorqueRatios:
         return _SharedLimits(gear, members, limits)
 
     def _field(self, name: str, indices: Array) -> Any:
+        """Return a copy of some entries of a model field, which later writes do not reach."""
         values = row_values(self._engine, self._model, name)
         return values[:, None, self._arrays.constant(indices, np.int64)]
 
@@ -111,41 +112,52 @@ class TorqueRatios:
         over_high = 1 / self._xp.where(is_limited & (high > 0), high, np.inf)
         return _Limits(over_low, over_high)
 
-    def largest(self, controls: Any, first_states: Any, readings: Mapping[str, Any]) -> Any:
+    def largest(self, readings: Mapping[str, Any]) -> Any:
         """Return the largest ratio of any actuator, for each row and substep.
 
         Args:
-            controls: Each row's `ctrl`, which is the same in all these substeps.
-            first_states: Each row's `act` before the first of them, or None if the model has none.
-            readings: The fields of `MjData` after each of them.
+            readings: The fields of `MjData` after each substep. If the model has activations,
+                they include "act" and "act before".
         """
         xp = self._xp
-        controls = controls[:, None, self._controls]
+        controls = readings["ctrl"][..., self._controls]
         inputs = xp.minimum(xp.maximum(controls, self._lowest_input), self._highest_input)
-        if first_states is not None:
-            inputs = xp.where(self._has_state, self._states_used(first_states, readings["act"]), inputs)
+        if "act" in readings:
+            after, before = readings["act"][..., self._states], readings["act before"][..., self._states]
+            inputs = xp.where(self._has_state, xp.where(self._acts_early, after, before), inputs)
+        forces = self._affine(self._gain, readings) * inputs
+        if self._bias:
+            forces = forces + self._affine(self._bias, readings)
+
+        ratios = _ratios(xp, forces, self._force_limits)
+        if self._has_motors:
+            ratios = xp.maximum(ratios, _ratios(xp, controls, self._control_limits))
+        largest = xp.max(ratios, axis=2)
+        for gear, members, limits in self._shared:
+            largest = xp.maximum(largest, xp.max(_ratios(xp, (forces * gear) @ members, limits), axis=2))
+        # This turns a negative zero into a plain one.
+        return abs(largest)
+
+    def _affine(self, terms: list[Any], readings: Mapping[str, Any]) -> Any:
+        if len(terms) == 1:
+            return terms[0]
         length = readings["actuator_length"][..., self._outputs]
         velocity = readings["actuator_velocity"][..., self._outputs]
-        forces = _affine(self._gain, length, velocity) * inputs
-        if self._bias:
-            forces = forces + _affine(self._bias, length, velocity)
-
-        ratios = self._ratio(forces, self._force_limits)
-        if self._has_motors:
-            ratios = xp.maximum(ratios, self._ratio(controls, self._control_limits))
-        for gear, members, limits in self._shared:
-            ratios = xp.maximum(ratios, self._ratio((forces * gear) @ members, limits))
-        return xp.broadcast_to(ratios, length.shape[:2])
-
-    def _states_used(self, first_states: Any, after: Any) -> Any:
-        before = self._xp.concat([first_states[:, None], after[:, :-1]], axis=1)
-        return self._xp.where(self._acts_early, after[..., self._states], before[..., self._states])
-
-    def _ratio(self, values: Any, limits: _Limits) -> Any:
-        return self._xp.max(self._xp.maximum(values * limits.over_low, values * limits.over_high), axis=2)
+        return terms[0] + terms[1] * length + terms[2] * velocity
 
 
-def _affine(terms: list[Any], length: Any, velocity: Any) -> Any:
-    if len(terms) == 1:
-        return terms[0]
-    return terms[0] + terms[1] * length + terms[2] * velocity
+def needs_motion(model: Any, robot: Robot) -> bool:
+    """Return whether any actuator's force depends on its length or its velocity."""
+    return bool(_has_affine_gain(model, robot).any() or _has_bias(model, robot).any())
+
+
+def _has_affine_gain(model: Any, robot: Robot) -> Array:
+    return np.asarray(model.actuator_gaintype[robot.actuators] == int(mujoco.mjtGain.mjGAIN_AFFINE))
+
+
+def _has_bias(model: Any, robot: Robot) -> Array:
+    return np.asarray(model.actuator_biastype[robot.actuators] == int(mujoco.mjtBias.mjBIAS_AFFINE))
+
+
+def _ratios(xp: Any, values: Any, limits: _Limits) -> Any:
+    return xp.maximum(values * limits.over_low, values * limits.over_high)

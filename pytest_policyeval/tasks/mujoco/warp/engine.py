@@ -224,6 +224,9 @@ class WarpEngine:
         self._watcher = watcher
         self._watched = {name: self._data_tensor(name) for name in watcher.fields}
 
+    def body_position(self, body: int) -> Tensor:
+        return self.field("xpos")[:, body]
+
     def parameter(self, name: str) -> Tensor | None:
         if name in self._parameters:
             return self._parameters[name].tensor
