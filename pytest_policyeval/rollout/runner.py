@@ -26,6 +26,7 @@ from pytest_policyeval.tasks.open import open_simulation
 from pytest_policyeval.tasks.protocol import SimulationOptions
 
 from .adversary_check import refuse_ignored_adversary
+from .condition_check import ConditionCheck
 from .diagnostics import DiagnosticsObserver
 from .episode import Episode
 from .job import Finished, Job, NoStore, ResultStore
@@ -47,9 +48,16 @@ class Runner:
             self._store = job.cache(job)
         plan = job.plan
         options = SimulationOptions(
-            plan.batch, job.threads, plan.split, plan.engine, job.settings.device, job.original_task, may_reuse_envs
+            width=plan.batch,
+            hardware=plan.hardware,
+            threads=job.threads,
+            split=plan.split,
+            engine=plan.engine,
+            device=job.settings.device,
+            original_task=job.original_task,
+            may_reuse_envs=may_reuse_envs,
+            conditions=plan.conditions,
         )
-        options = replace(options, hardware=plan.hardware)
         with self._store.building():
             self.simulation = open_simulation(job.task, options)
         self.drivers: dict[str, Driver] = {}
@@ -63,6 +71,7 @@ class Runner:
         self._names: set[str] = set()
         self._untried_files = [role for role, source in job.sources.items() if source.path and role != ADVERSARY]
         self._adversary_untried = ADVERSARY in job.sources
+        self._conditions_untried = True
 
     def _load(self, role: str) -> PolicySetup:
         job = self.job
@@ -97,6 +106,9 @@ class Runner:
             sides = {role: self.drivers[role] for role in (spec.role, *plan.checkpoints)}
             refuse_ignored_adversary(plan, sides, self.job.task, self.simulation, heartbeat)
             self._adversary_untried = False
+        if self._conditions_untried:
+            ConditionCheck(plan, self.drivers, self.job.task, self.simulation, heartbeat).run()
+            self._conditions_untried = False
         checker = None
         if plan.spot_check and self._is_spot_checked(spec):
             checker = SpotChecker(self, spec)

@@ -17,7 +17,7 @@ from pytest_policyeval.schema.episode_result import (
 )
 from pytest_policyeval.tasks.protocol import BatchRows, HostSimulation, Step
 
-from .base import Batch, EndedRow, Observer, RangeHandling, hashed
+from .base import Batch, EndedRow, Observer, RangeHandling
 
 
 class _Ending(NamedTuple):
@@ -40,7 +40,7 @@ class HostBatch(Batch):
         observers: Sequence[Observer],
         handling: RangeHandling,
     ) -> None:
-        super().__init__(simulation, rows, observers, handling)
+        super().__init__(simulation, episodes, rows, observers, handling)
         width = len(episodes.seeds)
         self._live: Mask = np.isin(np.arange(width), rows)
         self._rewards = np.zeros(width)
@@ -48,7 +48,7 @@ class HostBatch(Batch):
         self._endings: dict[int, _Ending] = {}
         first = simulation.reset(episodes, self._live)
         self._models = simulation.model_hashes()
-        self._starts = {row: hashed(simulation.state(row), row_bytes(first.observation, row)) for row in rows}
+        self._starts = {row: self._start_hash(simulation.state(row), first.observation, row) for row in rows}
         self._observation: Tree = map_leaves(_finite_copy, first.observation)
         self._apply_step(first)
 
@@ -62,10 +62,10 @@ class HostBatch(Batch):
 
     @property
     def current(self) -> tuple[Tree, Mask]:
-        return self._observation, self._live
+        return self._seen, self._live
 
     def ask(self, driver: Driver) -> Tree:
-        return driver.act(self._observation, self._live)
+        return driver.act(self._seen, self._live)
 
     def advance(self, action: Tree, clipped_already: Mask | None, disturbance: Tree | None) -> None:
         simulation = self.simulation
@@ -80,6 +80,7 @@ class HostBatch(Batch):
             disturbance, _ = simulation.disturbances.clip(disturbance)
         if not self.running:
             return
+        action = self._delayed(action)
         step = simulation.step(action, self._live, disturbance)
         for also_clipped in (clipped_already, step.clamped):
             if clipped is None:
@@ -131,6 +132,7 @@ class HostBatch(Batch):
         else:
             np.add(self._rewards, step.reward, out=self._rewards, where=self._live)
             self._observation = map_leaves(self._keep_ended_rows, step.observation, self._observation)
+        self._seen = self._with_noise(self._observation)
         for row, held in step.endings.items():
             if self._live[row]:
                 self._end(row, held, None)

@@ -127,7 +127,7 @@ class GymSimulation:
         self._budget = TraceBudget(len(rows), self._max_steps)
         first = {}
         for row, env in zip(rows, envs, strict=True):
-            episode_id = EpisodeId(episodes.seeds[row], episodes.numbers[row])
+            episode_id = EpisodeId(episodes.seeds[row], episodes.numbers[row], episodes.conditions.only(row))
             try:
                 self._episodes[row] = GymEpisode(self._options, env, episode_id, self._max_steps)
             except BaseException:
@@ -207,6 +207,9 @@ class GymSimulation:
         if self._has_fixed_model:
             return {}
         return {row: world_hash(each.data) for row, each in self._episodes.items() if each.data is not None}
+
+    def note_newest_action(self, action: Tree) -> None:
+        """Do nothing. An environment knows only the actions that it is given."""
 
     def scene(self, row: int) -> tuple[Any, Any] | None:
         episode = self._episodes[row]

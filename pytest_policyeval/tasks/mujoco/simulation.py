@@ -37,7 +37,7 @@ from .hardware.robot import Robot, find_robot
 from .model import compile_model, keyframe_index, with_contact_sensor
 from .named_views import NamedViews
 from .rng import draw_count
-from .sim import SharedModel, Sim, count_step, has_lent_model, has_read_numbers, peaks_of
+from .sim import SharedModel, Sim, count_step, has_lent_model, has_read_numbers, peaks_of, set_last_action
 from .task import MujocoTask, overrides
 from .task_copies import TaskCopies, attributes
 from .trajectory import TrajectoryRecorder
@@ -52,6 +52,8 @@ class MujocoSimulation(ABC, Generic[E]):
     """
 
     device: str | None = None
+    # The policy's action in this step, where a delay gives `act` another.
+    _newest_action: Tree | None
 
     def __init__(self, task: MujocoTask, options: SimulationOptions, arrays: Arrays, engine_name: str) -> None:
         self._copies = TaskCopies(task, options.original_task)
@@ -106,6 +108,9 @@ class MujocoSimulation(ABC, Generic[E]):
         # A row's state holds the fields that the task wrote.
         return {}
 
+    def note_newest_action(self, action: Tree) -> None:
+        self._newest_action = action
+
     def scene(self, row: int) -> tuple[Any, Any]:
         return self._engine.scene(row)
 
@@ -150,6 +155,8 @@ class MujocoSimulation(ABC, Generic[E]):
         self._has_substep = overrides(self._task, "substep")
         self._engine = self._new_engine()
         self._sim = Sim(self._shared, self._engine, rows)
+        self._newest_action = None
+        set_last_action(self._sim, self._arrays.adopt(np.zeros((self._width, *self.actions.zero().shape))))
         self._traces: dict[str, list[Any]] = {}
         self._stacked: dict[str, Array] = {}
         self._ending_names: dict[str, None] = {}
@@ -171,6 +178,7 @@ class MujocoSimulation(ABC, Generic[E]):
         return HardwareMeter(self._model, self._robot, self._engine, self._substeps)
 
     def _begin_action(self, action: Tree) -> None:
+        self._keep_last_action(action)
         peaks_of(self._sim).open()
         if self._meter is not None:
             self._meter.begin_action(action)
@@ -197,6 +205,14 @@ class MujocoSimulation(ABC, Generic[E]):
         controls = engine.field("ctrl")
         low, high = self._control_range
         return ((controls < low) | (controls > high)).any(axis=1)
+
+    def _keep_last_action(self, action: Tree) -> None:
+        if self._newest_action is not None:
+            action = self._newest_action
+        # The task's own act may write into its argument.
+        if self._control_range is not None:
+            action = map_leaves(self._arrays.copy, action)
+        set_last_action(self._sim, action)
 
     def _endings(self) -> dict[str, Any]:
         endings = {}
