@@ -529,6 +529,28 @@ class Busy(Measured):
         return xp.maximum(x, 0) + xp.clip(x, -abs(x), max=0.5) * xp.asarray([2.0]) + xp.hypot(1, x) * sim.asarray(3)
 
 
+def test_the_metrics_for_hardware_are_the_cpu_engines_and_wait_for_nothing(warp, monkeypatch):
+    class Arm(Yard):
+        robot, time_limit = "arm", 0.2
+
+        def act(self, sim, action):
+            reads.step = sim.step + 1
+            sim.ctrl[:] = 3 * action
+
+    def metrics(**options):
+        return read(Arm(), lambda episode: dict(episode.metrics), linear(-1.0, -0.1), hardware=True, **options)
+
+    reads = HostReads(monkeypatch)
+    expected = metrics()
+    assert max(each["max_torque_ratio"] for each in expected) > 1
+    # This sums up the readings after every second action.
+    monkeypatch.setattr("pytest_policyeval.tasks.mujoco.hardware.meter._READINGS_AT_ONCE", 16)
+    reads.step = 0
+    with reads.modes[0], reads.modes[1]:
+        assert metrics(spot_check=False, **warp) == [pytest.approx(each, rel=1e-3) for each in expected]
+    assert reads.found.keys() == {0, 1, SYNC_EVERY, 20}
+
+
 def test_numbers_mix_with_arrays_as_they_do_in_numpy(warp):
     def rewards(**options):
         return read(variant(Busy, time_limit=0.02), lambda episode: episode.total_reward, **options)
