@@ -132,6 +132,8 @@ class EvaluationPlan:
     # Whether an infinite observation is a reading, and not a simulation problem.
     allow_infinite: bool = False
     spot_check: bool = True
+    # Whether the metrics for hardware are measured.
+    hardware: bool = False
     conditions: Mapping[str, Condition] = field(default_factory=dict)
     # The conditions that have one value in every episode, as --policy-set asks.
     fixed: Mapping[str, Value] = field(default_factory=dict)
@@ -220,7 +222,7 @@ class EvaluationPlan:
     def _spec(self, role: str, number: int, seeds: BatchSeeds, fixed: Mapping[str, Value]) -> BatchSpec:
         players = _player_refs(self.players)
         return BatchSpec(
-            task=TaskRef(self.name, self.task, self.split, self.engine, self.rules),
+            task=TaskRef(self.name, self.task, self.split, self.engine, self.rules, self.hardware),
             policy=players[role],
             adversary=players.get(ADVERSARY),
             seeds=seeds.seeds,

@@ -9,6 +9,8 @@ import numpy as np
 from pytest_policyeval.arrays.trees import Array, Mask, Tree, as_batch
 from pytest_policyeval.base.errors import PolicyEvalError
 
+from .fields import shared_value
+
 
 class Arrays:
     """The array operations that an engine needs, for numpy.
@@ -58,6 +60,22 @@ class Arrays:
 NUMPY = Arrays()
 
 
+class SubstepWatcher(Protocol):
+    """Reads fields of `MjData` after every physics step of an engine."""
+
+    # They include `sensordata`, with the sensors that are hidden from the task.
+    fields: list[str]
+
+    def before_steps(self) -> None:
+        """Prepare for one or more physics steps, between which the task writes nothing."""
+
+    def after_steps(self, readings: Mapping[str, Any]) -> None:
+        """Take each field as some of those steps left it, in order.
+
+        The arrays are the watcher's to keep, and have the axes (rows, steps, numbers).
+        """
+
+
 class TaskEngine(Protocol):
     """The part of an engine that a task reaches through `sim`."""
 
@@ -77,6 +95,9 @@ class TaskEngine(Protocol):
 class Engine(TaskEngine, Protocol):
     """Simulates one batch."""
 
+    # This count rises whenever writes to the model take effect.
+    model_writes: int
+
     def refresh(self) -> None:
         """Bring the constants and the outputs up to date with what the task has written."""
 
@@ -85,6 +106,15 @@ class Engine(TaskEngine, Protocol):
 
     def take_peak_force(self) -> Any:
         """Return each row's largest normal force on the robot since the last call, in newtons."""
+
+    def watch(self, watcher: SubstepWatcher) -> None:
+        """Show every further physics step to a watcher. The task must have a `robot`."""
+
+    def body_position(self, body: int) -> Any:
+        """Return a body's present position in each row, for a watcher. The next call may overwrite it."""
+
+    def parameter(self, name: str) -> Any:
+        """Return a model field's live value in each row, or None while all rows share the model's."""
 
     def write_parameters(self, values: Mapping[str, Any], new_masses: Mask) -> None:
         """Write whole model fields, and derive the constants again only in the rows that have new masses.
@@ -100,6 +130,17 @@ class Engine(TaskEngine, Protocol):
 
     def ended_data(self, row: int) -> Any:
         """Return an `MjData` of the row's last step, with every field computed."""
+
+
+def row_values(engine: Engine, model: Any, name: str) -> Any:
+    """Return a model field with a leading batch axis, which has length 1 while all rows share it.
+
+    Unlike `Engine.field`, this never makes the engine hold a copy for each row.
+    """
+    values = engine.parameter(name)
+    if values is None:
+        return engine.arrays.constant(shared_value(model, name)[None])
+    return values
 
 
 def not_writable(name: str) -> PolicyEvalError:

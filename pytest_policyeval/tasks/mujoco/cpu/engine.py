@@ -10,12 +10,13 @@ import numpy as np
 from mujoco.batch import DATA_FIELDS, Batch
 
 from pytest_policyeval.arrays.trees import Array, Mask
-from pytest_policyeval.tasks.mujoco.engine import NUMPY
+from pytest_policyeval.tasks.mujoco.engine import NUMPY, SubstepWatcher
 from pytest_policyeval.tasks.mujoco.fields import (
     compute_energy,
     ended_row,
     is_fixed,
     needs_no_solver,
+    normal_force_readings,
     refuse_placing_by_model,
     shared_value,
     state_bytes,
@@ -75,23 +76,29 @@ class CpuEngine:
         width: the number of rows.
         threads: the most threads to use.
         keyframe: the index of the keyframe to start from, or -1.
-        contact_sensor: whether the model's last sensor is ours, and so hidden from the task.
+        added_sensors: how many of the model's last sensors are ours, and so hidden from the task.
     """
 
     arrays = NUMPY
 
-    def __init__(self, model: Any, width: int, threads: int, keyframe: int, contact_sensor: bool) -> None:
-        self._task_sensors = model.nsensor
+    def __init__(self, model: Any, width: int, threads: int, keyframe: int, added_sensors: int) -> None:
+        self._task_sensors = model.nsensor - added_sensors
         self._task_readings = model.nsensordata
         self._peak_force: Array | None = None
-        if contact_sensor:
-            self._task_sensors -= 1
-            self._task_readings = model.sensor_adr[-1]
+        if added_sensors:
+            self._normals = normal_force_readings(model, self._task_sensors)
+            self._task_readings = self._normals.start
             self._peak_force = np.zeros(width)
+        self._watcher: SubstepWatcher | None = None
+        self.model_writes = 0
         self._model = model
         # Without persistence, a field that a call did not compute holds another row's value.
         self._batch = Batch(model, width, min(threads, width), persistent=True)
         self._batch.reset(keyframe=keyframe, stage=_NONE)
+        # The fields that are read at every substep.
+        self._recorded: dict[str, Array] = {}
+        if added_sensors:
+            self._recorded["sensordata"] = self._batch.bind("sensordata")
         self.state: Array = self._batch.state
         self._no_warnings = bytes(self._batch.warning.nbytes)
         self.width = width
@@ -147,19 +154,49 @@ class CpuEngine:
 
         An impact can peak and pass within one action.
         """
-        rows = slice(None) if self._ids is None else self._ids
-        # The sensor gives three numbers for each contact, and the first is the normal force.
-        normals = slice(self._task_readings, None, 3)
-        readings = self._batch.bind("sensordata")
+        if self._watcher is not None:
+            self._watcher.before_steps()
         # Only step() reuses the stages that are already computed, which saves a tenth of the time.
         self._batch.step(self._ids)
-        largest = np.abs(readings[rows, normals]).max(axis=1)
+        self._read_steps(peak, {name: values[:, None].copy() for name, values in self._recorded.items()})
         if count > 1:
-            rest = self._batch.rollout(count - 1, record=("sensordata",), ids=self._ids)["sensordata"]
-            np.maximum(largest, np.abs(rest[:, :, normals]).max(axis=(1, 2)), out=largest)
-        peak[rows] = np.maximum(peak[rows], largest)
+            rest = self._batch.rollout(count - 1, record=tuple(self._recorded), ids=self._ids)
+            self._read_steps(peak, {name: self._with_all_rows(values) for name, values in rest.items()})
         if self._stage != _NONE:
             self._batch.forward(self._ids, stage=self._stage)
+
+    def _read_steps(self, peak: Array, readings: dict[str, Array]) -> None:
+        np.maximum(peak, np.abs(readings["sensordata"][:, :, self._normals]).max(axis=(1, 2)), out=peak)
+        if self._watcher is not None:
+            self._watcher.after_steps(readings)
+
+    def _with_all_rows(self, values: Array) -> Array:
+        """Return the values of the selected rows, with zeros for the others."""
+        if self._ids is None:
+            return values
+        padded = np.zeros((self.width, *values.shape[1:]))
+        padded[self._ids] = values
+        return padded
+
+    def watch(self, watcher: SubstepWatcher) -> None:
+        self._watcher = watcher
+        self._recorded = {name: self._batch.bind(name) for name in watcher.fields}
+        # A field is zero until the call after it is first bound.
+        self._batch.bind("xpos")
+        self._computed_from = b""
+
+    def body_position(self, body: int) -> Array:
+        # Reading the field instead would make the engine compute the poses after every substep.
+        self.refresh()
+        if self._stage == _NONE:
+            self._batch.forward(self._ids, stage=_VEL)
+        positions: Array = self._batch.bind("xpos")[:, body]
+        return positions
+
+    def parameter(self, name: str) -> Array | None:
+        if name in self._parameters:
+            return self._parameters[name].values
+        return None
 
     def take_peak_force(self) -> Array:
         assert self._peak_force is not None
@@ -255,6 +292,7 @@ class CpuEngine:
         if not names:
             return
         self._written.update(names)
+        self.model_writes += 1
         for name in ("body_pos", "body_quat"):
             if name in self._parameters:
                 moved = np.not_equal(*self._parameters[name]).any(axis=(0, 2))
