@@ -136,13 +136,13 @@ def print_table(header: tuple[str, ...], rows: Iterator[Row], runs: int) -> bool
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=2_000, help="drawn runs for each row")
+    parser.add_argument("--runs", type=int, default=2_000, help="drawn runs for each curve; a comparison gets half")
     runs = parser.parse_args().runs
     rng = np.random.default_rng(0)
     header = ("true success rate", "median proven edge", "proven overclaims", "observed overclaims")
     sound = print_table(header, (envelope_row(curve, runs, rng) for curve in CURVES), runs)
     header = ("policy against baseline", "the sweep says worse", "it or the evaluation does")
-    sound &= print_table(header, comparison_rows(runs, rng), runs)
+    sound &= print_table(header, comparison_rows(runs // 2, np.random.default_rng(1)), runs // 2)
     return int(not sound)
 
 

@@ -8,6 +8,7 @@ from harness import ROOT
 
 import pytest_policyeval
 from pytest_policyeval.cli.main import _parser
+from pytest_policyeval.gates.sweeps.sweep import Sweep
 from pytest_policyeval.plugin import hooks, hookspecs
 from pytest_policyeval.plugin.collection import marker
 
@@ -60,6 +61,7 @@ def surface():
         yield from [name] if name in _HANDED_OUT else signature(name, thing)
         if inspect.isclass(thing):
             yield from members(name, thing)
+    yield from members("Sweep", Sweep)
     hooks.pytest_addoption(options := Options())
     yield from options.lines
     yield from (f"marker {name}" for name in hooks._MARKERS)
