@@ -18,7 +18,15 @@ from .wording import violation_bound
 
 SCHEMA_VERSION = 1
 
-_TASK_FIELDS_LEFT_OUT = ("labels", "has_stages", "has_margins", "on_gpu", "bounds_from_env", "ignores_bounds")
+_TASK_FIELDS_LEFT_OUT = (
+    "labels",
+    "has_stages",
+    "has_margins",
+    "on_gpu",
+    "bounds_from_env",
+    "ignores_bounds",
+    "push_axes",
+)
 _COMPARISON_FIELDS = (
     "verdict",
     "improved",

@@ -4,7 +4,7 @@ If one had none, a run would claim a robustness that was never tested.
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.schema.conditions import built_in
 from pytest_policyeval.schema.conditions.base import Condition, Value
 from pytest_policyeval.schema.plan import ADVERSARY, EvaluationPlan
+from pytest_policyeval.schema.setup import IDLE_CONDITION, Notice
 from pytest_policyeval.tasks.protocol import Simulation, Task
 
 from .loop import Heartbeat, batch_seed, repeatable, roll_out
@@ -47,6 +48,8 @@ class _Trial(NamedTuple):
     steps: int | None = None
     # Whether the other conditions are drawn, and not nominal.
     draws_others: bool = False
+    # Whether this is the second run of the same thing, which shows if it repeats at all.
+    is_repeat: bool = False
 
 
 @dataclass
@@ -61,47 +64,63 @@ class ConditionCheck:
     _hashes: dict[tuple[_Trial, tuple[tuple[str, Value], ...]], bytes] = field(default_factory=dict)
     _read: set[str] = field(default_factory=set)
 
-    def run(self) -> None:
-        """Raise unless each condition makes some episode go otherwise than at its nominal value."""
-        for name, condition in self.plan.conditions.items():
-            values = [value for value in condition.extremes() if value != condition.nominal]
-            if not values:
-                raise PolicyEvalError(
-                    f"the condition {name!r} changes nothing: its only value is the nominal one, "
-                    f"{condition.text(condition.nominal)}. Give it a range."
-                )
-            differs = any(self._differs(trial, name, value) for trial in self._trials() for value in values)
-            # A task or a policy that is not repeatable differs every time, and perhaps before the task reads it.
-            if differs and condition.is_applied_by_task and name not in self._read:
-                differs = any(self._is_read_in(trial, name) for trial in self._trials() if not trial.is_random)
-            if not differs:
-                raise self._no_effect(name, condition)
+    def run(self) -> list[Notice]:
+        """Raise if a condition changes nothing. Return notices of those that change less than they say."""
+        return [notice for name, condition in self.plan.conditions.items() for notice in self._check(name, condition)]
 
-    def _trials(self) -> Iterator[_Trial]:
+    def _check(self, name: str, condition: Condition) -> Iterator[Notice]:
+        values = [value for value in condition.extremes() if value != condition.nominal]
+        if not values:
+            raise PolicyEvalError(
+                f"the condition {name!r} changes nothing: its only value is the nominal one, "
+                f"{condition.text(condition.nominal)}. Give it a range."
+            )
+        effects = {value: self._has_effect(name, value) for value in values}
+        is_unread = condition.is_applied_by_task and name not in self._read
+        if is_unread or all(effect is False for effect in effects.values()):
+            raise self._no_effect(name, condition)
+        if idle := [condition.text(value) for value, effect in effects.items() if effect is False]:
+            yield Notice(
+                IDLE_CONDITION,
+                f"With {name} at {' or '.join(idle)}, the first batch went exactly as at "
+                f"{condition.text(condition.nominal)}. Unless that is expected, the task does not apply such values, "
+                "and the results say nothing about them.",
+            )
+        if None in effects.values():
+            yield Notice(
+                IDLE_CONDITION,
+                f"It could not be checked that {name} changes anything, because the same episodes differ from run to "
+                "run. Seed the task and the policy.",
+            )
+
+    def _has_effect(self, name: str, value: Value) -> bool | None:
+        """Say whether some trial goes otherwise than at the nominal value, or return None if that cannot be told."""
+        outcome: bool | None = False
+        for trial in self._trials(name):
+            others = {}
+            if not trial.draws_others:
+                others = {each: condition.nominal for each, condition in self.plan.conditions.items()}
+            usual = others | {name: self.plan.conditions[name].nominal}
+            # A task with its own act() need not accept random actions.
+            with suppress(PolicyEvalError) if trial.is_random else nullcontext():
+                if self._hash(trial, others | {name: value}) == self._hash(trial, usual):
+                    continue
+                if self._hash(trial._replace(is_repeat=True), usual) == self._hash(trial, usual):
+                    return True
+                outcome = None
+        return outcome
+
+    def _trials(self, name: str) -> Iterator[_Trial]:
         first, *_ = self.plan.checkpoints
         yield _Trial(first, rows=_FIRST_ROWS, steps=_FIRST_STEPS)
         yield _Trial(first, rows=_FIRST_ROWS)
         # A condition may act only together with another, or only after one side's episodes have ended.
         for role in self.plan.checkpoints:
             yield _Trial(role, draws_others=True)
-        # A policy whose action never changes does not feel a delay, and that is no fault of the task.
-        yield _Trial(first, is_random=True, draws_others=True)
-
-    def _differs(self, trial: _Trial, name: str, value: Value) -> bool:
-        others = {}
-        if not trial.draws_others:
-            others = {each: condition.nominal for each, condition in self.plan.conditions.items()}
-        nominal = self.plan.conditions[name].nominal
-        if not trial.is_random:
-            return self._hash(trial, others | {name: value}) != self._hash(trial, others | {name: nominal})
-        # A task with its own act() need not accept random actions.
-        with suppress(PolicyEvalError):
-            return self._hash(trial, others | {name: value}) != self._hash(trial, others | {name: nominal})
-        return False
-
-    def _is_read_in(self, trial: _Trial, name: str) -> bool:
-        self._hash(trial, {})
-        return name in self._read
+        # A policy that never moves feels no delay or friction, and that is no fault of the task. But a push that
+        # only random actions last long enough to meet has not tested the policy.
+        if not isinstance(self.plan.conditions[name], built_in.Push):
+            yield _Trial(first, is_random=True, draws_others=True)
 
     def _hash(self, trial: _Trial, fixed: Mapping[str, Value]) -> bytes:
         key = (trial, tuple(sorted(fixed.items())))

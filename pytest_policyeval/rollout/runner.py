@@ -20,7 +20,7 @@ from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.diagnostics import BatchDiagnostics
 from pytest_policyeval.schema.episode_result import EpisodeResult, are_same_rows
 from pytest_policyeval.schema.plan import ADVERSARY, EvaluationPlan
-from pytest_policyeval.schema.setup import PolicySetup, Setup
+from pytest_policyeval.schema.setup import Notice, PolicySetup, Setup
 from pytest_policyeval.schema.spot_checks import CACHED_EPISODES, SpotCheck
 from pytest_policyeval.tasks.conditions.physical.pushes import refuse_success_before_push
 from pytest_policyeval.tasks.open import open_simulation
@@ -72,7 +72,8 @@ class Runner:
         self._names: set[str] = set()
         self._untried_files = [role for role, source in job.sources.items() if source.path and role != ADVERSARY]
         self._adversary_untried = ADVERSARY in job.sources
-        self._conditions_untried = True
+        # None until the conditions have been tried.
+        self._condition_notices: list[Notice] | None = None
 
     def _load(self, role: str) -> PolicySetup:
         job = self.job
@@ -107,9 +108,9 @@ class Runner:
             sides = {role: self.drivers[role] for role in (spec.role, *plan.checkpoints)}
             refuse_ignored_adversary(plan, sides, self.job.task, self.simulation, heartbeat)
             self._adversary_untried = False
-        if self._conditions_untried:
-            ConditionCheck(plan, self.drivers, self.job.task, self.simulation, heartbeat).run()
-            self._conditions_untried = False
+        if self._condition_notices is None:
+            check = ConditionCheck(plan, self.drivers, self.job.task, self.simulation, heartbeat)
+            self._condition_notices = check.run()
         checker = None
         if plan.spot_check and self._is_spot_checked(spec):
             checker = SpotChecker(self, spec)
@@ -117,7 +118,8 @@ class Runner:
         rows, diagnostics = self._roll_out_and_judge(spec, heartbeat, on_judged, checker)
         adversary = self.drivers.get(ADVERSARY)
         metered = bool(diagnostics.usage) or (adversary is not None and bool(adversary.usage()))
-        diagnostics = diagnostics._replace(episodes=len(rows), metered=metered)
+        notices = (*diagnostics.notices, *self._condition_notices)
+        diagnostics = diagnostics._replace(episodes=len(rows), metered=metered, notices=notices)
         if checker is not None:
             diagnostics = checker.check(rows, diagnostics)
             if not checker.task_repeats:

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+# The kind of the notices about values of a condition that may have changed nothing.
+IDLE_CONDITION = "idle condition"
+
 
 @dataclass(frozen=True)
 class Notice:
@@ -41,6 +44,8 @@ class TaskSetup:
     # Whether the action bounds are only what an environment declares, and not a rule that the task states.
     bounds_from_env: bool = False
     reuses_envs: bool = False
+    # For each pushed body that can move along only one horizontal line, its (x, y) direction.
+    push_axes: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

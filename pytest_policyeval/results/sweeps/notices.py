@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from pytest_policyeval.base.formatting import counted
 from pytest_policyeval.results.notices import about_bank
-from pytest_policyeval.schema.setup import Bank, Notice
+from pytest_policyeval.schema.setup import IDLE_CONDITION, Bank, Notice
 
 from .result import SweepResult
 from .wording import listed, title
@@ -14,6 +14,13 @@ from .wording import listed, title
 def about_sweep(sweep: SweepResult, bank: Bank | None) -> Iterator[Notice]:
     """Warn of what an evaluation's notices would: simulation problems, copies, stored starts and unpaired sides."""
     opening = f"In the sweep of {title(sweep)}"
+    yield from sweep.batch_notices
+    if idle := sweep.idle_values:
+        yield Notice(
+            IDLE_CONDITION,
+            f"{opening}, the episodes at {listed(sweep, idle)} ended exactly as at the value nearest to nominal. "
+            "Unless that is expected, the task does not apply those values, and the sweep says nothing about them.",
+        )
     for role in sweep.curves:
         yield from _about_problems(sweep, role, opening)
         yield from _about_copies(sweep, role, opening)

@@ -11,6 +11,7 @@ from pytest_policyeval.schema.conditions.base import Condition, Value
 from pytest_policyeval.schema.conditions.sweep import EnvelopeRate, SweepPlan
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import BASELINE, POLICY, EvaluationPlan
+from pytest_policyeval.schema.setup import Notice
 
 from .comparison import CurveComparison, compare_curves
 from .curve import Curve
@@ -25,12 +26,14 @@ class SweepResult:
         plan: What was to be run.
         curves: Each side's curve by role, the policy first.
         rates: The success rates at which reports give its envelope.
+        batch_notices: What was noticed as its batches ran.
     """
 
     evaluation: EvaluationPlan
     plan: SweepPlan
     curves: Mapping[str, Curve]
     rates: Sequence[EnvelopeRate] = ()
+    batch_notices: Sequence[Notice] = ()
 
     @classmethod
     def of(
@@ -74,6 +77,19 @@ class SweepResult:
     def label(self, role: str) -> str:
         return self.evaluation.checkpoints[role].label
 
+    @property
+    def idle_values(self) -> list[Value]:
+        """The values that are not nominal, and at which every side went exactly as at the mildest one."""
+        reference = self.mildest(self.plan.values)
+        if self.condition.nominal in self.plan.values:
+            reference = self.condition.nominal
+
+        def ends_at(value: Value) -> list[object]:
+            return [_ends(curve.results[value]) for curve in self.curves.values()]
+
+        usual = ends_at(reference)
+        return [value for value in self.plan.values if value != reference and ends_at(value) == usual]
+
     def mildest(self, values: Sequence[Value]) -> Value:
         """Return the one of some swept values that is nearest to nominal, or of strings the first."""
         if not self.plan.is_ordered:
@@ -93,7 +109,10 @@ class SweepResult:
 
 
 def _is_unchanged(curve: Curve) -> bool:
-    """Say whether each seed came to the same end at every value. Digests would differ, as they cover the value."""
-    ends = ([(row.end, row.ending, row.checks) for row in result.rows] for result in curve.results.values())
-    first = next(ends)
-    return all(other == first for other in ends)
+    first, *others = map(_ends, curve.results.values())
+    return all(other == first for other in others)
+
+
+def _ends(result: Result) -> object:
+    """Return the end that each seed came to. Digests would differ in any case, as they cover the value."""
+    return [(row.end, row.ending, row.checks) for row in result.rows]

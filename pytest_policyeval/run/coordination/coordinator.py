@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -120,7 +120,11 @@ class Coordinator:
         finished = self.ledger.finished_sweeps(plan)
         names = list(plan.conditions)
         ordered = sorted(finished, key=lambda sweep: (names.index(sweep.name), astuple(sweep)))
-        return [SweepResult.of(plan, each, self.ledger.rows_of, sorted(finished[each] or [usual])) for each in ordered]
+        sweeps = []
+        for each in ordered:
+            sweep = SweepResult.of(plan, each, self.ledger.rows_of, sorted(finished[each] or [usual]))
+            sweeps.append(replace(sweep, batch_notices=self.ledger.notices_of(plan.swept_batches(each))))
+        return sweeps
 
     def write_reports(self, run: RunSummary, folder: ResultsFolder, started_in: Path) -> None:
         from pytest_policyeval.reports.write import write_reports

@@ -31,7 +31,7 @@ from pytest_policyeval.schema.messages import (
     Unclaimed,
 )
 from pytest_policyeval.schema.plan import EvaluationPlan, RunPlan
-from pytest_policyeval.schema.setup import Setup
+from pytest_policyeval.schema.setup import Notice, Setup
 
 from .early_stop import EarlyStopState
 
@@ -178,6 +178,12 @@ class Ledger:
                     return None
                 rows += [row for row in unpack_rows(self._done[batch].rows) if row.number in episodes]
             return rows
+
+    def notices_of(self, batches: Iterable[BatchSpec]) -> list[Notice]:
+        """Return what was noticed as some finished batches ran."""
+        with self._lock:
+            found = [self._done[batch].diagnostics for batch in batches]
+        return [notice for diagnostics in found if diagnostics is not None for notice in diagnostics.notices]
 
     def finished_sweeps(self, plan: EvaluationPlan) -> dict[SweepPlan, set[EnvelopeRate]]:
         """Return the evaluation's sweeps that have all their episodes, each with the rates that gates asked of it."""

@@ -77,7 +77,8 @@ class Push(Physical):
         seconds: How long it acts.
         between: The earliest and the latest start, in seconds. The default is the middle third of
             the time limit.
-        direction: A vector `(x, y, z)` in the world's frame. By default, the seed picks a horizontal one.
+        direction: A vector `(x, y, z)` in the world's frame. By default, the seed picks a horizontal one,
+            which for a planar robot is forwards or backwards.
     """
 
     body: str

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -115,9 +116,11 @@ class GymSimulation:
                 f"the condition {physical[0]!r} changes a MuJoCo model, and none was found in the environment. "
                 "Declare a vary.Real, and apply it in GymTask's configure."
             )
+        from pytest_policyeval.tasks.conditions.physical.planar import planar_axes
         from pytest_policyeval.tasks.conditions.physical.refusals import refuse_inapplicable
 
         refuse_inapplicable(conditions, self._sample_model, self.setup)
+        self.setup = replace(self.setup, push_axes=planar_axes(conditions, self._sample_model))
 
     def _probe(self, env: EnvAdapter) -> list[Notice]:
         def reset() -> None:

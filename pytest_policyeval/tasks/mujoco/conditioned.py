@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pytest_policyeval.arrays.trees import Array
+from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.schema.setup import TaskSetup
 from pytest_policyeval.tasks.conditions.batch import BatchConditions
 from pytest_policyeval.tasks.conditions.physical.model_changes import (
@@ -150,6 +151,11 @@ class ConditionedEngine:
         """Give the engine what the task has written since the last call, changed by the conditions."""
         for name, field in self._task_fields.items():
             if field.take_writes():
+                if name in self._changes and not self._is_acting:
+                    raise PolicyEvalError(
+                        f"the task wrote {name} outside reset, act, disturb and substep. There it shows the values "
+                        "under the conditions, so they would be applied twice. Move the write to one of those methods."
+                    )
                 self._engine.field(name)[...] = self._in_force(name)
                 self._show(name)
 

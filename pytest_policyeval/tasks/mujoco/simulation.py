@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -15,6 +16,7 @@ from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.validation import MAX_STEPS, seconds, whole_number
 from pytest_policyeval.schema.diagnostics import Quantity
 from pytest_policyeval.schema.setup import Notice, TaskSetup
+from pytest_policyeval.tasks.conditions.physical.planar import planar_axes
 from pytest_policyeval.tasks.conditions.physical.refusals import refuse_inapplicable
 from pytest_policyeval.tasks.mujoco.model_writes.contacts import ignored_contact_writes
 from pytest_policyeval.tasks.mujoco.model_writes.unused import derived_field_writes, unused_field_writes
@@ -98,6 +100,7 @@ class MujocoSimulation(ABC, Generic[E]):
             has_margins=overrides(task, "margins"),
         )
         refuse_inapplicable(options.conditions, self._model, self.setup)
+        self.setup = replace(self.setup, push_axes=planar_axes(options.conditions, self._model))
 
     def running(self) -> AbstractContextManager[None]:
         return self._copies.running()

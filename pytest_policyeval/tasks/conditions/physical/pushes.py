@@ -65,6 +65,9 @@ def _schedule(applied: Applied[Push], setup: TaskSetup) -> ScheduledPush:
     if push.direction is None:
         angles = 2 * np.pi * turns
         directions = np.stack([np.cos(angles), np.sin(angles), np.zeros_like(angles)], axis=1)
+        if push.body in setup.push_axes:
+            axis = np.array([*setup.push_axes[push.body], 0])
+            directions = np.where(directions @ axis < 0, -1, 1)[:, None] * axis
     else:
         directions = np.array(push.direction) / math.hypot(*push.direction)
     start_seconds = earliest + shares * (latest - earliest)

@@ -56,6 +56,11 @@ def _check_camera(name: str, camera: str, model: Any) -> None:
 def _check_actuators(name: str, model: Any) -> None:
     if not len(model.actuator_gaintype):
         raise PolicyEvalError(f"the condition {name!r} scales actuators, and the model has none. {_APPLY_IT_YOURSELF}.")
+    if model.jnt_actgravcomp.any():
+        raise PolicyEvalError(
+            f"the condition {name!r} cannot scale the force that actuatorgravcomp gives a joint's actuators. "
+            f"{_APPLY_IT_YOURSELF}."
+        )
     for index, (gain, bias) in enumerate(zip(model.actuator_gaintype, model.actuator_biastype, strict=True)):
         is_scalable = mujoco.mjtGain(gain).name in _SCALABLE_GAINS and mujoco.mjtBias(bias).name in _SCALABLE_BIASES
         if not is_scalable or model.actuator_plugin[index] >= 0:

@@ -116,8 +116,8 @@ def _why_not_measurable(model: Any, actuator: int, driven_dofs: Array) -> str:
     is_direct = _scalar_joint(model, actuator) >= 0
     if len(limited) and not is_direct:
         return "it drives a joint that has an actuatorfrcrange through a tendon or a site"
-    if model.jnt_actgravcomp[limited].any():
-        return "its joint has both an actuatorfrcrange and actuatorgravcomp"
+    if model.jnt_actgravcomp[joints].any():
+        return "its joint has actuatorgravcomp, whose force no actuator shows"
     if model.actuator_biasprm[actuator, 1] and _wraps_around(model, actuator):
         return "it is a servo on an orientation"
     return ""
