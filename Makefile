@@ -62,3 +62,4 @@ bench-all: bench
 	$(BIN)/python benchmarks/server.py
 	$(BIN)/python benchmarks/verdicts.py
 	$(BIN)/python benchmarks/error_rates.py
+	$(BIN)/python benchmarks/envelopes.py

@@ -71,6 +71,7 @@ nav:
       - vector-environments.md
       - recipes.md
       - conditions.md
+      - sweeps.md
       - suites-and-metrics.md
       - safety.md
       - verify.md
