@@ -45,3 +45,33 @@ def test_reach_avoid(project):
     assert report["adversaries"][0]["strongest"] == "Puck-vs-storm"
     assert [each["notices"] for each in report["evaluations"]] == [[]] * 3
     assert project.run("--policy=noop", "--policy-adversary=noop", "-k", "mostly_safe").code == 1
+
+
+def test_sweeps_tell_the_walking_checkpoints_apart(project):
+    with_example(project, "locomotion")
+    sweeps = ("push=0:140:3", "friction=0.02:1:3", "payload=0:20:3", "delay=0:3:2")
+    flags = "--policy=robust.pt", "--compare=plain.pt", "--episodes=16", "--policy-batch=16", "-k", "together"
+    assert project.run(*flags, *(f"--policy-sweep={sweep}" for sweep in sweeps)).code == 0
+    evaluation = project.evaluation()
+    assert (evaluation["comparison"]["verdict"], evaluation["notices"]) == ("better", [])
+
+    def values_that_hold(side):
+        return {
+            sweep["name"]: [point["value"] for point in sweep[side]["points"] if point["success"]["rate"] >= 0.9]
+            for sweep in evaluation["sweeps"]
+        }
+
+    assert values_that_hold("result") == {"push": [0, 70], "friction": [0.51, 1], "payload": [0, 10], "delay": [0, 3]}
+    assert values_that_hold("baseline") == {"push": [0], "friction": [1], "payload": [0], "delay": [0]}
+
+
+@pytest.mark.slow
+def test_the_walking_trainer_learns_and_stamps(project):
+    with_example(project, "locomotion")
+    for updates in (1, 30):
+        (project.path / f"after_{updates}").mkdir()
+        words = [sys.executable, "train.py", f"--out=after_{updates}", f"--updates={updates}"]
+        subprocess.run(words, cwd=project.path, env=environment(), check=True)
+    project.run("--policy=after_30/robust.pt", "--compare=after_1/robust.pt", "-k", "together")
+    assert project.evaluation()["comparison"]["verdict"] == "better"
+    assert json.loads((project.path / "after_30/plain.pt.stamp.json").read_text())["task"] == "Walk"

@@ -2,13 +2,15 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from doc_pages import TUTORIAL
-from harness import ROOT, Outcome, environment
+import pytest
+from doc_pages import TUTORIAL, WALKING_TUTORIAL
+from harness import ROOT, Outcome, environment, slow
 
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.DOTALL | re.MULTILINE)
 
@@ -43,18 +45,31 @@ def run(project, program, *arguments):
     return Outcome(done.returncode, done.stdout + done.stderr)
 
 
+def follow(project, page, blocks):
+    for language, file_name, block in blocks:
+        if file_name:
+            project.write(file_name, block)
+            continue
+        assert language == "console", f"{page.name} has a block that is neither saved nor run"
+        for command in commands_in(block):
+            outcome = run(project, *command.words)
+            missing = [line for line in command.shown if not outcome.says(line)]
+            assert (outcome.code, missing) == (command.code, []), f"{page.name}: {shlex.join(command.words)}"
+
+
 def test_no_part_is_left_out():
-    assert sorted(TUTORIAL) == sorted((ROOT / "docs" / "tutorial").iterdir())
+    assert sorted([*TUTORIAL, WALKING_TUTORIAL]) == sorted((ROOT / "docs" / "tutorial").iterdir())
 
 
 def test_following_the_tutorial(project):
     for page in TUTORIAL:
-        for language, file_name, block in BLOCK.findall(page.read_text()):
-            if file_name:
-                project.write(file_name, block)
-                continue
-            assert language == "console", f"{page.name} has a block that is neither saved nor run"
-            for command in commands_in(block):
-                outcome = run(project, *command.words)
-                missing = [line for line in command.shown if not outcome.says(line)]
-                assert (outcome.code, missing) == (command.code, []), f"{page.name}: {shlex.join(command.words)}"
+        follow(project, page, BLOCK.findall(page.read_text()))
+
+
+WALKING_TEST_FILE, *WALKING_COMMANDS = BLOCK.findall(WALKING_TUTORIAL.read_text())
+
+
+@pytest.mark.parametrize("number", [0, *map(slow, range(1, len(WALKING_COMMANDS)))])
+def test_following_the_walking_tutorial(project, number):
+    shutil.copytree(ROOT / "examples" / "locomotion", project.path, dirs_exist_ok=True)
+    follow(project, WALKING_TUTORIAL, [WALKING_TEST_FILE, WALKING_COMMANDS[number]])
