@@ -64,6 +64,7 @@ nav:
       - tutorial/comparing-checkpoints.md
       - tutorial/finding-the-cause.md
       - tutorial/gating-in-ci.md
+      - tutorial/where-it-stops-working.md
   - How-to:
       - writing-evaluations.md
       - policies.md
