@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import array_api_compat.numpy
 import numpy as np
 
-from pytest_policyeval.arrays.trees import Array, Tree, as_batch
+from pytest_policyeval.arrays.trees import Array, Mask, Tree, as_batch
 from pytest_policyeval.base.errors import PolicyEvalError
 
 from .fields import shared_value
@@ -44,6 +44,10 @@ class Arrays:
         """Return whether `value` is an array that can be assigned to."""
         return isinstance(value, np.ndarray) and value.flags.writeable
 
+    def version(self, array: Any) -> object:
+        """Return a value that is different once `array` has been written to."""
+        return array.tobytes()
+
     def on_host(self, value: Any) -> Any:
         """Return `value` in a form that numpy accepts."""
         return value
@@ -72,16 +76,27 @@ class SubstepWatcher(Protocol):
         """
 
 
-class Engine(Protocol):
-    """Simulates one batch."""
+class TaskEngine(Protocol):
+    """The part of an engine that a task reaches through `sim`."""
 
     width: int
     arrays: Arrays
-    # This count rises whenever writes to the model take effect.
-    model_writes: int
 
     def field(self, name: str) -> Any:
         """Return a live, up-to-date data or model field, with a leading batch axis."""
+
+    def selected(self) -> list[int]:
+        """Return the rows that are still running."""
+
+    def scene(self, row: int) -> tuple[Any, Any]:
+        """Return a row's `MjModel` and `MjData`. The next call may overwrite them."""
+
+
+class Engine(TaskEngine, Protocol):
+    """Simulates one batch."""
+
+    # This count rises whenever writes to the model take effect.
+    model_writes: int
 
     def refresh(self) -> None:
         """Bring the constants and the outputs up to date with what the task has written."""
@@ -101,14 +116,11 @@ class Engine(Protocol):
     def parameter(self, name: str) -> Any:
         """Return a model field's live value in each row, or None while all rows share the model's."""
 
-    def selected(self) -> list[int]:
-        """Return the rows that are still running."""
+    def write_parameters(self, values: Mapping[str, Any], new_masses: Mask) -> None:
+        """Write whole model fields, and derive the constants again only in the rows that have new masses.
 
-    def scene(self, row: int) -> tuple[Any, Any]:
-        """Return a row's `MjModel` and `MjData`. The next call may overwrite them."""
-
-    def varied_parameters(self) -> dict[str, Array]:
-        """Return the entries of model fields that the task has changed, with a value for every row."""
+        Deriving them may change their last bits, and a condition with no effect would then seem to have one.
+        """
 
     def parameters(self) -> Mapping[str, Array]:
         """Return the model fields that the task may have written, with a value for every row."""

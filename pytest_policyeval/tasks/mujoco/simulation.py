@@ -15,6 +15,7 @@ from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.validation import MAX_STEPS, seconds, whole_number
 from pytest_policyeval.schema.diagnostics import Quantity
 from pytest_policyeval.schema.setup import Notice, TaskSetup
+from pytest_policyeval.tasks.conditions.physical.refusals import refuse_inapplicable
 from pytest_policyeval.tasks.mujoco.model_writes.contacts import ignored_contact_writes
 from pytest_policyeval.tasks.mujoco.model_writes.unused import derived_field_writes, unused_field_writes
 from pytest_policyeval.tasks.mujoco.model_writes.written import WrittenModel
@@ -30,8 +31,9 @@ from pytest_policyeval.tasks.protocol import (
 )
 from pytest_policyeval.tasks.trace_budget import TraceBudget
 
+from .conditioned import ConditionedEngine
 from .engine import Arrays, Engine
-from .fields import control_range
+from .fields import control_range, varied_entries
 from .hardware.meter import HardwareMeter
 from .hardware.robot import Robot, find_robot
 from .model import compile_model, keyframe_index, with_contact_sensor
@@ -95,13 +97,15 @@ class MujocoSimulation(ABC, Generic[E]):
             has_stages=overrides(task, "stages"),
             has_margins=overrides(task, "margins"),
         )
+        refuse_inapplicable(options.conditions, self._model, self.setup)
 
     def running(self) -> AbstractContextManager[None]:
         return self._copies.running()
 
     def starting_conditions(self) -> Mapping[Quantity, Array]:
         fields = [self._arrays.on_host(self._engine.field(name)) for name in ("qpos", "qvel", "mocap_pos")]
-        varied = {Quantity(name): values for name, values in self._engine.varied_parameters().items()}
+        entries = varied_entries(self._model, self._conditioned.own_parameters())
+        varied = {Quantity(name): values for name, values in entries.items()}
         return varied | named_state(self._model, *fields)
 
     def model_hashes(self) -> Mapping[int, str]:
@@ -112,11 +116,11 @@ class MujocoSimulation(ABC, Generic[E]):
         self._newest_action = action
 
     def scene(self, row: int) -> tuple[Any, Any]:
-        return self._engine.scene(row)
+        return self._conditioned.scene(row)
 
     def notices(self) -> list[Notice]:
-        found = list(derived_field_writes(self._engine.written_fields()))
-        for written in (self._model_at_start, WrittenModel(self._model, self._engine.parameters())):
+        found = list(derived_field_writes(self._conditioned.own_written_fields()))
+        for written in (self._model_at_start, WrittenModel(self._model, self._conditioned.own_parameters())):
             found += [*unused_field_writes(written), *ignored_contact_writes(written)]
         return list(dict.fromkeys(found))
 
@@ -132,7 +136,7 @@ class MujocoSimulation(ABC, Generic[E]):
 
     def _forget_batch(self) -> None:
         self._copies.forget()
-        for name in ("_task", "_engine", "_sim", "_meter", "_recorder", "_traces", "_stacked"):
+        for name in ("_task", "_engine", "_conditioned", "_sim", "_meter", "_recorder", "_traces", "_stacked"):
             vars(self).pop(name, None)
 
     @property
@@ -154,7 +158,8 @@ class MujocoSimulation(ABC, Generic[E]):
         self._task = self._copies.renew()
         self._has_substep = overrides(self._task, "substep")
         self._engine = self._new_engine()
-        self._sim = Sim(self._shared, self._engine, rows)
+        self._conditioned = ConditionedEngine(self._engine, self._model, rows.conditions, self.setup)
+        self._sim = Sim(self._shared, self._conditioned, rows)
         self._newest_action = None
         set_last_action(self._sim, self._arrays.adopt(np.zeros((self._width, *self.actions.zero().shape))))
         self._traces: dict[str, list[Any]] = {}
@@ -164,12 +169,12 @@ class MujocoSimulation(ABC, Generic[E]):
     def _start(self) -> Tree:
         """Run the task's `reset`, and return the first observation."""
         self._task.reset(self._sim)
-        self._engine.refresh()
+        self._conditioned.start()
         observation = self._observe()
         self._meter = self._new_meter()
         self._recorder = TrajectoryRecorder(self._task, self._sim, self._engine, self._tracked, self._meter)
         self._check_model()
-        self._model_at_start = WrittenModel(self._model, self._engine.parameters())
+        self._model_at_start = WrittenModel(self._model, self._conditioned.own_parameters())
         return observation
 
     def _new_meter(self) -> HardwareMeter | None:
@@ -190,15 +195,17 @@ class MujocoSimulation(ABC, Generic[E]):
         """
         self._begin_action(action)
         task, sim, engine = self._task, self._sim, self._engine
+        self._conditioned.before_acting(sim.step)
         task.act(sim, action)
         if disturbance is not None:
             task.disturb(sim, disturbance)
         if self._has_substep:
             for _ in range(self._substeps):
                 task.substep(sim)
-                engine.step(1)
+                self._conditioned.step(1)
         else:
-            engine.step(self._substeps)
+            self._conditioned.step(self._substeps)
+        self._conditioned.after_acting()
         count_step(sim)
         if self._control_range is None:
             return None
@@ -285,6 +292,7 @@ class MujocoSimulation(ABC, Generic[E]):
 
     def _observe(self) -> Tree:
         given = self._task.observe(self._sim)
+        self._conditioned.pass_on_writes()
         if self.device is None and type(given) is np.ndarray and given.dtype.kind == "f":
             return self._check_rows(given, "observe()")
         observation = self._arrays.adopt_tree(given)

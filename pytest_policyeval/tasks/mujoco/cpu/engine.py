@@ -1,7 +1,7 @@
 """Simulates one batch on `mujoco.batch`, and keeps every field that has been read up to date."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,7 +20,6 @@ from pytest_policyeval.tasks.mujoco.fields import (
     refuse_placing_by_model,
     shared_value,
     state_bytes,
-    varied_entries,
 )
 from pytest_policyeval.tasks.mujoco_common.health import warning_text
 
@@ -217,8 +216,13 @@ class CpuEngine:
             self._batch.get_model(row, model)
         return model, self._batch.get_data(row, data)
 
-    def varied_parameters(self) -> dict[str, Array]:
-        return varied_entries(self._model, self.parameters())
+    def write_parameters(self, values: Mapping[str, Array], new_masses: Mask) -> None:
+        fields = {name: self.field(name) for name in values}
+        for name, field in fields.items():
+            field[...] = values[name]
+        if new_masses.any():
+            self._batch.set_const(new_masses)
+        self._note_model_writes()
 
     def problems(self, live: Mask) -> dict[int, str]:
         """Return a description for each live row that MuJoCo has warned about."""
@@ -300,6 +304,9 @@ class CpuEngine:
             changed |= (values != applied).reshape(self.width, -1).any(axis=1)
         changed[list(self._ended)] = False
         self._batch.set_const(changed)
+        self._note_model_writes()
+
+    def _note_model_writes(self) -> None:
         for values, applied in self._parameters.values():
             applied[...] = values
         self._computed_from = b""
