@@ -1,7 +1,7 @@
 """What hardware=True costs: `python benchmarks/hardware.py`.
 
 The settings take turns, and a ratio of speeds is the median of those between neighbouring turns, by processor time.
-It exits with 1 if hardware=True costs a legged robot more than 25% of its speed.
+It exits with 1 if hardware=True costs any task more than 25% of its speed.
 """
 
 import argparse
@@ -92,8 +92,7 @@ def main():
     for name, case in CASES.items():
         over_robot, over_bare = speeds(*case, rounds)
         print(f"| {name} | {over_robot:.2f} | {over_bare:.2f} |", flush=True)
-        if case[0] is not Pendulum:
-            fast_enough &= over_robot >= LEAST_SPEED
+        fast_enough &= over_robot >= LEAST_SPEED
     return int(not fast_enough)
 
 
