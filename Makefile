@@ -59,6 +59,7 @@ bench-all: bench
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/spot_check.py
+	$(BIN)/python benchmarks/hardware.py
 	$(BIN)/python benchmarks/server.py
 	$(BIN)/python benchmarks/verdicts.py
 	$(BIN)/python benchmarks/error_rates.py

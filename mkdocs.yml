@@ -75,6 +75,7 @@ nav:
       - sweeps.md
       - suites-and-metrics.md
       - safety.md
+      - hardware.md
       - verify.md
       - troubleshooting.md
       - training.md

@@ -48,6 +48,7 @@ class Outcome:
         model: The hash of the model that it started with, where episodes may have different ones.
         conditions: Each condition's value, by name.
         end: The digest of how it ended, without its start.
+        last_seen: With conditions, the digest of its last observation and its totals.
     """
 
     number: int
@@ -67,6 +68,7 @@ class Outcome:
     model: str = ""
     conditions: Mapping[str, Value] = field(default_factory=dict)
     end: str = ""
+    last_seen: str = ""
 
 
 @dataclass(frozen=True)

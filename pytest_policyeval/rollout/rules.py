@@ -114,6 +114,7 @@ def judge(episode: Episode, rules: Sequence[Rule]) -> EpisodeResult:
         start=outcome.start,
         digest=outcome.digest,
         end=outcome.end,
+        last_seen=outcome.last_seen,
         checks=findings.checks,
         missed=tuple(findings.missed_checks),
         missed_rules=tuple(findings.missed_rules),

@@ -60,6 +60,8 @@ class EpisodeResult:
     conditions: Mapping[str, float | int | str] = field(default_factory=dict)
     # A hash of the final state, the steps and the total reward, without the start.
     end: str = ""
+    # The same without the state, which holds what a task wrote to the model even if that moved nothing.
+    last_seen: str = ""
 
     def is_paired_with(self, other: "EpisodeResult") -> bool:
         """Return whether another checkpoint's run of this episode met the same world, as far as can be seen."""

@@ -15,7 +15,7 @@ _Key = TypeVar("_Key")
 _QUANTILES = (0.02, 0.05, *(tenth / 10 for tenth in range(1, 10)), 0.95, 0.98)
 # The highest probability of naming a region when failures are independent of every quantity.
 _FALSE_ALARM_RATE = 0.01
-# Failures must be this many times as frequent inside a region as outside it.
+# Failures must be this many times as frequent inside a region as outside it, or successes the other way round.
 _MIN_RISK_RATIO = 3
 
 
@@ -58,7 +58,7 @@ def failure_region(quantities: Mapping[_Key, NDArray[np.float64]], failed: NDArr
         tried += 1
         hits = int((region.inside & failed).sum())
         rate_outside = (failures - hits) / (episodes - size)
-        if hits == 0 or hits / size < _MIN_RISK_RATIO * rate_outside:
+        if hits == 0 or not _is_large_difference(hits / size, rate_outside):
             continue
         log_p = log_fisher(hits, size, failures, episodes)
         if log_p < best_log_p:
@@ -67,6 +67,11 @@ def failure_region(quantities: Mapping[_Key, NDArray[np.float64]], failed: NDArr
     if best is not None and best_log_p + math.log(tried) <= math.log(_FALSE_ALARM_RATE):
         return best
     return None
+
+
+def _is_large_difference(inside: float, outside: float) -> bool:
+    """Compare two failure rates. Where most episodes fail, it is the successes that tell a region apart."""
+    return inside >= _MIN_RISK_RATIO * outside or 1 - outside >= _MIN_RISK_RATIO * (1 - inside)
 
 
 def ranked_quantities(quantities: Mapping[_Key, NDArray[np.float64]], failed: NDArray[np.bool_]) -> list[_Key]:

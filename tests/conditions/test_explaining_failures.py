@@ -37,6 +37,7 @@ def named(evaluation):
     [
         (lambda values, rng: values["push"] > 80, r"Failures go with push above (7[5-9]|8[0-5]) N"),
         (lambda values, rng: values["floor"] == "ice" and rng.random() < 0.5, "Failures go with floor = ice"),
+        (lambda values, rng: values["latency"] == 2 or rng.random() < 0.6, "Failures go with latency above 1 step: "),
         (lambda values, rng: values["latency"] == 2, "Failures go with latency above 1 step: "),
     ],
 )

@@ -38,7 +38,9 @@ def test_the_reference_has_every_flag_and_setting(site):
 def test_the_api_page_has_every_public_name(site):
     page = (site / "api.html").read_text()
     assert [name for name in pytest_policyeval.__all__ if f'id="pytest_policyeval.{name}"' not in page] == []
-    assert all(getattr(pytest_policyeval, name).__name__ == name for name in pytest_policyeval.__all__)
+    assert all(
+        getattr(pytest_policyeval, name).__name__.rpartition(".")[2] == name for name in pytest_policyeval.__all__
+    )
 
 
 def test_the_api_page_has_every_released_member(site):

@@ -58,6 +58,10 @@ def surface():
         if inspect.isclass(thing) and issubclass(thing, Exception):
             yield f"{name} is an {thing.__base__.__name__}"
             continue
+        if inspect.ismodule(thing):
+            for member in thing.__all__:
+                yield from signature(f"{name}.{member}", getattr(thing, member))
+            continue
         yield from [name] if name in _HANDED_OUT else signature(name, thing)
         if inspect.isclass(thing):
             yield from members(name, thing)

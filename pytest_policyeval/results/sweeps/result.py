@@ -85,7 +85,8 @@ class SweepResult:
             reference = self.condition.nominal
 
         def ends_at(value: Value) -> list[object]:
-            return [_ends(curve.results[value]) for curve in self.curves.values()]
+            rows = (row for curve in self.curves.values() for row in curve.results[value].rows)
+            return [(row.last_seen, row.ending, row.checks, row.metrics) for row in rows]
 
         usual = ends_at(reference)
         return [value for value in self.plan.values if value != reference and ends_at(value) == usual]

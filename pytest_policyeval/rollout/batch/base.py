@@ -7,6 +7,7 @@ import base64
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from pytest_policyeval.arrays.trees import Array, Mask, Tree, row_bytes, to_host
@@ -164,6 +165,16 @@ class Batch(ABC):
             steps_left = 1 - self.step / limit
         return 1 - share_running * steps_left
 
+    def _last_seen(self, row: int, totals: str) -> str:
+        """Hash a row's last observation and totals. Only sweeps need that, and only conditions are swept."""
+        if not self.conditions.declared:
+            return ""
+        return hashed(row_bytes(self._last_observation, row), totals.encode())
+
+    @cached_property
+    def _last_observation(self) -> Tree:
+        return self.observation
+
     def outcome(self, row: int, number: int, seed: int, value: float | None) -> Outcome:
         """Return how a row's episode went. Call this only after every row has ended."""
         ended = self._ended_row(row)
@@ -185,6 +196,7 @@ class Batch(ABC):
             start=start,
             digest=hashed(start.encode(), ended.state, totals.encode()),
             end=hashed(ended.state, totals.encode()),
+            last_seen=self._last_seen(row, totals),
             clipped_steps=ended.clipped_steps,
             evidence=ended.evidence,
             has_margins=setup.has_margins,
