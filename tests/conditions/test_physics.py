@@ -221,8 +221,9 @@ def test_a_muscle_is_weakened_too():
         model = mujoco.MjSpec.from_string("""
             <mujoco>
               <worldbody><body><joint name="x" type="slide" range="-1 1"/><geom size="0.1"/></body></worldbody>
-              <default><general lengthrange="-1 1"/></default>
-              <actuator><muscle joint="x"/><muscle joint="x" force="7"/></actuator>
+              <actuator>
+                <muscle joint="x" lengthrange="-1 1"/><muscle joint="x" lengthrange="-1 1" force="7"/>
+              </actuator>
             </mujoco>""")
 
         timestep = MODEL.opt.timestep
