@@ -1,6 +1,6 @@
 """What the `evaluation` and `suite` fixtures return: results, and the gates on them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -12,14 +12,17 @@ from pytest_policyeval.base.validation import fraction
 from pytest_policyeval.gates.comparison.metric import compare_on_metric, gate_metric_comparison
 from pytest_policyeval.gates.comparison.success import check_tolerance, compare_on_success, gate_success
 from pytest_policyeval.gates.metric.gate import gate_metric, metrics_of
+from pytest_policyeval.gates.sweeps.sweep import Gating, Sweep
 from pytest_policyeval.results.certificate import Certificate
 from pytest_policyeval.results.comparison import Comparison
 from pytest_policyeval.results.result import Mean, Rate
 from pytest_policyeval.schema.bounds import Bounds, read_bounds
+from pytest_policyeval.schema.conditions.sweep import plan_sweep
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
 
-from .pool import FAILED, SKIPPED, EpisodePool, Verdict
+from .check import gate_check
+from .pool import FAILED, NO_BASELINE, EpisodePool, Verdict
 from .rate import SAFETY, SUCCESS, certificate_of, gate_precision, gate_rate
 
 
@@ -145,26 +148,50 @@ class _Gated:
             rate = fraction(rate, "require_precision's argument")
             self._record(gate_precision(pool, rate, proven))
 
+    def require_check(self, name: str, rate: float, *, proven: bool = False, allow_missing: bool = False) -> None:
+        """Require that one check, required or not, held in at least `rate` of the episodes.
+
+        Args:
+            name: The name that a rule gave the check.
+            rate: The lowest rate that passes, from 0 to 1.
+            proven: Whether the exact lower confidence bound must reach `rate`, and not only
+                the observed rate.
+            allow_missing: Whether to leave out the episodes in which no rule made the check.
+                Otherwise they are misses. A simulation problem is a miss either way.
+
+        Raises:
+            GateFailed: If the policy does not meet the gate.
+        """
+        __tracebackhide__ = True
+        with self._gating() as pool:
+            rate = fraction(rate, "require_check's rate")
+            self._record(gate_check(pool, name, rate, proven, allow_missing))
+
     def require_metric(
         self,
         name: str,
         *,
         at_least: float | None = None,
         at_most: float | None = None,
+        quantile: float | None = None,
         proven: bool = False,
         allow_missing: bool = False,
         bounds: tuple[float | None, float | None] | None = None,
     ) -> None:
-        """Require that a metric's mean is within limits.
+        """Require that a metric's mean, or one of its quantiles, is within limits.
 
         Args:
             name: A built-in metric, or one that a rule recorded.
-            at_least: The lowest mean that passes, in the metric's units.
-            at_most: The highest mean that passes, in the metric's units.
-            proven: Whether the true mean must be shown to be within the limits. That is a proof
-                only if the metric has a bound on the side of each limit, and is otherwise
-                called approximate.
-            allow_missing: Whether episodes that should have the metric may lack it.
+            at_least: The lowest mean or quantile that passes, in the metric's units.
+            at_most: The highest mean or quantile that passes, in the metric's units.
+            quantile: The quantile to gate in place of the mean, from 0 to 1. For 95% of the
+                episodes to be within a limit, give 0.95 with `at_most`, or 0.05 with `at_least`.
+            proven: Whether the true mean or quantile must be shown to be within the limits. For
+                a mean, that is a proof only if the metric has a bound on the side of each limit,
+                and is otherwise called approximate.
+            allow_missing: Whether episodes that should have the metric may lack it. Otherwise
+                they fail a gate on the mean, and count as beyond the limits of a quantile. For
+                a quantile, a simulation problem counts so either way.
             bounds: The least and the greatest value that the metric can take. Either may be None.
 
         Raises:
@@ -173,7 +200,7 @@ class _Gated:
         __tracebackhide__ = True
         with self._gating() as pool:
             given = read_bounds(bounds, name)
-            self._record(gate_metric(pool, name, at_least, at_most, proven, allow_missing, given))
+            self._record(gate_metric(pool, name, at_least, at_most, proven, allow_missing, given, quantile))
 
     def require_not_worse(
         self,
@@ -227,7 +254,7 @@ class _Gated:
         __tracebackhide__ = True
         if optional and self.baseline is None:
             # Raising a skip here would drop the gates that follow in the same test.
-            self._verdicts.append(Verdict(SKIPPED, "There is no baseline to compare with."))
+            self._verdicts.append(NO_BASELINE)
         elif metric is None:
             self._record(gate_success(self._pool, asked, tolerance))
         else:
@@ -277,6 +304,33 @@ class Evaluation(_Gated):
         if adversary is None:
             return None
         return adversary.label
+
+    def sweep(
+        self,
+        name: str,
+        values: Iterable[float | str] | None = None,
+        *,
+        episodes: int | None = None,
+        others: str = "nominal",
+    ) -> Sweep:
+        """Run the same seeds at each of several values of one condition.
+
+        These episodes never enter the evaluation's own results.
+
+        Args:
+            name: The condition.
+            values: Its values, which may lie beyond its range. The default is 11 over the range, or all of a choice.
+            episodes: The episodes at each value. The default is the evaluation's number.
+            others: "nominal" holds the other conditions at their nominal values, and "sampled" draws them. Those
+                that the run fixes keep their values either way.
+        """
+        __tracebackhide__ = True
+        with self._gating() as pool:
+            plan = pool.plans[0]
+            if episodes is None:
+                episodes = plan.episodes
+            result = pool.source.sweep(plan, plan_sweep(plan.conditions, name, values, episodes, others))
+        return Sweep(pool, result, Gating(self._gating, self._record))
 
 
 class Suite(_Gated):

@@ -23,6 +23,8 @@ from .comparison import Comparison, compare_success
 from .copies import refuse_shared_starts
 from .cost import Cost, cost_of
 from .result import Result, pooled
+from .sweeps.notices import about_sweep
+from .sweeps.result import SweepResult
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,7 @@ class EvaluationSummary(_Summary):
         traced: Whether traces were saved.
         in_gated_suite: Whether a gate on its suite covers it.
         action_effect: The effect of the policy's actions, or None if that was not measured.
+        sweeps: Its sweeps, whose episodes are in none of the above.
     """
 
     plan: EvaluationPlan
@@ -140,6 +143,7 @@ class EvaluationSummary(_Summary):
     traced: bool = False
     in_gated_suite: bool = False
     action_effect: ActionEffect | None = None
+    sweeps: Sequence[SweepResult] = ()
 
     @property
     def name(self) -> str:
@@ -189,6 +193,7 @@ class EvaluationSummary(_Summary):
             *notices.about_starts(self.results),
             *notices.about_same_checkpoint(self.plan, self.setup, self.results),
             *notices.about_level(self.comparison),
+            *(notice for sweep in self.sweeps for notice in about_sweep(sweep, self.setup.task.bank)),
             *notices.about_cache(self.diagnostics),
             *notices.about_prices(self.plan, self.diagnostics, self.prices),
             *notices.about_recordings(self.plan, self.unrecorded),

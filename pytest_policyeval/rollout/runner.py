@@ -50,6 +50,7 @@ class Runner:
         plan = job.plan
         options = SimulationOptions(
             width=plan.batch,
+            hardware=plan.hardware,
             threads=job.threads,
             split=plan.split,
             engine=plan.engine,

@@ -22,6 +22,8 @@ class TaskRef(NamedTuple):
     split: str | None
     engine: str
     rules: tuple[str, ...]
+    # Whether the metrics for hardware are measured.
+    hardware: bool = False
 
 
 class PolicyRef(NamedTuple):

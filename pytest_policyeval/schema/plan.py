@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 from pytest_policyeval.base.errors import PolicyEvalError
@@ -12,6 +12,7 @@ from pytest_policyeval.base.validation import MAX_EPISODES
 
 from .batch import BatchSeeds, BatchSpec, EpisodeSet, PolicyRef, Seeded, TaskRef
 from .conditions.base import Condition, Value
+from .conditions.sweep import NOMINAL, SweepPlan
 from .setup import Bank
 from .significance import EARLY_SHARE, LEVEL
 
@@ -131,9 +132,13 @@ class EvaluationPlan:
     # Whether an infinite observation is a reading, and not a simulation problem.
     allow_infinite: bool = False
     spot_check: bool = True
+    # Whether the metrics for hardware are measured.
+    hardware: bool = False
     conditions: Mapping[str, Condition] = field(default_factory=dict)
     # The conditions that have one value in every episode, as --policy-set asks.
     fixed: Mapping[str, Value] = field(default_factory=dict)
+    # Those that --policy-sweep asks for. Gates add others as they run.
+    sweeps: tuple[SweepPlan, ...] = ()
     # The task's stored starts. It is None too for a task that a fixture gives, whose setup has them.
     bank: Bank | None = None
     # Holds paths as one worker sees them, so workers may differ on it.
@@ -186,6 +191,22 @@ class EvaluationPlan:
             fixed = self.fixed
         return [self._spec(role, number, seeds, fixed) for number, seeds in enumerate(episodes.batches(self.batch))]
 
+    def fixed_at(self, sweep: SweepPlan, value: Value) -> dict[str, Value]:
+        """Return the conditions that all episodes have at one value of a sweep."""
+        fixed: dict[str, Value] = {}
+        if sweep.others == NOMINAL:
+            fixed = {name: condition.nominal for name, condition in self.conditions.items()}
+        return {**fixed, **self.fixed, sweep.name: value}
+
+    def batches_at(self, sweep: SweepPlan, value: Value, role: str) -> list[BatchSpec]:
+        """Return the batches in which one side runs one value of a sweep."""
+        return self.batches_of(role, Seeded(self.seed, sweep.episodes, self.seed_offset), self.fixed_at(sweep, value))
+
+    def swept_batches(self, sweep: SweepPlan) -> list[BatchSpec]:
+        """Return all the batches of a sweep."""
+        sides = product(sweep.values, self.checkpoints)
+        return [batch for value, role in sides for batch in self.batches_at(sweep, value, role)]
+
     def contains(self, batch: BatchSpec) -> bool:
         """Say whether a batch is one of the planned ones."""
         return batch == self.batch_spec(batch.role, batch.number)
@@ -201,7 +222,7 @@ class EvaluationPlan:
     def _spec(self, role: str, number: int, seeds: BatchSeeds, fixed: Mapping[str, Value]) -> BatchSpec:
         players = _player_refs(self.players)
         return BatchSpec(
-            task=TaskRef(self.name, self.task, self.split, self.engine, self.rules),
+            task=TaskRef(self.name, self.task, self.split, self.engine, self.rules, self.hardware),
             policy=players[role],
             adversary=players.get(ADVERSARY),
             seeds=seeds.seeds,

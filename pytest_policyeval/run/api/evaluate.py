@@ -61,6 +61,7 @@ def evaluate(
     threads: int | None = None,
     distributed: bool = True,
     seeds: str = SHARED,
+    hardware: bool = False,
     clip: bool | None = None,
     allow_infinite: bool = False,
     spot_check: bool | str = True,
@@ -78,6 +79,7 @@ def evaluate(
     tools: Sequence[object] = (),
     conditions: Mapping[str, Any] | None = None,
     set: Mapping[str, float | str] | None = None,
+    sweep: Sequence[str] | str = (),
 ) -> Any:
     """Run a policy through seeded episodes, and judge each one.
 
@@ -105,6 +107,7 @@ def evaluate(
         threads: Physics threads. The default is this rank's share of the cores.
         distributed: Whether the ranks of `torch.distributed` share the batches. All of them must then call this.
         seeds: "shared", or "independent" to give each evaluation seeds of its own.
+        hardware: Whether to add the metrics for hardware, such as `max_torque_ratio`. The task needs a `robot`.
         clip: Whether actions are clipped to the task's bounds. The default follows the policy's trainer.
         allow_infinite: Whether an infinite observation is a reading, and not a simulation problem.
         spot_check: Whether a little of each evaluation is replayed, to find state that leaks.
@@ -123,6 +126,7 @@ def evaluate(
         conditions: What differs from episode to episode, as a dict of name to a condition from `vary`. For several
             tasks, also a dict of such dicts by task name.
         set: The conditions that have one value in every episode, by name.
+        sweep: Sweeps to add to the reports, each as "NAME" or "NAME=LOW:HIGH:COUNT".
 
     Returns:
         An `Evaluation`, or for a dict of tasks or for `splits`, a `Suite`.
@@ -147,6 +151,7 @@ def evaluate(
             early_stop=switch(early_stop, "early_stop"),
             spot_check=on_or_off(spot_check, "spot_check"),
             seeds=seeding(seeds, "seeds"),
+            hardware=switch(hardware, "hardware"),
             clip=arguments.optional(switch, clip, "clip"),
             allow_infinite=switch(allow_infinite, "allow_infinite"),
         )
@@ -181,6 +186,7 @@ def evaluate(
             tools=tools or (),
             conditions=by_task,
             fixed=arguments.fixed(set, by_task),
+            sweeps=arguments.sweeps(sweep, by_task),
         )
         outcome = LocalRun(request, ranks).run()
     for text in outcome.notices:

@@ -14,6 +14,7 @@ from pytest_policyeval.tasks.mujoco_common.poses import TrackedPoint
 from pytest_policyeval.tasks.protocol import named_values
 
 from .engine import Engine
+from .hardware.meter import HardwareMeter
 from .sim import Sim
 from .task import MujocoTask, overrides
 
@@ -37,8 +38,11 @@ class _SeriesName(NamedTuple):
 class TrajectoryRecorder:
     """Records one batch, from just after its reset."""
 
-    def __init__(self, task: MujocoTask, sim: Sim, engine: Engine, tracked: TrackedPoint | None) -> None:
+    def __init__(
+        self, task: MujocoTask, sim: Sim, engine: Engine, tracked: TrackedPoint | None, meter: HardwareMeter | None
+    ) -> None:
         self._task = task
+        self._meter = meter
         self._sim = sim
         self._engine = engine
         self._arrays = engine.arrays
@@ -67,6 +71,8 @@ class TrajectoryRecorder:
         self._read_pose()
         if self._task.robot is not None:
             self._add("contact_forces", None, self._arrays.doubles(self._engine.take_peak_force()))
+        if self._meter is not None:
+            self._meter.end_action()
         for method in self._flag_methods:
             self._read_flags(method)
         if self._has_margins:
@@ -101,6 +107,8 @@ class TrajectoryRecorder:
         for key, steps in self._series.items():
             label = f"{key.field} {key.name or ''}".strip()
             sizes[label] = steps[0].nbytes
+        if self._meter is not None:
+            sizes["hardware=True"] = self._meter.step_bytes()
         return sizes
 
     def trajectory(self, row: int, steps: int) -> Trajectory:
@@ -115,6 +123,8 @@ class TrajectoryRecorder:
                 fields[key.field] = values[:steps, row]
             else:
                 fields[key.field][key.name] = values[:steps, row]
+        if self._meter is not None:
+            fields["hardware"] = self._meter.series(row, steps)
         if self._route is not None:
             fields["route"] = _route_of_row(self._route, row)
         return Trajectory(**fields)
