@@ -1,18 +1,22 @@
 """The speed of an evaluation with five conditions, as a share of its speed with none.
 
-The two take turns, and are timed in processor time. The trials that check each condition's effect are included.
+The two take turns, and are timed in processor time. A whole evaluation includes the trials that check each
+condition's effect, which a worker runs once. Its later batches do not.
 """
 
 import argparse
 import time
 import warnings
 from statistics import median
+from typing import NamedTuple
 
+import ported
 import torch
-from contenders import STEPS, endless, gym_env
 
 from pytest_policyeval import GymTask, evaluate, vary
 
+WIDTH = 64
+STEPS = 200
 CONDITIONS = {
     "push": vary.Push("torso", 0, 30),
     "friction": vary.Friction(0.5, 1.2),
@@ -22,38 +26,66 @@ CONDITIONS = {
 }
 
 
-def processor_seconds(network, task, episodes, conditions):
+class HalfCheetah(ported.HalfCheetah):
+    time_limit = STEPS * 0.05
+
+
+class Ant(ported.Ant):
+    time_limit = STEPS * 0.05
+
+    def endings(self, sim):
+        """No episode ends early, so the work is equal."""
+        return {}
+
+
+# Each task, with the sizes of its observation and its action.
+TASKS = {
+    "HalfCheetah as a MujocoTask": (HalfCheetah(), 17, 6),
+    "HalfCheetah-v5 as a GymTask": (GymTask("HalfCheetah-v5", max_steps=STEPS), 17, 6),
+    "Ant as a MujocoTask": (Ant(), 105, 8),
+}
+
+
+class Seconds(NamedTuple):
+    whole: float
+    later_batches: float
+
+
+def timed(network, task, batches, conditions):
+    judged = {}
+
+    def note_time(episode):
+        judged.setdefault(episode.number // WIDTH, time.process_time())
+
     started = time.process_time()
-    evaluate(network, task, episodes=episodes, conditions=conditions, threads=1)
-    return time.process_time() - started
+    evaluate(network, task, rules=[note_time], episodes=batches * WIDTH, conditions=conditions, threads=1)
+    # The spot check runs between the first batch and the second.
+    return Seconds(time.process_time() - started, judged[batches - 1] - judged[1])
 
 
-def main(episodes, rounds):
-    print("| task | speed with five conditions | in each round |\n|---|--:|--:|")
-    for name in ("HalfCheetah", "Ant"):
-        env = gym_env(name)
+def summary(ratios):
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def main(batches, rounds):
+    print(f"| speed with five conditions | later batches | all {batches * WIDTH} episodes |\n|---|--:|--:|")
+    for name, (task, inputs, outputs) in TASKS.items():
         torch.manual_seed(0)
-        layers = [torch.nn.Linear(*env.observation_space.shape, 64), torch.nn.Tanh()]
-        layers += [torch.nn.Linear(64, 64), torch.nn.Tanh(), torch.nn.Linear(64, *env.action_space.shape)]
-        network = torch.nn.Sequential(*layers)
-        tasks = {"MujocoTask": endless(name)[0], "GymTask": GymTask(lambda name=name: gym_env(name))}
-        for kind, task in tasks.items():
-            # The first evaluation of a process also pays for imports.
-            processor_seconds(network, task, 1, CONDITIONS)
-            ratios = [
-                processor_seconds(network, task, episodes, None)
-                / processor_seconds(network, task, episodes, CONDITIONS)
-                for _ in range(rounds)
-            ]
-            each = " ".join(f"{ratio:.2f}" for ratio in ratios)
-            print(f"| {name}, {STEPS[name]} steps, as a {kind} | {median(ratios):.2f} | {each} |", flush=True)
+        hidden = [torch.nn.Linear(inputs, 64), torch.nn.Tanh(), torch.nn.Linear(64, 64), torch.nn.Tanh()]
+        network = torch.nn.Sequential(*hidden, torch.nn.Linear(64, outputs))
+        # The first evaluation of a process also pays for imports.
+        evaluate(network, task, episodes=1, conditions=CONDITIONS)
+        pairs = [[timed(network, task, batches, each) for each in (None, CONDITIONS)] for _ in range(rounds)]
+        later = summary([plain.later_batches / varied.later_batches for plain, varied in pairs])
+        whole = summary([plain.whole / varied.whole for plain, varied in pairs])
+        print(f"| {name} | {later} | {whole} |", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--episodes", type=int, default=256)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--batches", type=int, default=4, help="at least 3")
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    main(arguments.episodes, arguments.rounds)
+    main(arguments.batches, arguments.rounds)

@@ -75,16 +75,13 @@ class ConditionedEngine:
         self._task_fields: dict[str, _TaskField] = {}
         self._is_started = False
         self._is_acting = False
-        if self._pushes:
-            self._task_fields[_FORCES] = _TaskField(engine.field(_FORCES), self.arrays)
 
     def field(self, name: str) -> Any:
         """Return a field for the task to read or write."""
         self.pass_on_writes()
-        if name in self._changed and name not in self._task_fields:
-            shared = shared_value(self._model, name)
-            own = self.arrays.constant(np.broadcast_to(shared, (self.width, *shared.shape)))
-            self._task_fields[name] = _TaskField(own, self.arrays)
+        is_changed = name in self._changed or (name == _FORCES and self._pushes)
+        if is_changed and name not in self._task_fields:
+            self._task_fields[name] = _TaskField(self._untouched(name), self.arrays)
             self._show(name)
         if name in self._task_fields:
             return self._task_fields[name].shown
@@ -117,7 +114,10 @@ class ConditionedEngine:
         values = {}
         for name, (factor, offset) in changes.items():
             self._changes[name] = Change(self.arrays.constant(factor), self.arrays.constant(offset))
-            values[name] = self._changes[name].of(self._engine.field(name))
+            if name in self._task_fields:
+                values[name] = self._in_force(name)
+            else:
+                values[name] = self._changes[name].of(self._untouched(name))
         new_masses = np.zeros(self.width, bool)
         if "body_mass" in changes:
             new_masses = changes["body_mass"].offset.any(axis=1)
@@ -168,6 +168,13 @@ class ConditionedEngine:
         """Return the model fields that the task has written, besides those that conditions change."""
         return set(self._engine.written_fields()) - self._changed
 
+    def _untouched(self, name: str) -> Any:
+        """Return the values that a field starts with."""
+        if name == _FORCES:
+            return self.arrays.constant(np.zeros((self.width, self._model.nbody, 6)))
+        shared = shared_value(self._model, name)
+        return self.arrays.constant(np.broadcast_to(shared, (self.width, *shared.shape)))
+
     def _in_force(self, name: str) -> Any:
         own = self._task_fields[name].own
         if name in self._changes:
@@ -185,14 +192,16 @@ class ConditionedEngine:
         acting = [push for push, steps in self._pushes if step in steps]
         if not acting and _FORCES not in self._changes:
             return
+        forces = np.zeros((self.width, self._model.nbody, 6))
+        for push in acting:
+            forces[:, self._model.body(push.body).id, :3] += push.forces_during(step)
         self._changes.pop(_FORCES, None)
         if acting:
-            forces = np.zeros((self.width, self._model.nbody, 6))
-            for push in acting:
-                forces[:, self._model.body(push.body).id, :3] += push.forces_during(step)
-            forces[forces == 0] = NO_OFFSET
-            self._changes[_FORCES] = Change(1, self.arrays.constant(forces))
-        self._engine.field(_FORCES)[...] = self._in_force(_FORCES)
+            self._changes[_FORCES] = Change(1, self.arrays.constant(np.where(forces, forces, NO_OFFSET)))
+        if _FORCES in self._task_fields:
+            self._engine.field(_FORCES)[...] = self._in_force(_FORCES)
+        else:
+            self._engine.field(_FORCES)[...] = self.arrays.constant(forces)
 
     @cached_property
     def _spare_model(self) -> Any:

@@ -107,6 +107,8 @@ class CpuEngine:
         self._inputs: dict[str, Array] = {}
         self._outputs: dict[str, Array] = {}
         self._parameters: dict[str, _Parameter] = {}
+        # Those of them that have been handed out, and so may be written at any time.
+        self._lent: dict[str, _Parameter] = {}
         self._written: set[str] = set()
         self._on_demand: dict[str, Array] = {}
         # The last stage of MuJoCo's pipeline that a field in `_outputs` needs.
@@ -122,6 +124,7 @@ class CpuEngine:
                 self._expand(name)
         if name in self._inputs:
             if name in self._parameters:
+                self._lent[name] = self._parameters[name]
                 self._apply_model_writes()
             return self._inputs[name]
         self.refresh()
@@ -217,9 +220,10 @@ class CpuEngine:
         return model, self._batch.get_data(row, data)
 
     def write_parameters(self, values: Mapping[str, Array], new_masses: Mask) -> None:
-        fields = {name: self.field(name) for name in values}
-        for name, field in fields.items():
-            field[...] = values[name]
+        for name, new in values.items():
+            if name not in self._parameters:
+                self._expand(name)
+            self._parameters[name].values[...] = new
         if new_masses.any():
             self._batch.set_const(new_masses)
         self._note_model_writes()
@@ -288,7 +292,7 @@ class CpuEngine:
 
     def _apply_model_writes(self) -> None:
         """Derive the model's constants again in the rows whose model fields the task has changed."""
-        names = [name for name, (new, old) in self._parameters.items() if new.tobytes() != old.tobytes()]
+        names = [name for name, (new, old) in self._lent.items() if new.tobytes() != old.tobytes()]
         if not names:
             return
         self._written.update(names)
