@@ -60,6 +60,7 @@ bench-all: bench
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/spot_check.py
 	$(BIN)/python benchmarks/hardware.py
+	$(BIN)/python benchmarks/conditions.py
 	$(BIN)/python benchmarks/server.py
 	$(BIN)/python benchmarks/verdicts.py
 	$(BIN)/python benchmarks/error_rates.py

@@ -72,6 +72,7 @@ nav:
       - vector-environments.md
       - recipes.md
       - conditions.md
+      - built-in-conditions.md
       - sweeps.md
       - suites-and-metrics.md
       - safety.md

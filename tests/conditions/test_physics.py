@@ -136,9 +136,9 @@ def test_a_task_reads_its_own_values_while_it_acts_and_those_in_force_otherwise(
 
         def act(self, sim, action):
             assert self.mass.tolist() == [[3]]
+            sim.geom("floor").friction[:, 0] = 0.25
 
         def signals(self, sim):
-            sim.geom("floor").friction[:, 0] = 0.25
             return {"mass": self.mass[:, 0], "friction": sim.geom_friction[:, :3, 0]}
 
     def rule(episode):

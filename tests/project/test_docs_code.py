@@ -68,6 +68,7 @@ FILES = {
     "conditions": [block("class LoadedCartPole")],
     "sweeps": [block("def test_takes_a_delay")],
     "hardware": [CARTPOLE, block("def test_is_fit_for_hardware")],
+    "physical": [IMPORTS, block("vary.MotorStrength(0.8"), "def test_ran(evaluation): assert evaluation.episodes"],
     "vector": [block("TensorTask(cartpoles")],
     "metrics": [
         IMPORTS + "from pushing import Pushing, push_straight",
@@ -120,7 +121,7 @@ def test_the_evaluations(project):
     run = project.run(*files, "--episodes=12", "--policy-batch=12", "--policy-leaderboard=board.json")
     assert (run.code, run.says("median steps", "prompt tokens")) == (0, True)
     report = project.report()
-    assert [each["result"]["episodes"] for each in report["evaluations"]] == [12] * 18
+    assert [each["result"]["episodes"] for each in report["evaluations"]] == [12] * 19
     assert len(report["suites"]) == 2
 
 
