@@ -128,7 +128,7 @@ def test_at_nominal_values_episodes_are_those_without_conditions(task, engine):
     plain = evaluate(policy, task, **options).episodes
     conditions = {"late": vary.ActionDelay(0, 1), "noise": vary.ObservationNoise(0, 1)}
     rows = evaluate(policy, task, conditions=conditions, set={"noise": 0}, **options).episodes
-    same = [replace(row, conditions={}) == other for row, other in zip(rows, plain, strict=True)]
+    same = [replace(row, conditions={}, last_seen="") == other for row, other in zip(rows, plain, strict=True)]
     assert same == [row.conditions["late"] == 0 for row in rows]
     assert 0 < sum(same) < 12
 

@@ -165,7 +165,7 @@ def test_nominal_rows_keep_every_bit_beside_and_after_other_rows(kind, writes, o
     for (row, data), (expected, expected_data) in zip(run(kind, CONDITIONS, **options), plain, strict=True):
         if all(row.conditions[name] == each.nominal for name, each in CONDITIONS.items()):
             nominal.append(row.number)
-            assert replace(row, conditions={}) == replace(expected, conditions={})
+            assert replace(row, conditions={}, last_seen="") == replace(expected, conditions={}, last_seen="")
         else:
             assert row.start != expected.start
             assert data.qpos.tolist() != expected_data.qpos.tolist()
