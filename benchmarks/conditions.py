@@ -16,7 +16,9 @@ import torch
 from pytest_policyeval import GymTask, evaluate, vary
 
 WIDTH = 64
-STEPS = 200
+# Episodes are as long as in throughput.py.
+CHEETAH_STEPS = 1000
+ANT_STEPS = 200
 CONDITIONS = {
     "push": vary.Push("torso", 0, 30),
     "friction": vary.Friction(0.5, 1.2),
@@ -27,11 +29,11 @@ CONDITIONS = {
 
 
 class HalfCheetah(ported.HalfCheetah):
-    time_limit = STEPS * 0.05
+    time_limit = CHEETAH_STEPS * 0.05
 
 
 class Ant(ported.Ant):
-    time_limit = STEPS * 0.05
+    time_limit = ANT_STEPS * 0.05
 
     def endings(self, sim):
         """No episode ends early, so the work is equal."""
@@ -41,7 +43,7 @@ class Ant(ported.Ant):
 # Each task, with the sizes of its observation and its action.
 TASKS = {
     "HalfCheetah as a MujocoTask": (HalfCheetah(), 17, 6),
-    "HalfCheetah-v5 as a GymTask": (GymTask("HalfCheetah-v5", max_steps=STEPS), 17, 6),
+    "HalfCheetah-v5 as a GymTask": (GymTask("HalfCheetah-v5", max_steps=CHEETAH_STEPS), 17, 6),
     "Ant as a MujocoTask": (Ant(), 105, 8),
 }
 

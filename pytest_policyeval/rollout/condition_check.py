@@ -15,6 +15,8 @@ from pytest_policyeval.schema.conditions import built_in
 from pytest_policyeval.schema.conditions.base import Condition, Value
 from pytest_policyeval.schema.plan import ADVERSARY, EvaluationPlan
 from pytest_policyeval.schema.setup import IDLE_CONDITION, Notice
+from pytest_policyeval.tasks.conditions.batch import BatchConditions
+from pytest_policyeval.tasks.conditions.physical.pushes import scheduled_pushes
 from pytest_policyeval.tasks.protocol import Simulation, Task
 
 from .loop import Heartbeat, batch_seed, repeatable, roll_out
@@ -96,7 +98,7 @@ class ConditionCheck:
     def _has_effect(self, name: str, value: Value) -> bool | None:
         """Say whether some trial goes otherwise than at the nominal value, or return None if that cannot be told."""
         outcome: bool | None = False
-        for trial in self._trials(name):
+        for trial in self._trials(name, value):
             others = {}
             if not trial.draws_others:
                 others = {each: condition.nominal for each, condition in self.plan.conditions.items()}
@@ -110,9 +112,9 @@ class ConditionCheck:
                 outcome = None
         return outcome
 
-    def _trials(self, name: str) -> Iterator[_Trial]:
+    def _trials(self, name: str, value: Value) -> Iterator[_Trial]:
         first, *_ = self.plan.checkpoints
-        yield _Trial(first, rows=_FIRST_ROWS, steps=_FIRST_STEPS)
+        yield _Trial(first, rows=_FIRST_ROWS, steps=self._steps_before(name, value) + _FIRST_STEPS)
         yield _Trial(first, rows=_FIRST_ROWS)
         # A condition may act only together with another, or only after one side's episodes have ended.
         for role in self.plan.checkpoints:
@@ -121,6 +123,15 @@ class ConditionCheck:
         # only random actions last long enough to meet has not tested the policy.
         if not isinstance(self.plan.conditions[name], built_in.Push):
             yield _Trial(first, is_random=True, draws_others=True)
+
+    def _steps_before(self, name: str, value: Value) -> int:
+        """Return how many steps the first rows take before the condition begins to act."""
+        if not isinstance(self.plan.conditions[name], built_in.Push):
+            return 0
+        first, *_ = self.plan.checkpoints
+        spec = replace(self.plan.batch_spec(first, 0), fixed=((name, value),))
+        pushes = scheduled_pushes(BatchConditions.of(spec), self.simulation.setup)
+        return next(int(push.starts[:_FIRST_ROWS].min()) for push in pushes if push.name == name)
 
     def _hash(self, trial: _Trial, fixed: Mapping[str, Value]) -> bytes:
         key = (trial, tuple(sorted(fixed.items())))

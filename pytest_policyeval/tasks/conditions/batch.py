@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -52,7 +53,7 @@ class BatchConditions:
             if name in fixed:
                 values[name] = [fixed[name]] * spec.width
             else:
-                values[name] = [condition.at(Stream.CONDITION_VALUES.share(seed, name)) for seed in spec.seeds]
+                values[name] = [condition.at(_share(seed, name)) for seed in spec.seeds]
         return cls(dict(spec.conditions), values, spec.seeds)
 
     def of_row(self, row: int) -> dict[str, Value]:
@@ -90,6 +91,12 @@ class BatchConditions:
         if not unusual:
             return b""
         return ascii(sorted(unusual)).encode()
+
+
+# A draw costs as much as a step of a small model, and both sides, the checks and the sweeps ask for the same ones.
+@lru_cache(maxsize=1 << 14)
+def _share(seed: int, name: str) -> float:
+    return Stream.CONDITION_VALUES.share(seed, name)
 
 
 def as_array(values: Sequence[Value], numbers: Callable[[Array], Any] = np.asarray) -> Any:
