@@ -11,8 +11,8 @@ from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.schema.plan import EvaluationPlan
 from pytest_policyeval.tasks.protocol import Simulation, Task
 
-from .loop import Heartbeat, batch_seed, repeatable, roll_out
-from .rollout_hash import RolloutHash
+from .loop import Heartbeat
+from .rollout_hash import hash_rollout
 
 # Most disturbances show at once, so whole episodes are seldom needed.
 _FIRST_STEPS = 2
@@ -36,15 +36,11 @@ def refuse_ignored_adversary(
     assert space is not None
 
     def hash_of_rollout(role: str, disturbance: Noop | Random, most_steps: int | None) -> bytes:
-        observer = RolloutHash()
         spec = plan.batch_spec(role, 0)
         adversary = Driver(disturbance, task, space, chunk=None, sampled=False)
-        with repeatable(batch_seed(spec)):
-            episodes = roll_out(
-                plan, spec, simulation, sides[role], lambda _: heartbeat(0.0), [observer], None, adversary, most_steps
-            )
-            for episode in episodes:
-                observer.ended(episode._outcome)
+        observer = hash_rollout(
+            plan, spec, simulation, sides[role], heartbeat, adversary=adversary, most_steps=most_steps
+        )
         return observer.hash.digest()
 
     for role in sides:

@@ -19,8 +19,8 @@ from pytest_policyeval.tasks.conditions.batch import BatchConditions
 from pytest_policyeval.tasks.conditions.physical.pushes import scheduled_pushes
 from pytest_policyeval.tasks.protocol import Simulation, Task
 
-from .loop import Heartbeat, batch_seed, repeatable, roll_out
-from .rollout_hash import RolloutHash
+from .loop import Heartbeat
+from .rollout_hash import hash_rollout
 
 # Most conditions show at once, and in any episode. A delay shows in the second step.
 _FIRST_STEPS = 3
@@ -145,21 +145,16 @@ class ConditionCheck:
         if trial.is_random:
             space = self.simulation.actions
             driver = Driver(Random(space), self.task, space, chunk=None, sampled=False)
-        observer = RolloutHash()
-        with repeatable(batch_seed(spec)):
-            episodes = roll_out(
-                self.plan,
-                spec,
-                self.simulation,
-                driver,
-                lambda _: self.heartbeat(0.0),
-                [observer],
-                only=spec.numbers[: trial.rows],
-                adversary=self.drivers.get(ADVERSARY),
-                most_steps=trial.steps,
-            )
-            for episode in episodes:
-                observer.ended(episode._outcome)
+        observer = hash_rollout(
+            self.plan,
+            spec,
+            self.simulation,
+            driver,
+            self.heartbeat,
+            only=spec.numbers[: trial.rows],
+            adversary=self.drivers.get(ADVERSARY),
+            most_steps=trial.steps,
+        )
         self._read |= observer.conditions.read
         return observer.hash.digest()
 

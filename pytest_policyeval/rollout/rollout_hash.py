@@ -1,11 +1,17 @@
 """This module hashes how a batch went, to tell whether a change made any difference."""
 
 import hashlib
+from collections.abc import Sequence
 
 from pytest_policyeval.arrays.trees import Array, Tree, row_bytes, to_host
+from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.rollout.batch.base import Batch, Observer
+from pytest_policyeval.schema.batch import BatchSpec
+from pytest_policyeval.schema.plan import EvaluationPlan
+from pytest_policyeval.tasks.protocol import Simulation
 
 from .episode import Outcome
+from .loop import Heartbeat, batch_seed, repeatable, roll_out
 
 
 class RolloutHash(Observer):
@@ -39,3 +45,25 @@ class RolloutHash(Observer):
             parts += [data.qpos, data.qvel, data.mocap_pos, data.mocap_quat]
         self.hash.update(repr((outcome.steps, outcome.held, outcome.total_reward)).encode())
         self.hash.update(b"".join(part.tobytes() for part in parts if part is not None))
+
+
+def hash_rollout(
+    plan: EvaluationPlan,
+    spec: BatchSpec,
+    simulation: Simulation,
+    driver: Driver,
+    heartbeat: Heartbeat,
+    *,
+    only: Sequence[int] | None = None,
+    adversary: Driver | None,
+    most_steps: int | None,
+) -> RolloutHash:
+    """Run a batch as `roll_out` does, as a trial that counts as no progress, and return what hashed it."""
+    observer = RolloutHash()
+    with repeatable(batch_seed(spec)):
+        episodes = roll_out(
+            plan, spec, simulation, driver, lambda _: heartbeat(0.0), [observer], only, adversary, most_steps
+        )
+        for episode in episodes:
+            observer.ended(episode._outcome)
+    return observer
