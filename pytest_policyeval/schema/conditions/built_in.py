@@ -120,13 +120,8 @@ def _finite_numbers(given: Any) -> tuple[float, ...]:
 
 
 @dataclass(frozen=True)
-class Friction(Physical):
-    """A factor on the sliding friction of every contact.
-
-    Args:
-        low: The least factor.
-        high: The greatest factor.
-    """
+class _Factor(Physical):
+    """A factor on some of the model's values."""
 
     low: float
     high: float
@@ -135,6 +130,16 @@ class Friction(Physical):
 
     def __post_init__(self) -> None:
         self._check_range()
+
+
+@dataclass(frozen=True)
+class Friction(_Factor):
+    """A factor on the sliding friction of every contact.
+
+    Args:
+        low: The least factor.
+        high: The greatest factor.
+    """
 
 
 @dataclass(frozen=True)
@@ -159,21 +164,13 @@ class Payload(Physical):
 
 
 @dataclass(frozen=True)
-class MotorStrength(Physical):
+class MotorStrength(_Factor):
     """A factor on every actuator's force and force limit.
 
     Args:
         low: The least factor.
         high: The greatest factor.
     """
-
-    low: float
-    high: float
-    nominal = 1.0
-    unit = ""
-
-    def __post_init__(self) -> None:
-        self._check_range()
 
 
 @dataclass(frozen=True)
@@ -198,21 +195,13 @@ class CameraShift(Physical):
 
 
 @dataclass(frozen=True)
-class Lighting(Physical):
+class Lighting(_Factor):
     """A factor on the lights.
 
     Args:
         low: The least factor.
         high: The greatest factor.
     """
-
-    low: float
-    high: float
-    nominal = 1.0
-    unit = ""
-
-    def __post_init__(self) -> None:
-        self._check_range()
 
 
 @dataclass(frozen=True)
