@@ -40,10 +40,15 @@ class Ant(ported.Ant):
         return {}
 
 
+def height(env, info):
+    return {"height": env.data.qpos[1]}
+
+
 # Each task, with the sizes of its observation and its action.
 TASKS = {
     "HalfCheetah as a MujocoTask": (HalfCheetah(), 17, 6),
     "HalfCheetah-v5 as a GymTask": (GymTask("HalfCheetah-v5", max_steps=CHEETAH_STEPS), 17, 6),
+    "the same with a callback": (GymTask("HalfCheetah-v5", max_steps=CHEETAH_STEPS, signals=height), 17, 6),
     "Ant as a MujocoTask": (Ant(), 105, 8),
 }
 

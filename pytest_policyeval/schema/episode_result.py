@@ -60,7 +60,7 @@ class EpisodeResult:
     conditions: Mapping[str, float | int | str] = field(default_factory=dict)
     # A hash of the final state, the steps and the total reward, without the start.
     end: str = ""
-    # With conditions, the same with the last observation for the state, in which a write that moved nothing shows.
+    # With conditions: like `end`, but of the last observation. A condition that moves nothing may still show there.
     last_seen: str = ""
 
     def is_paired_with(self, other: "EpisodeResult") -> bool:

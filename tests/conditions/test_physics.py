@@ -180,22 +180,24 @@ def test_an_episode_is_the_same_in_any_batch(kind):
     assert [row for row, _ in together] == [row for row, _ in one_by_one]
 
 
-def test_gymnasiums_own_environments_give_the_episodes_of_a_plain_loop():
-    """These are reused without being asked, and Humanoid observes its masses."""
+@pytest.mark.parametrize(("name", "seen"), [("Humanoid-v5", slice(45, 62)), ("Ant-v5", slice(22, 30))])
+def test_gymnasiums_own_environments_give_the_episodes_of_a_plain_loop(name, seen):
+    """These are reused without being asked. Humanoid observes its masses, and Ant the forces on it."""
+    dt = gymnasium.make(name).unwrapped.dt
     conditions = CONDITIONS | {
-        "push": vary.Push("torso", 0, 99, seconds=0.06, between=(0.03, 0.03), direction=(0, 1, 0)),
+        "push": vary.Push("torso", 0, 99, seconds=4 * dt, between=(2 * dt, 2 * dt), direction=(0, 1, 0)),
         "payload": vary.Payload("torso", 0, 9),
     }
 
     def policy(observation):
-        return 0.3 * np.sin(observation[:, 45:62])
+        return 0.3 * np.sin(observation[:, seen])
 
-    task = GymTask("Humanoid-v5", max_steps=12)
+    task = GymTask(name, max_steps=12)
     finals = []
     rules = [lambda episode: finals.append(episode.mj_data.qpos)]
     rows = evaluate(policy, task, rules=rules, conditions=conditions, episodes=4, batch=2, spot_check=False).episodes
     for row, final in zip(rows, finals, strict=True):
-        env = gymnasium.make("Humanoid-v5").unwrapped
+        env = gymnasium.make(name).unwrapped
         env.reset(seed=row.seed)
         env.model.geom_friction[:, 0] *= row.conditions["friction"]
         env.model.actuator_gainprm[:, 0] *= row.conditions["strength"]

@@ -16,6 +16,8 @@ from .task import GymOptions
 # These environments keep nothing across a reset. Any other is made anew for each batch unless the task says
 # reuse=True, because what it carried over would depend on which batches its worker happened to run before.
 _RESET_COMPLETELY = ("gymnasium.envs.mujoco.", "gymnasium.envs.classic_control.")
+# These work out their centre of mass in each step.
+_READS_MASSES = "gymnasium.envs.mujoco.humanoid_"
 
 
 class EnvMaker:
@@ -100,3 +102,8 @@ def resets_completely(options: GymOptions, env: EnvAdapter) -> bool:
     # A callback is given the environment, and could leave state on it.
     callbacks = (options.reset, options.signals, options.endings, options.margins, options.disturb)
     return not (any(callbacks) or callable(options.tracked) or options.flag_callbacks)
+
+
+def ignores_model(options: GymOptions, env: EnvAdapter) -> bool:
+    """Return whether a step is known neither to read nor to write what conditions change in the model."""
+    return resets_completely(options, env) and not type(env.core).__module__.startswith(_READS_MASSES)

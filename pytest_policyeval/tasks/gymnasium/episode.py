@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from pytest_policyeval.tasks.objects.copies import copy_data
 from pytest_policyeval.tasks.protocol import Evidence, check_ending_name, named_values
 
 from .adapters.base import EnvAdapter
+from .environments import ignores_model
 from .mujoco_state import mujoco_data, other_mujoco_data
 from .start import EpisodeId, EpisodeStart
 from .task import GymOptions
@@ -78,6 +79,11 @@ class GymEpisode:
             self._other_warnings = [(counts, counts.copy()) for counts in counters]
         self._first_state = self.state()
         self._no_warnings = bytes(self._warnings.nbytes)
+        # Where no code could tell, the conditions stay in the model from step to step, which is faster.
+        self._until_end = ExitStack()
+        if self.start.conditioned is not None and ignores_model(options, env):
+            self.start.conditioned.change_model()
+            self._until_end.callback(self.start.conditioned.restore_model)
         self._recorder = None
         if options.tracked is not None or options.margins is not None or options.flag_callbacks:
             self._recorder = GymTrajectoryRecorder(options, self._core, self.data, info)
@@ -99,19 +105,16 @@ class GymEpisode:
         return None
 
     def step(self, action: Tree) -> tuple[Any, tuple[str, ...]]:
-        """Take one step. Return the reward, and the names of any endings that hold."""
+        """Take one step, within the batch's `ConditionedCalls`. Return the reward, and any endings that hold."""
         conditioned = self.start.conditioned
-        if conditioned is None:
+        if conditioned is None or conditioned.is_idle(len(self._history)):
             return self._step(action)
-        conditioned.model.set_step(len(self._history))
-        if conditioned.model.is_idle:
-            return self._step(action)
-        started = self.data.time
-        with conditioned:
-            reward, endings = self._step(action)
+        conditioned.begin_step(len(self._history))
+        reward, endings = self._step(action)
+        conditioned.refuse_unseen_step()
         # A wrapper that repeats actions may stop early in the last step.
-        if not endings and not self.problem():
-            conditioned.model.check_step_seconds(self.data.time - started)
+        if conditioned.is_pushed and not endings and not self.problem():
+            conditioned.check_step_seconds()
         return reward, endings
 
     def _step(self, action: Tree) -> tuple[Any, tuple[str, ...]]:
@@ -194,6 +197,7 @@ class GymEpisode:
         if self.data is not None:
             # An environment may hold a model only for its kinematics, and simulate with something else.
             self.has_checked_state = not self._history or self.data.time > 0 or self.state() != self._first_state
+        self._until_end.close()
         self.start.release()
 
     def update_goal_marker(self) -> None:
@@ -233,8 +237,7 @@ class GymEpisode:
         import mujoco
 
         # A deep copy has a model of its own, which a rule can reach as data.model.
-        conditioned = self.start.conditioned
-        with nullcontext() if conditioned is None else conditioned.model:
+        with self.start.conditioned or nullcontext():
             data = copy.deepcopy(self.data)
         # After a step, positions and sensors describe the substep before.
         for compute in (mujoco.mj_forward, mujoco.mj_rnePostConstraint, mujoco.mj_subtreeVel):

@@ -1,10 +1,10 @@
 """Simulates batches of a GymTask."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -31,6 +31,9 @@ from .episode import GymEpisode
 from .mujoco_state import NO_STATE, has_simulator, mujoco_data
 from .start import EpisodeId
 from .task import GymOptions
+
+if TYPE_CHECKING:
+    from .conditions.calls import ConditionedCalls
 
 _STALE_OBSERVATION = Notice(
     "stale observation",
@@ -166,6 +169,7 @@ class GymSimulation:
         self._observations = [first.get(row, first[rows[0]]) for row in range(self._width)]
         problems = {row: problem for row in rows if (problem := self._episodes[row].problem())}
         self._types = ObservationTypes(self._observation_space)
+        self._calls = _conditioned_calls(envs, self._episodes.values())
         return Step(self._stacked(), np.zeros(self._width), {}, problems)
 
     def step(self, action: Tree, live: Mask, disturbance: Tree | None) -> Step:
@@ -174,6 +178,12 @@ class GymSimulation:
             raise PolicyEvalError(
                 f"an episode has not ended after {MAX_STEPS_WITHOUT_LIMIT:,} steps. Give GymTask a max_steps."
             )
+        if self._calls is None or self._calls.are_idle(self._steps - 1):
+            return self._step_rows(action, live, disturbance)
+        with self._calls:
+            return self._step_rows(action, live, disturbance)
+
+    def _step_rows(self, action: Tree, live: Mask, disturbance: Tree | None) -> Step:
         rewards = np.zeros(self._width)
         endings, problems = {}, {}
         rows = live.nonzero()[0].tolist()
@@ -268,6 +278,16 @@ class GymSimulation:
 
     def close(self) -> None:
         self._envs.close()
+
+
+def _conditioned_calls(envs: Iterable[EnvAdapter], episodes: Iterable[GymEpisode]) -> "ConditionedCalls | None":
+    """Return the context in which a batch's environments step under their physical conditions."""
+    models = [episode.start.conditioned for episode in episodes if episode.start.conditioned is not None]
+    if not models:
+        return None
+    from .conditions.calls import ConditionedCalls
+
+    return ConditionedCalls([env.core for env in envs], models)
 
 
 def _has_picture(observation: Tree | None) -> bool:

@@ -21,7 +21,7 @@ from .mujoco_state import mujoco_data
 from .task import GymOptions
 
 if TYPE_CHECKING:
-    from .conditions.calls import ConditionedCalls
+    from .conditions.model import ConditionedModel
 
 
 class EpisodeId(NamedTuple):
@@ -54,7 +54,7 @@ class EpisodeStart:
         #: Whether `set_start` moved the MuJoCo state, and still returned the observation from before.
         self.has_stale_observation = False
         #: What applies the physical conditions, if the episode has one that is not nominal.
-        self.conditioned: ConditionedCalls | None = None
+        self.conditioned: ConditionedModel | None = None
         #: The first observation, if it could not be computed again under the conditions.
         self.unconditioned_observation: Tree | None = None
         self._until_reset_returns = ExitStack()
@@ -79,6 +79,8 @@ class EpisodeStart:
                 result = self._env.reset(seed)
         finally:
             core.reset = self._refuse_reset
+        if self.conditioned is not None:
+            self.conditioned.refuse_unseen_step()
         # A wrapper may reset without calling the environment inside it.
         if self._reset_result is None:
             if self._options.lifecycle.bank:
@@ -115,26 +117,24 @@ class EpisodeStart:
         episode = self._episode
         if not episode.conditions.applied(Physical):
             return
-        from .conditions.calls import ConditionedCalls
         from .conditions.model import ConditionedModel
 
         assert episode.setup is not None
-        core = self._env.core
-        self.conditioned = ConditionedCalls(
-            core, ConditionedModel(mujoco_data(core), episode.conditions, episode.setup)
-        )
+        self.conditioned = ConditionedModel(mujoco_data(self._env.core), episode.conditions, episode.setup)
 
     def _apply_conditions(self, result: Any) -> Any:
         """Bring the conditions into force after the unwrapped `reset`, and return its result under them."""
         self._find_conditions()
-        if self.conditioned is None or not self.conditioned.model.changes_model:
+        if self.conditioned is None or not self.conditioned.changes_model:
             return result
-        data = self.conditioned.model.data
+        from .conditions.calls import ConditionedCalls
+
+        data = self.conditioned.data
         # An environment may write every observation into one buffer.
         first = copy.deepcopy(self._env.observation_in(result))
         plain = self._observe_again(data)
         # The wrappers' resets may render or step.
-        self._until_reset_returns.enter_context(self.conditioned)
+        self._until_reset_returns.enter_context(ConditionedCalls([self._env.core], [self.conditioned]))
         conditioned = self._observe_again(data)
         if plain is None or _layout(plain) != _layout(first) or _as_bytes(plain) != _as_bytes(first):
             self.unconditioned_observation = first

@@ -1,77 +1,96 @@
-"""Runs an environment's calls of MuJoCo under an episode's conditions.
+"""Runs environments' calls of MuJoCo under their episodes' conditions.
 
 An environment writes its forces and steps its physics inside one `step`. The call of MuJoCo is the
 only place between the two, so MuJoCo's functions are replaced for that time.
 """
 
 import sys
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import mujoco
 
-from pytest_policyeval.base.errors import PolicyEvalError
-
 from .model import ConditionedModel
+
+_Function = Callable[..., Any]
 
 _STEPPING = ("mj_step", "mj_step2")
 # Each of these takes the model and the data first, and reads something that conditions change.
 _READING = (
     *("mj_step1", "mj_forward", "mj_forwardSkip", "mj_inverse", "mj_fwdPosition", "mj_comPos", "mj_camlight"),
-    *("mj_collision", "mj_rnePostConstraint", "mj_subtreeVel", "mj_energyPos", "mjv_updateScene"),
+    *("mj_collision", "mj_subtreeVel", "mj_energyPos", "mjv_updateScene"),
 )
+# This reads the applied forces. It takes the masses and the contacts from the data, which has the conditions.
+_READING_FORCES = "mj_rnePostConstraint"
 
 
 class ConditionedCalls:
-    """The context in which MuJoCo's functions apply the conditions to one `MjData`, and to no other."""
+    """The context in which MuJoCo's functions apply each episode's conditions to its `MjData`, and to no other."""
 
-    def __init__(self, core: Any, model: ConditionedModel) -> None:
-        self.model = model
-        self._has_stepped = False
+    def __init__(self, cores: Iterable[Any], models: Iterable[ConditionedModel]) -> None:
+        self._by_data = {id(each.data): each for each in models}
         # Each holds a module's namespace, with its real functions and then their replacements, by name.
         self._patches: list[tuple[dict[str, Any], dict[str, Any], dict[str, Any]]] = []
-        wrappers = dict.fromkeys(_READING, self._read) | dict.fromkeys(_STEPPING, self._step)
-        wrappers["mj_setConst"] = self._set_constants
-        # The environment's own modules may have imported the functions by name.
-        modules = [sys.modules.get(cls.__module__, mujoco) for cls in type(core).__mro__]
+        wrappers = dict.fromkeys(_READING, self._reading) | dict.fromkeys(_STEPPING, self._stepping)
+        wrappers |= {_READING_FORCES: self._reading_forces, "mj_setConst": self._setting_constants}
+        # The environments' own modules may have imported the functions by name.
+        modules = [sys.modules.get(cls.__module__, mujoco) for core in cores for cls in type(core).__mro__]
         for namespace in map(vars, dict.fromkeys([mujoco, *modules])):
             real = {name: namespace[name] for name in wrappers if namespace.get(name) is getattr(mujoco, name)}
             if real:
-                self._patches.append((namespace, real, {name: partial(wrappers[name], real[name]) for name in real}))
+                self._patches.append((namespace, real, {name: wrappers[name](real[name]) for name in real}))
+
+    def are_idle(self, step: int) -> bool:
+        """Return whether a step goes the same without this context. The first is 0."""
+        return all(conditioned.is_idle(step) for conditioned in self._by_data.values())
 
     def __enter__(self) -> None:
-        self._has_stepped = False
-        self._time = self.model.data.time
         for namespace, _, replacements in self._patches:
             namespace.update(replacements)
 
-    def __exit__(self, error_type: object, *error: object) -> None:
+    def __exit__(self, *error: object) -> None:
         for namespace, real, _ in self._patches:
             namespace.update(real)
-        if error_type is None and not self._has_stepped and self.model.data.time > self._time:
-            raise PolicyEvalError(
-                "the environment stepped MuJoCo in a way that the conditions cannot reach, such as through a stored "
-                "reference to mj_step. Call it as mujoco.mj_step(model, data), or declare a vary.Real and apply it in "
-                "GymTask's configure."
-            )
 
-    def _is_ours(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
-        if len(arguments) > 1:
-            return arguments[1] is self.model.data
-        return keywords.get("d") is self.model.data
+    # The replacements name their first parameters as MuJoCo does, since callers may give them as keywords.
 
-    def _read(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        if not self._is_ours(arguments, keywords):
-            return function(*arguments, **keywords)
-        with self.model:
-            return function(*arguments, **keywords)
+    def _reading(self, function: _Function) -> _Function:
+        def read(m: Any, d: Any, *arguments: Any, **keywords: Any) -> Any:
+            conditioned = self._by_data.get(id(d))
+            if conditioned is None:
+                return function(m, d, *arguments, **keywords)
+            with conditioned:
+                return function(m, d, *arguments, **keywords)
 
-    def _step(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> None:
-        self._has_stepped |= self._is_ours(arguments, keywords)
-        self._read(function, *arguments, **keywords)
+        return read
 
-    def _set_constants(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> None:
-        function(*arguments, **keywords)
-        # It may be given any data, because it overwrites the positions.
-        self.model.derive()
+    def _stepping(self, function: _Function) -> _Function:
+        def step(m: Any, d: Any, *arguments: Any, **keywords: Any) -> Any:
+            conditioned = self._by_data.get(id(d))
+            if conditioned is None:
+                return function(m, d, *arguments, **keywords)
+            conditioned.has_stepped = True
+            with conditioned:
+                return function(m, d, *arguments, **keywords)
+
+        return step
+
+    def _reading_forces(self, function: _Function) -> _Function:
+        def read(m: Any, d: Any) -> Any:
+            conditioned = self._by_data.get(id(d))
+            if conditioned is None or not conditioned.is_pushed:
+                return function(m, d)
+            with conditioned:
+                return function(m, d)
+
+        return read
+
+    def _setting_constants(self, function: _Function) -> _Function:
+        def set_constants(m: Any, d: Any) -> None:
+            function(m, d)
+            # It may be given any data, because it overwrites the positions.
+            for conditioned in self._by_data.values():
+                if conditioned.model is m:
+                    conditioned.derive()
+
+        return set_constants

@@ -2,14 +2,12 @@
 
 import copy
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 import mujoco
 import numpy as np
 
-from pytest_policyeval.arrays.trees import Array
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.schema.setup import TaskSetup
 from pytest_policyeval.tasks.conditions.batch import BatchConditions
@@ -23,6 +21,8 @@ from pytest_policyeval.tasks.conditions.physical.model_changes import (
 )
 from pytest_policyeval.tasks.conditions.physical.pushes import scheduled_pushes
 
+from .swaps import Entries, Swap, model_swaps
+
 # What `mj_setConst` derives from the masses.
 _FROM_MASSES = (
     *("body_subtreemass", "body_invweight0", "dof_invweight0", "dof_M0", "tendon_invweight0", "actuator_acc0"),
@@ -30,30 +30,6 @@ _FROM_MASSES = (
 )
 # Kept here, because the module's own attribute is replaced while an environment steps.
 _SET_CONSTANTS = mujoco.mj_setConst
-
-
-class _Swap:
-    """One array, which holds either the environment's own values or those under the conditions.
-
-    It works on bytes, which is several times faster than numpy for arrays this small.
-    """
-
-    def __init__(self, values: Array, change: Callable[[Array], Any]) -> None:
-        self._values = values
-        self._memory = values.data.cast("B")
-        self._change = change
-        self._own = b""
-        self._changed = b""
-
-    def put_in(self) -> None:
-        own = self._memory.tobytes()
-        if own != self._own:
-            self._own = own
-            self._changed = np.asarray(self._change(self._values), self._values.dtype).tobytes()
-        self._memory[:] = self._changed
-
-    def take_out(self) -> None:
-        self._memory[:] = self._own
 
 
 class ConditionedModel:
@@ -65,12 +41,21 @@ class ConditionedModel:
 
     def __init__(self, data: Any, conditions: BatchConditions, setup: TaskSetup) -> None:
         self.data = data
-        self._model = data.model
+        self.model = data.model
+        #: Whether a push acts in this step.
+        self.is_pushed = False
+        #: Whether this step has advanced the physics under the conditions.
+        self.has_stepped = False
+        self._statistics = self.model.stat
         self._conditions = conditions
         self._dt = setup.dt or math.nan
         self._pushes = [(push, push.steps) for push in scheduled_pushes(conditions, setup)]
-        self._force_swaps: list[_Swap] = []
-        self._depth = 0
+        self._pushed_steps = {step for _, steps in self._pushes for step in steps}
+        self._force_swaps: list[Swap] = []
+        # The model's changes are in while this is above 0. A physics callback may call MuJoCo again.
+        self._model_depth = 0
+        self._force_depth = 0
+        self._started = data.time
         self.derive()
 
     @property
@@ -78,70 +63,100 @@ class ConditionedModel:
         """Whether there is a condition besides pushes."""
         return bool(self._model_swaps)
 
-    @property
-    def is_idle(self) -> bool:
-        """Whether nothing is changed in this step."""
-        return not (self._model_swaps or self._force_swaps)
-
     def derive(self) -> None:
         """Work out the changes to the model, and to the constants that follow from them."""
-        model = self._model
+        model = self.model
         changes = model_changes(model, self._conditions, model.body_mass)
         headlight = headlight_factors(self._conditions)
         if headlight is not None:
-            changes |= {f"vis.headlight.{colour}": Change(headlight, NO_OFFSET) for colour in LIGHT_COLOURS}
-        self._model_swaps = [_Swap(model_field(model, name), change.of) for name, change in changes.items()]
-        self._mean_inertia = None
-        if "body_mass" not in changes:
-            return
-        # mj_setConst changes more than these fields, such as the extent that the cameras' clipping planes go by.
-        scratch = copy.copy(model)
-        for name, change in changes.items():
-            model_field(scratch, name)[...] = change.of(model_field(model, name))
-        _SET_CONSTANTS(scratch, mujoco.MjData(scratch))
-        for name in _FROM_MASSES:
-            values = model_field(scratch, name).copy()
-            if values.size:
-                self._model_swaps.append(_Swap(model_field(model, name), partial(_replace, values)))
-        self._mean_inertia = scratch.stat.meaninertia
+            dimmed = Change(np.repeat(headlight, 3), np.full(3, NO_OFFSET))
+            changes |= {f"vis.headlight.{colour}": dimmed for colour in LIGHT_COLOURS}
+        entries = {name: Entries.changed(model_field(model, name), *change) for name, change in changes.items()}
+        # The scale of the solver's tolerance is a number, and no array.
+        self._own_inertia = self._statistics.meaninertia
+        self._changed_inertia = None
+        if "body_mass" in changes:
+            loaded = _with_constants(model, changes)
+            for name in _FROM_MASSES:
+                entries[name] = Entries.replaced(model_field(model, name), model_field(loaded, name))
+            self._changed_inertia = loaded.stat.meaninertia
+        self._model_swaps = model_swaps(entries)
 
-    def set_step(self, step: int) -> None:
+    def is_idle(self, step: int) -> bool:
+        """Return whether a step's calls of MuJoCo need nothing put in."""
+        if self.is_pushed or step in self._pushed_steps:
+            return False
+        return self._model_depth > 0 or not self._model_swaps
+
+    def begin_step(self, step: int) -> None:
         """Set the pushes for a step. The first is 0."""
+        self.has_stepped = False
+        self._started = self.data.time
+        if not self.is_pushed and step not in self._pushed_steps:
+            return
         self._force_swaps = []
         for push, steps in self._pushes:
             if step in steps:
-                force = self.data.xfrc_applied[self._model.body(push.body).id, :3]
-                self._force_swaps.append(_Swap(force, partial(np.add, push.forces_during(step)[0])))
+                force = self.data.xfrc_applied[self.model.body(push.body).id, :3]
+                self._force_swaps.append(Swap([Entries(force, np.arange(3), np.ones(3), push.forces_during(step)[0])]))
+        self.is_pushed = bool(self._force_swaps)
 
-    def check_step_seconds(self, seconds: float) -> None:
-        """Raise if a pushed step took another time than the task says, which would make the impulse wrong."""
-        if self._force_swaps and not math.isclose(seconds, self._dt, rel_tol=1e-3):
+    def refuse_unseen_step(self) -> None:
+        """Raise if the physics has advanced without the conditions since the step began."""
+        if not self.has_stepped and (self.is_pushed or self.changes_model) and self.data.time > self._started:
+            raise PolicyEvalError(
+                "the environment stepped MuJoCo in a way that the conditions cannot reach, such as through a stored "
+                "reference to mj_step. Call it as mujoco.mj_step(model, data), or declare a vary.Real and apply it in "
+                "GymTask's configure."
+            )
+
+    def check_step_seconds(self) -> None:
+        """Raise if this step took another time than the task says, which would make a push's impulse wrong."""
+        seconds = self.data.time - self._started
+        if not math.isclose(seconds, self._dt, rel_tol=1e-3):
             raise PolicyEvalError(
                 f"a step of the environment simulated {seconds:.6g} s, but pushes are timed by steps of "
                 f"{self._dt:.6g} s. A wrapper may repeat actions. Give GymTask dt={seconds:.6g}."
             )
 
-    def __enter__(self) -> None:
-        # A physics callback may call MuJoCo again.
-        self._depth += 1
-        if self._depth == 1:
-            for swap in (*self._model_swaps, *self._force_swaps):
+    def change_model(self) -> None:
+        """Put the conditions into the model, until the matching call of `restore_model`."""
+        self._model_depth += 1
+        if self._model_depth == 1:
+            for swap in self._model_swaps:
                 swap.put_in()
-            self._swap_mean_inertia()
+            if self._changed_inertia is not None:
+                self._statistics.meaninertia = self._changed_inertia
+
+    def restore_model(self) -> None:
+        self._model_depth -= 1
+        if self._model_depth == 0:
+            for swap in self._model_swaps:
+                swap.take_out()
+            if self._changed_inertia is not None:
+                self._statistics.meaninertia = self._own_inertia
+
+    def __enter__(self) -> None:
+        self.change_model()
+        self._force_depth += 1
+        if self.is_pushed and self._force_depth == 1:
+            for swap in self._force_swaps:
+                swap.put_in()
 
     def __exit__(self, *error: object) -> None:
-        self._depth -= 1
-        if self._depth == 0:
-            for swap in reversed((*self._model_swaps, *self._force_swaps)):
+        self._force_depth -= 1
+        if self.is_pushed and self._force_depth == 0:
+            # Two pushes may be on one body.
+            for swap in reversed(self._force_swaps):
                 swap.take_out()
-            self._swap_mean_inertia()
-
-    def _swap_mean_inertia(self) -> None:
-        """Exchange the scale of the solver's tolerance, which is a number and no array."""
-        if self._mean_inertia is not None:
-            statistics = self._model.stat
-            statistics.meaninertia, self._mean_inertia = self._mean_inertia, statistics.meaninertia
+        self.restore_model()
 
 
-def _replace(new: Array, old: Array) -> Array:
-    return new
+def _with_constants(model: Any, changes: Mapping[str, Change]) -> Any:
+    """Return a changed copy of a model, with the constants that follow from the changes."""
+    # mj_setConst changes more than is wanted, such as the extent that the cameras' clipping planes go by.
+    changed = copy.copy(model)
+    for name, change in changes.items():
+        model_field(changed, name)[...] = change.of(model_field(model, name))
+    _SET_CONSTANTS(changed, mujoco.MjData(changed))
+    return changed
