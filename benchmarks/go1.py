@@ -22,6 +22,15 @@ CONDITIONS = {
     "latency": vary.ActionDelay(0, 1),
     "noise": vary.ObservationNoise(0, 0.05),
 }
+# Ranges in which it falls in under 1 of 1,000 episodes. They were chosen from uniform draws, before any search.
+RARE_FALLS = {
+    "push": vary.Push("trunk", 0, 120),
+    "friction": vary.Friction(0.8, 1.4),
+    "payload": vary.Payload("trunk", 0, 3),
+    "strength": vary.MotorStrength(0.8, 1.1),
+    "latency": vary.ActionDelay(0, 1),
+    "noise": vary.ObservationNoise(0, 0.04),
+}
 # Each runs away from the nominal value.
 SWEEPS = {
     "push": [range(40, 401, 40)],
