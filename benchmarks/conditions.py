@@ -1,12 +1,15 @@
 """The speed of an evaluation with five conditions, as a share of its speed with none.
 
-The two take turns, and are timed in processor time. A whole evaluation includes the trials that check each
-condition's effect, which a worker runs once. Its later batches do not.
+The two run at once, in two processes on one core, and are timed in processor time. So a machine whose speed drifts
+slows both alike. A whole evaluation includes the trials that check each condition's effect, which a worker runs once.
+Its later batches do not. This needs Linux.
 """
 
 import argparse
+import os
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 from typing import NamedTuple
 
@@ -58,7 +61,13 @@ class Seconds(NamedTuple):
     later_batches: float
 
 
-def timed(network, task, batches, conditions):
+def timed(name, batches, conditions):
+    task, inputs, outputs = TASKS[name]
+    torch.manual_seed(0)
+    hidden = [torch.nn.Linear(inputs, 64), torch.nn.Tanh(), torch.nn.Linear(64, 64), torch.nn.Tanh()]
+    network = torch.nn.Sequential(*hidden, torch.nn.Linear(64, outputs))
+    # The first evaluation of a process also pays for imports.
+    evaluate(network, task, episodes=1, conditions=CONDITIONS)
     judged = {}
 
     def note_time(episode):
@@ -76,13 +85,9 @@ def summary(ratios):
 
 def main(batches, rounds):
     print(f"| speed with five conditions | later batches | all {batches * WIDTH} episodes |\n|---|--:|--:|")
-    for name, (task, inputs, outputs) in TASKS.items():
-        torch.manual_seed(0)
-        hidden = [torch.nn.Linear(inputs, 64), torch.nn.Tanh(), torch.nn.Linear(64, 64), torch.nn.Tanh()]
-        network = torch.nn.Sequential(*hidden, torch.nn.Linear(64, outputs))
-        # The first evaluation of a process also pays for imports.
-        evaluate(network, task, episodes=1, conditions=CONDITIONS)
-        pairs = [[timed(network, task, batches, each) for each in (None, CONDITIONS)] for _ in range(rounds)]
+    for name in TASKS:
+        with ProcessPoolExecutor(2) as pool:
+            pairs = [list(pool.map(timed, [name] * 2, [batches] * 2, [None, CONDITIONS])) for _ in range(rounds)]
         later = summary([plain.later_batches / varied.later_batches for plain, varied in pairs])
         whole = summary([plain.whole / varied.whole for plain, varied in pairs])
         print(f"| {name} | {later} | {whole} |", flush=True)
@@ -95,4 +100,5 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     main(arguments.batches, arguments.rounds)

@@ -45,8 +45,8 @@ class _Trial(NamedTuple):
     role: str
     # Whether random actions take the place of that side's.
     is_random: bool = False
-    # None for all of them.
-    rows: int | None = None
+    # The numbers of its episodes, or None for all of them.
+    only: tuple[int, ...] | None = None
     steps: int | None = None
     # Whether the other conditions are drawn, and not nominal.
     draws_others: bool = False
@@ -114,8 +114,10 @@ class ConditionCheck:
 
     def _trials(self, name: str, value: Value) -> Iterator[_Trial]:
         first, *_ = self.plan.checkpoints
-        yield _Trial(first, rows=_FIRST_ROWS, steps=self._steps_before(name, value) + _FIRST_STEPS)
-        yield _Trial(first, rows=_FIRST_ROWS)
+        steps_before = self._steps_before(name, value)
+        soonest = tuple(sorted(range(len(steps_before)), key=steps_before.__getitem__)[:_FIRST_ROWS])
+        yield _Trial(first, only=soonest, steps=steps_before[soonest[0]] + _FIRST_STEPS)
+        yield _Trial(first, only=soonest)
         # A condition may act only together with another, or only after one side's episodes have ended.
         for role in self.plan.checkpoints:
             yield _Trial(role, draws_others=True)
@@ -124,14 +126,15 @@ class ConditionCheck:
         if not isinstance(self.plan.conditions[name], built_in.Push):
             yield _Trial(first, is_random=True, draws_others=True)
 
-    def _steps_before(self, name: str, value: Value) -> int:
-        """Return how many steps the first rows take before the condition begins to act."""
-        if not isinstance(self.plan.conditions[name], built_in.Push):
-            return 0
+    def _steps_before(self, name: str, value: Value) -> list[int]:
+        """Return how many steps each episode of the first batch takes before the condition begins to act."""
         first, *_ = self.plan.checkpoints
         spec = replace(self.plan.batch_spec(first, 0), fixed=((name, value),))
+        if not isinstance(self.plan.conditions[name], built_in.Push):
+            return [0] * spec.counted
         pushes = scheduled_pushes(BatchConditions.of(spec), self.simulation.setup)
-        return next(int(push.starts[:_FIRST_ROWS].min()) for push in pushes if push.name == name)
+        starts = next(push.starts for push in pushes if push.name == name)
+        return [int(start) for start in starts[: spec.counted]]
 
     def _hash(self, trial: _Trial, fixed: Mapping[str, Value]) -> bytes:
         key = (trial, tuple(sorted(fixed.items())))
@@ -151,7 +154,7 @@ class ConditionCheck:
             self.simulation,
             driver,
             self.heartbeat,
-            only=spec.numbers[: trial.rows],
+            only=trial.only or spec.numbers,
             adversary=self.drivers.get(ADVERSARY),
             most_steps=trial.steps,
         )

@@ -6,6 +6,7 @@ only place between the two, so MuJoCo's functions are replaced for that time.
 
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import mujoco
@@ -28,7 +29,9 @@ class ConditionedCalls:
     """The context in which MuJoCo's functions apply each episode's conditions to its `MjData`, and to no other."""
 
     def __init__(self, cores: Iterable[Any], models: Iterable[ConditionedModel]) -> None:
-        self._by_data = {id(each.data): each for each in models}
+        self._models = list(models)
+        # Those that calls are run under, by the id of their data.
+        self._by_data = {id(each.data): each for each in self._models}
         # Each holds a module's namespace, with its real functions and then their replacements, by name.
         self._patches: list[tuple[dict[str, Any], dict[str, Any], dict[str, Any]]] = []
         wrappers = dict.fromkeys(_READING, self._reading) | dict.fromkeys(_STEPPING, self._stepping)
@@ -40,9 +43,12 @@ class ConditionedCalls:
             if real:
                 self._patches.append((namespace, real, {name: wrappers[name](real[name]) for name in real}))
 
-    def are_idle(self, step: int) -> bool:
-        """Return whether a step goes the same without this context. The first is 0."""
-        return all(conditioned.is_idle(step) for conditioned in self._by_data.values())
+    def for_step(self, step: int) -> AbstractContextManager[None]:
+        """Return the context of one step, which leaves out the episodes that need nothing in it. The first is 0."""
+        self._by_data = {id(each.data): each for each in self._models if not each.is_idle(step)}
+        if not self._by_data:
+            return nullcontext()
+        return self
 
     def __enter__(self) -> None:
         for namespace, _, replacements in self._patches:
@@ -89,7 +95,7 @@ class ConditionedCalls:
         def set_constants(m: Any, d: Any) -> None:
             function(m, d)
             # It may be given any data, because it overwrites the positions.
-            for conditioned in self._by_data.values():
+            for conditioned in self._models:
                 if conditioned.model is m:
                     conditioned.derive()
 
