@@ -27,6 +27,7 @@ class Stream(Enum):
     # These two have a stream for each condition's name.
     CONDITION_VALUES = 8
     CONDITION_DETAILS = 9
+    SEARCH = 10
 
     def generator(self, seed: int, name: str = "") -> np.random.Generator:
         """Return this stream's generator for an episode. Each name gives another."""

@@ -12,6 +12,8 @@ from .errors import PolicyEvalError
 
 # This is also the distance between two values of --policy-seed, so their episodes never overlap.
 MAX_EPISODES = 10_000_000
+# The most episodes in which a search looks.
+MAX_BUDGET = 1_000_000
 MAX_BATCH = 65_536
 MAX_STEPS = 1_000_000
 MAX_STEPS_WITHOUT_LIMIT = 100_000

@@ -82,6 +82,7 @@ def _stored_diagnostics(stored: dict[str, Any], episodes: int) -> BatchDiagnosti
         spot_checks=tuple(SpotCheck(*check) for check in stored.get("spot_checks", ())),
         metered=bool(stored.get("metered")),
         reads_numbers=bool(stored.get("reads_numbers")),
+        start_sums={name: array("f", values) for name, values in stored.get("start_sums", ())},
     )
 
 
@@ -122,6 +123,7 @@ def write_entry(folder: Path, key: str, entry: CacheEntry) -> None:
         "spot_checks": entry.diagnostics.spot_checks,
         "metered": entry.diagnostics.metered,
         "reads_numbers": entry.diagnostics.reads_numbers,
+        "start_sums": [(name, list(values)) for name, values in entry.diagnostics.start_sums.items()],
     }
     body = json.dumps(stored, separators=(",", ":"), default=_plain_number).encode()
     with suppress(FileExistsError):

@@ -12,18 +12,23 @@ from pytest_policyeval.base.validation import fraction
 from pytest_policyeval.gates.comparison.metric import compare_on_metric, gate_metric_comparison
 from pytest_policyeval.gates.comparison.success import check_tolerance, compare_on_success, gate_success
 from pytest_policyeval.gates.metric.gate import gate_metric, metrics_of
-from pytest_policyeval.gates.sweeps.sweep import Gating, Sweep
+from pytest_policyeval.gates.sweeps.sweep import Sweep
 from pytest_policyeval.results.certificate import Certificate
 from pytest_policyeval.results.comparison import Comparison
 from pytest_policyeval.results.result import Mean, Rate
 from pytest_policyeval.schema.bounds import Bounds, read_bounds
+from pytest_policyeval.schema.cases.case import PinnedCase
 from pytest_policyeval.schema.conditions.sweep import plan_sweep
 from pytest_policyeval.schema.episode_result import EpisodeResult
+from pytest_policyeval.schema.plan import POLICY
+from pytest_policyeval.schema.searches import plan_search
 from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
 
+from .cases import gate_case
 from .check import gate_check
-from .pool import FAILED, NO_BASELINE, EpisodePool, Verdict
+from .pool import FAILED, NO_BASELINE, EpisodePool, Gating, Verdict
 from .rate import SAFETY, SUCCESS, certificate_of, gate_precision, gate_rate
+from .search import Search
 
 
 class _Gated:
@@ -331,6 +336,34 @@ class Evaluation(_Gated):
                 episodes = plan.episodes
             result = pool.source.sweep(plan, plan_sweep(plan.conditions, name, values, episodes, others))
         return Sweep(pool, result, Gating(self._gating, self._record))
+
+    def search(self, *, budget: int = 4096, guide: str | None = None, regression: bool = False) -> Search:
+        """Look for failures within the conditions' ranges, and shrink each to its cause.
+
+        These episodes never enter the evaluation's own results. Conditions that the run fixes keep their values.
+
+        Args:
+            budget: The most episodes in which to look. Shrinking takes some thousands more for each failure.
+            guide: A metric that has a direction, and is at its worst near a failure. The default is the least safety
+                margin, if the task has margins.
+            regression: Whether to look only for conditions under which the baseline succeeds and the policy fails.
+
+        Raises:
+            PolicyEvalError: If a simulation diverges.
+        """
+        __tracebackhide__ = True
+        with self._gating() as pool:
+            plan = pool.plans[0]
+            if pool.role != POLICY:
+                raise PolicyEvalError("only the policy can be searched. To search the baseline, run it as the policy.")
+            result = pool.source.search(plan, plan_search(plan, budget, guide, regression))
+        return Search(plan, result, Gating(self._gating, self._record))
+
+    def _require_case(self, case: PinnedCase) -> None:
+        __tracebackhide__ = True
+        with self._gating() as pool:
+            plan = pool.plans[0]
+            self._record(gate_case(plan, pool.source.case(plan, case)))
 
 
 class Suite(_Gated):

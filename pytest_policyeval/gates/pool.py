@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -11,12 +12,15 @@ import numpy as np
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.formatting import counted, episode_list
+from pytest_policyeval.results.cases.result import CaseResult
 from pytest_policyeval.results.copies import CopyFinder, refuse_shared_starts
 from pytest_policyeval.results.result import Rate, Result, pooled
 from pytest_policyeval.results.sweeps.result import SweepResult
+from pytest_policyeval.schema.cases.case import PinnedCase
 from pytest_policyeval.schema.conditions.sweep import EnvelopeRate, SweepPlan
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import BASELINE, POLICY, SHARED, EvaluationPlan, worse_level
+from pytest_policyeval.schema.searches import SearchPlan, SearchResult
 from pytest_policyeval.stats.samples import Sample
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
@@ -42,6 +46,15 @@ class Verdict(NamedTuple):
     note: str = ""
 
 
+class Gating(NamedTuple):
+    """How the gates of a sweep or a search become those of the test that made it."""
+
+    # Wraps the judging, and records an error in it as a failure.
+    judging: Callable[[], AbstractContextManager[object]]
+    # Records a verdict, and raises if it is a failure.
+    record: Callable[[Verdict], None]
+
+
 NO_BASELINE = Verdict(SKIPPED, "There is no baseline to compare with.")
 
 
@@ -65,6 +78,12 @@ class EpisodeSource(Protocol):
 
     def report_envelope(self, plan: EvaluationPlan, sweep: SweepPlan, rate: EnvelopeRate) -> None:
         """Make the report give a sweep's envelope at this rate."""
+
+    def search(self, plan: EvaluationPlan, search: SearchPlan) -> SearchResult:
+        """Return what a search finds, and make the report hold it."""
+
+    def case(self, plan: EvaluationPlan, case: PinnedCase) -> CaseResult:
+        """Return a pinned case's episodes, and make the report hold them."""
 
 
 class Pair(NamedTuple):

@@ -118,11 +118,11 @@ def pytest_collection(session: pytest.Session) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, pytest.CollectReport, Any]:
-    """Note each module or class that has the `policyeval` marker."""
+    """Note each module or class that has the `policyeval` marker, and add the items of its pinned cases."""
     report = yield
     is_marked = any(mark.name == "policyeval" for mark in collector.own_markers)
     if report.passed and is_marked and isinstance(collector, pytest.Module | pytest.Class):
-        _items(collector.config).found(collector)
+        report.result += _items(collector.config).found(collector)
     return report
 
 

@@ -16,6 +16,7 @@ import pytest
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import (
     MAX_BATCH,
+    MAX_BUDGET,
     MAX_EPISODES,
     MAX_RECORDED,
     MAX_SEED,
@@ -124,6 +125,13 @@ OPTIONS = {
     "sweep": Option(
         "--policy-sweep", "NAME[=LOW:HIGH:COUNT]", _text, None, "report a sweep of a condition; repeat it for several"
     ),
+    "search": Option(
+        "--policy-search",
+        "BUDGET",
+        _whole_number_parser(1, MAX_BUDGET),
+        None,
+        "gate every evaluation that has conditions on a search of this many episodes finding no failure",
+    ),
     "tolerance": Option(
         "--policy-tolerance", "T", _tolerance, None, "gate every evaluation on being shown to lose at most this much"
     ),
@@ -134,7 +142,7 @@ OPTIONS = {
     "ray": Option("--policy-ray", "ADDRESS", _text, None, "simulate on this Ray cluster; local starts one"),
 }
 # These options add a gate.
-_GATING = ("require_success", "tolerance", "fail_if_worse", "verify")
+_GATING = ("require_success", "tolerance", "fail_if_worse", "verify", "search")
 # These flags may be given several times, and their ini settings have a line for each value.
 _REPEATED = ("adversary", "set", "sweep")
 _SWITCHES = {
@@ -187,7 +195,7 @@ def _help(option: Option) -> str:
 
 def asks_for_evaluation(namespace: object) -> bool:
     """Say whether the flags promise an evaluation, so that a run without one must not pass."""
-    for key in ("policy", "compare", "require_success", "tolerance", "adversary", "set", "sweep"):
+    for key in ("policy", "compare", "require_success", "tolerance", "adversary", "set", "sweep", "search"):
         if getattr(namespace, f"policyeval_{key}", None) is not None:
             return True
     return any(getattr(namespace, f"policyeval_{key}", False) for key in ("fail_if_worse", "verify"))

@@ -61,7 +61,6 @@ def _record_episodes(
     runner: Runner, job: RecordEpisodes, heartbeat: Heartbeat, timed: Timed
 ) -> Iterator[Recorded | NotRecorded]:
     """Yield each episode's recording, or the reason why it has none."""
-    name, role = job.batch.evaluation, job.batch.role
     waiting = {row.number: row for row, _ in job.episodes}
     reasons = {row.number: reason for row, reason in job.episodes}
     why_not = _NOT_REPEATED
@@ -72,18 +71,18 @@ def _record_episodes(
         videos = render_videos(runner.job, episodes, step_seconds)
         for episode, video in zip(episodes, videos, strict=True):
             number = episode.row.number
-            yield _recorded(name, role, reasons[number], episode, video, step_seconds)
+            yield _recorded(job, reasons[number], episode, video, step_seconds)
             del waiting[number]
     except Exception as error:
         first_line = next(iter(str(error).splitlines()), "")
         why_not = f"recording failed with {type(error).__name__}: {first_line}"
     for number in waiting:
-        yield NotRecorded(name, role, number, why_not)
+        yield NotRecorded(job.evaluation, job.batch.role, number, why_not, job.case)
 
 
 def _replay(runner: Runner, job: RecordEpisodes, heartbeat: Heartbeat, timed: Timed) -> dict[int, Capture]:
     """Return, by number, a capture of each episode whose replay has the digest that was judged."""
-    width = runner.job.plan.batch
+    width = job.batch.width
     captures: dict[int, Capture] = {}
     # Stepping only the wanted rows is quicker. Where rows share a global generator it gives other
     # episodes, so the second try steps the whole batch.
@@ -120,11 +119,15 @@ def _add_signals(capture: Capture, episode: Episode) -> None:
 
 
 def _recorded(
-    name: str, role: str, reason: str, episode: CapturedEpisode, video: Video, step_seconds: float
+    job: RecordEpisodes, reason: str, episode: CapturedEpisode, video: Video, step_seconds: float
 ) -> Recorded:
     """Return an episode's files and its clip."""
     row, capture = episode
-    stem = f"{RECORDINGS}/{file_name(name)}-episode-{row.number}-{role}"
+    name, role = job.evaluation, job.batch.role
+    subject = file_name(name)
+    if job.case is not None:
+        subject += f"-{file_name(job.case)}"
+    stem = f"{RECORDINGS}/{subject}-episode-{row.number}-{role}"
     metadata = {
         "evaluation": name,
         "role": role,
@@ -142,4 +145,4 @@ def _recorded(
         paths["mp4"] = f"{stem}.mp4"
         contents[paths["mp4"]] = video.mp4
     recording = Recording(role, row.number, reason, paths, video.why_missing)
-    return Recorded(name, recording, clip_of(row, capture, video.frames, step_seconds), contents)
+    return Recorded(name, recording, clip_of(row, capture, video.frames, step_seconds), contents, job.case)

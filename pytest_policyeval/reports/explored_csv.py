@@ -15,7 +15,7 @@ from pytest_policyeval.schema.metric_kinds import ROW_METRICS
 
 from .episodes_csv import COLUMNS, csv_cell, episode_values
 
-# `exploration` tells an evaluation's sweeps apart. It is the index in its `sweeps` in report.json.
+# `exploration` is the index in the evaluation's `sweeps`, `searches` or `cases` in report.json.
 _ORIGIN_COLUMNS = ("source", "exploration")
 
 
@@ -29,7 +29,9 @@ class _Explored(NamedTuple):
 
 def explored_csv(run: RunSummary) -> str:
     """Return the text of explored.csv, or nothing if the run explored no episode."""
-    episodes = [each for evaluation in run.evaluations for each in _swept(evaluation)]
+    episodes: list[_Explored] = []
+    for evaluation in run.evaluations:
+        episodes += [*_swept(evaluation), *_searched(evaluation), *_pinned(evaluation)]
     if not episodes:
         return ""
     checks = {name: f"check:{name}" for each in episodes for name in each.row.checks}
@@ -55,3 +57,17 @@ def _swept(evaluation: EvaluationSummary) -> Iterator[_Explored]:
         for value, number in product(sweep.plan.values, range(sweep.plan.episodes)):
             for role, curve in sweep.curves.items():
                 yield _Explored(evaluation, f"sweep:{sweep.plan.name}", index, role, curve.results[value].rows[number])
+
+
+def _searched(evaluation: EvaluationSummary) -> Iterator[_Explored]:
+    """Yield the episodes of each search, in the order in which it ran them."""
+    for index, search in enumerate(evaluation.searches):
+        for (source, batch), rows in zip(search.result.batches, search.rows, strict=True):
+            for row in rows:
+                yield _Explored(evaluation, source, index, batch.role, row)
+
+
+def _pinned(evaluation: EvaluationSummary) -> Iterator[_Explored]:
+    for index, result in enumerate(evaluation.cases):
+        for batch, row, _ in result.episodes:
+            yield _Explored(evaluation, f"case:{result.case.name}", index, batch.role, row)

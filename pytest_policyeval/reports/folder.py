@@ -145,7 +145,9 @@ class ResultsFolder:
         """Remove the recordings and traces that a report names. Other files beside them stay."""
         evaluations = json.loads(report.read_bytes())["evaluations"]
         for evaluation in evaluations:
-            for recording in evaluation["recordings"]:
+            found = [case for search in evaluation.get("searches", ()) for case in search["cases"]]
+            owners = [evaluation, *found, *evaluation.get("cases", ())]
+            for recording in (recording for owner in owners for recording in owner["recordings"]):
                 for name in recording["files"].values():
                     (self.path / RECORDINGS / Path(name).name).unlink(missing_ok=True)
         for evaluation in evaluations:

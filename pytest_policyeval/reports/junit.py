@@ -13,7 +13,7 @@ from pytest_policyeval.gates.pool import FAILED, PASSED, SKIPPED
 from pytest_policyeval.results.summary import EvaluationSummary, Gate, Gated, RunSummary, SuiteSummary
 from pytest_policyeval.schema.plan import POLICY
 
-from .report_json import nan_to_none
+from .json_values import nan_to_none
 from .wording import violation_bound
 from .write import PAGE
 
@@ -88,7 +88,7 @@ def _attachments(evaluation: Gated) -> list[str]:
     names = [PAGE]
     members = evaluation.members if isinstance(evaluation, SuiteSummary) else [evaluation]
     for member in members:
-        for recording in member.recordings:
+        for recording in member.all_recordings:
             names += [recording.files[kind] for kind in ("mp4", "mcap") if kind in recording.files]
     return names
 
@@ -167,8 +167,13 @@ def _properties(evaluation: Gated) -> dict[str, str]:
             values["paired"] = "false"
     if evaluation.stopped_early:
         values["stopped_early"] = "true"
-    if isinstance(evaluation, EvaluationSummary) and evaluation.plan.adversary:
-        values["adversary"] = evaluation.plan.adversary.label
+    if isinstance(evaluation, EvaluationSummary):
+        if evaluation.plan.adversary:
+            values["adversary"] = evaluation.plan.adversary.label
+        for index, search in enumerate(evaluation.searches):
+            values[f"search:{index}:looked"] = search.result.looked
+            values[f"search:{index}:found_after"] = search.result.found_after
+            values[f"search:{index}:cases"] = len(search.result.cases)
     return {name: str(value) for name, value in values.items() if nan_to_none(value) is not None}
 
 

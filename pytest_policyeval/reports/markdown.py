@@ -12,6 +12,7 @@ from pytest_policyeval.schema.plan import BASELINE, POLICY
 from pytest_policyeval.schema.significance import LEVEL
 
 from .advice import NextStep, next_steps
+from .cases import search_lines
 from .headline import failed_gates, gate_outcome, gate_reason, heading, verdict_reason
 from .served import served_phrase
 from .sweeps import sweep_lines
@@ -64,6 +65,7 @@ def summary_markdown(run: RunSummary) -> str:
         *_servers(evaluations),
         *_safety(gated, named),
         *_sweeps(evaluations, named),
+        *_searches(evaluations, named),
         *_adversaries(run.adversary_sets),
         *_gates(run, gated, named),
         *_failures(evaluations, named),
@@ -164,6 +166,19 @@ def _sweeps(evaluations: Sequence[EvaluationSummary], named: bool) -> list[str]:
             phrases = [_sentence(phrase) for phrase in (lines.headline, lines.worse, lines.scope) if phrase]
             items.append(f"- {_where(evaluation, named)}{'; '.join(phrases)}")
     return _section("Sweeps", items)
+
+
+def _searches(evaluations: Sequence[EvaluationSummary], named: bool) -> list[str]:
+    items = []
+    for evaluation in evaluations:
+        where = _where(evaluation, named)
+        for search in evaluation.searches:
+            outcome, cases = search_lines(evaluation, search)
+            items.append(f"- {where}{_sentence(outcome)}")
+            for case in cases:
+                sentences = "; ".join(map(_sentence, (case.headline, *case.details)))
+                items.append(_with_command(f"- {where}{_name(case.name)} {sentences}", case.replay))
+    return _section("Searches", items)
 
 
 def _adversaries(adversary_sets: Sequence[AdversarySet]) -> list[str]:

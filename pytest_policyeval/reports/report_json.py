@@ -1,12 +1,10 @@
 """This module writes report.json, which report.schema.json beside it describes."""
 
 import json
-import math
 from dataclasses import asdict
 from typing import Any
 
 from pytest_policyeval.results.certificate import Certificate
-from pytest_policyeval.results.result import Rate
 from pytest_policyeval.results.summary import AdversarySet, EvaluationSummary, Gated, RunSummary, SuiteSummary
 from pytest_policyeval.results.sweeps.curve import Curve
 from pytest_policyeval.results.sweeps.result import SweepResult
@@ -14,6 +12,8 @@ from pytest_policyeval.schema.plan import ADVERSARY, BASELINE, POLICY
 from pytest_policyeval.schema.recordings import traces_folder
 
 from .advice import next_steps
+from .cases_json import cases_json
+from .json_values import nan_to_none, rate_json
 from .wording import violation_bound
 
 SCHEMA_VERSION = 1
@@ -76,6 +76,7 @@ def _evaluation(evaluation: EvaluationSummary) -> dict[str, Any]:
         "next": [asdict(step) for step in next_steps(evaluation)],
         "recordings": [asdict(recording) for recording in evaluation.recordings],
         "traces": traces_folder(plan.name) if evaluation.traced else None,
+        **cases_json(evaluation),
     }
 
 
@@ -183,20 +184,6 @@ def _checkpoint(evaluation: EvaluationSummary, role: str) -> dict[str, Any]:
         "files": loaded.files,
         "server": asdict(loaded.server) if loaded.server else None,
     }
-
-
-def nan_to_none(value: Any) -> Any:
-    """Return the value, or None for a NaN, such as an interval's end after an early stop."""
-    if isinstance(value, float) and math.isnan(value):
-        return None
-    return value
-
-
-def rate_json(rate: Rate | None) -> dict[str, Any] | None:
-    """Return a rate as a JSON object, in which an unknown number is null."""
-    if rate is None:
-        return None
-    return {key: nan_to_none(value) for key, value in asdict(rate).items()}
 
 
 def _fields(source: object, names: tuple[str, ...]) -> dict[str, Any]:

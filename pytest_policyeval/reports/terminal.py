@@ -14,6 +14,7 @@ from pytest_policyeval.schema.plan import POLICY
 from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
 
 from .advice import next_steps, replay_command
+from .cases import CaseLines, failed_case_lines, search_lines
 from .columns import aligned_lines
 from .headline import gate_outcome, gate_reason
 from .sweeps import sweep_lines
@@ -69,6 +70,8 @@ def terminal_report(evaluation: EvaluationSummary, width: int) -> Iterator[Line]
         "RESULT": list(_result(evaluation, width)),
         "WHAT WAS TESTED": list(_tested(evaluation, width)),
         "WENT WRONG": list(_went_wrong(evaluation, width)),
+        "SEARCH": list(_searches(evaluation, width)),
+        "PINNED CASES THAT FAIL": list(_failed_cases(evaluation, width)),
         "NEXT": list(_next_steps(evaluation, width)),
     }
     for title, lines in sections.items():
@@ -78,7 +81,7 @@ def terminal_report(evaluation: EvaluationSummary, width: int) -> Iterator[Line]
             yield _BLANK
         yield Line(title, "bold")
         yield from lines
-    reasons = [recording.no_video for recording in evaluation.recordings if recording.no_video]
+    reasons = [recording.no_video for recording in evaluation.all_recordings if recording.no_video]
     for reason in dict.fromkeys(reasons):
         yield _BLANK
         yield from _wrap(f"Recordings have no video: {reason}", width, indent=0)
@@ -279,6 +282,37 @@ def _check_outcomes(row: EpisodeResult) -> str:
             part += f" ({notes[name]})"
         parts.append(part)
     return ", ".join(parts)
+
+
+def _searches(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
+    for index, search in enumerate(evaluation.searches):
+        if index:
+            yield _BLANK
+        outcome, cases = search_lines(evaluation, search)
+        yield from _wrap(outcome, width, hanging=0)
+        for case in cases:
+            yield _BLANK
+            yield from _wrap(case.headline, width, style="red")
+            for detail in case.details:
+                yield from _wrap(detail, width)
+            yield from _files_and_commands(case)
+
+
+def _failed_cases(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
+    # Each one's gate has said how it went.
+    for case in failed_case_lines(evaluation):
+        yield from _wrap(case.name, width)
+        yield from _files_and_commands(case)
+
+
+def _files_and_commands(case: CaseLines) -> Iterator[Line]:
+    for each in case.recordings:
+        yield Line(f"    {each.recording.files['mcap']}")
+    if not case.recordings:
+        yield Line(f"    {NOT_RECORDED}")
+    for command in (case.replay, case.pin):
+        if command:
+            yield Line(f"    {command}", "cyan")
 
 
 def _next_steps(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:

@@ -10,19 +10,23 @@ from importlib import metadata
 
 from pytest_policyeval.base.libraries import REPORTED_LIBRARIES
 from pytest_policyeval.schema.diagnostics import BatchDiagnostics
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS
 from pytest_policyeval.schema.plan import BASELINE, POLICY, VERIFY_GATE, EvaluationPlan, refuse_shared_bank, worse_level
 from pytest_policyeval.schema.prices import Prices
-from pytest_policyeval.schema.recordings import ActionEffect, Clip, NotRecorded, Recording
+from pytest_policyeval.schema.recordings import ActionEffect, CaseRecording, Clip, NotRecorded, Recording
 from pytest_policyeval.schema.setup import Notice, Setup
 from pytest_policyeval.schema.spot_checks import SpotCheck
 
 from . import notices
+from .cases.result import CaseResult
+from .cases.wording import about_cases
 from .certificate import Certificate, grade
 from .comparison import Comparison, compare_success
 from .copies import refuse_shared_starts
 from .cost import Cost, cost_of
 from .result import Result, pooled
+from .searches.summary import SearchSummary
 from .sweeps.notices import about_sweep
 from .sweeps.result import SweepResult
 
@@ -129,6 +133,9 @@ class EvaluationSummary(_Summary):
         in_gated_suite: Whether a gate on its suite covers it.
         action_effect: The effect of the policy's actions, or None if that was not measured.
         sweeps: Its sweeps, whose episodes are in none of the above.
+        searches: Its searches, likewise.
+        cases: Its pinned cases, likewise.
+        case_recordings: The recordings of the cases that were found, and of the pinned ones that failed.
     """
 
     plan: EvaluationPlan
@@ -144,6 +151,9 @@ class EvaluationSummary(_Summary):
     in_gated_suite: bool = False
     action_effect: ActionEffect | None = None
     sweeps: Sequence[SweepResult] = ()
+    searches: Sequence[SearchSummary] = ()
+    cases: Sequence[CaseResult] = ()
+    case_recordings: Sequence[CaseRecording] = ()
 
     @property
     def name(self) -> str:
@@ -177,6 +187,16 @@ class EvaluationSummary(_Summary):
     def recording(self, role: str, episode: int) -> Recording | None:
         return self._recordings.get((role, episode))
 
+    @property
+    def all_recordings(self) -> list[Recording]:
+        """The recordings of the cases, and then those of its own episodes."""
+        return [*(each.recording for each in self.case_recordings), *self.recordings]
+
+    def recordings_of_case(self, name: str, row: EpisodeResult) -> list[CaseRecording]:
+        """Return the recordings of a case's episode, the policy's first."""
+        found = [each for each in self.case_recordings if (each.case, each.recording.episode) == (name, row.number)]
+        return sorted(found, key=lambda each: each.recording.role != POLICY)
+
     @cached_property
     def _recordings(self) -> dict[tuple[str, int], Recording]:
         return {(each.role, each.episode): each for each in self.recordings}
@@ -194,6 +214,8 @@ class EvaluationSummary(_Summary):
             *notices.about_same_checkpoint(self.plan, self.setup, self.results),
             *notices.about_level(self.comparison),
             *(notice for sweep in self.sweeps for notice in about_sweep(sweep, self.setup.task.bank)),
+            *(notice for search in self.searches for notice in search.notices(self.policy)),
+            *about_cases(self.cases),
             *notices.about_cache(self.diagnostics),
             *notices.about_prices(self.plan, self.diagnostics, self.prices),
             *notices.about_recordings(self.plan, self.unrecorded),

@@ -1,6 +1,7 @@
 """This module notes how episodes start, and which observation columns never change."""
 
 from array import array
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,10 +24,16 @@ class DiagnosticsObserver(Observer):
         names, values = columns(batch.observation, "observation")
         values = values[self._rows]
         starts = {name: each[self._rows] for name, each in batch.simulation.starting_conditions().items()}
-        if not starts:
+        self._start_sums = {}
+        if starts:
+            # A goal may show only here.
+            self._start_sums["checksum of the first observation"] = _weighted_sums(values)
+        else:
             starts = {Quantity(name): values[:, index] for index, name in enumerate(names)}
         kept = list(starts.items())[:_MAX_START_QUANTITIES]
         self._starts = {name: array("f", each) for name, each in kept}
+        if left_out := list(starts.values())[_MAX_START_QUANTITIES:]:
+            self._start_sums["checksum of the other values"] = _weighted_sums(np.stack(left_out, axis=1))
         self._names = names
         self._first_values = values[0]
         self._constant_columns: Array = np.flatnonzero((values == values[0]).all(axis=0))
@@ -68,7 +75,16 @@ class DiagnosticsObserver(Observer):
             notices=tuple(self._simulation.notices()),
             usage=dict(driver.usage()),
             reads_numbers=getattr(self._simulation, "reads_numbers", False),
+            start_sums=self._start_sums,
         )
+
+
+def _weighted_sums(table: Array) -> Sequence[float]:
+    """Return a number for each row that changes with any of its values, and hardly with their rounding."""
+    # No two weights are alike, so values that change places show too.
+    weights = 1 + np.sin(np.arange(table.shape[1])) / 2
+    with np.errstate(all="ignore"):
+        return array("f", (table * weights).sum(axis=1))
 
 
 def _changed(now: Any, first: Any, before: Any = False) -> Any:

@@ -115,6 +115,7 @@ def judge(episode: Episode, rules: Sequence[Rule]) -> EpisodeResult:
         digest=outcome.digest,
         end=outcome.end,
         last_seen=outcome.last_seen,
+        least_margin=_least_margin(episode),
         checks=findings.checks,
         missed=tuple(findings.missed_checks),
         missed_rules=tuple(findings.missed_rules),
@@ -127,6 +128,13 @@ def judge(episode: Episode, rules: Sequence[Rule]) -> EpisodeResult:
         conditions=outcome.conditions,
         bounds=tuple((name, bounds.low, bounds.high) for name, bounds in episode._bounds.items()),
     )
+
+
+def _least_margin(episode: Episode) -> float | None:
+    margins = episode._outcome.evidence.trajectory.safety_margins
+    if episode._outcome.problem or margins is None or not len(margins):
+        return None
+    return float(margins.min())
 
 
 def _apply(rule: Rule, episode: Episode) -> list[Check]:

@@ -41,7 +41,8 @@ OnJudged = Callable[[list[Episode], list[EpisodeResult]], None]
 class Runner:
     """Builds the task and loads both sides at once, so that a bad checkpoint stops the run before any rollout."""
 
-    def __init__(self, job: Job, *, may_reuse_envs: bool = True) -> None:
+    def __init__(self, job: Job, *, may_reuse_envs: bool = True, checks: bool = True) -> None:
+        """Without `checks`, another runner is trusted to try whether the adversary and the conditions do anything."""
         refuse_optimized_python()
         self.job = job
         self._store: ResultStore = NoStore()
@@ -71,9 +72,9 @@ class Runner:
         # Those of all checks and metrics so far.
         self._names: set[str] = set()
         self._untried_files = [role for role, source in job.sources.items() if source.path and role != ADVERSARY]
-        self._adversary_untried = ADVERSARY in job.sources
+        self._adversary_untried = checks and ADVERSARY in job.sources
         # None until the conditions have been tried.
-        self._condition_notices: list[Notice] | None = None
+        self._condition_notices: list[Notice] | None = None if checks else []
 
     def _load(self, role: str) -> PolicySetup:
         job = self.job

@@ -2,15 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import NamedTuple, Protocol
 
 from pytest_policyeval.base.validation import MAX_EPISODES
 
 from .conditions.base import Condition, Value
 
-_SEED_LIMIT = 2**32
+SEED_LIMIT = 2**32
 
 
 class TaskRef(NamedTuple):
@@ -60,9 +60,11 @@ class BatchSpec:
     allow_infinite: bool
     # What reports call the policy. It is no part of the identity.
     role: str = field(compare=False)
-    # By name. Each row draws a condition from its seed, unless `fixed` has a value for all rows.
+    # By name. Each row draws a condition from its seed, unless `fixed` has a value for all rows, or `chosen` has one
+    # for that row. There, None stands for a draw.
     conditions: tuple[tuple[str, Condition], ...] = ()
     fixed: tuple[tuple[str, Value], ...] = ()
+    chosen: tuple[tuple[str, tuple[Value | None, ...]], ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "seeds", _compact(self.seeds))
@@ -90,6 +92,11 @@ class BatchSpec:
     def label(self) -> str:
         """The batch's name in messages."""
         return f"episodes {self.numbers[0]} to {self.numbers[-1]} of {self.evaluation}"
+
+    def choosing(self, values: Mapping[str, Mapping[int, Value]]) -> "BatchSpec":
+        """Return the batch with these values of conditions, which are by name and then by row."""
+        chosen = tuple((name, tuple(map(by_row.get, range(self.width)))) for name, by_row in sorted(values.items()))
+        return replace(self, chosen=chosen)
 
     def settings_digest(self) -> str:
         """Hash every field but the names that hold only within this run.
@@ -139,8 +146,8 @@ class Seeded:
         start = number * width
         first = episode_seed(self.seed, start, self.offset)
         seeds: Sequence[int] = range(first, first + width)
-        if seeds[-1] >= _SEED_LIMIT:
-            seeds = [seed % _SEED_LIMIT for seed in seeds]
+        if seeds[-1] >= SEED_LIMIT:
+            seeds = [seed % SEED_LIMIT for seed in seeds]
         return BatchSeeds(seeds, counted=max(0, min(width, self.count - start)))
 
 
@@ -159,7 +166,7 @@ class Chosen:
 
 
 def episode_seed(run_seed: int, number: int, offset: int = 0) -> int:
-    return (run_seed * MAX_EPISODES + offset + number) % _SEED_LIMIT
+    return (run_seed * MAX_EPISODES + offset + number) % SEED_LIMIT
 
 
 def _compact(seeds: Sequence[int]) -> Sequence[int]:

@@ -1,5 +1,6 @@
 """This module holds what the advice and the cost report need to know about a batch."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -43,3 +44,11 @@ class BatchDiagnostics(NamedTuple):
     metered: bool = False
     # Whether the task read its episodes' numbers, as it does to take them from a bank of stored starts.
     reads_numbers: bool = False
+    # By name, a weighted sum for each episode of the starting values that `starts` leaves out.
+    start_sums: Mapping[str, Sequence[float]] = {}
+
+    def start_of(self, row: int) -> dict[str, float]:
+        """Return the finite starting values of one episode, by name."""
+        columns = {quantity.name: values for quantity, values in self.starts.items()} | dict(self.start_sums)
+        # They are kept in single precision, which has about this many digits.
+        return {name: float(f"{values[row]:.7g}") for name, values in columns.items() if math.isfinite(values[row])}

@@ -62,6 +62,8 @@ class EpisodeResult:
     end: str = ""
     # With conditions: like `end`, but of the last observation. A condition that moves nothing may still show there.
     last_seen: str = ""
+    # The least safety margin, where the task has margins.
+    least_margin: float | None = None
 
     def is_paired_with(self, other: "EpisodeResult") -> bool:
         """Return whether another checkpoint's run of this episode met the same world, as far as can be seen."""

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from .batch import BatchSpec
+from .cases.case import PinnedCase
 from .conditions.sweep import EnvelopeRate, SweepPlan
 from .diagnostics import BatchDiagnostics
 from .plan import RunPlan
 from .recordings import RecordingJob, RecordingResult
+from .searches import SearchResult
 from .setup import Setup
 
 
@@ -43,6 +45,44 @@ class Swept(NamedTuple):
     evaluation: str
     sweep: SweepPlan
     rate: EnvelopeRate | None = None
+
+
+class Searching(NamedTuple):
+    """Says that a search is about to run a round, and how much of its budget is left. With 0, it has ended."""
+
+    evaluation: str
+    left: int
+
+
+class Searched(NamedTuple):
+    """Says that the report is to hold a finished search."""
+
+    evaluation: str
+    result: SearchResult
+
+
+class CaseRan(NamedTuple):
+    """Says that the report is to hold a pinned case, whose episodes are done and whose start is as it was."""
+
+    evaluation: str
+    case: PinnedCase
+
+
+class NeedStart(NamedTuple):
+    """Asks for the starting values of an episode in a batch that is done."""
+
+    batch: BatchSpec
+    row: int
+
+
+class TestsDone(NamedTuple):
+    """Says that the worker will run no more tests, so it adds no more batches."""
+
+
+class NeedWork(NamedTuple):
+    """Asks which of these evaluations has work. The answer waits for some, or is False once no test can add any."""
+
+    evaluations: tuple[str, ...]
 
 
 class Need(NamedTuple):
@@ -125,12 +165,24 @@ class Rows(NamedTuple):
     batches: Mapping[BatchSpec, bytes]
 
 
+class Start(NamedTuple):
+    """Answers a `NeedStart`."""
+
+    values: Mapping[str, float]
+
+
 Message = (
     Agree
     | Declare
     | Describe
     | Submit
     | Swept
+    | Searching
+    | Searched
+    | CaseRan
+    | NeedStart
+    | TestsDone
+    | NeedWork
     | Need
     | Unclaimed
     | Progress
@@ -143,4 +195,4 @@ Message = (
     | Keep
     | Kept
 )
-Answer = Run | Rows | Fail | RecordingJob | bool | int | str
+Answer = Run | Rows | Start | Fail | RecordingJob | bool | int | str

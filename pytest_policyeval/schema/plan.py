@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise, product
 from typing import Any
 
@@ -90,6 +90,9 @@ class ReplayCommands:
     # The marked module or class, and the flags that only a whole run takes: its baseline and its gates.
     owner: str = ""
     run_flags: tuple[str, ...] = ()
+    # The results folder, and the file that a case is best pinned to.
+    results: str = ""
+    cases_file: str = ""
 
     def whole(self, *changed: str) -> tuple[str, ...]:
         """Return the command for the whole evaluation, with some flags changed."""
@@ -101,6 +104,16 @@ class ReplayCommands:
         """Return the command for one episode, under this rule or else the first."""
         node_id = self.node_ids[rule or next(iter(self.node_ids))]
         return ("pytest", f"{node_id}{number}]", *self.flags)
+
+    def of_item(self, name: str) -> tuple[str, ...]:
+        """Return the command for one item of the marked module or class."""
+        return ("pytest", f"{self.owner}::{name}", *self.flags)
+
+    def changed(self, number: int, rule: str | None, flags: Sequence[str]) -> tuple[str, ...]:
+        """Return the command for one episode, with some flags in place of the run's."""
+        replaced = {flag.partition("=")[0] for flag in flags}
+        program, node_id, *own = self.command(number, rule)
+        return (program, node_id, *(flag for flag in own if flag.partition("=")[0] not in replaced), *flags)
 
 
 @dataclass(frozen=True)
@@ -121,6 +134,8 @@ class EvaluationPlan:
     adversary: CheckpointPlan | None = None
     # The name shared by the evaluations that differ only in their adversary, if there are several.
     adversary_set: str | None = None
+    # Its name under its own marker, where `name` has more in front to tell it from another marker's.
+    short_name: str | None = None
     # The level at which `worse` is tested for this evaluation, and for a pooled suite that it is in.
     level: float = LEVEL
     suite_level: float = LEVEL
@@ -157,6 +172,11 @@ class EvaluationPlan:
     def seed_offset(self) -> int:
         return seed_offset(self.seeding, self.task, self.split)
 
+    @property
+    def varied(self) -> dict[str, Condition]:
+        """The conditions that the run does not fix."""
+        return {name: condition for name, condition in self.conditions.items() if name not in self.fixed}
+
     def described_conditions(self) -> dict[str, dict[str, Any]]:
         """Return each condition as plain data, with the value at which it is fixed or None."""
         return {name: each.described() | {"fixed": self.fixed.get(name)} for name, each in self.conditions.items()}
@@ -180,7 +200,7 @@ class EvaluationPlan:
     def batch_spec(self, role: str, number: int) -> BatchSpec:
         """Return one planned batch. Beyond the plan's last, it counts no episode."""
         planned = Seeded(self.seed, self.episodes, self.seed_offset)
-        return self._spec(role, number, planned.batch(number, self.batch), self.fixed)
+        return self.batch_of(role, number, planned.batch(number, self.batch), self.fixed)
 
     def batches_of(self, role: str, episodes: EpisodeSet, fixed: Mapping[str, Value] | None = None) -> list[BatchSpec]:
         """Return the batches in which one side runs any set of episodes.
@@ -189,7 +209,8 @@ class EvaluationPlan:
         """
         if fixed is None:
             fixed = self.fixed
-        return [self._spec(role, number, seeds, fixed) for number, seeds in enumerate(episodes.batches(self.batch))]
+        numbered = enumerate(episodes.batches(self.batch))
+        return [self.batch_of(role, number, seeds, fixed) for number, seeds in numbered]
 
     def fixed_at(self, sweep: SweepPlan, value: Value) -> dict[str, Value]:
         """Return the conditions that all episodes have at one value of a sweep."""
@@ -207,6 +228,10 @@ class EvaluationPlan:
         sides = product(sweep.values, self.checkpoints)
         return [batch for value, role in sides for batch in self.batches_at(sweep, value, role)]
 
+    def as_played_by(self, batch: BatchSpec, role: str) -> BatchSpec:
+        """Return one side's run of a batch's episodes."""
+        return replace(batch, policy=_player_refs(self.players)[role], role=role)
+
     def contains(self, batch: BatchSpec) -> bool:
         """Say whether a batch is one of the planned ones."""
         return batch == self.batch_spec(batch.role, batch.number)
@@ -219,7 +244,8 @@ class EvaluationPlan:
         names = ("task", "policy", "adversary", "actions", "width", "conditions")
         return all(getattr(batch, name) == getattr(own, name) for name in names)
 
-    def _spec(self, role: str, number: int, seeds: BatchSeeds, fixed: Mapping[str, Value]) -> BatchSpec:
+    def batch_of(self, role: str, number: int, seeds: BatchSeeds, fixed: Mapping[str, Value]) -> BatchSpec:
+        """Return a batch of any seeds, which give it its width."""
         players = _player_refs(self.players)
         return BatchSpec(
             task=TaskRef(self.name, self.task, self.split, self.engine, self.rules, self.hardware),

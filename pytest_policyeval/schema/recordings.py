@@ -55,6 +55,8 @@ class RecordEpisodes(NamedTuple):
     batch: BatchSpec
     # Each episode comes with the reason for choosing it.
     episodes: tuple[tuple[EpisodeResult, str], ...]
+    # The name of the case that they show. It is None for an evaluation's own episodes.
+    case: str | None = None
 
     @property
     def evaluation(self) -> str:
@@ -78,6 +80,7 @@ class Recorded(NamedTuple):
     clip: Clip
     # By path within the results folder.
     contents: Mapping[str, bytes]
+    case: str | None = None
 
 
 class NotRecorded(NamedTuple):
@@ -87,6 +90,15 @@ class NotRecorded(NamedTuple):
     role: str
     episode: int
     why: str
+    case: str | None = None
+
+
+class CaseRecording(NamedTuple):
+    """This is the recording of one side's run of a found or a pinned case."""
+
+    case: str
+    recording: Recording
+    clip: Clip
 
 
 class ActionEffect(NamedTuple):

@@ -1,14 +1,13 @@
 """What `Evaluation.sweep` returns."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from pytest_policyeval.base.errors import PolicyEvalError, some_choices
 from pytest_policyeval.base.lookup import Lookup, UnknownName
 from pytest_policyeval.base.validation import fraction, switch
-from pytest_policyeval.gates.pool import NO_BASELINE, EpisodePool, Verdict
+from pytest_policyeval.gates.pool import NO_BASELINE, EpisodePool, Gating
 from pytest_policyeval.results.result import Mean, Rate
 from pytest_policyeval.results.sweeps.result import SweepResult
 from pytest_policyeval.schema.conditions.base import Value
@@ -18,15 +17,6 @@ from pytest_policyeval.schema.plan import POLICY
 from .verdicts import gate_not_worse, gate_rate
 
 _Found = TypeVar("_Found")
-
-
-class Gating(NamedTuple):
-    """How a sweep's gates become those of the test that made it."""
-
-    # Wraps the judging, and records an error in it as a failure.
-    judging: Callable[[], AbstractContextManager[object]]
-    # Records a verdict, and raises if it is a failure.
-    record: Callable[[Verdict], None]
 
 
 class Sweep:

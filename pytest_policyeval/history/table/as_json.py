@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from pytest_policyeval.reports.report_json import rate_json
+from pytest_policyeval.reports.json_values import rate_json
 
 from .grouping import checkpoint_aliases
 from .table import Table, TableRow

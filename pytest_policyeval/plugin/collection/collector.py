@@ -7,13 +7,14 @@ import pytest
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.plugin.keys import NO_POLICY
 from pytest_policyeval.plugin.options import Settings, narrowed_files, replayed_ids
-from pytest_policyeval.run.asked_gates import AskedGates
+from pytest_policyeval.run.asked_gates import AskedGates, refuse_search_without_conditions
 from pytest_policyeval.schema.conditions.declared import refuse_unknown_names
 from pytest_policyeval.schema.plan import BASELINE, POLICY, RunPlan, refuse_overlapping_seeds
 
+from .cases import CaseItem, case_items
 from .fixture_scopes import refuse_overrides
 from .flag_gates import AddedItem, evaluation_gates, failed_last_time, suite_gate, verify_gate
-from .marker import MarkedNode, id_text, owner_of, read_marker
+from .marker import MarkedNode, id_text, names_cases, owner_of, read_marker
 from .planning import plan_target
 from .rules import RULE_MARKER, Owner
 from .targets import Group, Planned, Target, evaluation_names, groups_of, reference, run_levels, suite_names, targets_of
@@ -35,8 +36,10 @@ class Collection:
         # An ordered set of the markers that had items before any was deselected, or that a flag gates without any.
         self._collected: dict[MarkedNode, None] = {}
         self._without_tests: list[MarkedNode] = []
-        #: Every marked module and class, with or without tests.
-        self.owners: list[Owner] = []
+        # Every marked module and class, with or without tests.
+        self._owners: list[Owner] = []
+        # Those that were collected, before any was deselected.
+        self._cases: list[CaseItem] = []
         self.planned: dict[Target, Planned] = {}
         #: Those that run whole and are reported. The others only have an episode replayed.
         self.reported: list[Planned] = []
@@ -45,6 +48,18 @@ class Collection:
         self.gated_by: dict[pytest.Item, list[str]] = {}
 
     # While pytest collects
+
+    def found(self, owner: Owner) -> list[pytest.Item]:
+        """Note a marked module or class, and return the items of its pinned cases."""
+        self._owners.append(owner)
+        if not names_cases(owner):
+            return []
+        return case_items(self._marker(owner), self._settings)
+
+    def _marker(self, owner: Owner) -> MarkedNode:
+        if owner not in self._markers:
+            self._markers[owner] = read_marker(owner, self._settings)
+        return self._markers[owner]
 
     def parametrize(self, metafunc: pytest.Metafunc) -> None:
         """Give a rule an item for each episode, and a gate one for each evaluation or suite."""
@@ -55,10 +70,8 @@ class Collection:
                 f"{definition.nodeid} is a success rule with no task. "
                 "Add pytestmark = pytest.mark.policyeval(task=...) to its module."
             )
-        if owner not in self._markers:
-            self._markers[owner] = read_marker(owner, self._settings)
-        targets = targets_of(self._markers[owner])
-        groups = groups_of(self._markers[owner])
+        targets = targets_of(self._marker(owner))
+        groups = groups_of(self._marker(owner))
         if definition.get_closest_marker(RULE_MARKER):
             views = [view for each in targets for view in views_of(each, definition, self._settings, self._replayed)]
             metafunc.parametrize("episode", views, ids=[view.id for view in views], indirect=True)
@@ -76,19 +89,22 @@ class Collection:
                 self._collected[marked] = None
                 refuse_overrides(item, marked)
                 _refuse_parametrized_rule(item)
-        if AskedGates.of(self._settings.flags, self._settings.ini).judge_the_policy:
+            if isinstance(item, CaseItem):
+                self._cases.append(item)
+        asked = AskedGates.of(self._settings.flags, self._settings.ini)
+        if asked.judge_the_policy or asked.search:
             self._note_markers_without_tests()
 
     def _note_markers_without_tests(self) -> None:
         narrowed = narrowed_files(self._config)
-        for owner in self.owners:
+        for owner in self._owners:
             if owner in self._markers or (isinstance(owner, pytest.Module) and owner.path.resolve() in narrowed):
                 continue
             if isinstance(owner, pytest.Class) and owner.obj.__subclasses__():
                 # Its marker is there to be inherited.
                 continue
             marked = self._markers[owner] = read_marker(owner, self._settings)
-            overridden = any(owner in other.listchain()[:-1] for other in self.owners)
+            overridden = any(owner in other.listchain()[:-1] for other in self._owners)
             if not overridden or marked.may_have_margins:
                 self._without_tests.append(marked)
                 self._collected[marked] = None
@@ -158,7 +174,12 @@ class Collection:
     # Planning
 
     def plan(self, items: list[pytest.Item]) -> tuple[RunPlan, list[AddedItem]]:
-        """Plan what the selected items and the flags need. Returns the flags' gates too, and adds them to `items`."""
+        """Plan what the selected items and the flags need. Returns the items that it adds to `items` too."""
+        # A pinned case is a gate whatever is selected.
+        selected = set(items)
+        deselected_cases = [item for item in self._cases if item not in selected]
+        for item in deselected_cases:
+            _insert_last(item, items)
         wanted = self._wanted(items)
         declared = [conditions for marked in self._collected for conditions in marked.conditions.values()]
         # An ini setting is a default for the whole project, of which this run may have collected a part.
@@ -166,10 +187,11 @@ class Collection:
             refuse_unknown_names(self._settings.fixed, declared, "--policy-set")
         if "sweep" in self._settings.flags:
             refuse_unknown_names([each.name for each in self._settings.sweeps], declared, "--policy-sweep")
+        if "search" in self._settings.flags:
+            refuse_search_without_conditions(declared, "--policy-search")
         gates = self._plan_evaluations(wanted) + self._plan_suites(items, wanted)
         for gate in gates:
-            places = _places_below(gate.parent, items)
-            items.insert(max(places, default=len(items)) + 1, gate)
+            _insert_last(gate, items)
         readers = {}
         if self._settings.get("early_stop"):
             readers = self._let_gates_lead(items)
@@ -183,7 +205,7 @@ class Collection:
             readers=readers,
             suites={name: self._reported_names(group) for group, name in self.suites.items()},
         )
-        return plan, gates
+        return plan, [*deselected_cases, *gates]
 
     def _asked(self, targets: Iterable[Target], wanted: _Wanted) -> AskedGates:
         """A flag gates every evaluation that was collected. An ini setting gates only those that run anyway."""
@@ -196,7 +218,8 @@ class Collection:
         gates: list[AddedItem] = []
         for target, name in evaluation_names(self._collected).items():
             asked = self._asked([target], wanted)
-            if asked.judge_the_policy or asked.verify or wanted.get(target, False):
+            searches = asked.searches(target.marked.conditions[target.task])
+            if asked.judge_the_policy or asked.verify or searches or wanted.get(target, False):
                 planned = plan_target(target, name, (POLICY, BASELINE), levels, self._settings, self._agree)
                 self.planned[target] = planned
                 self.reported.append(planned)
@@ -269,6 +292,12 @@ class Collection:
 
 def _places_below(parent: object, items: Iterable[pytest.Item]) -> list[int]:
     return [place for place, item in enumerate(items) if parent in item.listchain()]
+
+
+def _insert_last(item: pytest.Item, items: list[pytest.Item]) -> None:
+    """Put an item after the others of its module or class."""
+    places = _places_below(item.parent, items)
+    items.insert(max(places, default=len(items)) + 1, item)
 
 
 def _refuse_parametrized_rule(item: pytest.Function) -> None:

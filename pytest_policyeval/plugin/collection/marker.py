@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.validation import MAX_BATCH, MAX_EPISODES, seeding, switch, whole_number
 from pytest_policyeval.plugin.options import Settings
+from pytest_policyeval.schema.cases.file import cases_path
 from pytest_policyeval.schema.conditions.base import Condition
 from pytest_policyeval.schema.conditions.declared import conditions_by_task
 from pytest_policyeval.schema.plan import evaluation_name
@@ -22,7 +24,7 @@ from .rules import MARKER, Owner, RuleDefinition, find_rules, own_marks
 
 _KEYWORDS = (
     *("task", "episodes", "batch", "splits", "policy", "compare", "adversary", "load", "tools"),
-    *("seeds", "clip", "allow_infinite", "conditions", "hardware"),
+    *("seeds", "clip", "allow_infinite", "conditions", "hardware", "cases"),
 )
 
 
@@ -68,6 +70,14 @@ class MarkedNode:
     def may_have_margins(self) -> bool:
         return any(not isinstance(task, Task) or task._may_have_margins for task in self.tasks.values())
 
+    @property
+    def cases_file(self) -> Path | None:
+        """The file of its pinned cases, if it names one."""
+        given = self.keywords.get("cases")
+        if given is None:
+            return None
+        return cases_path(given, self.node.path.parent)
+
     def episodes(self, settings: Settings) -> int:
         """Return how many episodes each evaluation has."""
         return self._size("episodes", settings, default_episodes)
@@ -100,6 +110,11 @@ def owner_of(item: pytest.Item) -> Owner | None:
         if isinstance(parent, pytest.Module | pytest.Class) and _marks(parent):
             return parent
     return None
+
+
+def names_cases(node: Owner) -> bool:
+    """Say whether a marked module or class names a cases file, without checking the rest of its marker."""
+    return _marks(node)[-1].kwargs.get("cases") is not None
 
 
 def read_marker(node: Owner, settings: Settings) -> MarkedNode:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +20,7 @@ from .marker import MarkedNode
 from .targets import Planned, Target, long_name, reference
 
 _FLAGS_THAT_CHANGE_EPISODES = ("episodes", "batch", "seed", "actions", "device", "engine")
+_USUAL_CASES_FILE = "cases.json"
 
 
 def plan_target(
@@ -43,7 +45,8 @@ def plan_target(
         plan = replace(plan, adversary_set=name.removesuffix(evaluation_name("", None, target.adversary)))
     tools = describe_tools(marked.keywords.get("tools"), marked.node.path)
     bank = bank_of(marked.tasks[target.task])
-    plan = replace(plan, bank=bank, tools=tools, replay=_replay(target, settings, sources[POLICY]))
+    replay = _replay(target, settings, sources[POLICY])
+    plan = replace(plan, short_name=target.name, bank=bank, tools=tools, replay=replay)
     return Planned(target, plan, sources)
 
 
@@ -72,7 +75,25 @@ def _replay(target: Target, settings: Settings, source: Source) -> ReplayCommand
         owner = f"./{owner}"
     node_ids = {rule.name: "::".join([owner, *rule.path]) + f"[{target.id_prefix}episode-" for rule in marked.rules}
     flags = _policy_flag(settings, source) + _episode_flags(marked.node.config, settings)
-    return ReplayCommands(node_ids, tuple(flags), owner, tuple(_whole_run_flags(marked.node.config, settings)))
+    cases_file = marked.cases_file or marked.node.path.with_name(_USUAL_CASES_FILE)
+    return ReplayCommands(
+        node_ids,
+        tuple(flags),
+        owner,
+        run_flags=tuple(_whole_run_flags(marked.node.config, settings)),
+        results=_typed_path(settings.out, settings),
+        cases_file=_typed_path(cases_file, settings),
+    )
+
+
+def _typed_path(path: Path, settings: Settings) -> str:
+    """Return a path as a command that starts where the run did would name it."""
+    typed = os.path.relpath(path, settings.flag_base)
+    if typed.startswith(".."):
+        return str(path)
+    if typed.startswith("-"):
+        return f"./{typed}"
+    return typed
 
 
 def _policy_flag(settings: Settings, source: Source) -> list[str]:
@@ -105,7 +126,7 @@ def _whole_run_flags(config: pytest.Config, settings: Settings) -> list[str]:
     flags = []
     if "compare" in settings.flags:
         flags.append(f"--compare={settings.flags['compare']}")
-    for key in ("require_success", "tolerance"):
+    for key in ("require_success", "tolerance", "search"):
         if key in settings.flags:
             flags.append(f"{OPTIONS[key].flag}={config.getoption(f'policyeval_{key}')}")
     if config.getoption("policyeval_fail_if_worse"):

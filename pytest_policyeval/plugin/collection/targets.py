@@ -32,6 +32,11 @@ class Target:
     adversary: str | None
 
     @property
+    def name(self) -> str:
+        """Its name under its own marker."""
+        return evaluation_name(self.task, self.split, self.adversary)
+
+    @property
     def id_prefix(self) -> str:
         return self.marked.id_prefix(self.task, self.split, self.adversary)
 
@@ -83,13 +88,12 @@ def evaluation_names(markers: Iterable[MarkedNode]) -> dict[Target, str]:
     Where two markers have a task of one name, each gets its module's or class's name in front.
     """
     targets = [target for marked in sorted(markers, key=long_name) for target in targets_of(marked)]
-    plain = {target: evaluation_name(target.task, target.split, target.adversary) for target in targets}
-    names = dict(plain)
+    names = {target: target.name for target in targets}
     for qualifier in (_short_name, long_name):
         uses = Counter(names.values())
         for target in targets:
             if uses[names[target]] > 1:
-                names[target] = f"{qualifier(target.marked)}.{plain[target]}"
+                names[target] = f"{qualifier(target.marked)}.{target.name}"
     for name, count in Counter(names.values()).items():
         if count > 1:
             raise PolicyEvalError(f"two evaluations are both named {name}. Collect each file once, or rename a task.")

@@ -24,7 +24,7 @@ from pytest_policyeval.run.connection import Connection, RunStopped
 from pytest_policyeval.run.execution.timeout import Timeout
 from pytest_policyeval.run.execution.worker import Dispatcher, Worker
 from pytest_policyeval.run.gate_record import are_all_skipped
-from pytest_policyeval.schema.messages import Declare, Fail, Reading
+from pytest_policyeval.schema.messages import Declare, Fail, Reading, TestsDone
 
 from . import rule_items
 from .context import ItemContext, SessionState
@@ -84,8 +84,10 @@ class Items:
         with self._refusing():
             self.collection.parametrize(metafunc)
 
-    def found(self, owner: Owner) -> None:
-        self.collection.owners.append(owner)
+    def found(self, owner: Owner) -> list[pytest.Item]:
+        with self._refusing():
+            return self.collection.found(owner)
+        return []
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, object, object]:
@@ -296,7 +298,10 @@ class Items:
         if is_dry_run(self._config) or self._worker is None:
             return (yield)
         try:
-            result = yield
+            try:
+                result = yield
+            finally:
+                self._connection.send(TestsDone())
         except session.Failed:
             # Stopping at a failed gate is when the recordings are wanted most.
             for planned in reported:
@@ -306,8 +311,17 @@ class Items:
         for planned in reported:
             if not (session.shouldfail or session.shouldstop) and self.worker.has_unclaimed(planned.plan):
                 self.run_without_item(planned, self.worker.run_unclaimed)
+        if not (session.shouldfail or session.shouldstop):
+            self._help_other_workers(reported)
         self._record(reported)
         return result
+
+    def _help_other_workers(self, reported: Sequence[Planned]) -> None:
+        """Simulate for the searches and sweeps of their tests, until those are over."""
+        helped = {planned.plan.name: planned for planned in reported if planned.plan.conditions}
+        while helped and (name := self.worker.wait_for_work(helped)):
+            if not self.run_without_item(helped[name], self.worker.run_unclaimed):
+                del helped[name]
 
     def _record(self, reported: Sequence[Planned]) -> None:
         # The tests are over, and the recordings and reports will unpack rows of their own.
@@ -319,8 +333,11 @@ class Items:
             if self.worker.has_recording_jobs(planned.plan):
                 self.run_without_item(planned, self.worker.record_all)
 
-    def run_without_item(self, planned: Planned, work: Callable[[ItemContext], None]) -> None:
-        """Do work that no item is left for. An unreported item gives the task and the rules their fixtures."""
+    def run_without_item(self, planned: Planned, work: Callable[[ItemContext], None]) -> bool:
+        """Do work that no item is left for, and say whether it could be done.
+
+        An unreported item gives the task and the rules their fixtures.
+        """
         item = AddedItem.of(planned.target, "simulate", lambda _: work(self._context(item.stash[_REQUEST], planned)))
         try:
             try:
@@ -334,6 +351,9 @@ class Items:
             self._connection.send(Fail(str(error)))
         except (Exception, pytest.fail.Exception) as error:
             self._connection.send(Fail(str(explain(error, f"{planned.plan.name} could not finish"))))
+        else:
+            return True
+        return False
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self) -> Generator[None, object, object]:

@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from pytest_policyeval.base import formatting
-from pytest_policyeval.reports import advice, headline, wording
+from pytest_policyeval.reports import advice, cases, headline, wording
 from pytest_policyeval.reports.sweeps import sweep_lines
 from pytest_policyeval.results.summary import RunSummary
 
@@ -20,8 +20,11 @@ from . import charts, episodes, failure_plot, recordings
 from .sweeps import sweep_chart
 
 # One script is made of these, so that each can use what the earlier ones define.
-_SCRIPTS = ("dom.js", "episodes.js", "grid.js", "plots.js", "player.js", "viewer.js", "table.js", "main.js")
-_STYLES = ("page.css", "results.css", "sweeps.css", "episodes.css")
+_SCRIPTS = (
+    *("dom.js", "episodes.js", "grid.js", "plots.js", "player.js", "viewer.js", "table.js", "cases.js"),
+    "main.js",
+)
+_STYLES = ("page.css", "results.css", "sweeps.css", "episodes.css", "cases.css")
 
 # The templates can call these by name.
 _HELPERS = (
@@ -31,7 +34,10 @@ _HELPERS = (
     charts.rate_axis,
     charts.reward_chart,
     failure_plot.failure_plot,
+    recordings.case_key,
     recordings.file_links,
+    cases.failed_case_lines,
+    cases.search_lines,
     sweep_chart,
     sweep_lines,
     headline.failed_gates,
@@ -93,7 +99,7 @@ def _script_data(run: RunSummary) -> str:
     data = []
     recorded = recordings.recording_data(run.evaluations)
     for evaluation, its_recordings in zip(run.evaluations, recorded, strict=True):
-        data.append({**episodes.episode_data(evaluation), "recordings": its_recordings})
+        data.append(episodes.episode_data(evaluation) | its_recordings)
     text = json.dumps(data, separators=(",", ":"), allow_nan=False)
     # Only "<" can end a script element.
     return text.replace("<", "\\u003c")

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from pytest_policyeval.base.formatting import printable
 from pytest_policyeval.results.summary import EvaluationSummary
-from pytest_policyeval.schema.recordings import Clip, Recording
+from pytest_policyeval.schema.recordings import CaseRecording, Clip, Recording
 
 # This limits the JPEGs of the whole page, which would grow by megabytes with every evaluation.
 _FRAME_BYTES = 24_000_000
@@ -28,7 +28,8 @@ class _Candidate(NamedTuple):
 
     rank: int
     evaluation_index: int
-    episode: int
+    # Its number, or the key of its case.
+    episode: str
     frame_bytes: int
 
 
@@ -42,29 +43,44 @@ def file_links(recording: Recording) -> list[Link]:
     return links
 
 
-def recording_data(evaluations: Sequence[EvaluationSummary]) -> list[list[dict[str, Any]]]:
-    """Return a list of recordings for each evaluation, as static/player.js reads them."""
+def case_key(recorded: CaseRecording) -> str:
+    """Return what the page's data calls the recordings of one case."""
+    return f"{recorded.case}/{recorded.recording.episode}"
+
+
+def recording_data(evaluations: Sequence[EvaluationSummary]) -> list[dict[str, Any]]:
+    """Return each evaluation's own recordings, and those of its cases, as static/player.js reads them."""
     data = []
     for evaluation, with_frames in zip(evaluations, _episodes_with_frames(evaluations), strict=True):
-        data.append([_recording(evaluation, each, each.episode in with_frames) for each in evaluation.recordings])
+        own = []
+        for each in evaluation.recordings:
+            clip = evaluation.clips.get((each.role, each.episode))
+            own.append(_recording(each, clip, str(each.episode) in with_frames))
+        cases: dict[str, list[dict[str, Any]]] = {}
+        for recorded in evaluation.case_recordings:
+            key = case_key(recorded)
+            cases.setdefault(key, []).append(_recording(recorded.recording, recorded.clip, key in with_frames))
+        data.append({"recordings": own, "cases": cases})
     return data
 
 
-def _episodes_with_frames(evaluations: Sequence[EvaluationSummary]) -> list[set[int]]:
-    """Return, for each evaluation, the episodes whose frames fit in the page.
+def _episodes_with_frames(evaluations: Sequence[EvaluationSummary]) -> list[set[str]]:
+    """Return, for each evaluation, the cases and the episodes whose frames fit in the page.
 
-    Every evaluation gets its first episode before any gets its second.
+    Every evaluation gets its first before any gets its second.
     """
     candidates = []
     for index, evaluation in enumerate(evaluations):
-        sizes: Counter[int] = Counter()
+        sizes: Counter[str] = Counter()
+        for recorded in evaluation.case_recordings:
+            sizes[case_key(recorded)] += _frame_bytes(recorded.clip)
         for recording in evaluation.recordings:
             if clip := evaluation.clips.get((recording.role, recording.episode)):
-                sizes[recording.episode] += sum(len(jpeg) for _, jpeg in clip.frames)
+                sizes[str(recording.episode)] += _frame_bytes(clip)
         for rank, (episode, size) in enumerate(sizes.items()):
             candidates.append(_Candidate(rank, index, episode, size))
 
-    chosen: list[set[int]] = [set() for _ in evaluations]
+    chosen: list[set[str]] = [set() for _ in evaluations]
     bytes_left = _FRAME_BYTES
     for candidate in sorted(candidates):
         if candidate.frame_bytes <= bytes_left:
@@ -73,8 +89,11 @@ def _episodes_with_frames(evaluations: Sequence[EvaluationSummary]) -> list[set[
     return chosen
 
 
-def _recording(evaluation: EvaluationSummary, recording: Recording, with_frames: bool) -> dict[str, Any]:
-    clip = evaluation.clips.get((recording.role, recording.episode))
+def _frame_bytes(clip: Clip) -> int:
+    return sum(len(jpeg) for _, jpeg in clip.frames)
+
+
+def _recording(recording: Recording, clip: Clip | None, with_frames: bool) -> dict[str, Any]:
     return {
         "role": recording.role,
         "episode": recording.episode,

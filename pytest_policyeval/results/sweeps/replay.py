@@ -36,10 +36,8 @@ def _command(sweep: SweepResult, value: Value, row: EpisodeResult) -> tuple[str,
     changed = [f"--policy-set={name}={each}" for name, each in evaluation.fixed_at(sweep.plan, value).items()]
     if sweep.plan.episodes != evaluation.episodes:
         changed.append(f"--episodes={sweep.plan.episodes}")
-    replaced = {flag.partition("=")[0] for flag in changed}
     rule = next((rule for rule in row.missed_rules if rule in evaluation.replay.node_ids), None)
-    program, node_id, *flags = evaluation.replay.command(row.number, rule)
-    return (program, node_id, *(flag for flag in flags if flag.partition("=")[0] not in replaced), *changed)
+    return evaluation.replay.changed(row.number, rule, changed)
 
 
 def _keywords(sweep: SweepResult, value: Value, row: EpisodeResult) -> str:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.validation import (
+    MAX_BUDGET,
     MAX_EPISODES,
     MAX_RECORDED,
     MAX_THREADS,
@@ -20,8 +21,9 @@ from pytest_policyeval.base.validation import (
 from pytest_policyeval.rollout.episode import Episode
 from pytest_policyeval.rollout.job import available_cores
 from pytest_policyeval.rollout.rules import Rule
-from pytest_policyeval.run.asked_gates import AskedGates, GateFunction
+from pytest_policyeval.run.asked_gates import AskedGates, GateFunction, refuse_search_without_conditions
 from pytest_policyeval.run.planning import EpisodeOptions, JobOptions
+from pytest_policyeval.schema.cases.file import cases_path
 from pytest_policyeval.schema.conditions.base import Condition
 from pytest_policyeval.schema.conditions.declared import refuse_unknown_names
 from pytest_policyeval.schema.conditions.sweep import AskedSweep
@@ -58,6 +60,7 @@ class Request:
     conditions: Mapping[str, Mapping[str, Condition]]
     fixed: Mapping[str, object]
     sweeps: Sequence[AskedSweep]
+    cases: Path | None
 
 
 def optional(check: Callable[[Any, str], _Value], value: object, name: str) -> _Value | None:
@@ -144,8 +147,10 @@ def recorded(record: object) -> int | Sequence[int]:
     return [whole_number(number, "an episode in record", 0, MAX_EPISODES) for number in dict.fromkeys(record)]
 
 
-def asked_gates(require_success: object, fail_if_worse: object, tolerance: object, verify: bool) -> AskedGates:
-    given: dict[str, object] = {}
+def asked_gates(
+    require_success: object, fail_if_worse: object, tolerance: object, verify: bool, search: int | None
+) -> AskedGates:
+    given: dict[str, object] = {"search": search}
     if require_success is not None:
         given["require_success"] = fraction(require_success, "require_success")
     if tolerance is not None:
@@ -163,6 +168,19 @@ def sweeps(given: object, conditions: Mapping[str, Mapping[str, Condition]]) -> 
     asked = [AskedSweep.parse(text, "sweep") for text in given]
     refuse_unknown_names([each.name for each in asked], conditions.values(), "sweep")
     return asked
+
+
+def search(budget: object, conditions: Mapping[str, Mapping[str, Condition]]) -> int | None:
+    if budget is None:
+        return None
+    refuse_search_without_conditions(conditions.values(), "search")
+    return whole_number(budget, "search", 1, MAX_BUDGET)
+
+
+def cases_file(value: object) -> Path | None:
+    if value is None:
+        return None
+    return cases_path(value, Path.cwd())
 
 
 def named_rules(rules: Iterable[RuleFunction] | RuleFunction) -> list[Rule]:

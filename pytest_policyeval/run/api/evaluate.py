@@ -80,6 +80,8 @@ def evaluate(
     conditions: Mapping[str, Any] | None = None,
     set: Mapping[str, float | str] | None = None,
     sweep: Sequence[str] | str = (),
+    search: int | None = None,
+    cases: _Path | None = None,
 ) -> Any:
     """Run a policy through seeded episodes, and judge each one.
 
@@ -127,6 +129,8 @@ def evaluate(
             tasks, also a dict of such dicts by task name.
         set: The conditions that have one value in every episode, by name.
         sweep: Sweeps to add to the reports, each as "NAME" or "NAME=LOW:HIGH:COUNT".
+        search: Gates each evaluation that has conditions on a search with this budget finding no failure.
+        cases: A file of pinned cases, each of which is a gate.
 
     Returns:
         An `Evaluation`, or for a dict of tasks or for `splits`, a `Suite`.
@@ -175,7 +179,9 @@ def evaluate(
             rules=arguments.named_rules(rules),
             episode_options=episode_options,
             job_options=job_options,
-            asked=arguments.asked_gates(require_success, fail_if_worse, tolerance, verify),
+            asked=arguments.asked_gates(
+                require_success, fail_if_worse, tolerance, verify, arguments.search(search, by_task)
+            ),
             gates=arguments.named_gates(gates),
             out=arguments.optional(lambda folder, _: Path(folder).absolute(), out, "out"),
             record=arguments.recorded(record),
@@ -187,6 +193,7 @@ def evaluate(
             conditions=by_task,
             fixed=arguments.fixed(set, by_task),
             sweeps=arguments.sweeps(sweep, by_task),
+            cases=arguments.cases_file(cases),
         )
         outcome = LocalRun(request, ranks).run()
     for text in outcome.notices:

@@ -7,12 +7,15 @@ from typing import NoReturn
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.gates.evaluation import Evaluation, Suite
 from pytest_policyeval.gates.pool import EpisodePool, Verdict
+from pytest_policyeval.results.cases.result import CaseResult
 from pytest_policyeval.results.result import Result
 from pytest_policyeval.results.summary import RunSummary
 from pytest_policyeval.results.sweeps.result import SweepResult
+from pytest_policyeval.schema.cases.case import PinnedCase
 from pytest_policyeval.schema.conditions.sweep import EnvelopeRate, SweepPlan
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import EvaluationPlan
+from pytest_policyeval.schema.searches import SearchPlan, SearchResult
 
 SUITE_NAME = "suite"
 _STOPPED = (
@@ -27,6 +30,10 @@ class _FinishedEpisodes:
     def __init__(self, run: RunSummary) -> None:
         self._results = {each.name: each.results for each in run.evaluations}
         self._sweeps = {(each.name, sweep.plan): sweep for each in run.evaluations for sweep in each.sweeps}
+        self._searches = {
+            (each.name, search.result.plan): search.result for each in run.evaluations for search in each.searches
+        }
+        self._cases = {(each.name, result.case.name): result for each in run.evaluations for result in each.cases}
 
     def result(self, plan: EvaluationPlan, role: str) -> Result:
         return self._results[plan.name][role]
@@ -54,6 +61,17 @@ class _FinishedEpisodes:
 
     def report_envelope(self, plan: EvaluationPlan, sweep: SweepPlan, rate: EnvelopeRate) -> None:
         """Do nothing, because the reports are written."""
+
+    def search(self, plan: EvaluationPlan, search: SearchPlan) -> SearchResult:
+        if (plan.name, search) not in self._searches:
+            raise PolicyEvalError(
+                "this search did not run in evaluate(), and cannot run now, since the policy may have changed. "
+                "Call search() with the same arguments in a function in gates=, or ask for it with search=."
+            )
+        return self._searches[plan.name, search]
+
+    def case(self, plan: EvaluationPlan, case: PinnedCase) -> CaseResult:
+        return self._cases[plan.name, case.name]
 
 
 class _NoMoreVerdicts(list[Verdict]):

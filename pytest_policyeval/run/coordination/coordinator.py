@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from pytest_policyeval.base.errors import error_context
 from pytest_policyeval.run.connection import Reply
 from pytest_policyeval.schema.conditions.sweep import EnvelopeRate
-from pytest_policyeval.schema.messages import Answer, Message, NeedRecordingJob
+from pytest_policyeval.schema.messages import Answer, CaseRan, Message, NeedRecordingJob, Searched
 from pytest_policyeval.schema.plan import EvaluationPlan, RunPlan
 from pytest_policyeval.schema.prices import Prices
 from pytest_policyeval.schema.recordings import RecordingResult
 
+from .explorations import Explorations
 from .ledger import Ledger
 from .recording_queue import RecordingQueue
 
@@ -41,6 +42,7 @@ class Coordinator:
     def __init__(self, record: int | Sequence[int]) -> None:
         self.ledger = Ledger()
         self._recordings = RecordingQueue(record)
+        self._explorations = Explorations(self.ledger, self._recordings)
 
     @property
     def plan(self) -> RunPlan:
@@ -49,6 +51,8 @@ class Coordinator:
     def handle(self, worker: str, message: Message, reply: Reply) -> None:
         if isinstance(message, NeedRecordingJob):
             reply(self._recording_job(message))
+        elif isinstance(message, Searched | CaseRan):
+            self._explorations.accept(self._plan_of(message.evaluation), message)
         elif isinstance(message, RecordingResult):
             try:
                 self._recordings.accept(message)
@@ -57,10 +61,13 @@ class Coordinator:
         else:
             self.ledger.handle(worker, message, reply)
 
+    def _plan_of(self, evaluation: str) -> EvaluationPlan:
+        return next(each for each in self.plan.evaluations if each.name == evaluation)
+
     def _recording_job(self, message: NeedRecordingJob) -> Answer:
         if self.ledger.error is not None:
             return False
-        plan = next(each for each in self.plan.evaluations if each.name == message.evaluation)
+        plan = self._plan_of(message.evaluation)
         return self._recordings.next_job(plan, partial(self.ledger.rows, plan), message.take)
 
     def summarise(
@@ -108,6 +115,8 @@ class Coordinator:
             traced=traced,
             in_gated_suite=any(gates.get(name) for name in suites),
             sweeps=self._sweeps(plan, gates.get(plan.name, [])),
+            searches=self._explorations.searches(plan),
+            cases=self._explorations.cases(plan),
         )
         return self._recordings.with_recordings(summary)
 

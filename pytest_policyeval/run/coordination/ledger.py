@@ -22,12 +22,17 @@ from pytest_policyeval.schema.messages import (
     Kept,
     Message,
     Need,
+    NeedStart,
+    NeedWork,
     Progress,
     Reading,
     Rows,
     Run,
+    Searching,
+    Start,
     Submit,
     Swept,
+    TestsDone,
     Unclaimed,
 )
 from pytest_policyeval.schema.plan import EvaluationPlan, RunPlan
@@ -42,7 +47,7 @@ class _Claim(NamedTuple):
 
 
 class _Question(NamedTuple):
-    message: Need | Complete
+    message: Need | Complete | NeedWork
     reply: Reply
 
 
@@ -57,6 +62,8 @@ class _Queue:
     submitted: dict[BatchSpec, None] = field(default_factory=dict)
     # Each sweep, with the rates that gates asked of it.
     sweeps: dict[SweepPlan, set[EnvelopeRate]] = field(default_factory=dict)
+    # Each worker that is running a search, with what is left of its budget.
+    searching: dict[str, int] = field(default_factory=dict)
 
     def __contains__(self, batch: BatchSpec) -> bool:
         return batch in self.planned or batch in self.submitted
@@ -79,14 +86,14 @@ class _Queue:
     @property
     def may_grow(self) -> bool:
         """Whether a gate that is running may still ask for more."""
-        return bool(self.early_stop.running)
+        return bool(self.early_stop.running or self.searching)
 
 
 class Ledger:
     """Answers workers' messages. It never blocks: a worker that must wait is answered when another delivers or is lost.
 
-    A worker waits only for a batch or a gate that another is running, and a gate waits only for batches. A worker that
-    waits is running no batch, so no two wait on each other.
+    A worker waits only for a batch, a gate or the tests that another is running, and those wait only for batches. A
+    worker that waits is running no batch, so no two wait on each other.
     """
 
     def __init__(self) -> None:
@@ -97,6 +104,8 @@ class Ledger:
         self._lock = threading.RLock()
         self._queues: dict[str, _Queue] = {}
         self._workers: set[str] = set()
+        # Those that may still run a test.
+        self._testing: set[str] = set()
         self._running: dict[BatchSpec, _Claim] = {}
         self._done: dict[BatchSpec, Deliver] = {}
         self._waiting: dict[str, _Question] = {}
@@ -114,6 +123,8 @@ class Ledger:
                     reply(self._kept(evaluation))
                 case Unclaimed(evaluation):
                     reply(self._has_work(evaluation))
+                case NeedStart(batch, row):
+                    reply(Start(self.start_of(batch, row)))
                 case Progress(batch, fraction):
                     if batch in self._running:
                         self._running[batch] = _Claim(worker, fraction)
@@ -124,7 +135,14 @@ class Ledger:
     def _change_state(self, worker: str, message: Message, reply: Reply) -> None:
         match message:
             case Declare(plan):
+                self._testing.add(worker)
                 self._declare(plan)
+            case TestsDone():
+                self._testing.discard(worker)
+            case Searching(evaluation, 0):
+                self._queues[evaluation].searching.pop(worker, None)
+            case Searching(evaluation, left):
+                self._queues[evaluation].searching[worker] = left
             case Describe(evaluation, setup):
                 self._describe(evaluation, setup)
             case Reading(evaluation, test, running):
@@ -141,7 +159,7 @@ class Ledger:
             case Need(_, batches):
                 self._submit(batches)
                 self._waiting[worker] = _Question(message, reply)
-            case Complete():
+            case Complete() | NeedWork():
                 self._waiting[worker] = _Question(message, reply)
             case Deliver():
                 self._deliver(message)
@@ -157,7 +175,10 @@ class Ledger:
         """Note that a worker is gone. That is an error if others may be waiting for it."""
         with self._lock:
             self._waiting.pop(worker, None)
-            for queue in self._queues.values():
+            self._testing.discard(worker)
+            for name, queue in self._queues.items():
+                if worker in queue.searching:
+                    self.fail(f"worker {worker} was lost while it searched {name}.")
                 for gate, holder in queue.early_stop.running.items():
                     if holder == worker:
                         self.fail(f"worker {worker} was lost while it ran {gate}.")
@@ -167,6 +188,7 @@ class Ledger:
                         f"worker {worker} was lost while it simulated {batch.label}. It crashed or was killed; "
                         "if memory ran out, lower the batch or -n."
                     )
+            self._answer_waiting()
 
     def rows(self, plan: EvaluationPlan, role: str) -> list[EpisodeResult] | None:
         """Return one side's reported episodes in order, or None if any is missing."""
@@ -195,6 +217,13 @@ class Ledger:
         """Return the episodes of batches that are done."""
         return [row for batch in batches for row in unpack_rows(self._done[batch].rows)]
 
+    def start_of(self, batch: BatchSpec, row: int) -> dict[str, float]:
+        """Return the starting values of an episode in a batch that is done."""
+        diagnostics = self._done[batch].diagnostics
+        if diagnostics is None:
+            return {}
+        return diagnostics.start_of(row)
+
     def diagnostics(self, plan: EvaluationPlan) -> dict[str, list[BatchDiagnostics]]:
         """Return those of the reported batches, by role and in order."""
         by_role: dict[str, list[BatchDiagnostics]] = {role: [] for role in plan.checkpoints}
@@ -207,7 +236,8 @@ class Ledger:
         """Return the episodes that are simulated, with parts of running batches, and those that are wanted."""
         with self._lock:
             running = sum(batch.counted * claim.fraction_done for batch, claim in self._running.items())
-            return self._episodes_done + running, self._episodes_wanted
+            searching = sum(sum(queue.searching.values()) for queue in self._queues.values())
+            return self._episodes_done + running, self._episodes_wanted + searching
 
     def _reported(self, plan: EvaluationPlan) -> range:
         return range(self._queues[plan.name].early_stop.kept or plan.episodes)
@@ -278,13 +308,23 @@ class Ledger:
                 self._waiting.pop(worker, None)
                 question.reply(answer)
 
-    def _answer(self, worker: str, message: Need | Complete) -> Answer | None:
+    def _answer(self, worker: str, message: Need | Complete | NeedWork) -> Answer | None:
         """Return None if the worker must go on waiting."""
         if self.error is not None:
             return Fail(self.error)
         if isinstance(message, Complete):
             return self._is_complete(message.evaluation)
+        if isinstance(message, NeedWork):
+            return self._evaluation_with_work(message.evaluations)
         return self._answer_need(worker, message)
+
+    def _evaluation_with_work(self, evaluations: Iterable[str]) -> str | bool | None:
+        for name in evaluations:
+            if self._has_work(name):
+                return name
+        if self._testing:
+            return None
+        return False
 
     def _is_complete(self, evaluation: str) -> bool | None:
         queue = self._queues[evaluation]

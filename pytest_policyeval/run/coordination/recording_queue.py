@@ -16,6 +16,7 @@ from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import POLICY, EvaluationPlan
 from pytest_policyeval.schema.recordings import (
     ActionEffect,
+    CaseRecording,
     Clip,
     MeasureActionEffect,
     NotRecorded,
@@ -46,6 +47,10 @@ class _EpisodeKey(NamedTuple):
     evaluation: str
     role: str
     number: int
+    case: str | None = None
+
+    def not_recorded(self, why: str) -> NotRecorded:
+        return NotRecorded(self.evaluation, self.role, self.number, why, self.case)
 
 
 class RecordingQueue:
@@ -64,6 +69,15 @@ class RecordingQueue:
         self._outcomes: dict[_EpisodeKey, Recording | NotRecorded] = {}
         self._clips: dict[_EpisodeKey, Clip] = {}
         self._action_effects: dict[str, ActionEffect] = {}
+        self._case_jobs: dict[str, list[RecordingJob]] = {}
+
+    def add_case(self, name: str, batch: BatchSpec, row: EpisodeResult, reason: str) -> None:
+        """Have one side's run of a case recorded, once."""
+        episode = _EpisodeKey(batch.evaluation, batch.role, row.number, name)
+        with self._lock:
+            if self._limit and episode not in self._on_page:
+                self._on_page[episode] = True
+                self._case_jobs.setdefault(batch.evaluation, []).append(RecordEpisodes(batch, ((row, reason),), name))
 
     def next_job(self, plan: EvaluationPlan, rows_of: RowsOf, take: bool) -> RecordingJob | bool:
         """Return a complete evaluation's next job or False. Without `take`, say only whether there is one."""
@@ -72,7 +86,7 @@ class RecordingQueue:
                 return False
             if plan.name not in self._jobs:
                 self._jobs[plan.name] = self._plan_jobs(plan, rows_of)
-            jobs = self._jobs[plan.name]
+            jobs = self._case_jobs.get(plan.name) or self._jobs[plan.name]
             if jobs and take:
                 return jobs.pop(0)
             return bool(jobs)
@@ -107,16 +121,16 @@ class RecordingQueue:
                 case Traces():
                     self._store(result.contents)
                 case NotRecorded():
-                    self._outcomes[_EpisodeKey(result.evaluation, result.role, result.episode)] = result
+                    self._outcomes[_EpisodeKey(result.evaluation, result.role, result.episode, result.case)] = result
                 case Recorded():
                     self._accept_recording(result)
 
     def _accept_recording(self, result: Recorded) -> None:
-        episode = _EpisodeKey(result.evaluation, result.recording.role, result.recording.episode)
+        episode = _EpisodeKey(result.evaluation, result.recording.role, result.recording.episode, result.case)
         try:
             self._store(result.contents)
         except OSError as error:
-            self._outcomes[episode] = NotRecorded(*episode, f"its files could not be stored ({error.strerror}).")
+            self._outcomes[episode] = episode.not_recorded(f"its files could not be stored ({error.strerror}).")
             return
         self._outcomes[episode] = result.recording
         if self._on_page[episode]:
@@ -134,12 +148,19 @@ class RecordingQueue:
 
     def with_recordings(self, evaluation: EvaluationSummary) -> EvaluationSummary:
         chosen = [episode for episode in self._on_page if episode.evaluation == evaluation.name]
-        outcomes = [self._outcomes.get(each, NotRecorded(*each, "the run stopped first.")) for each in chosen]
+        # Cases come in the order in which workers finished them.
+        chosen.sort(key=lambda episode: episode.case or "")
+        outcomes = {each: self._outcomes.get(each) or each.not_recorded("the run stopped first.") for each in chosen}
+        recorded = {each: outcome for each, outcome in outcomes.items() if isinstance(outcome, Recording)}
+        own = [each for each in recorded if each.case is None]
         return replace(
             evaluation,
-            recordings=[each for each in outcomes if isinstance(each, Recording)],
-            clips={(each.role, each.number): self._clips[each] for each in chosen if each in self._clips},
-            unrecorded=[each for each in outcomes if isinstance(each, NotRecorded)],
+            recordings=[recorded[each] for each in own],
+            clips={(each.role, each.number): self._clips[each] for each in own if each in self._clips},
+            case_recordings=[
+                CaseRecording(each.case, recorded[each], self._clips[each]) for each in recorded if each.case
+            ],
+            unrecorded=[outcome for outcome in outcomes.values() if isinstance(outcome, NotRecorded)],
             action_effect=self._action_effects.get(evaluation.name),
         )
 

@@ -2,15 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.results.cases.result import CaseResult, refuse_moved_start
 from pytest_policyeval.results.result import Result
 from pytest_policyeval.results.sweeps.result import SweepResult
+from pytest_policyeval.run.connection import RunStopped
 from pytest_policyeval.schema.batch import BatchSpec, EpisodeSet
+from pytest_policyeval.schema.cases.case import PinnedCase, episodes_of
 from pytest_policyeval.schema.conditions.sweep import EnvelopeRate, SweepPlan
 from pytest_policyeval.schema.episode_result import EpisodeResult
-from pytest_policyeval.schema.messages import Keep, Submit, Swept
+from pytest_policyeval.schema.messages import CaseRan, Keep, NeedStart, Searched, Searching, Start, Submit, Swept
 from pytest_policyeval.schema.plan import POLICY, EvaluationPlan
+from pytest_policyeval.schema.searches import SearchPlan, SearchResult
+from pytest_policyeval.search.run import run_search
 
 from .worker import EvaluationContext, Worker
 
@@ -63,6 +69,28 @@ class WorkerEpisodeSource:
 
     def report_envelope(self, plan: EvaluationPlan, sweep: SweepPlan, rate: EnvelopeRate) -> None:
         self._worker.connection.send(Swept(plan.name, sweep, rate))
+
+    def search(self, plan: EvaluationPlan, search: SearchPlan) -> SearchResult:
+        send = self._worker.connection.send
+        simulate = partial(self._worker.rows_by_batch, self._contexts[plan.name])
+        try:
+            with self._worker.reporting_errors():
+                result = run_search(plan, search, simulate, lambda left: send(Searching(plan.name, left)))
+            send(Searched(plan.name, result))
+        finally:
+            send(Searching(plan.name, 0))
+        return result
+
+    def case(self, plan: EvaluationPlan, case: PinnedCase) -> CaseResult:
+        episodes = episodes_of(case, plan)
+        rows = self._worker.rows_by_batch(self._contexts[plan.name], [*dict.fromkeys(each.batch for each in episodes)])
+        start = self._worker.connection.call(NeedStart(*episodes[0]))
+        if not isinstance(start, Start):
+            raise RunStopped(self._worker.connection.stopped)
+        with self._worker.reporting_errors():
+            refuse_moved_start(case, start.values)
+        self._worker.connection.send(CaseRan(plan.name, case))
+        return CaseResult.of(case, episodes, rows.__getitem__)
 
     def submit(self, batches: Sequence[BatchSpec]) -> list[PendingBatch]:
         """Add batches to the run, at any time. One that equals an earlier one is not simulated again."""

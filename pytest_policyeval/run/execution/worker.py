@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -22,13 +23,14 @@ from pytest_policyeval.schema.messages import (
     Message,
     Need,
     NeedRecordingJob,
+    NeedWork,
     Progress,
     Rows,
     Run,
     Unclaimed,
 )
 from pytest_policyeval.schema.plan import POLICY, EvaluationPlan
-from pytest_policyeval.schema.recordings import RecordingJob
+from pytest_policyeval.schema.recordings import RecordEpisodes, RecordingJob
 
 from .timeout import Timeout
 
@@ -74,6 +76,7 @@ class _OpenRunner(NamedTuple):
     context: EvaluationContext
     made_from: Mapping[str, object]
     runner: Runner
+    width: int
 
 
 class Worker:
@@ -92,16 +95,30 @@ class Worker:
 
     def rows(self, context: EvaluationContext, batches: Sequence[BatchSpec], role: str) -> list[EpisodeResult]:
         """Wait for all of `batches`, and return the episodes of one side's."""
+        by_batch = self.rows_by_batch(context, batches)
+        return [row for batch in batches if batch.role == role for row in by_batch[batch]]
+
+    def rows_by_batch(
+        self, context: EvaluationContext, batches: Sequence[BatchSpec]
+    ) -> dict[BatchSpec, list[EpisodeResult]]:
+        """Wait for all of `batches`, and return the episodes of each."""
         missing = tuple(batch for batch in batches if batch not in self._rows)
         if missing:
             self._fetch(context, missing)
-        return [row for batch in batches if batch.role == role for row in self._rows[batch]]
+        return {batch: self._rows[batch] for batch in batches}
 
     def forget_rows(self) -> None:
         self._rows.clear()
 
     def has_unclaimed(self, plan: EvaluationPlan) -> bool:
         return self.connection.call(Unclaimed(plan.name)) is True
+
+    def wait_for_work(self, evaluations: Iterable[str]) -> str | None:
+        """Return one of these evaluations as soon as it has work, or None once no worker's tests can add any."""
+        answer = self.connection.call(NeedWork(tuple(evaluations)))
+        if isinstance(answer, str):
+            return answer
+        return None
 
     def run_unclaimed(self, context: EvaluationContext) -> None:
         """Simulate the evaluation's batches until none is unclaimed."""
@@ -123,7 +140,7 @@ class Worker:
             self._rows[batch] = unpack_rows(packed)
 
     def _ask(self, request: Need | NeedRecordingJob) -> Answer:
-        with self._reporting_errors():
+        with self.reporting_errors():
             if self._dispatcher is None:
                 return self.connection.call(request)
             return self._dispatcher.ask(request)
@@ -131,7 +148,7 @@ class Worker:
     def confirm(self, context: EvaluationContext) -> None:
         """Stop the run if what the episodes depend on has changed."""
         context.prepare()
-        with self._reporting_errors():
+        with self.reporting_errors():
             context.confirm()
 
     def simulate(self, context: EvaluationContext, batch: BatchSpec) -> None:
@@ -141,7 +158,7 @@ class Worker:
 
     def _run_batch(self, context: EvaluationContext, batch: BatchSpec) -> list[Message]:
         self.confirm(context)
-        runner = self._runner(context)
+        runner = self._runner(context, batch.width)
         messages: list[Message] = []
 
         def keep_traces(episodes: list[Episode], rows: list[EpisodeResult]) -> None:
@@ -170,7 +187,7 @@ class Worker:
 
         context.prepare()
         timed = partial(self._timeout.watching, f"a batch of {context.plan.name} for --policy-verify")
-        with self._reporting_errors(), context.running():
+        with self.reporting_errors(), context.running():
             self._close_runner()
             return verdict_of(verify(context.job(), self._heartbeat(None), timed))
 
@@ -189,7 +206,10 @@ class Worker:
     def record(self, context: EvaluationContext, job: RecordingJob) -> None:
         from pytest_policyeval.recording.recorder import do_recording_job
 
-        runner = self._runner(context)
+        width = None
+        if isinstance(job, RecordEpisodes):
+            width = job.batch.width
+        runner = self._runner(context, width)
         timed = partial(self._timeout.watching, f"a replay of {context.plan.name} for its recordings")
         for result in do_recording_job(runner, job, self._heartbeat(None), timed):
             self.connection.send(result)
@@ -203,10 +223,11 @@ class Worker:
         finally:
             self._close_runner()
 
-    def _runner(self, context: EvaluationContext) -> Runner:
-        """Return the evaluation's runner, and build it if need be."""
+    def _runner(self, context: EvaluationContext, width: int | None = None) -> Runner:
+        """Return the evaluation's runner, and build it if need be. A pinned case may have a width of its own."""
         made_from = context.prepare()
-        if self._open is not None and self._open.context.plan is context.plan:
+        width = width or context.plan.batch
+        if self._open is not None and self._open.context.plan is context.plan and self._open.width == width:
             # Tests in another order may have torn a module's fixtures down and made new ones.
             earlier = self._open.made_from
             if all(earlier[name] is value for name, value in made_from.items()):
@@ -216,9 +237,13 @@ class Worker:
 
             self._close_runner()
             with context.running():
-                runner = Runner(context.job())
-            self._open = _OpenRunner(context, made_from, runner)
-            self.connection.send(Describe(context.plan.name, runner.setup))
+                job = context.job()
+                if width == context.plan.batch:
+                    runner = Runner(job)
+                    self.connection.send(Describe(context.plan.name, runner.setup))
+                else:
+                    runner = Runner(replace(job, plan=replace(job.plan, batch=width, spot_check=False)), checks=False)
+            self._open = _OpenRunner(context, made_from, runner, width)
         return runner
 
     def _close_runner(self) -> None:
@@ -229,14 +254,14 @@ class Worker:
 
     @contextmanager
     def _timed(self, what: str) -> Iterator[None]:
-        with self._reporting_errors():
+        with self.reporting_errors():
             # Importing torch takes seconds that are no fault of the user's task.
             import_module("pytest_policyeval.rollout.runner")
             with self._timeout.watching(what):
                 yield
 
     @contextmanager
-    def _reporting_errors(self) -> Iterator[None]:
+    def reporting_errors(self) -> Iterator[None]:
         """Tell the coordinator of any error at once: a test could catch it, and other workers may be waiting."""
         try:
             yield

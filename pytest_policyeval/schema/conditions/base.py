@@ -129,3 +129,10 @@ def value_text(value: Value) -> str:
     if isinstance(value, float):
         return f"{value:.0f}"
     return str(value)
+
+
+def exact_text(value: Value) -> str:
+    """Return a value in the fewest digits that give it back."""
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    return str(value)

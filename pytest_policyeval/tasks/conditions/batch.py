@@ -46,14 +46,16 @@ class BatchConditions:
 
     @classmethod
     def of(cls, spec: BatchSpec) -> "BatchConditions":
-        """Return the values that a batch fixes, and draw the others."""
+        """Return the values that a batch gives, and draw the others."""
         fixed = dict(spec.fixed)
+        chosen = dict(spec.chosen)
         values = {}
         for name, condition in spec.conditions:
-            if name in fixed:
-                values[name] = [fixed[name]] * spec.width
-            else:
-                values[name] = [condition.at(_share(seed, name)) for seed in spec.seeds]
+            given = chosen.get(name, [fixed.get(name)] * spec.width)
+            values[name] = [
+                condition.at(_share(seed, name)) if value is None else value
+                for seed, value in zip(spec.seeds, given, strict=True)
+            ]
         return cls(dict(spec.conditions), values, spec.seeds)
 
     def of_row(self, row: int) -> dict[str, Value]:

@@ -19,6 +19,9 @@ function start(article, data) {
   new Grid(article.querySelector(".grid"), episodes);
   new Viewer(article.querySelector(".viewer"), episodes);
   new EpisodeTable(article.querySelector(".episode-table"), episodes);
+  for (const root of article.querySelectorAll("[data-case]")) {
+    showCase(root, data.cases[root.dataset.case], episodes.timed);
+  }
   article.addEventListener("click", ({ target }) => {
     if (target.matches("[data-copy]")) copyCommand(target);
     if (target.matches("[data-episode]")) episodes.select(Number(target.dataset.episode), true);

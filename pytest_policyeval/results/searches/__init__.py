@@ -1,0 +1,1 @@
+"""The results of searches, and what gates and reports say of them."""

@@ -1,0 +1,1 @@
+"""Pinned cases, and the file in which users keep them."""
