@@ -65,3 +65,4 @@ bench-all: bench
 	$(BIN)/python benchmarks/verdicts.py
 	$(BIN)/python benchmarks/error_rates.py
 	$(BIN)/python benchmarks/envelopes.py
+	$(BIN)/python benchmarks/search.py
