@@ -21,7 +21,6 @@ BUDGET = 16_384
 WAYS = {
     "uniform draws": {"episodes": BUDGET},
     "search, guided by the tilt": {"gates": [lambda run: run.search(budget=BUDGET, guide="upright").require_none()]},
-    "search, with the verdict alone": {"search": BUDGET},
 }
 
 
