@@ -65,6 +65,7 @@ nav:
       - tutorial/finding-the-cause.md
       - tutorial/gating-in-ci.md
       - tutorial/where-it-stops-working.md
+      - tutorial/finding-a-rare-fall.md
   - How-to:
       - writing-evaluations.md
       - policies.md
@@ -74,6 +75,8 @@ nav:
       - conditions.md
       - built-in-conditions.md
       - sweeps.md
+      - search.md
+      - pinned-cases.md
       - suites-and-metrics.md
       - safety.md
       - hardware.md

@@ -11,7 +11,7 @@ import recipes
 import stable_baselines3 as sb3
 import torch
 from doc_pages import EXAMPLES, PAGES
-from harness import ROOT, environment
+from harness import ROOT, SUPPORT, environment
 from toys import Slider, Solves
 
 from pytest_policyeval import GymTask, evaluate
@@ -67,6 +67,12 @@ FILES = {
     "tool": [CARTPOLE, block("class MedianSteps").replace("tools=", 'policy="new.pt", tools=')],
     "conditions": [block("class LoadedCartPole")],
     "sweeps": [block("def test_takes_a_delay")],
+    "search": [
+        IMPORTS + "from search_toys import CONDITIONS, Ledge, mended, stays_on",
+        "pytestmark = pytest.mark.policyeval(task=Ledge(), policy=mended, conditions=CONDITIONS)",
+        "test_stays_on = pytest.mark.success_rule(stays_on)",
+        block("def test_nothing_breaks_it"),
+    ],
     "hardware": [CARTPOLE, block("def test_is_fit_for_hardware")],
     "physical": [IMPORTS, block("vary.MotorStrength(0.8"), "def test_ran(evaluation): assert evaluation.episodes"],
     "vector": [block("TensorTask(cartpoles")],
@@ -109,6 +115,7 @@ def test_no_block_is_left_out():
 def test_the_evaluations(project):
     for example in ("cartpole", "pushing"):
         shutil.copytree(ROOT / "examples" / example, project.path, dirs_exist_ok=True)
+    shutil.copy(SUPPORT / "search_toys.py", project.path)
     project.write("conftest.py", "import torch", NETWORK, HOOK)
     (project.path / "mine.bin").write_bytes(b"MINE")
     torch.save(torch.nn.Linear(4, 1).state_dict(), project.path / "weights.pt")
@@ -121,7 +128,7 @@ def test_the_evaluations(project):
     run = project.run(*files, "--episodes=12", "--policy-batch=12", "--policy-leaderboard=board.json")
     assert (run.code, run.says("median steps", "prompt tokens")) == (0, True)
     report = project.report()
-    assert [each["result"]["episodes"] for each in report["evaluations"]] == [12] * 19
+    assert [each["result"]["episodes"] for each in report["evaluations"]] == [12] * 20
     assert len(report["suites"]) == 2
 
 

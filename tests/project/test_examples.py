@@ -51,6 +51,7 @@ def test_sweeps_tell_the_walking_checkpoints_apart(project):
     with_example(project, "locomotion")
     sweeps = ("push=0:140:3", "friction=0.02:1:3", "payload=0:20:3", "delay=0:3:2")
     flags = "--policy=robust.pt", "--compare=plain.pt", "--episodes=16", "--policy-batch=16", "-k", "together"
+    flags += ("test_walking.py",)
     assert project.run(*flags, *(f"--policy-sweep={sweep}" for sweep in sweeps)).code == 0
     evaluation = project.evaluation()
     assert (evaluation["comparison"]["verdict"], evaluation["notices"]) == ("better", [])
@@ -65,6 +66,13 @@ def test_sweeps_tell_the_walking_checkpoints_apart(project):
     assert values_that_hold("baseline") == {"push": [0], "friction": [1], "payload": [0], "delay": [0]}
 
 
+def test_the_pinned_fall_is_red_until_the_stance_is_wider(project):
+    with_example(project, "locomotion")
+    flags = "test_falls.py", "-k", "cases", "--episodes=4", "--policy-seed=3"
+    assert project.run(*flags, "--policy=robust.pt").code == 1
+    assert project.run(*flags, "--policy=robust.pt,act=stance:wider").code == 0
+
+
 @pytest.mark.slow
 def test_the_walking_trainer_learns_and_stamps(project):
     with_example(project, "locomotion")
@@ -72,7 +80,7 @@ def test_the_walking_trainer_learns_and_stamps(project):
         (project.path / f"after_{updates}").mkdir()
         words = [sys.executable, "train.py", f"--out=after_{updates}", f"--updates={updates}"]
         subprocess.run(words, cwd=project.path, env=environment(), check=True)
-    project.run("--policy=after_30/robust.pt", "--compare=after_1/robust.pt", "-k", "together")
+    project.run("test_walking.py", "--policy=after_30/robust.pt", "--compare=after_1/robust.pt", "-k", "together")
     # So early, it has learned to stay up, and does not go far yet.
     later, earlier = (project.evaluation()[side]["metrics"]["total_reward"] for side in ("result", "baseline"))
     assert later["low"] > 1.5 * earlier["high"]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
-from doc_pages import TUTORIAL, WALKING_TUTORIAL
+from doc_pages import SEARCH_TUTORIAL, TUTORIAL, WALKING_TUTORIAL
 from harness import ROOT, Outcome, environment, slow
 
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.DOTALL | re.MULTILINE)
@@ -58,7 +58,7 @@ def follow(project, page, blocks):
 
 
 def test_no_part_is_left_out():
-    assert sorted([*TUTORIAL, WALKING_TUTORIAL]) == sorted((ROOT / "docs" / "tutorial").iterdir())
+    assert sorted([*TUTORIAL, WALKING_TUTORIAL, SEARCH_TUTORIAL]) == sorted((ROOT / "docs" / "tutorial").iterdir())
 
 
 def test_following_the_tutorial(project):
@@ -73,3 +73,11 @@ WALKING_TEST_FILE, *WALKING_COMMANDS = BLOCK.findall(WALKING_TUTORIAL.read_text(
 def test_following_the_walking_tutorial(project, number):
     shutil.copytree(ROOT / "examples" / "locomotion", project.path, dirs_exist_ok=True)
     follow(project, WALKING_TUTORIAL, [WALKING_TEST_FILE, WALKING_COMMANDS[number]])
+
+
+@pytest.mark.slow
+def test_following_the_search_tutorial(project):
+    example = ROOT / "examples" / "locomotion"
+    shutil.copytree(example, project.path, dirs_exist_ok=True)
+    follow(project, SEARCH_TUTORIAL, BLOCK.findall(SEARCH_TUTORIAL.read_text()))
+    assert (project.path / "falls.json").read_text() == (example / "falls.json").read_text()

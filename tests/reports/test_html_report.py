@@ -10,6 +10,7 @@ import pytest
 from harness import ROOT, Project
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
+from search_toys import CONDITIONS, Ledge, mended, stays_on
 from summaries import HOSTILE, evaluation_of, named, problem_row, row, solving
 from sweep_toys import LIFT, LOAD, lifted, strong, weak
 
@@ -274,3 +275,19 @@ def test_a_sweep_is_drawn_to_scale_on_a_narrow_screen(visit, tmp_path):
         assert middle == pytest.approx((xs[0] + xs[rates.index(0.9)]) / 2, abs=1)
     assert 0 < xs[0] < xs[-1] < 360
     assert [x for x, _ in centres("svg text.worse")] == pytest.approx(xs[1:], abs=1)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_regression_that_a_search_found_plays_beside_the_baselines_run(visit, tmp_path):
+    def look(evaluation):
+        evaluation.search(budget=64, regression=True)
+
+    options = {"conditions": CONDITIONS, "set": {"ground": "ice", "push": 0}, "episodes": 2, "record": 1}
+    evaluate("search_toys:weak", Ledge(), compare=mended, rules=[stays_on], gates=[look], out=tmp_path, **options)
+    page = visit(tmp_path / "report.html", viewport={"width": 390, "height": 800})
+    case = page.locator(".search .case")
+    expect(case).to_contain_text("stairs = 9 (all else nominal): 128 of 128 fresh seeds (the baseline: 0)")
+    expect(case.locator(".side b")).to_have_text(["policy", "baseline"])
+    case.get_by_label("Step").fill("0")
+    expect(case.locator(".clock")).to_contain_text("step 0 of 1")
+    assert case.evaluate("node => node.scrollWidth <= node.clientWidth")

@@ -3,12 +3,13 @@
 import json
 
 import pytest
+from harness import ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from plans import PLAN
 from search_toys import CONDITIONS
 
-from pytest_policyeval import PolicyEvalError
+from pytest_policyeval import PolicyEvalError, vary
 from pytest_policyeval.schema.cases.case import PinnedCase, Place, episodes_of
 from pytest_policyeval.schema.cases.file import as_json, cases_in, read_cases
 
@@ -118,3 +119,12 @@ def test_a_case_survives_being_written_and_read_and_runs_each_of_its_seeds(case)
     assert tuple(batch.seeds[row] for batch, row in episodes) == case.seeds
     assert all(row < batch.counted <= batch.width == 7 for batch, row in episodes)
     assert (episodes[0].batch.number, episodes[0].row) == (case.place.number, case.place.row)
+
+
+def test_the_example_in_the_docs_is_a_valid_file(tmp_path):
+    page = (ROOT / "docs" / "pinned-cases.md").read_text()
+    (tmp_path / "falls.json").write_text(page.partition("```json")[2].partition("```")[0])
+    (case,) = read_cases(
+        tmp_path / "falls.json", {"Walk": {"friction": vary.Friction(0, 1), "payload": vary.Real(0, 1)}}
+    )
+    assert (case.needed, case.place.width) == (3, 1)
