@@ -27,6 +27,8 @@ MAX_ARCHIVE_BYTES = 256 * 2**30
 MAX_RECORDED = 10_000
 MAX_THREADS = 1_024
 MAX_SEED = 2**32 - 1
+ACTION_MODES = ("deterministic", "sampled")
+ENGINES = ("cpu", "warp")
 
 
 def is_number(value: object) -> TypeGuard[float]:
@@ -53,13 +55,13 @@ def fraction(value: object, name: str) -> float:
 
 
 def action_mode(value: str, name: str) -> str:
-    if value not in ("deterministic", "sampled"):
+    if value not in ACTION_MODES:
         raise PolicyEvalError(f"{name} must be deterministic or sampled, not {value!r}.")
     return value
 
 
 def engine_name(value: str, name: str) -> str:
-    if value not in ("cpu", "warp"):
+    if value not in ENGINES:
         raise PolicyEvalError(f"{name} must be cpu or warp, not {value!r}.")
     return value
 

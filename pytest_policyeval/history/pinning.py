@@ -116,7 +116,7 @@ def _of_name(evaluations: list[_Evaluation], name: str) -> dict[str, Any]:
     entry = next(case.pin for case in found[owners[0]] if case.name == name)
     if entry is None:
         raise PolicyEvalError(
-            f"the case {name} did not fail again when its seed ran alone, so as a gate it could not fail. Seed the "
+            f"the case {name} does not repeat from its seeds, so as a gate it could pass by luck. Seed the "
             "task and the policy, and search again."
         )
     return entry
@@ -132,7 +132,8 @@ def pin(case: PinnedCase, path: Path) -> Pinned:
             document = read_document(path)
         cases = cases_in(document["cases"], path)
         for known in cases:
-            if known.has_episodes_of(case):
+            # One whose start has moved since is another episode.
+            if known.has_episodes_of(case) and not known.moved(case.start):
                 return Pinned(known, is_new=False)
         case = replace(case, name=unused_name(case.name, [known.name for known in cases]))
         document["cases"].append(as_json(case))

@@ -7,7 +7,11 @@ from pytest_policyeval.base.formatting import command_line
 from pytest_policyeval.results.cases.wording import how_it_went
 from pytest_policyeval.results.searches.replay import pin_command, replay_command
 from pytest_policyeval.results.searches.summary import SearchSummary
-from pytest_policyeval.results.searches.wording import case_causes, case_headline, how_it_failed, what_was_found
+from pytest_policyeval.results.searches.wording import (
+    case_details,
+    case_headline,
+    what_was_found,
+)
 from pytest_policyeval.results.summary import EvaluationSummary
 from pytest_policyeval.schema.recordings import CaseRecording
 from pytest_policyeval.schema.searches import FoundCase
@@ -42,9 +46,9 @@ def found_case_lines(evaluation: EvaluationSummary, case: FoundCase) -> CaseLine
     return CaseLines(
         name=case.name,
         headline=case_headline(plan, case),
-        details=[case_causes(plan, case), f"seed {row.seed}: {how_it_failed(row)}"],
+        details=case_details(plan, case),
         recordings=evaluation.recordings_of_case(case.name, row),
-        replay=replay_command(plan, batch, row) if case.seeds else None,
+        replay=replay_command(plan, batch, row) if case.repeats else None,
         pin=pin_command(plan, case),
     )
 

@@ -1,6 +1,7 @@
 """The cases that report.json offers to `policyeval pin`, which only copies them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, zip_longest
 
 from pytest_policyeval.results.searches.wording import case_headline, how_it_failed
@@ -9,7 +10,7 @@ from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.cases.case import PinnedCase, Place
 from pytest_policyeval.schema.diagnostics import BatchDiagnostics
 from pytest_policyeval.schema.episode_result import EpisodeResult
-from pytest_policyeval.schema.plan import POLICY, EvaluationPlan
+from pytest_policyeval.schema.plan import POLICY, EvaluationPlan, evaluation_name
 from pytest_policyeval.schema.searches import FoundCase
 
 MAX_OFFERED_FAILURES = 1_000
@@ -27,12 +28,8 @@ def of_failures(evaluation: EvaluationSummary) -> dict[int, PinnedCase]:
     cases = {}
     for row in sorted(failures[:MAX_OFFERED_FAILURES] + recorded, key=lambda row: row.number):
         number, place = divmod(row.number, plan.batch)
-        cases[row.number] = PinnedCase(
-            name=f"episode-{row.number}",
-            evaluation=plan.short_name or plan.name,
-            conditions=row.conditions,
-            seeds=(row.seed,),
-            place=_place(plan.batch_spec(POLICY, number), row),
+        cases[row.number] = replace(
+            _of_episode(plan, plan.batch_spec(POLICY, number), row),
             note=f"{evaluation.label(POLICY)}: {how_it_failed(row)}",
             drawn=tuple(plan.varied),
             start=_start(diagnostics, number, place),
@@ -41,24 +38,32 @@ def of_failures(evaluation: EvaluationSummary) -> dict[int, PinnedCase]:
 
 
 def of_found(plan: EvaluationPlan, case: FoundCase, start: Mapping[str, float]) -> PinnedCase | None:
-    """Return a search's case as it is pinned, or None if it did not repeat in a batch of its own."""
+    """Return a search's case as it is pinned, or None if it could pass for the policy that it was found in."""
     if not case.seeds:
         return None
     batch, row, _ = case.example
-    return PinnedCase(
+    return replace(
+        _of_episode(plan, batch, row),
         name=case.name,
-        evaluation=plan.short_name or plan.name,
-        conditions=case.conditions,
         seeds=case.seeds,
-        place=_place(batch, row),
         must_succeed=_MUST_SUCCEED if len(case.seeds) > 1 else 1.0,
         note=f"{plan.checkpoints[POLICY].label} {case_headline(plan, case)}",
         start=start,
     )
 
 
-def _place(batch: BatchSpec, row: EpisodeResult) -> Place:
-    return Place(batch.number, batch.width, row.number % batch.width, batch.counted)
+def _of_episode(plan: EvaluationPlan, batch: BatchSpec, row: EpisodeResult) -> PinnedCase:
+    return PinnedCase(
+        name=f"episode-{row.number}",
+        evaluation=evaluation_name(plan.task, plan.split),
+        conditions=row.conditions,
+        seeds=(row.seed,),
+        place=Place(batch.number, batch.width, row.number % batch.width, batch.counted),
+        adversary=plan.adversary.label if plan.adversary else None,
+        actions=plan.actions,
+        engine=plan.engine,
+        failed_by=plan.checkpoints[POLICY].content_digest,
+    )
 
 
 def _start(diagnostics: Sequence[BatchDiagnostics], number: int, row: int) -> dict[str, float]:

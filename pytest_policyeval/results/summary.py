@@ -215,7 +215,7 @@ class EvaluationSummary(_Summary):
             *notices.about_level(self.comparison),
             *(notice for sweep in self.sweeps for notice in about_sweep(sweep, self.setup.task.bank)),
             *(notice for search in self.searches for notice in search.notices(self.policy)),
-            *about_cases(self.cases),
+            *about_cases(self.plan, self.cases),
             *notices.about_cache(self.diagnostics),
             *notices.about_prices(self.plan, self.diagnostics, self.prices),
             *notices.about_recordings(self.plan, self.unrecorded),

@@ -65,6 +65,8 @@ class BatchSpec:
     conditions: tuple[tuple[str, Condition], ...] = ()
     fixed: tuple[tuple[str, Value], ...] = ()
     chosen: tuple[tuple[str, tuple[Value | None, ...]], ...] = ()
+    # Whether it is a second run of an otherwise equal batch, which shows if that repeats.
+    is_repeat: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "seeds", _compact(self.seeds))

@@ -64,6 +64,14 @@ class CheckpointPlan:
     transforms_sha256: str | None = field(default=None, compare=False)
 
     @property
+    def content_digest(self) -> str | None:
+        """A short hash of the checkpoint with its options, or None if it has no hash."""
+        if self.sha256 is None:
+            return None
+        options = (self.sha256, self.weights, self.chunk, self.load, self.transforms_sha256)
+        return hashlib.sha256(ascii(options).encode()).hexdigest()[:16]
+
+    @property
     def label(self) -> str:
         """The reference as it is typed on the command line."""
         parts = [self.reference]
@@ -134,8 +142,6 @@ class EvaluationPlan:
     adversary: CheckpointPlan | None = None
     # The name shared by the evaluations that differ only in their adversary, if there are several.
     adversary_set: str | None = None
-    # Its name under its own marker, where `name` has more in front to tell it from another marker's.
-    short_name: str | None = None
     # The level at which `worse` is tested for this evaluation, and for a pooled suite that it is in.
     level: float = LEVEL
     suite_level: float = LEVEL

@@ -84,8 +84,9 @@ class FoundCase:
         example: An episode that shows it. Every row of that batch has the case's conditions.
         tally: How its conditions did on fresh seeds.
         without: The same, with each cause in turn at its nominal value.
-        seeds: The seeds by which it is pinned, the example's first. A single seed marks a failure that other seeds
-            hardly repeat. There is none if the example failed only beside the episodes that it was found with.
+        seeds: The seeds by which it is pinned, the example's first. There is none if luck could pass them.
+        repeats: Whether the example went the same way when it ran again.
+        is_rare: Whether it is one seed's failure, which other seeds hardly repeat.
     """
 
     name: str
@@ -93,6 +94,8 @@ class FoundCase:
     example: Trial
     tally: Tally
     seeds: tuple[int, ...]
+    repeats: bool
+    is_rare: bool = False
     without: Mapping[str, Tally] = field(default_factory=dict)
 
     @property

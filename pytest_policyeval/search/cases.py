@@ -7,53 +7,65 @@ from dataclasses import replace
 from pytest_policyeval.schema.cases.case import name_from
 from pytest_policyeval.schema.conditions.base import exact_text
 from pytest_policyeval.schema.searches import SHRINKING, FoundCase, Trial
+from pytest_policyeval.schema.significance import LEVEL
+from pytest_policyeval.stats.fisher import is_more_frequent
 
 from .shrink import KEPT, shrink
 from .space import Point, Space
-from .trials import Trials, failures_in, tally_of
+from .trials import Trials, failures_in, is_worse, tally_of
 
 _FINAL_SEEDS = 128
 _PINNED_SEEDS = 16
 # With fewer failures than this among its seeds, a pinned case could pass for the very policy that it was found in.
 _FEWEST_FAILURES = 3
-_CAUSES_IN_A_NAME = 3
+# Where episodes do not repeat, a pinned case is a new draw. At this rate, 15 of 16 succeed once in 4,000 runs.
+_UNSEEDED_RATE = 0.5
 
 
 def case_of(failure: Trial, space: Space, trials: Trials) -> FoundCase:
     """Return the case behind a failure."""
-    point = {name: failure.row.conditions[name] for name in space.conditions}
+    point = space.point_of(failure.row.conditions)
     shrunk = shrink(point, space, trials)
     case = None
     if shrunk is not None:
         case = _measured(shrunk, space, trials)
-    if case is None:
-        case = _of_one_seed(failure, point, space, trials)
-    if failure.baseline is not None:
-        return replace(case, name=f"regression-{case.name}")
-    return case
+    if failure.baseline is None:
+        return case or _of_one_seed(failure, point, space, trials)
+    # A regression has been confirmed at its own point, so that stands where shrinking lost it.
+    case = case or _measured(point, space, trials) or _of_one_seed(failure, point, space, trials)
+    return replace(case, name=f"regression-{case.name}")
 
 
 def _measured(point: Point, space: Space, trials: Trials) -> FoundCase | None:
-    """Return the case at a point, without any cause that it turns out not to need, or None if it does not repeat."""
+    """Return the case at a point, without any cause that it is not shown to need, or None if it does not repeat."""
     causes = space.departed(point)
     points = [point, *(space.reset(point, [name]) for name in causes)]
     whole, *others = trials.apart(points, _FINAL_SEEDS, SHRINKING)
     without = dict(zip(causes, others, strict=True))
-    if failures_in(whole) < _FEWEST_FAILURES:
+    failures = failures_in(whole)
+    if failures < _FEWEST_FAILURES or (whole[0].baseline is not None and not is_worse(whole, LEVEL)):
         return None
-    needless = [name for name in causes if failures_in(without[name]) >= KEPT * failures_in(whole)]
-    if needless:
-        least_needed = max(needless, key=lambda name: failures_in(without[name]))
-        return _measured(space.reset(point, [least_needed]), space, trials)
+    counts = {name: failures_in(each) for name, each in without.items()}
+    if unproven := [name for name in causes if not _is_needed(failures, counts[name])]:
+        simpler = _measured(space.reset(point, [max(unproven, key=counts.__getitem__)]), space, trials)
+        if simpler is not None:
+            return simpler
     example = _typical_failure(whole)
+    repeats = trials.repeats(example)
+    can_be_pinned = repeats or failures >= _UNSEEDED_RATE * _FINAL_SEEDS
     return FoundCase(
         name=_name(point, causes),
         causes=tuple(causes),
         example=example,
         tally=tally_of(whole),
-        seeds=_seeds_to_pin(example, whole),
+        seeds=_seeds_to_pin(example, whole) if can_be_pinned else (),
+        repeats=repeats,
         without={name: tally_of(each) for name, each in without.items()},
     )
+
+
+def _is_needed(failures: int, failures_without: int) -> bool:
+    return failures_without < KEPT * failures and is_more_frequent(failures, failures_without, _FINAL_SEEDS)
 
 
 def _typical_failure(trials: Sequence[Trial]) -> Trial:
@@ -77,17 +89,20 @@ def _of_one_seed(failure: Trial, point: Point, space: Space, trials: Trials) -> 
         point = space.nominal
     else:
         example = trials.again(failure, point)
-    seeds: tuple[int, ...] = (example.row.seed,)
+    repeats = example.is_failure and trials.repeats(example)
     if not example.is_failure:
-        example, seeds = failure, ()
+        example = failure
     (fresh,) = trials.apart([point], _FINAL_SEEDS, SHRINKING)
-    return FoundCase(f"seed-{example.row.seed}", (), example, tally_of(fresh), seeds)
+    return FoundCase(
+        name=f"seed-{example.row.seed}",
+        causes=(),
+        example=example,
+        tally=tally_of(fresh),
+        seeds=(example.row.seed,) if repeats else (),
+        repeats=repeats,
+        is_rare=True,
+    )
 
 
 def _name(point: Point, causes: Sequence[str]) -> str:
-    if not causes:
-        return "nominal"
-    words = [f"{name}-{exact_text(point[name])}" for name in causes[:_CAUSES_IN_A_NAME]]
-    if len(causes) > _CAUSES_IN_A_NAME:
-        words.append(f"and-{len(causes) - _CAUSES_IN_A_NAME}-more")
-    return name_from("-".join(words))
+    return name_from("-".join(f"{name}-{exact_text(point[name])}" for name in causes) or "nominal")

@@ -2,22 +2,32 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from pytest_policyeval.schema.cases.case import unused_name
 from pytest_policyeval.schema.conditions.base import Value
 from pytest_policyeval.schema.plan import EvaluationPlan
-from pytest_policyeval.schema.searches import CONFIRMING, FoundCase, SearchPlan, SearchResult, Trial
-from pytest_policyeval.stats.paired.mcnemar import p_at_most
+from pytest_policyeval.schema.searches import CONFIRMING, FoundCase, SearchPlan, SearchResult
 
 from .cases import case_of
 from .rounds import Failure, Rounds
 from .space import Point, Space
-from .trials import Simulate, Trials, failures_in
+from .trials import Simulate, Trials, is_worse
 
 _MOST_CASES = 3
-# It ends once this many failures have shrunk to a cause that it knew already.
-_MOST_REPEATS = 3
+# Once this many failures have shrunk to causes that it knew, it shrinks only those that failed all of their
+# screening. After twice as many, it ends.
+_MOST_KNOWN = 3
+_MOST_SCREENED = 48
+_SCREENING_SEEDS = 4
 _CONFIRMING_SEEDS = 64
+
+
+class _Suspect(NamedTuple):
+    failure: Failure
+    point: Point
+    # How many of its screening seeds failed too.
+    repeats: int
 
 
 def run_search(
@@ -40,15 +50,17 @@ def run_search(
     while rounds.left and not cases.are_enough:
         on_round(rounds.left)
         failures = [each for each in rounds.run_next(cases.explain) if not cases.explain(each.trial.row.conditions)]
+        suspects = _most_repeating_first(failures[:_MOST_SCREENED], space, trials)
         if search.regression:
             unconfirmed += len(failures)
             # Each round has one test, with an equal share of the level.
-            failures = _confirmed(failures[:1], space, trials, plan.level / rounds.count)
+            suspects = [each for each in suspects[:1] if _is_confirmed(each, trials, plan.level / rounds.count)]
+            failures = [each.failure for each in suspects]
         if failures and found_after is None:
             found_after = min(failure.after for failure in failures)
-        for trial, _ in failures:
-            if not cases.are_enough and not cases.explain(trial.row.conditions):
-                cases.add(case_of(trial, space, trials), trial)
+        for suspect in suspects:
+            if cases.may_gain_from(suspect):
+                cases.add(case_of(suspect.failure.trial, space, trials), suspect.point)
     return SearchResult(
         plan=search,
         guide=rounds.guide.label,
@@ -60,16 +72,16 @@ def run_search(
     )
 
 
-def _confirmed(failures: Sequence[Failure], space: Space, trials: Trials, level: float) -> list[Failure]:
-    """Return the failures at whose conditions McNemar's test, on fresh seeds, shows the policy to be worse."""
-    confirmed = []
-    for failure in failures:
-        point = {name: failure.trial.row.conditions[name] for name in space.conditions}
-        (pairs,) = trials.apart([point], _CONFIRMING_SEEDS, CONFIRMING)
-        improved = sum(bool(pair.row.success and pair.baseline and not pair.baseline.success) for pair in pairs)
-        if p_at_most(0.0, failures_in(pairs), improved, len(pairs)) <= level:
-            confirmed.append(failure)
-    return confirmed
+def _most_repeating_first(failures: Sequence[Failure], space: Space, trials: Trials) -> list[_Suspect]:
+    """Try each failure's conditions on a few fresh seeds, so that those which fail by chance do not hide the others."""
+    points = [space.point_of(failure.trial.row.conditions) for failure in failures]
+    counts = trials.failures(points, _SCREENING_SEEDS, CONFIRMING)
+    return sorted(map(_Suspect, failures, points, counts), key=lambda suspect: -suspect.repeats)
+
+
+def _is_confirmed(suspect: _Suspect, trials: Trials, level: float) -> bool:
+    (pairs,) = trials.apart([suspect.point], _CONFIRMING_SEEDS, CONFIRMING)
+    return is_worse(pairs, level)
 
 
 class _Cases:
@@ -80,26 +92,32 @@ class _Cases:
         self._space = space
         # Each holds values of some causes. A failure like one of these is taken to be known.
         self._regions: list[Point] = []
-        self._repeats = 0
+        self._known_again = 0
 
     @property
     def are_enough(self) -> bool:
         # Where every seed fails at nominal values, no condition can be a cause.
         always_fails = any(not case.causes and case.tally.failed == case.tally.episodes for case in self.found)
-        return always_fails or len(self.found) == _MOST_CASES or self._repeats == _MOST_REPEATS
+        return always_fails or len(self.found) == _MOST_CASES or self._known_again == 2 * _MOST_KNOWN
 
     def explain(self, point: Point) -> bool:
         """Return whether a failure at this point would probably shrink to a known case."""
         return any(self._space.is_like(point, region) for region in self._regions)
 
-    def add(self, case: FoundCase, failure: Trial) -> None:
+    def may_gain_from(self, suspect: _Suspect) -> bool:
+        """Return whether a failure is worth shrinking."""
+        if self.are_enough or self.explain(suspect.point):
+            return False
+        return self._known_again < _MOST_KNOWN or suspect.repeats == _SCREENING_SEEDS
+
+    def add(self, case: FoundCase, found_at: Point) -> None:
         """Keep the case that a failure shrank to, if its causes are new."""
         if case.causes:
             self._regions.append({name: case.conditions[name] for name in case.causes})
         if any(self._covers(known, case) for known in self.found):
-            self._repeats += 1
+            self._known_again += 1
             if case.causes:
-                self._regions.append({name: failure.row.conditions[name] for name in case.causes})
+                self._regions.append({name: found_at[name] for name in case.causes})
             return
         self.found = [known for known in self.found if not self._covers(case, known)]
         name = unused_name(case.name, [known.name for known in self.found])
@@ -109,6 +127,8 @@ class _Cases:
         """Return whether a case has nothing to add to a simpler one."""
         if not simpler.causes:
             return not other.causes
+        if other.is_rare:
+            return self._space.is_like(other.conditions, {name: simpler.conditions[name] for name in simpler.causes})
         return self._sides(simpler) <= self._sides(other)
 
     def _sides(self, case: FoundCase) -> set[tuple[str, Value]]:

@@ -8,10 +8,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-import numpy as np
-from scipy.stats import fisher_exact
-
-from pytest_policyeval.schema.significance import LEVEL
+from pytest_policyeval.stats.fisher import is_more_frequent
 
 from .space import Point, Space
 from .trials import Trials
@@ -52,7 +49,7 @@ def shrink(point: Point, space: Space, trials: Trials) -> Point | None:
     fewest = _with_fewest_conditions(start, space, trials)
     if fewest.rate < _RESCALED_RATE:
         return fewest.point
-    return _with_least_values(fewest.point, space, trials)
+    return _with_least_values(fewest, space, trials)
 
 
 def _repeating(point: Point, space: Space, trials: Trials) -> _Scored | None:
@@ -65,8 +62,7 @@ def _repeating(point: Point, space: Space, trials: Trials) -> _Scored | None:
     if best.rate == 0:
         return None
     there, at_nominal = trials.failures([best.point, space.nominal], _SECOND_SEEDS)
-    table = np.array([[there, _SECOND_SEEDS - there], [at_nominal, _SECOND_SEEDS - at_nominal]])
-    if fisher_exact(table, alternative="greater").pvalue <= LEVEL:
+    if is_more_frequent(there, at_nominal, _SECOND_SEEDS):
         return _Scored(best.point, there / _SECOND_SEEDS)
     if at_nominal:
         return _Scored(space.nominal, at_nominal / _SECOND_SEEDS)
@@ -101,29 +97,33 @@ def _with_fewest_conditions(start: _Scored, space: Space, trials: Trials) -> _Sc
     return current
 
 
-def _with_least_values(point: Point, space: Space, trials: Trials) -> Point:
-    names = space.departed(point)
-    point = _rescaled(point, names, _FACTORS_TOGETHER, space, trials)
+def _with_least_values(start: _Scored, space: Space, trials: Trials) -> Point:
+    names = space.departed(start.point)
+    steps = [(names, _FACTORS_TOGETHER)]
     if len(names) > 1:
-        for name in names:
-            point = _rescaled(point, [name], _FACTORS_ALONE, space, trials)
+        steps += [([name], _FACTORS_ALONE) for name in names]
+    point = start.point
+    for moved, factors in steps:
+        scaled = [space.scaled(point, factor, moved) for factor in factors]
+        candidates = [candidate for candidate, _ in groupby(scaled)]
+        if candidates != [point]:
+            point = _least_or_surest(candidates, KEPT * start.rate, trials) or point
     return point
 
 
-def _rescaled(point: Point, names: Sequence[str], factors: Sequence[float], space: Space, trials: Trials) -> Point:
-    """Return the least of some scaled points that nearly always fails, as the next one does, or else the surest."""
-    scaled = [space.scaled(point, factor, names) for factor in factors]
-    candidates = [candidate for candidate, _ in groupby(scaled)]
-    if len(candidates) == 1:
-        return point
+def _least_or_surest(candidates: Sequence[Point], least_rate: float, trials: Trials) -> Point | None:
+    """Return the first of some growing points that nearly always fails, as the next one does, or else the surest.
+
+    Return None if none keeps the rate, as where all of them miss a narrow region.
+    """
     counts = trials.failures(candidates, _FEWEST_SEEDS)
     # A candidate at either end stands in for the neighbour that it lacks.
     smaller, larger = [counts[0], *counts[:-1]], [*counts[1:], counts[-1]]
     for candidate, own, next_count in zip(candidates, counts, larger, strict=True):
         if min(own, next_count) >= _CERTAIN_FAILURES:
             return candidate
+    kept = [index for index, count in enumerate(counts) if count >= least_rate * _FEWEST_SEEDS]
+    if not kept:
+        return None
     # Neighbours even out the luck of a few seeds.
-    smoothed = [before + 2 * own + after for before, own, after in zip(smaller, counts, larger, strict=True)]
-    if not any(smoothed):
-        return point
-    return candidates[smoothed.index(max(smoothed))]
+    return candidates[max(kept, key=lambda index: smaller[index] + 2 * counts[index] + larger[index])]

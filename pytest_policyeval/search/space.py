@@ -31,6 +31,10 @@ class Space:
         pairs = zip(self.conditions.items(), shares.tolist(), strict=True)
         return {name: _value_at(condition, share) for (name, condition), share in pairs}
 
+    def point_of(self, conditions: Mapping[str, Value]) -> Point:
+        """Return an episode's values of the searched conditions."""
+        return {name: conditions[name] for name in self.conditions}
+
     def departed(self, point: Point) -> list[str]:
         """Return the names whose values are not nominal."""
         return [name for name, value in self.nominal.items() if point[name] != value]

@@ -1,6 +1,7 @@
 """Runs a search's episodes, each on a seed that none before it had."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.results.searches.replay import how_to_replay
@@ -8,6 +9,7 @@ from pytest_policyeval.schema.batch import BatchSpec, Seeded
 from pytest_policyeval.schema.episode_result import BROKEN_ACTION, EpisodeResult
 from pytest_policyeval.schema.plan import BASELINE, POLICY, EvaluationPlan
 from pytest_policyeval.schema.searches import SHRINKING, SearchedBatch, Tally, Trial
+from pytest_policyeval.stats.paired.mcnemar import p_at_most
 
 from .space import Point
 
@@ -41,10 +43,10 @@ class Trials:
             batches.append(batch.choosing({name: dict(enumerate(row[name] for row in rows)) for name in rows[0]}))
         return self._run(batches, source)
 
-    def failures(self, points: Sequence[Point], seeds: int) -> list[int]:
+    def failures(self, points: Sequence[Point], seeds: int, source: str = SHRINKING) -> list[int]:
         """Return how often each point fails on this many seeds. Equal points share their episodes."""
         distinct = {tuple(point.values()): point for point in points}
-        trials = self.each_once([point for point in distinct.values() for _ in range(seeds)], SHRINKING)
+        trials = self.each_once([point for point in distinct.values() for _ in range(seeds)], source)
         counts = {}
         for index, values in enumerate(distinct):
             counts[values] = sum(trial.is_failure for trial in trials[index * seeds : (index + 1) * seeds])
@@ -61,6 +63,11 @@ class Trials:
         """Run a trial's seed again, in the same row of a batch in which every row has this point."""
         row = trial.row.number % trial.batch.width
         return self._run([self._batch(trial.batch.number, row + 1, point)], SHRINKING)[row]
+
+    def repeats(self, trial: Trial) -> bool:
+        """Return whether a trial goes the same way when its batch runs once more."""
+        again = self._run([replace(trial.batch, is_repeat=True)], SHRINKING)[trial.row.number % trial.batch.width]
+        return (again.row.digest, again.row.success) == (trial.row.digest, trial.row.success)
 
     def _new_batch(self, counted: int, point: Point) -> BatchSpec:
         self._next_number += 1
@@ -115,3 +122,9 @@ def tally_of(trials: Sequence[Trial]) -> Tally:
 
 def failures_in(trials: Sequence[Trial]) -> int:
     return sum(trial.is_failure for trial in trials)
+
+
+def is_worse(pairs: Sequence[Trial], level: float) -> bool:
+    """Return whether McNemar's test finds the policy worse than the baseline in these trials."""
+    improved = sum(bool(pair.row.success and pair.baseline and not pair.baseline.success) for pair in pairs)
+    return p_at_most(0.0, failures_in(pairs), improved, len(pairs)) <= level

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 EXAMPLES = {
     "cartpole": ("--policy=new.pt", "--compare=old.pt", "--episodes=2000", "--policy-batch=2000"),
-    "locomotion": ("--policy=robust.pt", "--episodes=32", "--policy-batch=32", "-k", "together"),
+    "locomotion": ("--policy=robust.pt", "--episodes=32", "--policy-batch=32", "-k", "together", "test_walking.py"),
     "navigation": ("--policy-batch=50",),
     "pushing": ("--policy-batch=50",),
     "reach_avoid": ("--policy-batch=400",),

@@ -10,7 +10,7 @@ from plans import PLAN
 from search_toys import CONDITIONS
 
 from pytest_policyeval import PolicyEvalError, vary
-from pytest_policyeval.schema.cases.case import PinnedCase, Place, episodes_of
+from pytest_policyeval.schema.cases.case import NAME, PinnedCase, Place, episodes_of, name_from
 from pytest_policyeval.schema.cases.file import as_json, cases_in, read_cases
 
 CASE = {
@@ -128,3 +128,8 @@ def test_the_example_in_the_docs_is_a_valid_file(tmp_path):
         tmp_path / "falls.json", {"Walk": {"friction": vary.Friction(0, 1), "payload": vary.Real(0, 1)}}
     )
     assert (case.needed, case.place.width) == (3, 1)
+
+
+def test_different_texts_give_different_valid_names():
+    names = [name_from(text) for text in ("ground-氷", "ground-砂", "-", "x" * 200, "x" * 201, "push-95")]
+    assert (len(set(names)), all(map(NAME.fullmatch, names)), names[-1]) == (6, True, "push-95")

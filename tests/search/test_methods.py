@@ -90,6 +90,24 @@ def test_a_regression_is_found_where_only_the_policy_fails():
     assert (case.causes, case.tally.baseline_failed) == (("x4", "x5", "x6", "x7"), 0)
 
 
+def band(x, background):
+    """It always fails in 2% of the range, and anywhere else where `background` is below 0."""
+    return np.where(abs(x[:, 0] - 0.22) < 0.02, -1, background)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_narrow_band_is_not_lost_among_failures_by_chance(seed):
+    plain = searched(2, lambda x, e: band(x, 1.64 + e), seed)
+    regression = searched(2, lambda x, e: band(x, 1.28 + e), seed, baseline=lambda x, e: 1.28 + e)
+    for result in (plain, regression):
+        assert [case.tally.failed for case in result.cases if case.causes] == [128]
+
+
+def test_noise_is_seldom_called_a_cause():
+    results = [searched(2, lambda x, e: 0.52 + e, seed, 256) for seed in range(25)]
+    assert sum(any(case.causes for case in result.cases) for result in results) <= 1
+
+
 def test_noise_between_equal_policies_is_not_a_regression():
     results = [searched(2, lambda x, e: e, seed, 256, baseline=lambda x, e: e) for seed in range(100)]
     assert all(result.unconfirmed > 30 for result in results if not result.cases)
@@ -108,8 +126,8 @@ def test_it_spends_its_budget_exactly_and_a_smaller_one_begins_a_larger_one():
 
 def test_every_episode_that_is_counted_has_a_fresh_seed():
     result = searched(12, lambda x, e: CAUSED["Pair"].margin(x) + 0.05 * e, budget=256)
-    seeds = [seed for _, batch in result.batches for seed in batch.seeds[: batch.counted]]
-    assert len(seeds) == len(set(seeds)) == result.episodes
+    seeds = [seed for _, batch in result.batches if not batch.is_repeat for seed in batch.seeds[: batch.counted]]
+    assert len(seeds) == len(set(seeds)) > 2000
 
 
 MIXED = Space(

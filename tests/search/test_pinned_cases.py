@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from harness import SUPPORT, Project
 from search_toys import CONDITIONS, Ledge, marked, mended, stays_on, weak
 from toys import Counter
@@ -92,6 +93,55 @@ def test_a_case_of_a_split_that_a_flag_leaves_out_is_skipped_in_sight(pinned):
     pinned.write("test_a.py", marked('cases="falls.json"'), 'Ledge.splits = ("easy",)')
     run = pinned.run("--policy-split=easy")
     assert (run.code, run.says("2 skipped")) == (0, True)
+
+
+def test_last_failed_runs_a_failed_case_beside_a_failed_test_until_it_passes(pinned):
+    pinned.write(
+        "test_a.py", marked('cases="falls.json"'), "import os\ndef test_other(): assert 'MENDED' in os.environ"
+    )
+    assert pinned.run().says("3 failed")
+    assert pinned.run("--lf", MENDED="1").says("2 failed, 1 passed")
+    assert pinned.run("--lf", "--policy=search_toys:mended").code == 0
+    assert json.loads((pinned.path / ".pytest_cache/v/cache/lastfailed").read_text()) == {}
+
+
+def test_a_case_runs_only_against_its_own_adversary(pinned):
+    disturbed = "Ledge.disturb = lambda self, sim, action: np.add(sim.qvel, action, out=sim.qvel)"
+    pinned.write("test_a.py", marked('cases="falls.json"'), disturbed)
+    edit(pinned.path / "falls.json", lambda cases: [case.update(adversary="search_toys:mended") for case in cases])
+    run = pinned.run()
+    assert (run.code, run.says("pinned against the adversary search_toys:mended, but Ledge has none")) == (2, True)
+    assert pinned.run("--policy-adversary=noop", "-k", "cases").says("2 skipped")
+    run = pinned.run(
+        "--policy-adversary=noop", "--policy-adversary=search_toys:mended", "--episodes=200", "-k", "cases"
+    )
+    assert run.says("2 failed")
+    assert pinned.report()["evaluations"][-1]["failures"][0]["pin"]["adversary"] == "search_toys:mended"
+
+
+def test_a_case_keeps_its_action_mode():
+    def timid(observation, deterministic):
+        return np.full((len(observation), 1), 1 if deterministic else -1)
+
+    options = {"rules": [stays_on], "conditions": CONDITIONS, "episodes": 2}
+    evaluate(timid, Ledge(), actions="sampled", out="out", record=0, **options)
+    pin("out", "--episode=0", "--to=falls.json")
+    with pytest.raises(GateFailed, match="0 of its 1 seed"):
+        evaluate(timid, Ledge(), cases="falls.json", **options)
+
+
+def test_a_pass_by_the_checkpoint_that_failed_it_is_noticed():
+    def strict(episode):
+        assert episode.steps > 1
+
+    def lax(episode):
+        assert episode.steps > 0
+
+    policy = torch.nn.Linear(2, 1)
+    evaluate(policy, Ledge(), rules=[strict], conditions=CONDITIONS, out="out", record=0)
+    pin("out", "--episode=0", "--to=falls.json")
+    with pytest.warns(UserWarning, match="the very checkpoint that failed it"):
+        run_cases("falls.json", policy, rules=[lax])
 
 
 def test_a_mistake_in_the_file_stops_pytest_before_any_episode(pinned):

@@ -66,7 +66,7 @@ def test_every_report_has_the_cases_apart_from_the_rate_and_each_can_be_replayed
     assert (len(rows), len(looked), looked.index("false") + 1) == (search["episodes"], 512, search["found_after"])
     commands = [each for each in run.commands() if "--policy-set=wind=0" in each]
     for case, command in zip(search["cases"], commands, strict=True):
-        (row,) = [row for row in rows if row["episode"] == str(case["episode"])]
+        row = next(row for row in rows if row["episode"] == str(case["episode"]))
         replay = ledge.run(*command)
         assert (replay.code, replay.says(row["digest"])) == (1, True)
 

@@ -1,5 +1,7 @@
 """`evaluation.search` on a real simulation, through `evaluate()`."""
 
+import json
+
 import numpy as np
 import pytest
 from search_toys import CONDITIONS, Ledge, mended, stays_on, weak
@@ -145,3 +147,17 @@ def test_it_cannot_start_once_evaluate_has_returned():
     evaluation = evaluate(weak, Ledge(), rules=[stays_on], conditions=CONDITIONS, episodes=8)
     with pytest.raises(PolicyEvalError, match="did not run in evaluate"):
         evaluation.search()
+
+
+@pytest.mark.parametrize(("chance", "can_be_pinned"), [(0.15, False), (0.9, True)])
+def test_a_failure_that_does_not_repeat_is_pinned_only_if_it_cannot_pass_by_luck(tmp_path, chance, can_be_pinned):
+    unseeded = np.random.default_rng(0)
+
+    def erratic(push):
+        draws = unseeded.random(push.shape)
+        return np.where((push > 50) & (draws < chance), -1 + draws / 10, 1)
+
+    search(erratic, SeesThePush(), {"budget": 64}, out=tmp_path, record=0)
+    case, *_ = json.loads((tmp_path / "report.json").read_text())["evaluations"][0]["searches"][0]["cases"]
+    assert (case["causes"], case["pin"] is not None) == (["push"], can_be_pinned)
+    assert "went otherwise when it ran again" in (tmp_path / "summary.md").read_text()

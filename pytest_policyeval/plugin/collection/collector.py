@@ -54,7 +54,7 @@ class Collection:
         self._owners.append(owner)
         if not names_cases(owner):
             return []
-        return case_items(self._marker(owner), self._settings)
+        return case_items(self._marker(owner), self._settings, self._agree)
 
     def _marker(self, owner: Owner) -> MarkedNode:
         if owner not in self._markers:

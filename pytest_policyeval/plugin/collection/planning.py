@@ -46,7 +46,7 @@ def plan_target(
     tools = describe_tools(marked.keywords.get("tools"), marked.node.path)
     bank = bank_of(marked.tasks[target.task])
     replay = _replay(target, settings, sources[POLICY])
-    plan = replace(plan, short_name=target.name, bank=bank, tools=tools, replay=replay)
+    plan = replace(plan, bank=bank, tools=tools, replay=replay)
     return Planned(target, plan, sources)
 
 

@@ -64,6 +64,6 @@ def refuse_moved_start(case: PinnedCase, start: Mapping[str, float]) -> None:
     raise PolicyEvalError(
         f'the start of the case {case.name} has moved. In its "start", {name!r} was {case.start[name]:g}, and {now}'
         f"{others}. So its seed gives another episode than the one that was pinned, and a pass would mean nothing. "
-        'Undo the change to the task, or find and pin the failure again. To accept the change, delete "start" from '
-        "the case."
+        "Undo the change to the task, or delete the case, and find and pin the failure again. To accept the change, "
+        'delete only its "start".'
     )

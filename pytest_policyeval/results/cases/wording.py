@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from pytest_policyeval.base.formatting import counted
 from pytest_policyeval.results.searches.wording import conditions_text, how_it_failed
-from pytest_policyeval.schema.plan import EvaluationPlan
+from pytest_policyeval.schema.plan import POLICY, EvaluationPlan
 from pytest_policyeval.schema.setup import Notice
 
 from .result import CaseResult
@@ -23,9 +23,17 @@ def how_it_went(plan: EvaluationPlan, result: CaseResult) -> str:
     return f"{text}, and must on {case.needed:,}. Seed {row.seed}: {how_it_failed(row)}."
 
 
-def about_cases(results: Sequence[CaseResult]) -> Iterator[Notice]:
-    """Say which known cases no longer fail."""
+def about_cases(plan: EvaluationPlan, results: Sequence[CaseResult]) -> Iterator[Notice]:
+    """Say which known cases no longer fail, and which cases pass for the checkpoint that they were found in."""
+    policy = plan.checkpoints[POLICY]
     for result in results:
+        if result.holds and policy.content_digest and policy.content_digest == result.case.failed_by:
+            yield Notice(
+                "case does not repeat",
+                f"The case {result.case.name} passes for {policy.label}, the very checkpoint that failed it. Unless "
+                "the task, the rules or the case were changed to mend it, the failure does not repeat on this "
+                "machine, and the case guards nothing. Search again here, and pin that.",
+            )
         if result.case.known and result.holds:
             yield Notice(
                 "known case passes",

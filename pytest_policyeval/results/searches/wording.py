@@ -51,18 +51,30 @@ def case_headline(plan: EvaluationPlan, case: FoundCase) -> str:
     tally = case.tally
     conditions = conditions_text(plan, case.conditions)
     fresh = f"{tally.failed:,} of {tally.episodes:,} fresh seeds{_baseline(tally)}"
-    if len(case.seeds) > 1:
+    if not case.is_rare:
         return f"fails with {conditions}: {fresh}"
     return f"fails on seed {case.example.row.seed} with {conditions}, where it fails on {fresh}"
 
 
-def case_causes(plan: EvaluationPlan, case: FoundCase) -> str:
+def case_details(plan: EvaluationPlan, case: FoundCase) -> list[str]:
+    """Return the lines that follow a case's headline."""
+    row = case.example.row
+    lines = [_causes(plan, case), f"seed {row.seed}: {how_it_failed(row)}"]
+    if not case.repeats:
+        line = "that seed went otherwise when it ran again, so it depends on other episodes or on unseeded draws"
+        if not case.seeds:
+            line += ", and cannot be pinned"
+        lines.append(line)
+    return lines
+
+
+def _causes(plan: EvaluationPlan, case: FoundCase) -> str:
     """Return what is known of why a case fails."""
     if case.causes:
         parts = [f"without the {name}: {_count(tally)}" for name, tally in case.without.items()]
         return "; ".join(parts)
-    if not case.seeds:
-        return "it did not fail again when its seed ran alone, so it depends on other episodes or on unseeded draws"
+    if case.is_rare and not case.repeats:
+        return "no condition was shown to be a cause"
     is_nominal = all(case.conditions[name] == condition.nominal for name, condition in plan.varied.items())
     if not is_nominal:
         return "it depends on its seed: that seed succeeds at nominal values, but no condition was shown to be a cause"

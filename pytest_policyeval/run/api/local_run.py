@@ -31,6 +31,7 @@ from pytest_policyeval.run.execution.timeout import TimedOut, Timeout, interrupt
 from pytest_policyeval.run.execution.torch_distributed import Ranks
 from pytest_policyeval.run.execution.worker import Worker
 from pytest_policyeval.run.planning import make_job, plan_evaluation, with_conditions, with_sweeps
+from pytest_policyeval.schema.cases.case import refuse_other_adversary
 from pytest_policyeval.schema.cases.file import read_cases
 from pytest_policyeval.schema.messages import Declare, Fail, Kept, Reading
 from pytest_policyeval.schema.plan import (
@@ -222,8 +223,9 @@ class LocalRun:
         if request.cases is not None:
             plans = {context.plan.name: context.plan for context in self._contexts}
             for case in read_cases(request.cases, {name: plan.conditions for name, plan in plans.items()}):
-                gate = methodcaller("_require_case", case)
-                self._planned_gates.append(_PlannedGate(case.gate_name, gate, plans[case.evaluation]))
+                plan = plans[case.evaluation]
+                refuse_other_adversary(case, [plan.adversary.label if plan.adversary else None])
+                self._planned_gates.append(_PlannedGate(case.gate_name, methodcaller("_require_case", case), plan))
         subject = None
         if not request.is_suite:
             subject = self._contexts[0].plan

@@ -72,11 +72,29 @@ class Dispatcher(Protocol):
     def close(self) -> None: ...
 
 
+class _RunnerSettings(NamedTuple):
+    """What a runner is built for. A pinned case has its own, and every other batch has its evaluation's."""
+
+    batch: int
+    actions: str
+    engine: str
+
+    @classmethod
+    def of(cls, plan: EvaluationPlan, batch: BatchSpec | None = None) -> _RunnerSettings:
+        if batch is None:
+            return cls(plan.batch, plan.actions, plan.engine)
+        return cls(batch.width, batch.actions, batch.task.engine)
+
+    def applied_to(self, job: Job) -> Job:
+        plan = replace(job.plan, **self._asdict(), spot_check=False)
+        return replace(job, plan=plan, settings=replace(job.settings, sampled=self.actions == "sampled"))
+
+
 class _OpenRunner(NamedTuple):
     context: EvaluationContext
     made_from: Mapping[str, object]
     runner: Runner
-    width: int
+    settings: _RunnerSettings
 
 
 class Worker:
@@ -158,7 +176,7 @@ class Worker:
 
     def _run_batch(self, context: EvaluationContext, batch: BatchSpec) -> list[Message]:
         self.confirm(context)
-        runner = self._runner(context, batch.width)
+        runner = self._runner(context, batch)
         messages: list[Message] = []
 
         def keep_traces(episodes: list[Episode], rows: list[EpisodeResult]) -> None:
@@ -206,10 +224,7 @@ class Worker:
     def record(self, context: EvaluationContext, job: RecordingJob) -> None:
         from pytest_policyeval.recording.recorder import do_recording_job
 
-        width = None
-        if isinstance(job, RecordEpisodes):
-            width = job.batch.width
-        runner = self._runner(context, width)
+        runner = self._runner(context, job.batch if isinstance(job, RecordEpisodes) else None)
         timed = partial(self._timeout.watching, f"a replay of {context.plan.name} for its recordings")
         for result in do_recording_job(runner, job, self._heartbeat(None), timed):
             self.connection.send(result)
@@ -223,11 +238,11 @@ class Worker:
         finally:
             self._close_runner()
 
-    def _runner(self, context: EvaluationContext, width: int | None = None) -> Runner:
-        """Return the evaluation's runner, and build it if need be. A pinned case may have a width of its own."""
+    def _runner(self, context: EvaluationContext, batch: BatchSpec | None = None) -> Runner:
+        """Return the runner of the evaluation, or of one of its batches, and build it if need be."""
         made_from = context.prepare()
-        width = width or context.plan.batch
-        if self._open is not None and self._open.context.plan is context.plan and self._open.width == width:
+        settings = _RunnerSettings.of(context.plan, batch)
+        if self._open is not None and self._open.context.plan is context.plan and self._open.settings == settings:
             # Tests in another order may have torn a module's fixtures down and made new ones.
             earlier = self._open.made_from
             if all(earlier[name] is value for name, value in made_from.items()):
@@ -238,12 +253,12 @@ class Worker:
             self._close_runner()
             with context.running():
                 job = context.job()
-                if width == context.plan.batch:
+                if settings == _RunnerSettings.of(context.plan):
                     runner = Runner(job)
                     self.connection.send(Describe(context.plan.name, runner.setup))
                 else:
-                    runner = Runner(replace(job, plan=replace(job.plan, batch=width, spot_check=False)), checks=False)
-            self._open = _OpenRunner(context, made_from, runner, width)
+                    runner = Runner(settings.applied_to(job), checks=False)
+            self._open = _OpenRunner(context, made_from, runner, settings)
         return runner
 
     def _close_runner(self) -> None:

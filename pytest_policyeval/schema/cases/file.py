@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_policyeval.base.errors import PolicyEvalError, choices
-from pytest_policyeval.base.validation import MAX_BATCH, MAX_SEED, is_number, whole_number
+from pytest_policyeval.base.validation import ACTION_MODES, ENGINES, MAX_BATCH, MAX_SEED, is_number, whole_number
 from pytest_policyeval.schema.conditions.base import Condition, Value
 
 from .case import MAX_NAME_LENGTH, NAME, PinnedCase, Place
@@ -20,7 +20,9 @@ VERSION = 1
 MAX_CASES = 1_000
 MAX_SEEDS = 1_024
 _REQUIRED = ("name", "evaluation", "seeds")
-_FIELDS = (*_REQUIRED, "note", "known", "conditions", "must_succeed", "batch", "drawn", "start")
+# Each of these is text, or is left out.
+_SETTINGS = ("adversary", "actions", "engine", "failed_by")
+_FIELDS = (*_REQUIRED, "note", "known", "conditions", "must_succeed", "batch", "drawn", "start", *_SETTINGS)
 _SHOWN_CHARACTERS = 60
 
 
@@ -44,8 +46,9 @@ def as_json(case: PinnedCase) -> dict[str, Any]:
         "seeds": list(case.seeds),
         "batch": case.place._asdict(),
     }
+    fields |= {key: getattr(case, key) for key in _SETTINGS if getattr(case, key) is not None}
     if case.drawn:
-        return fields | {"drawn": list(case.drawn), "start": dict(case.start)}
+        fields["drawn"] = list(case.drawn)
     return fields | {"start": dict(case.start)}
 
 
@@ -119,8 +122,8 @@ def _fitted(case: PinnedCase, declared: Mapping[str, Mapping[str, Condition]]) -
     """Return the case with each value in its condition's own type."""
     if case.evaluation not in declared:
         raise PolicyEvalError(
-            f'"evaluation" is {_shown(case.evaluation)}, which is none of {choices(declared)}. Correct it, or move '
-            "the case to the file of its own evaluation."
+            f'"evaluation" is {_shown(case.evaluation)}, which is none of {choices(declared)}. Correct it, add its '
+            "split to the marker's splits, or move the case to the file of its own evaluation."
         )
     conditions = declared[case.evaluation]
     for key, names in (("conditions", case.conditions), ("drawn", case.drawn)):
@@ -163,6 +166,10 @@ def _case(entry: Any) -> PinnedCase:
         note=field("note", "", _is_text, "text"),
         drawn=tuple(field("drawn", [], _is_list_of_text, "a list of the names of conditions")),
         start={name: float(value) for name, value in _values(fields.get("start", {}), "start").items()},
+        adversary=field("adversary", None, _is_text_or_none, "a reference, as text"),
+        actions=field("actions", None, lambda value: value in (None, *ACTION_MODES), " or ".join(ACTION_MODES)),
+        engine=field("engine", None, lambda value: value in (None, *ENGINES), " or ".join(ENGINES)),
+        failed_by=field("failed_by", None, _is_text_or_none, "text"),
     )
 
 
@@ -212,6 +219,10 @@ def _place(given: Any) -> Place:
 
 def _is_text(value: Any) -> bool:
     return isinstance(value, str)
+
+
+def _is_text_or_none(value: Any) -> bool:
+    return value is None or _is_text(value)
 
 
 def _is_list_of_text(value: Any) -> bool:

@@ -121,6 +121,10 @@ class Choice(Condition):
     def parse(self, text: str, name: str) -> Value:
         if text in self.values:
             return text
+        # What is typed loses the spaces at its ends.
+        spaced = [value for value in self.values if isinstance(value, str) and value.strip() == text]
+        if len(spaced) == 1:
+            return spaced[0]
         return self.checked(typed_number(text), name)
 
     def extremes(self) -> tuple[Value, ...]:
