@@ -70,7 +70,7 @@ FILES = {
     "search": [
         IMPORTS + "from search_toys import CONDITIONS, Ledge, mended, stays_on",
         "pytestmark = pytest.mark.policyeval(task=Ledge(), policy=mended, conditions=CONDITIONS)",
-        "test_stays_on = pytest.mark.success_rule(stays_on)",
+        "@pytest.mark.success_rule\ndef test_stays_on(episode): stays_on(episode)",
         block("def test_nothing_breaks_it"),
     ],
     "hardware": [CARTPOLE, block("def test_is_fit_for_hardware")],
