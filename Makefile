@@ -66,3 +66,4 @@ bench-all: bench
 	$(BIN)/python benchmarks/error_rates.py
 	$(BIN)/python benchmarks/envelopes.py
 	$(BIN)/python benchmarks/search.py
+	$(BIN)/python benchmarks/checkpoints.py

@@ -46,13 +46,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     # These are imported here, so that `run` does not wait for numpy and scipy.
-    from . import init, leaderboard, pin, report
+    from . import compare, init, leaderboard, pin, report
 
     parser = argparse.ArgumentParser(prog="policyeval", description="Evaluate robot policies as tests.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help="run pytest with the arguments that follow, and exit with 2 even if it crashes")
     for name, module, purpose in (
         ("init", init, "write an evaluation to start from"),
+        ("compare", compare, "compare two results folders, episode by episode"),
         ("pin", pin, "add a failure of a run to a cases file, as a gate"),
         ("report", report, "print one table over many results folders"),
         ("leaderboard", leaderboard, "rank the entries of a leaderboard"),

@@ -26,6 +26,7 @@ from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
 
 from .cases import gate_case
 from .check import gate_check
+from .flat_numbers import flat_numbers
 from .pool import FAILED, NO_BASELINE, EpisodePool, Gating, Verdict
 from .rate import SAFETY, SUCCESS, certificate_of, gate_precision, gate_rate
 from .search import Search
@@ -91,6 +92,16 @@ class _Gated:
         if self._pool.baseline is None:
             return None
         return type(self)(self._pool.baseline, self._verdicts)
+
+    def to_dict(self) -> dict[str, float]:
+        """Return the results as flat numbers by name, for an experiment tracker.
+
+        The names are `episodes` and `problems`; `success/` and `safe/` with `rate`, `low` and `high`;
+        `checks/NAME/rate`; and `metrics/NAME/` with `mean`, `low` and `high`. A baseline has the same after
+        `baseline/`, and adds `comparison/` with `difference`, `low`, `high`, `p_value`, `improved` and `regressed`.
+        A number that is not known is left out.
+        """
+        return flat_numbers(self._checked_pool)
 
     def compare(self, *, metric: str | None = None) -> Comparison:
         """Compare the policy with the baseline on the same episodes. This is not a gate.

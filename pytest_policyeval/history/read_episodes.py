@@ -63,10 +63,10 @@ def read_episodes(folder: Path) -> list[SavedEpisode]:
     """
     sides = read_sides(folder)
     sheet = Sheet(folder / EPISODES)
-    metric_columns = _columns(sheet, "metric:", [name for side in sides for name in side.metrics])
-    check_columns = _columns(sheet, "check:", [name for side in sides for name in side.checks])
+    metric_columns = columns_by_name(sheet, "metric:", [name for side in sides for name in side.metrics])
+    check_columns = columns_by_name(sheet, "check:", [name for side in sides for name in side.checks])
     all_episodes = []
-    for side, rows in _rows_by_side(sheet, sides).items():
+    for side, rows in rows_by_side(sheet, sides).items():
         episodes = [_episode(sheet, row, side, metric_columns) for row in rows]
         episodes.sort(key=lambda episode: episode.number)
         differences = chain(
@@ -83,7 +83,7 @@ def read_episodes(folder: Path) -> list[SavedEpisode]:
     return all_episodes
 
 
-def _columns(sheet: Sheet, prefix: str, stated: Sequence[str]) -> dict[str, str]:
+def columns_by_name(sheet: Sheet, prefix: str, stated: Sequence[str]) -> dict[str, str]:
     """Return columns by the name that report.json has for them, without any that a user added."""
     matcher = NameMatcher(stated, escaped=False)
     columns = {}
@@ -94,7 +94,8 @@ def _columns(sheet: Sheet, prefix: str, stated: Sequence[str]) -> dict[str, str]
     return columns
 
 
-def _rows_by_side(sheet: Sheet, sides: Sequence[Side]) -> dict[Side, list[CsvRow]]:
+def rows_by_side(sheet: Sheet, sides: Sequence[Side]) -> dict[Side, list[CsvRow]]:
+    """Return each side's rows. Raises for a row that belongs to none."""
     by_name = {(side.evaluation, side.role): side for side in sides}
     evaluations = list(dict.fromkeys(side.evaluation for side in sides))
     matcher = NameMatcher(evaluations, escaped=True)

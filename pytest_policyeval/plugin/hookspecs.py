@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
 
 
@@ -21,4 +23,17 @@ def pytest_policyeval_load(file: CheckpointFile) -> Any:
 
     Returns:
         The policy, or None if the file is not in your format.
+    """
+
+
+@pytest.hookspec
+def pytest_policyeval_finished(report: dict[str, Any], folder: Path) -> None:
+    """Take the results of a run, as to log them in an experiment tracker.
+
+    This hook is called once, in the process that you started, after the reports are written. A run with no valid
+    result does not call it. An exception in it is shown, and does not change the verdict.
+
+    Args:
+        report: The content of report.json.
+        folder: The results folder.
     """

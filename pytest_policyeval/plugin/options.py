@@ -6,7 +6,6 @@ A flag overrides the marker, which overrides the ini setting.
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from decimal import Decimal
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.typed_rates import DECIMAL, parse_rate, parse_tolerance
 from pytest_policyeval.base.validation import (
     MAX_BATCH,
     MAX_BUDGET,
@@ -27,32 +27,10 @@ from pytest_policyeval.base.validation import (
     seconds,
     whole_number,
 )
+from pytest_policyeval.schema.choices import AskedChoice
 from pytest_policyeval.schema.conditions.declared import typed_values
 from pytest_policyeval.schema.conditions.sweep import AskedSweep
-
-_DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
-
-
-def parse_rate(text: str, name: str) -> float:
-    """Parse a rate such as 0.9 or 90%. `name` is the flag or the setting, for the error."""
-    problem = PolicyEvalError(f"{name} must be a rate from 0 to 1, written as 0.9 or 90%, not {text!r}.")
-    match = re.fullmatch(rf"({_DECIMAL}) ?(%?)", text.strip(), re.ASCII)
-    if match is None:
-        raise problem
-    digits, percent = match.groups()
-    if percent:
-        # In binary, 57 / 100 and 0.57 are the same number but 8.7 / 100 and 0.087 are not.
-        digits += "e-2"
-    rate = Decimal(digits)
-    if rate > 1:
-        raise problem
-    return float(rate)
-
-
-def _tolerance(text: str, name: str) -> float:
-    if (rate := parse_rate(text, name)) in (0, 1):
-        raise PolicyEvalError(f"{name} must be above 0 and below 1, such as 0.05 or 5% for 5 points, not {text!r}.")
-    return rate
+from pytest_policyeval.schema.origin import typed_tags
 
 
 def _whole_number_parser(low: int, high: int) -> Callable[[str, str], int]:
@@ -66,7 +44,7 @@ def _whole_number_parser(low: int, high: int) -> Callable[[str, str], int]:
 
 
 def _seconds(text: str, name: str) -> float:
-    if re.fullmatch(_DECIMAL, text.strip()):
+    if re.fullmatch(DECIMAL, text.strip()):
         return seconds(float(text), name)
     # This refuses the text, with the usual message.
     return seconds(text, name)
@@ -93,7 +71,17 @@ class Option(NamedTuple):
 
 OPTIONS = {
     "policy": Option("--policy", "POLICY", _text, None, "the checkpoint or policy to evaluate"),
-    "compare": Option("--compare", "POLICY", _text, None, "the baseline, which runs the same episodes"),
+    "compare": Option("--compare", "POLICY", _text, None, "the baseline: a policy, or the report.json of a stored run"),
+    "select": Option("--policy-select", "RUN_OR_PATTERN", _text, None, "evaluate the best of these checkpoints"),
+    "bisect": Option("--policy-bisect", "RUN_OR_PATTERN", _text, None, "find the first of these that got worse"),
+    "budget": Option(
+        "--policy-budget",
+        "N",
+        _whole_number_parser(1, MAX_EPISODES),
+        None,
+        "the most episodes that a selection or a bisection may simulate",
+    ),
+    "tag": Option("--policy-tag", "KEY=VALUE", _text, None, "store this in the report; repeat it for several"),
     "episodes": Option("--episodes", "N", _whole_number_parser(1, MAX_EPISODES), 100, "episodes in each evaluation"),
     "require_success": Option(
         "--require-success", "RATE", parse_rate, None, "gate every evaluation on its success rate, as 0.9 or 90%%"
@@ -133,7 +121,11 @@ OPTIONS = {
         "gate every evaluation that has conditions on a search of this many episodes finding no failure",
     ),
     "tolerance": Option(
-        "--policy-tolerance", "T", _tolerance, None, "gate every evaluation on being shown to lose at most this much"
+        "--policy-tolerance",
+        "T",
+        parse_tolerance,
+        None,
+        "gate every evaluation on being shown to lose at most this much",
     ),
     "cache": Option("--policy-cache", "DIR", _text, None, "keep finished batches here, and reuse them"),
     "spot_check": Option(
@@ -143,8 +135,13 @@ OPTIONS = {
 }
 # These options add a gate.
 _GATING = ("require_success", "tolerance", "fail_if_worse", "verify", "search")
+# These flags promise an evaluation.
+_PROMISING = (
+    *("policy", "compare", "select", "bisect", "budget", "require_success", "tolerance"),
+    *("adversary", "set", "sweep", "search"),
+)
 # These flags may be given several times, and their ini settings have a line for each value.
-_REPEATED = ("adversary", "set", "sweep")
+_REPEATED = ("adversary", "set", "sweep", "tag")
 _SWITCHES = {
     "fail_if_worse": ("--fail-if-worse", "gate every evaluation on not being clearly worse than the baseline"),
     "traces": ("--policy-traces", "write each episode's physics.jsonl and result.json"),
@@ -195,7 +192,7 @@ def _help(option: Option) -> str:
 
 def asks_for_evaluation(namespace: object) -> bool:
     """Say whether the flags promise an evaluation, so that a run without one must not pass."""
-    for key in ("policy", "compare", "require_success", "tolerance", "adversary", "set", "sweep", "search"):
+    for key in _PROMISING:
         if getattr(namespace, f"policyeval_{key}", None) is not None:
             return True
     return any(getattr(namespace, f"policyeval_{key}", False) for key in ("fail_if_worse", "verify"))
@@ -247,6 +244,34 @@ class Settings:
     def sweeps(self) -> list[AskedSweep]:
         """The sweeps that are added to the reports."""
         return [AskedSweep.parse(text, "--policy-sweep") for text in self.get("sweep") or ()]
+
+    @property
+    def tags(self) -> dict[str, str]:
+        """The tags of the settings and of the flags, which win for a key that both have."""
+        settings = typed_tags(self.ini.get("tag", ()), "policyeval_tag")
+        return settings | typed_tags(self.flags.get("tag", ()), "--policy-tag")
+
+    @property
+    def choosing(self) -> AskedChoice | None:
+        """The selection or the bisection that gives the run its policy. Any flag that names one beats the settings."""
+        given = self.flags
+        if self.flags.keys().isdisjoint(("policy", "select", "bisect")):
+            given = self.ini
+        return AskedChoice.of(given.get("select"), given.get("bisect"), self.get("budget"), self.get("tolerance"))
+
+    def check(self) -> None:
+        """Refuse options that do not go together, before any test is collected."""
+        _ = self.tags
+        choosing = self.choosing
+        if choosing is None:
+            if "budget" in self.flags:
+                raise PolicyEvalError("--policy-budget limits --policy-select or --policy-bisect. Give one of them.")
+            return
+        flag = OPTIONS[choosing.kind].flag
+        if "policy" in self.flags:
+            raise PolicyEvalError(f"{flag} chooses the policy, and --policy names one. Give one of the two.")
+        if self.get("ray"):
+            raise PolicyEvalError(f"{flag} does not run on Ray. Leave out --policy-ray, and spread it with -n.")
 
     @property
     def out(self) -> Path:

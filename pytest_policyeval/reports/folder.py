@@ -47,6 +47,7 @@ class ResultsFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock: BaseFileLock | None = None
+        self._retired: list[str] = []
 
     def retire(self) -> None:
         """Mark an earlier run's files as stale.
@@ -62,6 +63,14 @@ class ResultsFolder:
             for name in _SIGNATURES:
                 if self._is_ours(name) and self._is_free(name + STALE):
                     (self.path / name).replace(self.path / (name + STALE))
+                    self._retired.append(name)
+
+    def restore(self) -> None:
+        """Undo this run's `retire`, before it has written anything."""
+        with self._explaining_errors():
+            while self._retired:
+                name = self._retired.pop()
+                (self.path / (name + STALE)).replace(self.path / name)
 
     def prepare(self) -> None:
         """Lock the folder, and check that it can be written before any episode runs."""

@@ -13,6 +13,7 @@ from pytest_policyeval.schema.significance import LEVEL
 
 from .advice import NextStep, next_steps
 from .cases import search_lines
+from .choices import choice_lines
 from .headline import failed_gates, gate_outcome, gate_reason, heading, verdict_reason
 from .served import served_phrase
 from .sweeps import sweep_lines
@@ -62,6 +63,7 @@ def summary_markdown(run: RunSummary) -> str:
         verdict_reason(run),
         *_notices(gated, named),
         *_section("Results", [_result_row(evaluation) for evaluation in gated], _RESULTS_HEADER),
+        *_choice(run),
         *_servers(evaluations),
         *_safety(gated, named),
         *_sweeps(evaluations, named),
@@ -138,6 +140,13 @@ def _result_cell(evaluation: Gated, role: str) -> str:
         return "-"
     outcome = result.success or f"{counted(len(result.rows), 'episode')}, no success rule"
     return f"{_name(evaluation.label(role))} {outcome}"
+
+
+def _choice(run: RunSummary) -> list[str]:
+    if run.choice is None:
+        return []
+    title, sentences = choice_lines(run.choice)
+    return _section(title, [f"- {_sentence(sentence)}" for sentence in sentences])
 
 
 def _servers(evaluations: Sequence[EvaluationSummary]) -> list[str]:

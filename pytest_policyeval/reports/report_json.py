@@ -8,25 +8,18 @@ from pytest_policyeval.results.certificate import Certificate
 from pytest_policyeval.results.summary import AdversarySet, EvaluationSummary, Gated, RunSummary, SuiteSummary
 from pytest_policyeval.results.sweeps.curve import Curve
 from pytest_policyeval.results.sweeps.result import SweepResult
-from pytest_policyeval.schema.plan import ADVERSARY, BASELINE, POLICY
+from pytest_policyeval.schema.choices import Bisection, Selection
+from pytest_policyeval.schema.plan import BASELINE, POLICY
 from pytest_policyeval.schema.recordings import traces_folder
 
 from .advice import next_steps
 from .cases_json import cases_json
 from .json_values import nan_to_none, rate_json
+from .tested_json import as_baseline_json, checkpoint_json, tested_json
 from .wording import violation_bound
 
 SCHEMA_VERSION = 1
 
-_TASK_FIELDS_LEFT_OUT = (
-    "labels",
-    "has_stages",
-    "has_margins",
-    "on_gpu",
-    "bounds_from_env",
-    "ignores_bounds",
-    "push_axes",
-)
 _COMPARISON_FIELDS = (
     "verdict",
     "improved",
@@ -50,6 +43,11 @@ def report_json(run: RunSummary) -> str:
         "schema_version": SCHEMA_VERSION,
         "run_id": run.run_id,
         "passed": run.passed,
+        "time": run.origin.time,
+        "git": {"commit": run.origin.commit, "dirty": run.origin.dirty},
+        "tags": run.origin.tags,
+        "selection": asdict(run.choice) if isinstance(run.choice, Selection) else None,
+        "bisection": asdict(run.choice) if isinstance(run.choice, Bisection) else None,
         "evaluations": [_evaluation(evaluation) for evaluation in run.evaluations],
         "suites": [_suite(suite) for suite in run.suites],
         "adversaries": [_adversary_set(adversaries) for adversaries in run.adversary_sets],
@@ -65,7 +63,7 @@ def _evaluation(evaluation: EvaluationSummary) -> dict[str, Any]:
         "task": plan.task,
         "split": plan.split,
         "labels": evaluation.setup.task.labels,
-        "tested": _tested(evaluation),
+        "tested": tested_json(plan, evaluation.setup, evaluation.episodes),
         "conditions": plan.described_conditions(),
         "planned": plan.episodes,
         "stopped_early": evaluation.stopped_early,
@@ -77,26 +75,7 @@ def _evaluation(evaluation: EvaluationSummary) -> dict[str, Any]:
         "recordings": [asdict(recording) for recording in evaluation.recordings],
         "traces": traces_folder(plan.name) if evaluation.traced else None,
         **cases_json(evaluation),
-    }
-
-
-def _tested(evaluation: EvaluationSummary) -> dict[str, Any]:
-    plan = evaluation.plan
-    task = asdict(evaluation.setup.task)
-    return {
-        **{name: value for name, value in task.items() if name not in _TASK_FIELDS_LEFT_OUT},
-        "episodes": evaluation.episodes,
-        "batch": plan.batch,
-        "seed": plan.seed,
-        "seeds": plan.seeding,
-        "seed_offset": plan.seed_offset,
-        "actions": plan.actions,
-        "clip": plan.clip,
-        "allow_infinite": plan.allow_infinite,
-        "hardware": plan.hardware,
-        "spot_check": plan.spot_check,
-        "rules": plan.rules,
-        "adversary": _checkpoint(evaluation, ADVERSARY) if plan.adversary else None,
+        "as_baseline": as_baseline_json(evaluation),
     }
 
 
@@ -167,22 +146,12 @@ def _verdicts(gated: Gated) -> dict[str, Any]:
 def _result(evaluation: EvaluationSummary, role: str) -> dict[str, Any]:
     result = evaluation.results[role]
     return {
-        "checkpoint": _checkpoint(evaluation, role),
+        "checkpoint": checkpoint_json(evaluation.plan, evaluation.setup, role),
         **_counts(evaluation, role),
         "failure_groups": [{"missed": group.missed, "episodes": group.episodes} for group in result.failure_groups],
         "distinct_episodes": result.distinct_episodes,
         "spot_checks": [check._asdict() for check in evaluation.spot_checks.get(role, ())],
         "cost": asdict(evaluation.costs[role]) if role in evaluation.costs else None,
-    }
-
-
-def _checkpoint(evaluation: EvaluationSummary, role: str) -> dict[str, Any]:
-    loaded = evaluation.setup.policies[role]
-    return asdict(evaluation.plan.players[role]) | {
-        "format": loaded.format,
-        "device": loaded.device,
-        "files": loaded.files,
-        "server": asdict(loaded.server) if loaded.server else None,
     }
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pytest_policyeval.base.formatting import counted, episode_list, percent, printable
 from pytest_policyeval.gates.pool import FAILED, PASSED
 from pytest_policyeval.results.result import Result
-from pytest_policyeval.results.summary import AdversarySet, EvaluationSummary, Gated, SuiteSummary
+from pytest_policyeval.results.summary import AdversarySet, EvaluationSummary, Gated, RunSummary, SuiteSummary
 from pytest_policyeval.results.sweeps.replay import split_off_command
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import POLICY
@@ -15,6 +15,7 @@ from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
 
 from .advice import next_steps, replay_command
 from .cases import CaseLines, failed_case_lines, search_lines
+from .choices import choice_lines
 from .columns import aligned_lines
 from .headline import gate_outcome, gate_reason
 from .sweeps import sweep_lines
@@ -54,6 +55,19 @@ class Line(NamedTuple):
 
 
 _BLANK = Line("")
+
+
+def run_sections(run: RunSummary, width: int) -> Iterator[tuple[str, Iterator[Line]]]:
+    """Yield the title and the lines of each part of a run's report. `width` is the terminal's, in columns."""
+    for evaluation in run.evaluations:
+        yield evaluation.name, terminal_report(evaluation, width)
+    for suite in run.suites:
+        yield suite.name, suite_report(suite, width)
+    for adversaries in run.adversary_sets:
+        yield f"{adversaries.name} against each adversary", adversary_set_report(adversaries)
+    if run.choice is not None:
+        title, sentences = choice_lines(run.choice)
+        yield title.lower(), (line for sentence in sentences for line in _wrap(sentence, width, hanging=0))
 
 
 def terminal_report(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:

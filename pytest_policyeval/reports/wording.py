@@ -179,6 +179,8 @@ def tested_facts(evaluation: EvaluationSummary) -> dict[str, str]:
 def _checkpoint_phrase(evaluation: EvaluationSummary, role: str) -> str:
     checkpoint = evaluation.plan.players[role]
     loaded = evaluation.setup.policies[role]
+    if loaded.stored is not None:
+        return f"{checkpoint.label} (a stored run of {loaded.stored['reference']}, which was not simulated again)"
     details = [loaded.format]
     details += [f"with {name}" for name in loaded.files]
     details.append(f"on {loaded.device}")

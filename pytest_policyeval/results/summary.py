@@ -9,9 +9,11 @@ from functools import cached_property
 from importlib import metadata
 
 from pytest_policyeval.base.libraries import REPORTED_LIBRARIES
+from pytest_policyeval.schema.choices import Bisection, Selection
 from pytest_policyeval.schema.diagnostics import BatchDiagnostics
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS
+from pytest_policyeval.schema.origin import Origin
 from pytest_policyeval.schema.plan import BASELINE, POLICY, VERIFY_GATE, EvaluationPlan, refuse_shared_bank, worse_level
 from pytest_policyeval.schema.prices import Prices
 from pytest_policyeval.schema.recordings import ActionEffect, CaseRecording, Clip, NotRecorded, Recording
@@ -292,7 +294,8 @@ def _policy_score(evaluation: EvaluationSummary) -> list[float]:
     return score
 
 
-def _versions() -> dict[str, str]:
+def installed_versions() -> dict[str, str]:
+    """Return the versions of Python, and of those libraries that a report records and that are installed."""
     versions = {"python": platform.python_version()}
     for library in REPORTED_LIBRARIES:
         try:
@@ -310,7 +313,10 @@ class RunSummary:
     passed: bool
     suites: Sequence[SuiteSummary] = ()
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    versions: Mapping[str, str] = field(default_factory=_versions)
+    versions: Mapping[str, str] = field(default_factory=installed_versions)
+    origin: Origin = field(default_factory=Origin)
+    # How the policy was chosen among the checkpoints of a training run, if it was.
+    choice: Selection | Bisection | None = None
 
     @property
     def gated(self) -> list[Gated]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from pytest_policyeval.policies.calling.driver import Driver
 from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
@@ -36,6 +36,10 @@ class Job:
     cache: "Callable[[Job], ResultStore] | None" = None
     # The user's own object, where `task` is a renamed copy of it.
     original_task: Task | None = None
+    # What the rules are made of, by name, where their functions are only wrappers.
+    rule_values: Mapping[str, Any] | None = None
+    # The checkpoints among which a selection or a bisection chooses.
+    candidates: Sequence[Source] = ()
 
 
 Finished = tuple[list[EpisodeResult], BatchDiagnostics]

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 from pytest_policyeval.arrays.seeding import seed_globals
 from pytest_policyeval.arrays.trees import shapes
@@ -30,6 +30,7 @@ from .adversary_check import refuse_ignored_adversary
 from .condition_check import ConditionCheck
 from .diagnostics import DiagnosticsObserver
 from .episode import Episode
+from .fingerprints import fingerprints_of
 from .job import Finished, Job, NoStore, ResultStore
 from .loop import Heartbeat, batch_seed, repeatable, roll_out
 from .rules import judge, refuse_optimized_python
@@ -76,6 +77,11 @@ class Runner:
         # None until the conditions have been tried.
         self._condition_notices: list[Notice] | None = None if checks else []
 
+    @cached_property
+    def described_setup(self) -> Setup:
+        """The setup with its fingerprints. Read this before any batch runs, since that may change what they cover."""
+        return replace(self.setup, fingerprints=fingerprints_of(self.job, self.simulation))
+
     def _load(self, role: str) -> PolicySetup:
         job = self.job
         load = open_policy
@@ -93,6 +99,12 @@ class Runner:
             replay = partial(self._replay_stored, spec, heartbeat)
         rows, diagnostics = self._store.run(spec, simulate, replay, reuse=on_judged is None)
         _refuse_early_stop(self.job.plan, has_stored_starts=diagnostics.reads_numbers)
+        if spec.candidate is not None and (diagnostics.reads_numbers or self.setup.task.bank):
+            raise PolicyEvalError(
+                f"the task {self.job.plan.task} takes its starts from a stored bank, so no seeds are fresh: a "
+                "checkpoint would be judged on the starts that chose it. Choose on a task with other starts, and "
+                "then give that checkpoint as the policy."
+            )
         for row in rows:
             self._names.update(row.checks, row.metrics)
         if len(self._names) > MAX_NAMES:

@@ -6,6 +6,7 @@ from operator import methodcaller
 from typing import Any
 
 from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.schema.choices import BISECT_GATE
 from pytest_policyeval.schema.plan import BASELINE, VERIFY_GATE, EvaluationPlan
 from pytest_policyeval.schema.searches import plan_search
 from pytest_policyeval.schema.significance import fewest_pairs
@@ -101,4 +102,4 @@ def refuse_search_without_conditions(declared: Iterable[Collection[str]], source
 
 
 def is_asked_gate(name: str) -> bool:
-    return name.startswith((_REQUIRE_SUCCESS, _FAIL_IF_WORSE, _TOLERANCE, _SEARCH, VERIFY_GATE))
+    return name.startswith((_REQUIRE_SUCCESS, _FAIL_IF_WORSE, _TOLERANCE, _SEARCH, VERIFY_GATE, BISECT_GATE))

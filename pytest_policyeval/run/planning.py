@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.reports.write import REPORT
 from pytest_policyeval.schema.conditions.base import Condition
 from pytest_policyeval.schema.conditions.declared import fixed_values
 from pytest_policyeval.schema.conditions.sweep import AskedSweep
-from pytest_policyeval.schema.plan import ADVERSARY, SHARED, EvaluationPlan
+from pytest_policyeval.schema.plan import ADVERSARY, BASELINE, SHARED, CheckpointPlan, EvaluationPlan
 
 if TYPE_CHECKING:
     from pytest_policyeval.cache.keys import Caching
@@ -20,6 +23,10 @@ if TYPE_CHECKING:
     from pytest_policyeval.rollout.job import Job
     from pytest_policyeval.rollout.rules import Rule
     from pytest_policyeval.tasks.protocol import Task
+
+
+class WouldOverwrite(PolicyEvalError):
+    """The results folder holds a run that must stay as it is."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +96,34 @@ def plan_evaluation(
     )
 
 
+def stored_report(given: object, base: Path, task: str) -> Path | None:
+    """Return the report.json that a baseline names, or None if it is a policy. A relative path starts from `base`."""
+    if not isinstance(given, str | os.PathLike):
+        return None
+    path = Path(os.fspath(given).replace("{task}", task))
+    if path.name != REPORT:
+        return None
+    return base / path.expanduser()
+
+
+def with_stored_baseline(plan: EvaluationPlan, given: object, report: Path) -> EvaluationPlan:
+    """Return the plan with the policy of a stored run as its baseline. `given` is how the user named the report."""
+    baseline = CheckpointPlan(str(given).replace("{task}", plan.task))
+    return replace(plan, checkpoints={**plan.checkpoints, BASELINE: baseline}, stored_baseline=str(report))
+
+
+def refuse_overwriting(report: Path | None, results: Path, option: str) -> None:
+    """Raise if a run would replace a stored run that it reads. `option` is what names the results folder."""
+    if report is None:
+        return
+    # The folder may be named through a link, and the file may be one.
+    if os.path.realpath(results) in (os.path.realpath(report.parent), os.path.dirname(os.path.realpath(report))):
+        raise WouldOverwrite(
+            f"{report} is in the results folder, so this run would replace what it reads. Nothing there was "
+            f"changed. Copy that folder elsewhere, or choose another {option}."
+        )
+
+
 def with_conditions(
     plan: EvaluationPlan, conditions: Mapping[str, Condition], asked: Mapping[str, object], source: str
 ) -> EvaluationPlan:
@@ -115,6 +150,8 @@ def make_job(
     from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
     from pytest_policyeval.rollout.job import Job
 
+    simulated = {role: each for role, each in plan.checkpoints.items() if not plan.is_stored(role)}
+    plan = replace(plan, checkpoints=simulated)
     # Loaders and per-episode policies see the name that the plan gives the task.
     original = None
     if task.name != plan.task:

@@ -67,6 +67,8 @@ class BatchSpec:
     chosen: tuple[tuple[str, tuple[Value | None, ...]], ...] = ()
     # Whether it is a second run of an otherwise equal batch, which shows if that repeats.
     is_repeat: bool = False
+    # In a selection or a bisection, which of the checkpoints plays. Two of them may differ only in a companion file.
+    candidate: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "seeds", _compact(self.seeds))
@@ -106,7 +108,7 @@ class BatchSpec:
         A store that outlives the run adds the contents of the task, the rules and the players in their place.
         """
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
-        del values["policy"], values["adversary"]
+        del values["policy"], values["adversary"], values["candidate"]
         values["task"] = self.task._replace(evaluation="")
         values["seeds"] = list(self.seeds)
         return hashlib.sha256(json.dumps(values, default=repr).encode()).hexdigest()

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from .batch import BatchSpec
 from .cases.case import PinnedCase
+from .choices import Bisection, Selection
 from .conditions.sweep import EnvelopeRate, SweepPlan
 from .diagnostics import BatchDiagnostics
-from .plan import RunPlan
+from .plan import EvaluationPlan, RunPlan
 from .recordings import RecordingJob, RecordingResult
 from .searches import SearchResult
 from .setup import Setup
@@ -24,6 +25,18 @@ class Declare(NamedTuple):
     """States the worker's plan, which must equal every other worker's."""
 
     plan: RunPlan
+
+
+class DeclareChoice(NamedTuple):
+    """States the evaluations in which a checkpoint is chosen. That comes before the run's plan, and adds no batch."""
+
+    plans: tuple[EvaluationPlan, ...]
+
+
+class Chose(NamedTuple):
+    """Says that the report is to hold how the run's policy was chosen."""
+
+    choice: Selection | Bisection
 
 
 class Describe(NamedTuple):
@@ -174,6 +187,8 @@ class Start(NamedTuple):
 Message = (
     Agree
     | Declare
+    | DeclareChoice
+    | Chose
     | Describe
     | Submit
     | Swept

@@ -164,6 +164,8 @@ class EvaluationPlan:
     bank: Bank | None = None
     # Holds paths as one worker sees them, so workers may differ on it.
     replay: ReplayCommands | None = field(default=None, compare=False)
+    # The report.json whose policy is the baseline, if that is stored. Only the coordinator reads it.
+    stored_baseline: str | None = field(default=None, compare=False)
     # The marker's EvalTools, as the controller can load them.
     tools: tuple[bytes, ...] = field(default=(), compare=False)
 
@@ -173,6 +175,10 @@ class EvaluationPlan:
         if self.adversary is None:
             return self.checkpoints
         return {**self.checkpoints, ADVERSARY: self.adversary}
+
+    def is_stored(self, role: str) -> bool:
+        """Say whether a side's episodes come from a stored run, and are never simulated."""
+        return role == BASELINE and self.stored_baseline is not None
 
     @property
     def seed_offset(self) -> int:

@@ -45,6 +45,11 @@ def plan_search(evaluation: EvaluationPlan, budget: object, guide: object, regre
             f"a search for a regression needs a baseline for {evaluation.name}. Give one with --compare=old.pt, "
             "or compare= in evaluate()."
         )
+    if regression and evaluation.is_stored(BASELINE):
+        raise PolicyEvalError(
+            "a search for a regression runs the baseline in new episodes, which a stored run lacks. Compare with its "
+            "checkpoint."
+        )
     return SearchPlan(whole_number(budget, "a search's budget", 1, MAX_BUDGET), guide, bool(regression))
 
 

@@ -72,6 +72,8 @@ class PolicySetup:
     files: Mapping[str, str] = field(default_factory=dict)
     notices: tuple[Notice, ...] = ()
     server: ServerSetup | None = None
+    # For a stored baseline: the checkpoint as its own report states it, with that report's `run_id`.
+    stored: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -81,3 +83,5 @@ class Setup:
     task: TaskSetup
     # By role, and the adversary if there is one.
     policies: Mapping[str, PolicySetup]
+    # The fingerprints of the "task" and the "rules". Workers may differ in a value that these read, such as a log.
+    fingerprints: Mapping[str, Any] = field(default_factory=dict, compare=False)

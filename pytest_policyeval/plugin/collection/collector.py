@@ -1,6 +1,6 @@
 """Which items there are: those of rules, those of gates, and the gates that flags add."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import pytest
 
@@ -173,7 +173,16 @@ class Collection:
 
     # Planning
 
-    def plan(self, items: list[pytest.Item]) -> tuple[RunPlan, list[AddedItem]]:
+    def use(self, settings: Settings) -> None:
+        """Plan with other policies than the run began with."""
+        self._settings = settings
+
+    def selected_targets(self, items: Iterable[pytest.Item]) -> dict[Target, str]:
+        """Return the evaluations of which these items ask more than a replay, with their names."""
+        wanted = self._wanted(items)
+        return {target: name for target, name in evaluation_names(self._collected).items() if wanted.get(target)}
+
+    def plan(self, items: list[pytest.Item], more_gates: Sequence[AddedItem] = ()) -> tuple[RunPlan, list[AddedItem]]:
         """Plan what the selected items and the flags need. Returns the items that it adds to `items` too."""
         # A pinned case is a gate whatever is selected.
         selected = set(items)
@@ -189,7 +198,7 @@ class Collection:
             refuse_unknown_names([each.name for each in self._settings.sweeps], declared, "--policy-sweep")
         if "search" in self._settings.flags:
             refuse_search_without_conditions(declared, "--policy-search")
-        gates = self._plan_evaluations(wanted) + self._plan_suites(items, wanted)
+        gates = [*self._plan_evaluations(wanted), *self._plan_suites(items, wanted), *more_gates]
         for gate in gates:
             _insert_last(gate, items)
         readers = {}

@@ -27,7 +27,15 @@ class AddedItem(pytest.Function):
         fixture = "suite"
         if isinstance(subject, Target):
             fixture = "evaluation"
+        return cls._calling(subject, name, fixture, action)
 
+    @classmethod
+    def with_request(cls, target: Target, name: str, action: Callable[[pytest.FixtureRequest], object]) -> "AddedItem":
+        """Return an item that needs no planned evaluation, since it only asks for fixtures."""
+        return cls._calling(target, name, "request", action)
+
+    @classmethod
+    def _calling(cls, subject: Target | Group, name: str, fixture: str, action: GateFunction) -> "AddedItem":
         @pytest.mark.usefixtures(fixture)
         def run(instance: object = None) -> None:
             action(item.funcargs[fixture])

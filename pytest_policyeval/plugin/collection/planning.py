@@ -12,8 +12,15 @@ from pytest_policyeval.plugin.options import OPTIONS, Settings
 from pytest_policyeval.policies.references.checkpoint import can_be_typed, typed_options
 from pytest_policyeval.policies.references.resolve import Source, locate
 from pytest_policyeval.run.eval_tools.discovery import describe_tools
-from pytest_policyeval.run.planning import EpisodeOptions, plan_evaluation, with_conditions, with_sweeps
-from pytest_policyeval.schema.plan import ADVERSARY, POLICY, SHARED, ReplayCommands, evaluation_name
+from pytest_policyeval.run.planning import (
+    EpisodeOptions,
+    plan_evaluation,
+    stored_report,
+    with_conditions,
+    with_stored_baseline,
+    with_sweeps,
+)
+from pytest_policyeval.schema.plan import ADVERSARY, BASELINE, POLICY, SHARED, ReplayCommands, evaluation_name
 from pytest_policyeval.tasks.gymnasium.task import bank_of
 
 from .marker import MarkedNode
@@ -36,9 +43,15 @@ def plan_target(
     given = {role: found for role in (*roles, ADVERSARY) if (found := reference(target, role, settings))}
     if POLICY not in given:
         raise PolicyEvalError(f"{name} has no policy to evaluate. Give one with --policy=new.pt.")
+    report = None
+    if BASELINE in given:
+        report = stored_report(*given[BASELINE], target.task)
+    stored = given.pop(BASELINE) if report else None
     sources = {role: locate(each.value, each.base, target.task, agree) for role, each in given.items()}
     rules = [rule.name for rule in marked.rules]
     plan = plan_evaluation(name, target.task, target.split, rules, sources, _episode_options(marked, settings), levels)
+    if report and stored:
+        plan = with_stored_baseline(plan, stored.value, report)
     plan = with_conditions(plan, marked.conditions[target.task], settings.fixed, "--policy-set")
     plan = with_sweeps(plan, settings.sweeps, "--policy-sweep")
     if target.adversary:

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -64,6 +64,8 @@ class Planned:
     target: Target
     plan: EvaluationPlan
     sources: Mapping[str, Source]
+    # The checkpoints that a selection or a bisection runs in it.
+    candidates: Sequence[Source] = ()
 
 
 class GivenPolicy(NamedTuple):

@@ -48,13 +48,9 @@ class Conclusion:
 
 
 def _show_reports(run: RunSummary, terminal: Any) -> None:
-    from pytest_policyeval.reports.terminal import adversary_set_report, suite_report, terminal_report
+    from pytest_policyeval.reports.terminal import run_sections
 
-    width = terminal.config.get_terminal_writer().fullwidth
-    sections = [(each.name, terminal_report(each, width)) for each in run.evaluations]
-    sections += [(each.name, suite_report(each, width)) for each in run.suites]
-    sections += [(f"{each.name} against each adversary", adversary_set_report(each)) for each in run.adversary_sets]
-    for name, lines in sections:
+    for name, lines in run_sections(run, terminal.config.get_terminal_writer().fullwidth):
         terminal.write_sep("=", f"policyeval: {printable(name)}", bold=True)
         for text, style in lines:
             markup = {}

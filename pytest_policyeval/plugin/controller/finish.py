@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,10 +10,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pytest
 
-from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError, error_context
 from pytest_policyeval.plugin.keys import GATE, MISSED, REPLAY, UNTRUSTWORTHY
 from pytest_policyeval.plugin.options import Settings, is_dry_run, read_settings
 from pytest_policyeval.reports.folder import ResultsFolder
+from pytest_policyeval.reports.write import REPORT
 from pytest_policyeval.run.coordination.coordinator import Coordinator
 from pytest_policyeval.run.eval_tools.scoring import score_run
 from pytest_policyeval.run.gate_record import GateRecord
@@ -135,9 +137,23 @@ def _report(
     else:
         conclusion.scores = list(score_run(conclusion.run, folder.path, settings.path("leaderboard")))
     append_step_summary(folder)
+    conclusion.scores += _call_finished_hook(session.config, folder.path)
     conclusion.folder = os.path.relpath(folder.path, started_in)
     if conclusion.folder.startswith(".."):
         conclusion.folder = str(folder.path)
+
+
+def _call_finished_hook(config: pytest.Config, folder: Path) -> list[tuple[str, bool]]:
+    """Return the lines that say how the hook failed, if it did."""
+    hook = config.hook.pytest_policyeval_finished
+    if not hook.get_hookimpls():
+        return []
+    try:
+        with error_context("pytest_policyeval_finished failed, which does not change the verdict"):
+            hook(report=json.loads((folder / REPORT).read_bytes()), folder=folder)
+    except PolicyEvalError as error:
+        return [(line, True) for line in str(error).splitlines()]
+    return []
 
 
 def _refuse_undecided_gates(plan: RunPlan, gates: Sequence[_ReportedGate], stopped_at_failure: bool) -> None:

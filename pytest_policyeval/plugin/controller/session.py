@@ -38,6 +38,7 @@ from pytest_policyeval.plugin.options import (
     replayed_ids,
 )
 from pytest_policyeval.plugin.signals import Terminated, interrupt_on_sigterm
+from pytest_policyeval.reports.write import REPORT
 
 if TYPE_CHECKING:
     from pytest_policyeval.plugin.remote.consistency import ConsistencyCheck
@@ -72,6 +73,8 @@ class Controller:
         self._reports: list[pytest.TestReport] = []
         self._conclusion: Conclusion | None = None
         self._error_is_unprinted = True
+        # Whether the results folder holds the run's stored baseline, and so must stay as it is.
+        self._keeps_folder = False
 
     @cached_property
     def _coordinator(self) -> Coordinator:
@@ -82,7 +85,7 @@ class Controller:
         except PolicyEvalError:
             # `accepts` refuses the run, and needs a coordinator to tell.
             record = 0
-        coordinator = Coordinator(record)
+        coordinator = Coordinator(record, self._refuse_overwriting)
         self._config.add_cleanup(coordinator.close)
         return coordinator
 
@@ -219,19 +222,38 @@ class Controller:
     def accepts(self, refusal: str | None) -> bool:
         """Check the flags. If they are refused, no session starts."""
         try:
+            self._check_stored_baseline()
             if refusal is not None:
                 raise PolicyEvalError(refusal)
             refuse_unknown_settings(self._config)
-            read_settings(self._config)
+            read_settings(self._config).check()
         except PolicyEvalError as error:
             self._fail(str(error))
         if self.involved and self._ledger.error is None and not replayed_ids(self._config):
             self._start()
         return not self.involved or self._ledger.error is None
 
+    def _check_stored_baseline(self) -> None:
+        """Protect one that a flag or a setting names. A marker's is known only once the tests are collected."""
+        report = read_settings(self._config, ("compare",)).path("compare")
+        if report is not None and report.name == REPORT:
+            self._refuse_overwriting(report)
+
+    def _refuse_overwriting(self, report: Path) -> None:
+        from pytest_policyeval.run.planning import WouldOverwrite, refuse_overwriting
+
+        try:
+            refuse_overwriting(report, self._folder.path, "--policy-out")
+        except WouldOverwrite:
+            self._keeps_folder = True
+            self._folder.restore()
+            raise
+
     def _start(self) -> None:
-        if self._started or is_dry_run(self._config):
+        if self._started or self._keeps_folder or is_dry_run(self._config):
             return
+        from pytest_policyeval.schema.origin import Origin
+
         from .finish import check_files
 
         self._started = True
@@ -240,6 +262,7 @@ class Controller:
             self._folder.prepare()
             settings = read_settings(self._config)
             check_files(settings)
+            self._coordinator.origin = Origin.of(self._config.rootpath, settings.tags)
             if settings.get("ray"):
                 _check_ray(self._config, settings.get("ray"))
             if self._pytest_junit == self._folder.path.resolve() / "junit.xml":
@@ -257,13 +280,22 @@ class Controller:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self) -> None:
         from_marker = self.involved and self._ledger.plan is not None and self._ledger.plan.evaluations
-        if from_marker and self._bar is None and not is_dry_run(self._config):
-            from .progress import ProgressBar
-
+        if from_marker and not is_dry_run(self._config):
             self._start()
-            if ProgressBar.fits(self._config):
-                self._bar = ProgressBar(self._config)
-                self._config.pluginmanager.register(self._bar)
+            self._show_progress()
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionstart(self) -> None:
+        # A selection or a bisection runs while pytest still collects.
+        if self._started and self.error is None and read_settings(self._config).choosing:
+            self._show_progress()
+
+    def _show_progress(self) -> None:
+        from .progress import ProgressBar
+
+        if self._bar is None and ProgressBar.fits(self._config):
+            self._bar = ProgressBar(self._config)
+            self._config.pluginmanager.register(self._bar)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self) -> None:
@@ -371,7 +403,7 @@ class Controller:
         return code
 
     def _writes_reports(self) -> bool:
-        if is_dry_run(self._config):
+        if is_dry_run(self._config) or self._keeps_folder:
             return False
         # A run that only replays episodes leaves the results folder alone.
         return self._started or not replayed_ids(self._config)

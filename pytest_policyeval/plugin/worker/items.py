@@ -6,6 +6,8 @@ import os
 import signal
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -24,7 +26,7 @@ from pytest_policyeval.run.connection import Connection, RunStopped
 from pytest_policyeval.run.execution.timeout import Timeout
 from pytest_policyeval.run.execution.worker import Dispatcher, Worker
 from pytest_policyeval.run.gate_record import are_all_skipped
-from pytest_policyeval.schema.messages import Declare, Fail, Reading, TestsDone
+from pytest_policyeval.schema.messages import Chose, Declare, DeclareChoice, Fail, Reading, TestsDone
 
 from . import rule_items
 from .context import ItemContext, SessionState
@@ -100,21 +102,47 @@ class Items:
         """Plan the run, now that every plugin has had its turn at deselecting."""
         with self._refusing():
             if not self._refused:
-                plan, gates = self.collection.plan(session.items)
+                plan, gates = self.collection.plan(session.items, self._choose(session.items))
                 self._connection.send(Declare(plan))
                 if gates:
                     self._config.hook.pytest_collectreport(report=pytest.CollectReport("", "passed", None, [*gates]))
         if self._refused:
             session.items.clear()
         elif self.collection.planned:
-            self._start_worker()
+            self._start_worker(sum(each.plan.batch_count for each in self.collection.planned.values()))
 
-    def _start_worker(self) -> None:
-        fixtures = SharedFixtures()
-        self._config.pluginmanager.register(fixtures)
-        batch_count = sum(each.plan.batch_count for each in self.collection.planned.values())
-        changes = TaskChanges(self._connection.agree)
-        self._session = SessionState(self._config, self._settings, fixtures, changes, batch_count)
+    def _choose(self, items: Sequence[pytest.Item]) -> list[AddedItem]:
+        """Run any selection or bisection, so that the run is planned with what it chose. Returns its gates."""
+        asked = self._settings.choosing
+        if asked is None:
+            return []
+        from .choice import Choice
+
+        choice = Choice(asked, self._settings, self._connection.agree)
+        self.collection.use(choice.settings)
+        choice.plan(self.collection.selected_targets(items))
+        if is_dry_run(self._config):
+            return []
+        self._connection.send(DeclareChoice(tuple(each.plan for each in choice.planned)))
+        self._start_worker(batch_count=len(choice.planned[0].candidates))
+        self.run_without_item(choice.planned[0], partial(choice.run, self.worker))
+        self.worker.close()
+        if choice.chosen is None:
+            # Any other cause has been reported, and the first stands.
+            raise PolicyEvalError(
+                "no checkpoint could be chosen, because the evaluation or a fixture of it is skipped."
+            )
+        self._connection.send(Chose(choice.chosen.record))
+        self.collection.use(choice.settings)
+        return choice.gates()
+
+    def _start_worker(self, batch_count: int) -> None:
+        if self._session is None:
+            fixtures = SharedFixtures()
+            self._config.pluginmanager.register(fixtures)
+            changes = TaskChanges(self._connection.agree)
+            self._session = SessionState(self._config, self._settings, fixtures, changes, batch_count)
+        self._session = replace(self._session, batch_count=batch_count)
         self._worker = Worker(
             self._connection,
             self._timeout(),
@@ -338,7 +366,7 @@ class Items:
 
         An unreported item gives the task and the rules their fixtures.
         """
-        item = AddedItem.of(planned.target, "simulate", lambda _: work(self._context(item.stash[_REQUEST], planned)))
+        item = AddedItem.with_request(planned.target, "simulate", lambda request: work(self._context(request, planned)))
         try:
             try:
                 item.ihook.pytest_runtest_setup(item=item)

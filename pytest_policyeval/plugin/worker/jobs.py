@@ -1,6 +1,7 @@
 """From a planned evaluation and its fixtures' values to the live objects that a runner needs."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,20 @@ def job_for(
     caching = None
     if (folder := settings.path("cache")) is not None:
         caching = _caching(config, folder, marked, fixtures)
-    return make_job(planned.plan, task, planned.sources, rules, options, caching)
+    job = make_job(planned.plan, task, planned.sources, rules, options, caching)
+    return replace(job, rule_values=_rule_values(marked, fixtures), candidates=planned.candidates)
+
+
+def _rule_values(marked: MarkedNode, fixtures: Mapping[str, Any]) -> dict[str, Any]:
+    """Return each rule's function, its fixtures, and whatever its class has besides tests."""
+    values: dict[str, Any] = {}
+    for rule in marked.rules:
+        if isinstance(rule.holder, type):
+            names = [name for name in dir(rule.holder) if not name.startswith(("test", "Test", "__", "pytestmark"))]
+            values |= {name: getattr(rule.holder, name) for name in names}
+        values[rule.name] = getattr(rule.holder, rule.path[-1])
+        values |= {name: fixtures[name] for name in rule.fixtures}
+    return values
 
 
 def _caching(config: pytest.Config, folder: Path, marked: MarkedNode, fixtures: Mapping[str, Any]) -> Caching:

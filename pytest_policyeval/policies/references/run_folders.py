@@ -1,8 +1,10 @@
 """Choosing `RUN:best` and `RUN:latest` among the checkpoints that a trainer left in its folder."""
 
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.policies.known_formats import CHECKPOINT_SUFFIXES
@@ -36,6 +38,46 @@ def pick_from_run(run: Path, which: str) -> Path:
         if path.resolve() == matches[0].resolve() and not _is_link(path):
             return path
     return matches[0]
+
+
+class RunCheckpoint(NamedTuple):
+    """One checkpoint of a training run."""
+
+    path: Path
+    step: int | None
+    # Whether it is the one that training ended with.
+    is_final: bool
+    # Whether it is named as the best, so that it is a copy of some step.
+    is_best: bool
+
+
+def checkpoints_below(folder: Path) -> list[Path]:
+    """Return the checkpoints in and below a folder, or the folder itself if that is one."""
+    if folder.name == _LEROBOT_MODEL:
+        return [folder]
+    return _find_checkpoints(folder)
+
+
+def in_training_order(paths: Sequence[Path]) -> list[RunCheckpoint]:
+    """Return some checkpoints by their steps, each once. Those without a step follow, the final one last."""
+    # A link such as `last` names a checkpoint that is there already.
+    distinct = {path.resolve(): path for path in sorted(paths, key=lambda path: (_is_link(path), path), reverse=True)}
+    kept = sorted(distinct.values())
+    states = read_trainer_states(Path(os.path.commonpath([path.parent for path in kept])), kept)
+    is_ambiguous = _has_ambiguous_steps(path for path in kept if _step_in_name(path) is not None)
+    found = []
+    for path in kept:
+        is_best, is_final = "best" in _words(path), _is_final(path)
+        step = None if is_best or is_final or is_ambiguous else _step_in_name(path)
+        if path in states:
+            step = states[path].step
+        found.append(RunCheckpoint(path, step, is_final, is_best))
+    return sorted(found, key=lambda each: (each.step is None, each.step or 0, each.is_final))
+
+
+def refuse_several_runs(run: Path, checkpoints: Iterable[RunCheckpoint]) -> None:
+    """Raise if the checkpoints that have steps lie in several folders."""
+    _refuse_several_folders(run, [each.path for each in checkpoints if each.step is not None and not each.is_best])
 
 
 def _best(run: Path, checkpoints: list[Path]) -> list[Path]:

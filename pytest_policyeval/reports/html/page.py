@@ -13,11 +13,13 @@ from markupsafe import Markup
 
 from pytest_policyeval.base import formatting
 from pytest_policyeval.reports import advice, cases, headline, wording
+from pytest_policyeval.reports.choices import choice_lines
 from pytest_policyeval.reports.sweeps import sweep_lines
 from pytest_policyeval.results.summary import RunSummary
 
 from . import charts, episodes, failure_plot, recordings
 from .sweeps import sweep_chart
+from .training_curve import training_curve
 
 # One script is made of these, so that each can use what the earlier ones define.
 _SCRIPTS = (
@@ -38,6 +40,8 @@ _HELPERS = (
     recordings.file_links,
     cases.failed_case_lines,
     cases.search_lines,
+    choice_lines,
+    training_curve,
     sweep_chart,
     sweep_lines,
     headline.failed_gates,

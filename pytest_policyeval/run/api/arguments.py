@@ -18,12 +18,14 @@ from pytest_policyeval.base.validation import (
     switch,
     whole_number,
 )
+from pytest_policyeval.gates.comparison.success import check_tolerance
 from pytest_policyeval.rollout.episode import Episode
 from pytest_policyeval.rollout.job import available_cores
 from pytest_policyeval.rollout.rules import Rule
 from pytest_policyeval.run.asked_gates import AskedGates, GateFunction, refuse_search_without_conditions
 from pytest_policyeval.run.planning import EpisodeOptions, JobOptions
 from pytest_policyeval.schema.cases.file import cases_path
+from pytest_policyeval.schema.choices import AskedChoice
 from pytest_policyeval.schema.conditions.base import Condition
 from pytest_policyeval.schema.conditions.declared import refuse_unknown_names
 from pytest_policyeval.schema.conditions.sweep import AskedSweep
@@ -61,6 +63,8 @@ class Request:
     fixed: Mapping[str, object]
     sweeps: Sequence[AskedSweep]
     cases: Path | None
+    choosing: AskedChoice | None
+    tags: Mapping[str, str]
 
 
 def optional(check: Callable[[Any, str], _Value], value: object, name: str) -> _Value | None:
@@ -181,6 +185,19 @@ def cases_file(value: object) -> Path | None:
     if value is None:
         return None
     return cases_path(value, Path.cwd())
+
+
+def choosing(policy: object, select: object, bisect: object, budget: object, tolerance: object) -> AskedChoice | None:
+    if budget is not None:
+        budget = whole_number(budget, "budget", 1, MAX_EPISODES)
+    if bisect is not None and tolerance is not None:
+        check_tolerance(tolerance, None)
+    asked = AskedChoice.of(select, bisect, budget, optional(fraction, tolerance, "tolerance"))
+    if asked is None and budget is not None:
+        raise PolicyEvalError("budget limits select or bisect. Give one of them.")
+    if asked is not None and policy is not None:
+        raise PolicyEvalError(f"{asked.kind} chooses the policy, so give None in its place.")
+    return asked
 
 
 def named_rules(rules: Iterable[RuleFunction] | RuleFunction) -> list[Rule]:

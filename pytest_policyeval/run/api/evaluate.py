@@ -21,6 +21,7 @@ from pytest_policyeval.policies.loading.open import Load
 from pytest_policyeval.run.execution.torch_distributed import Ranks
 from pytest_policyeval.run.planning import EpisodeOptions, JobOptions, refuse_early_leaderboard
 from pytest_policyeval.schema.conditions.declared import conditions_by_task
+from pytest_policyeval.schema.origin import checked_tags
 from pytest_policyeval.schema.plan import SHARED
 from pytest_policyeval.tasks.defaults import default_batch, default_episodes
 
@@ -82,6 +83,10 @@ def evaluate(
     sweep: Sequence[str] | str = (),
     search: int | None = None,
     cases: _Path | None = None,
+    select: object = None,
+    bisect: object = None,
+    budget: int | None = None,
+    tag: Mapping[str, str | float] | None = None,
 ) -> Any:
     """Run a policy through seeded episodes, and judge each one.
 
@@ -96,7 +101,8 @@ def evaluate(
         batch: How many episodes are simulated together. For a `GymTask` with `reuse`, the default is 4.
         seed: Chooses another set of episodes.
         split: One of the task's `splits`.
-        compare: The baseline, which runs the same episodes. It is given as `policy` is.
+        compare: The baseline, which runs the same episodes. It is given as `policy` is, or as the report.json of a
+            stored run.
         adversary: One policy that plays against both sides.
         out: A folder for the reports and recordings. Without it, nothing is written.
         record: How many episodes to record in `out`, or a list of their numbers.
@@ -131,6 +137,10 @@ def evaluate(
         sweep: Sweeps to add to the reports, each as "NAME" or "NAME=LOW:HIGH:COUNT".
         search: Gates each evaluation that has conditions on a search with this budget finding no failure.
         cases: A file of pinned cases, each of which is a gate.
+        select: A run folder or a pattern, whose best checkpoint takes the place of `policy`, which must be None.
+        bisect: Likewise, for the first checkpoint that got worse, which fails a gate. `tolerance` is then its fall.
+        budget: The most episodes that `select` or `bisect` may simulate.
+        tag: Text or numbers by key, which the report stores with the time and the git commit.
 
     Returns:
         An `Evaluation`, or for a dict of tasks or for `splits`, a `Suite`.
@@ -171,6 +181,9 @@ def evaluate(
         if ranks.rank == 0:
             arguments.refuse_without_out(out, traces=traces, leaderboard=leaderboard, tools=tools)
         by_task = conditions_by_task(conditions, tasks)
+        choosing = arguments.choosing(policy, select, bisect, budget, tolerance)
+        if bisect is not None:
+            tolerance = None
         request = Request(
             tasks=tasks,
             splits=arguments.splits(split, splits),
@@ -194,6 +207,8 @@ def evaluate(
             fixed=arguments.fixed(set, by_task),
             sweeps=arguments.sweeps(sweep, by_task),
             cases=arguments.cases_file(cases),
+            choosing=choosing,
+            tags=checked_tags({} if tag is None else tag, "tag"),
         )
         outcome = LocalRun(request, ranks).run()
     for text in outcome.notices:

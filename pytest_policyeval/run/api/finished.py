@@ -24,7 +24,7 @@ _STOPPED = (
 )
 
 
-class _FinishedEpisodes:
+class FinishedEpisodes:
     """An episode source over a finished run. A live model trains on, so nothing can be simulated later."""
 
     def __init__(self, run: RunSummary) -> None:
@@ -88,7 +88,7 @@ def finished(run: RunSummary, is_suite: bool) -> Evaluation | Suite:
         verdicts = _NoMoreVerdicts()
     else:
         plans = [replace(plan, early_stop=False) for plan in plans]
-    source = _FinishedEpisodes(run)
+    source = FinishedEpisodes(run)
     if is_suite:
         return Suite(EpisodePool(SUITE_NAME, plans, source, plans, is_suite=True), verdicts)
     return Evaluation(EpisodePool(plans[0].name, plans, source), verdicts)

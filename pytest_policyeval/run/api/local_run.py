@@ -1,8 +1,8 @@
 """One run in this process: a coordinator and a worker, as under pytest with no other workers."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from operator import methodcaller
@@ -12,43 +12,44 @@ from typing import NamedTuple
 
 from pytest_policyeval.arrays.seeding import seeded_globals
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.cache.keys import Caching
+from pytest_policyeval.gates.bisection import require_no_fall
 from pytest_policyeval.gates.evaluation import Evaluation, Suite
 from pytest_policyeval.gates.pool import EpisodePool
-from pytest_policyeval.policies.references.resolve import Source, locate
 from pytest_policyeval.reports.folder import ResultsFolder
 from pytest_policyeval.reports.leaderboard.file import check_leaderboard
 from pytest_policyeval.results.summary import RunSummary
-from pytest_policyeval.rollout.job import Job
 from pytest_policyeval.run.asked_gates import SUITE_GATE, GateFunction
+from pytest_policyeval.run.choosing import Choosing, Reference, choosing_plan
 from pytest_policyeval.run.connection import RunStopped, local_connection
 from pytest_policyeval.run.coordination.coordinator import Coordinator
-from pytest_policyeval.run.eval_tools.discovery import describe_tools
 from pytest_policyeval.run.eval_tools.scoring import score_run
 from pytest_policyeval.run.execution.episode_source import WorkerEpisodeSource
 from pytest_policyeval.run.execution.rank_worker import RankWorker
 from pytest_policyeval.run.execution.timeout import TimedOut, Timeout, interrupting_signal
 from pytest_policyeval.run.execution.torch_distributed import Ranks
 from pytest_policyeval.run.execution.worker import Worker
-from pytest_policyeval.run.planning import make_job, plan_evaluation, with_conditions, with_sweeps
+from pytest_policyeval.run.planning import (
+    refuse_overwriting,
+    stored_report,
+)
 from pytest_policyeval.schema.cases.case import refuse_other_adversary
 from pytest_policyeval.schema.cases.file import read_cases
-from pytest_policyeval.schema.messages import Declare, Fail, Kept, Reading
+from pytest_policyeval.schema.choices import BISECT_GATE, Bisection, Selection
+from pytest_policyeval.schema.messages import Chose, Declare, DeclareChoice, Fail, Kept, Reading
+from pytest_policyeval.schema.origin import Origin
 from pytest_policyeval.schema.plan import (
     BASELINE,
     POLICY,
     VERIFY_GATE,
     EvaluationPlan,
     RunPlan,
-    evaluation_name,
     refuse_overlapping_seeds,
 )
 from pytest_policyeval.schema.prices import Prices, read_prices
-from pytest_policyeval.schema.significance import shared_levels
-from pytest_policyeval.tasks.gymnasium.task import bank_of
 
 from .arguments import Request, player_for
 from .finished import SUITE_NAME, finished
+from .local_context import LocalContext, Players, plan_contexts
 from .local_gates import LocalGates
 
 # To the ledger, all of a call's gates are one reader.
@@ -69,38 +70,6 @@ class _PlannedGate(NamedTuple):
     evaluation: EvaluationPlan | None
 
 
-@dataclass(frozen=True)
-class _Context:
-    """An evaluation whose objects were passed to `evaluate()`."""
-
-    plan: EvaluationPlan
-    sources: Mapping[str, Source]
-    request: Request
-    ended: Event
-
-    def prepare(self) -> Mapping[str, object]:
-        if self.ended.is_set():
-            raise PolicyEvalError(
-                "what a gate was given cannot be read once evaluate() has ended, since the policy may have changed. "
-                "Read what evaluate() returns."
-            )
-        return {}
-
-    def job(self) -> Job:
-        request = self.request
-        caching = None
-        if request.cache is not None:
-            caching = Caching(request.cache)
-        task = request.tasks[self.plan.task]
-        return make_job(self.plan, task, self.sources, request.rules, request.job_options, caching)
-
-    def confirm(self) -> None:
-        """Do nothing: the caller is the only one who can change these objects during the call."""
-
-    def running(self) -> AbstractContextManager[object]:
-        return nullcontext()
-
-
 class LocalRun:
     """Plans, simulates, gates and reports one `Request`."""
 
@@ -112,12 +81,13 @@ class LocalRun:
         if request.out is not None and ranks.rank == 0:
             self._folder = ResultsFolder(request.out)
             record = request.record
-        self._coordinator = Coordinator(record)
+        self._coordinator = Coordinator(record, check_report=lambda report: None)
         self._connection = local_connection(self._coordinator.handle, "main")
-        self._contexts: list[_Context] = []
+        self._contexts: list[LocalContext] = []
         self._planned_gates: list[_PlannedGate] = []
         self._prices: Prices = {}
         self._traces = False
+        self._choice: Selection | Bisection | None = None
         self._ended = Event()
 
     def run(self) -> RunOutcome:
@@ -131,12 +101,15 @@ class LocalRun:
 
     def _run(self, stack: ExitStack) -> RunOutcome:
         players = self._replicas(stack)
-        plan = self._prepare(players, stack)
+        self._prepare(players, stack)
+        plan = self._plan(self._with_choice(players, stack))
         gate_names = [gate.name for gate in self._planned_gates]
         self._ranks.agree((plan, gate_names, self._request.asked))
         # Only rank 0 writes, so its wish for traces holds for all.
         self._traces = self._ranks.gather("tracing", lambda: self._request.traces)[0]
         self._connection.send(Declare(plan))
+        if self._coordinator.ledger.error is not None:
+            raise PolicyEvalError(self._coordinator.ledger.error)
         worker = stack.enter_context(closing(self._make_worker(stack)))
         gates = self._run_gates(worker)
         self._ranks.agree(gates.first_failure is None)
@@ -152,29 +125,64 @@ class LocalRun:
             notices += self._score(run, self._folder)
         return RunOutcome(finished(run, self._request.is_suite), notices, gates.first_failure)
 
-    def _replicas(self, stack: ExitStack) -> dict[tuple[str, str], object]:
-        """Return each task's players, by (task, role), made equal on all ranks."""
+    def _replicas(self, stack: ExitStack) -> Players:
+        """Return each task's players, made equal on all ranks."""
         request = self._request
         replicas: dict[int, object] = {}
-        players = {}
+        players: dict[str, dict[str, object]] = {task: {} for task in request.tasks}
         for task, (role, given) in product(request.tasks, request.players.items()):
             player = player_for(given, role, task, request.tasks)
             if id(player) not in replicas:
                 replicas[id(player)] = stack.enter_context(self._ranks.replica(player))
-            players[task, role] = replicas[id(player)]
+            players[task][role] = replicas[id(player)]
         return players
 
-    def _prepare(self, players: Mapping[tuple[str, str], object], stack: ExitStack) -> RunPlan:
-        """Refuse what can be refused before any episode, and return the plan."""
+    def _prepare(self, players: Players, stack: ExitStack) -> None:
+        """Take the results folder, and refuse what can be refused before any episode."""
         request = self._request
         if self._folder is not None:
+            for task, given in players.items():
+                refuse_overwriting(stored_report(given.get(BASELINE), Path.cwd(), task), self._folder.path, "out")
             stack.callback(self._folder.release)
             self._folder.prepare()
+            self._coordinator.origin = Origin.of(Path.cwd(), request.tags)
         if request.prices is not None:
             self._prices = read_prices(request.prices)
         if request.leaderboard is not None and self._folder is not None:
             check_leaderboard(request.leaderboard)
-        self._plan_evaluations(players)
+
+    def _with_choice(self, players: Players, stack: ExitStack) -> Players:
+        """Run any selection or bisection, and return the players with what it chose."""
+        request = self._request
+        if request.choosing is None:
+            return players
+        choosing = Choosing(request.choosing, Path.cwd(), agree=self._first_ranks_value)
+        first = {task: {**given, POLICY: choosing.sources[0].checkpoint} for task, given in players.items()}
+        contexts = {}
+        for context in plan_contexts(request, first, self._ended):
+            given = players[context.plan.task].get(BASELINE)
+            candidates = choosing.players(context.plan, None if given is None else Reference(given, Path.cwd()))
+            plan = choosing_plan(context.plan)
+            sources = {role: source for role, source in context.sources.items() if role != BASELINE}
+            contexts[plan.name] = replace(context, plan=plan, sources=sources, candidates=candidates)
+        plans = tuple(context.plan for context in contexts.values())
+        self._connection.send(DeclareChoice(plans))
+        with closing(self._make_worker(stack)) as worker:
+            policy, baseline, self._choice = choosing.run(
+                plans,
+                [context.candidates for context in contexts.values()],
+                lambda batches: worker.rows_by_batch(contexts[batches[0].evaluation], batches),
+            )
+        self._connection.send(Chose(self._choice))
+        chosen = {role: source.checkpoint for role, source in ((POLICY, policy), (BASELINE, baseline)) if source}
+        return {task: {**given, **chosen} for task, given in players.items()}
+
+    def _first_ranks_value(self, key: str, own: str) -> str:
+        return self._ranks.gather(key, lambda: own)[0]
+
+    def _plan(self, players: Players) -> RunPlan:
+        request = self._request
+        self._contexts = plan_contexts(request, players, self._ended)
         self._plan_gates()
         plans = tuple(context.plan for context in self._contexts)
         refuse_overlapping_seeds(plans)
@@ -193,24 +201,6 @@ class LocalRun:
             suites[SUITE_NAME] = names
         return RunPlan(plans, readers=readers, suites=suites)
 
-    def _plan_evaluations(self, players: Mapping[tuple[str, str], object]) -> None:
-        request = self._request
-        compared = 0
-        if BASELINE in request.players:
-            compared = len(request.tasks) * len(request.splits)
-        levels = shared_levels(compared, int(compared > 1))
-        rules = [rule.name for rule in request.rules]
-        tools = describe_tools(request.tools, Path.cwd())
-        for task in request.tasks:
-            sources = {role: locate(players[task, role], Path.cwd(), task) for role in request.players}
-            for split in request.splits:
-                name = evaluation_name(task, split)
-                plan = plan_evaluation(name, task, split, rules, sources, request.episode_options, levels)
-                plan = with_conditions(plan, request.conditions[task], request.fixed, "set")
-                plan = with_sweeps(plan, request.sweeps, "sweep")
-                plan = replace(plan, bank=bank_of(request.tasks[task]), tools=tools)
-                self._contexts.append(_Context(plan, sources, request, self._ended))
-
     def _plan_gates(self) -> None:
         request = self._request
         pooled = request.asked.gate_suite(len(self._contexts))
@@ -220,6 +210,9 @@ class LocalRun:
             self._planned_gates += [_PlannedGate(name, gate, context.plan) for name, gate in asked.items()]
         if pooled:
             self._planned_gates.append(_PlannedGate(SUITE_GATE, methodcaller("require_not_worse"), None))
+        if isinstance(self._choice, Bisection):
+            gate = partial(require_no_fall, self._choice)
+            self._planned_gates.append(_PlannedGate(BISECT_GATE, gate, self._contexts[0].plan))
         if request.cases is not None:
             plans = {context.plan.name: context.plan for context in self._contexts}
             for case in read_cases(request.cases, {name: plan.conditions for name, plan in plans.items()}):
@@ -264,7 +257,7 @@ class LocalRun:
             self._connection.send(Reading(plan.name, None, running=False))
         return gates
 
-    def _complete(self, worker: Worker, context: _Context) -> None:
+    def _complete(self, worker: Worker, context: LocalContext) -> None:
         """Simulate the episodes that the report holds, where no gate has asked for them."""
         kept = self._connection.call(Kept(context.plan.name))
         if not isinstance(kept, int):

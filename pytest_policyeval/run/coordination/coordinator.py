@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path
@@ -10,23 +10,24 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_policyeval.base.errors import error_context
 from pytest_policyeval.run.connection import Reply
-from pytest_policyeval.schema.conditions.sweep import EnvelopeRate
-from pytest_policyeval.schema.messages import Answer, CaseRan, Message, NeedRecordingJob, Searched
-from pytest_policyeval.schema.plan import EvaluationPlan, RunPlan
+from pytest_policyeval.schema.choices import Bisection, Selection
+from pytest_policyeval.schema.conditions.sweep import USUAL_ENVELOPE_RATE, EnvelopeRate
+from pytest_policyeval.schema.messages import Answer, CaseRan, Chose, Message, NeedRecordingJob, Searched
+from pytest_policyeval.schema.origin import Origin
+from pytest_policyeval.schema.plan import BASELINE, EvaluationPlan, RunPlan
 from pytest_policyeval.schema.prices import Prices
 from pytest_policyeval.schema.recordings import RecordingResult
 
 from .explorations import Explorations
 from .ledger import Ledger
 from .recording_queue import RecordingQueue
+from .stored_sides import StoredSides
 
 # These import numpy, which a run that evaluates nothing must not pay for.
 if TYPE_CHECKING:
     from pytest_policyeval.reports.folder import ResultsFolder
     from pytest_policyeval.results.summary import EvaluationSummary, Gate, RunSummary
     from pytest_policyeval.results.sweeps.result import SweepResult
-
-_USUAL_ENVELOPE_RATE = 0.9
 
 
 class Summarised(NamedTuple):
@@ -37,10 +38,15 @@ class Summarised(NamedTuple):
 
 
 class Coordinator:
-    """Keeps one run's ledger and recordings. `record` is how many episodes to record, or their numbers."""
+    """Keeps one run's ledger and recordings. `record` is how many episodes to record, or their numbers.
 
-    def __init__(self, record: int | Sequence[int]) -> None:
-        self.ledger = Ledger()
+    `check_report` is called with each stored baseline's report before that is read, and may refuse it.
+    """
+
+    def __init__(self, record: int | Sequence[int], check_report: Callable[[Path], None]) -> None:
+        self.ledger = Ledger(StoredSides(check_report))
+        self.origin = Origin()
+        self._choice: Selection | Bisection | None = None
         self._recordings = RecordingQueue(record)
         self._explorations = Explorations(self.ledger, self._recordings)
 
@@ -51,6 +57,8 @@ class Coordinator:
     def handle(self, worker: str, message: Message, reply: Reply) -> None:
         if isinstance(message, NeedRecordingJob):
             reply(self._recording_job(message))
+        elif isinstance(message, Chose):
+            self._choice = message.choice
         elif isinstance(message, Searched | CaseRan):
             self._explorations.accept(self._plan_of(message.evaluation), message)
         elif isinstance(message, RecordingResult):
@@ -90,7 +98,8 @@ class Coordinator:
         for name, members in self.plan.suites.items():
             if finished.keys() >= set(members):
                 suites.append(SuiteSummary(name, [finished[member] for member in members], gates.get(name, [])))
-        return Summarised(RunSummary(list(finished.values()), passed, suites), unfinished)
+        run = RunSummary(list(finished.values()), passed, suites, origin=self.origin, choice=self._choice)
+        return Summarised(run, unfinished)
 
     def _summarise_evaluation(
         self, plan: EvaluationPlan, gates: Mapping[str, Sequence[Gate]], prices: Prices, traced: bool
@@ -105,9 +114,12 @@ class Coordinator:
                 return None
             results[role] = Result(rows, plan.rules, stopped=len(rows) < plan.episodes)
         suites = [name for name, members in self.plan.suites.items() if plan.name in members]
+        setup = self.ledger.setups[plan.name]
+        if plan.is_stored(BASELINE):
+            setup = replace(setup, policies={**setup.policies, BASELINE: self.ledger.stored.setups[plan.name]})
         summary = EvaluationSummary(
             plan,
-            self.ledger.setups[plan.name],
+            setup,
             results,
             gates.get(plan.name, []),
             diagnostics=self.ledger.diagnostics(plan),
@@ -125,7 +137,7 @@ class Coordinator:
         from pytest_policyeval.results.sweeps.result import SweepResult
 
         # A sweep of which no rate was asked is reported at the evaluation's own.
-        usual = EnvelopeRate(max((rate for gate in gates for rate in gate.rates), default=_USUAL_ENVELOPE_RATE))
+        usual = EnvelopeRate(max((rate for gate in gates for rate in gate.rates), default=USUAL_ENVELOPE_RATE))
         finished = self.ledger.finished_sweeps(plan)
         names = list(plan.conditions)
         ordered = sorted(finished, key=lambda sweep: (names.index(sweep.name), astuple(sweep)))

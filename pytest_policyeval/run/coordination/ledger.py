@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
+from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.run.connection import Reply, unpack_rows
 from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.conditions.sweep import EnvelopeRate, SweepPlan
@@ -15,6 +16,7 @@ from pytest_policyeval.schema.messages import (
     Answer,
     Complete,
     Declare,
+    DeclareChoice,
     Deliver,
     Describe,
     Fail,
@@ -39,6 +41,7 @@ from pytest_policyeval.schema.plan import EvaluationPlan, RunPlan
 from pytest_policyeval.schema.setup import Notice, Setup
 
 from .early_stop import EarlyStopState
+from .stored_sides import StoredSides
 
 
 class _Claim(NamedTuple):
@@ -96,7 +99,8 @@ class Ledger:
     worker that waits is running no batch, so no two wait on each other.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, stored: StoredSides | None = None) -> None:
+        self.stored = stored or StoredSides(lambda report: None)
         self.plan: RunPlan | None = None
         self.setups: dict[str, Setup] = {}
         #: The first reason why the run cannot be trusted.
@@ -129,7 +133,12 @@ class Ledger:
                     if batch in self._running:
                         self._running[batch] = _Claim(worker, fraction)
                 case _:
-                    self._change_state(worker, message, reply)
+                    try:
+                        self._change_state(worker, message, reply)
+                    except PolicyEvalError as error:
+                        self.fail(str(error))
+                        # The worker may have asked nothing, and would go on to simulate.
+                        reply(Fail(str(error)))
                     self._answer_waiting()
 
     def _change_state(self, worker: str, message: Message, reply: Reply) -> None:
@@ -137,6 +146,9 @@ class Ledger:
             case Declare(plan):
                 self._testing.add(worker)
                 self._declare(plan)
+            case DeclareChoice(plans):
+                for each in plans:
+                    self._queues.setdefault(each.name, _Queue(each, EarlyStopState(each, ()), {}))
             case TestsDone():
                 self._testing.discard(worker)
             case Searching(evaluation, 0):
@@ -157,8 +169,8 @@ class Ledger:
             case Swept():
                 self._add_sweep(message)
             case Need(_, batches):
-                self._submit(batches)
                 self._waiting[worker] = _Question(message, reply)
+                self._submit(batches)
             case Complete() | NeedWork():
                 self._waiting[worker] = _Question(message, reply)
             case Deliver():
@@ -226,7 +238,7 @@ class Ledger:
 
     def diagnostics(self, plan: EvaluationPlan) -> dict[str, list[BatchDiagnostics]]:
         """Return those of the reported batches, by role and in order."""
-        by_role: dict[str, list[BatchDiagnostics]] = {role: [] for role in plan.checkpoints}
+        by_role: dict[str, list[BatchDiagnostics]] = {role: [] for role in plan.checkpoints if not plan.is_stored(role)}
         for batch in plan.batches(self._reported(plan)):
             if (diagnostics := self._done[batch].diagnostics) is not None:
                 by_role[batch.role].append(diagnostics)
@@ -261,8 +273,11 @@ class Ledger:
         self.plan = plan
         for evaluation in plan.evaluations:
             early_stop = EarlyStopState(evaluation, plan.readers.get(evaluation.name, ()))
-            self._queues[evaluation.name] = _Queue(evaluation, early_stop, dict.fromkeys(evaluation.batches()))
-            self._episodes_wanted += evaluation.episodes * len(evaluation.checkpoints)
+            planned = [batch for batch in evaluation.batches() if not evaluation.is_stored(batch.role)]
+            self._queues[evaluation.name] = _Queue(evaluation, early_stop, dict.fromkeys(planned))
+            self._episodes_wanted += sum(batch.counted for batch in planned)
+        self.stored.open(plan.evaluations)
+        for evaluation in plan.evaluations:
             for sweep in evaluation.sweeps:
                 self._add_sweep(Swept(evaluation.name, sweep))
 
@@ -281,15 +296,32 @@ class Ledger:
                 f"workers built {evaluation} differently: {first} and {setup}. "
                 "Seed whatever builds the model, and give every worker the same files."
             )
+        self.stored.check(evaluation, setup)
 
     def _submit(self, batches: Iterable[BatchSpec]) -> None:
         for batch in batches:
             queue = self._queues[batch.evaluation]
-            if queue.plan.contains(batch):
+            if queue.plan.is_stored(batch.role):
+                self._want_stored(queue.plan, batch)
+            elif queue.plan.contains(batch):
                 queue.early_stop.note_asked(batch)
             elif not (batch in queue or batch in self._running or batch in self._done):
                 queue.submitted[batch] = None
                 self._episodes_wanted += batch.counted
+
+    def _want_stored(self, plan: EvaluationPlan, batch: BatchSpec) -> None:
+        """Have a stored baseline's batch filled in, as soon as the policy's run of it shows that they are paired."""
+        if batch in self._done:
+            return
+        own = self.stored.want(plan, batch)
+        if own in self._done:
+            self._fill_in_stored(self._done[own])
+        else:
+            self._submit([own])
+
+    def _fill_in_stored(self, delivery: Deliver) -> None:
+        if counterpart := self.stored.counterpart(delivery):
+            self._done[counterpart.batch] = counterpart
 
     def _deliver(self, delivery: Deliver) -> None:
         """Keep a batch's first results. It may be unclaimed, since ranks share batches out by themselves."""
@@ -300,6 +332,7 @@ class Ledger:
         self._queues[batch.evaluation].remove(batch)
         self._done[batch] = delivery
         self._episodes_done += batch.counted
+        self._fill_in_stored(delivery)
 
     def _answer_waiting(self) -> None:
         for worker, question in list(self._waiting.items()):

@@ -99,6 +99,8 @@ class RecordingQueue:
         by_batch: dict[BatchSpec, list[tuple[EpisodeResult, str]]] = {}
         policy_episodes = 0
         for role, row, reason in choose(results, self._limit):
+            if plan.is_stored(role):
+                continue
             if role == POLICY:
                 policy_episodes += 1
             self._on_page[_EpisodeKey(plan.name, role, row.number)] = policy_episodes <= _EPISODES_ON_THE_PAGE

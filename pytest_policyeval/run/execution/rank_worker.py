@@ -21,17 +21,22 @@ class RankWorker(Worker):
     def _fetch(self, context: EvaluationContext, batches: tuple[BatchSpec, ...]) -> None:
         context.prepare()
         # One side after the other, so that no rank gets only the slower one.
-        missing = sorted((batch for batch in batches if batch not in self._delivered), key=lambda batch: batch.role)
+        simulated = [batch for batch in batches if not context.plan.is_stored(batch.role)]
+        missing = sorted((batch for batch in simulated if batch not in self._delivered), key=lambda batch: batch.role)
 
         def run_own_share() -> list[Message]:
-            messages: list[Message] = [Describe(context.plan.name, self._runner(context).setup)]
+            messages: list[Message] = []
+            # Each checkpoint of a selection or a bisection has a setup of its own, which no report needs.
+            if missing[0].candidate is None:
+                messages.append(Describe(context.plan.name, self._runner(context).described_setup))
             for batch in missing[self._ranks.rank :: self._ranks.size]:
                 messages += self._run_batch(context, batch)
             return messages
 
         if missing:
             shares = self._ranks.gather(missing, run_own_share)
-            if any(share[0] != shares[0][0] for share in shares):
+            setups = [message for share in shares for message in share if isinstance(message, Describe)]
+            if any(setup != setups[0] for setup in setups):
                 raise PolicyEvalError(RANKS_DISAGREE)
             for share in shares:
                 for message in share:

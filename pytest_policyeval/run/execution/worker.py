@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -73,21 +74,28 @@ class Dispatcher(Protocol):
 
 
 class _RunnerSettings(NamedTuple):
-    """What a runner is built for. A pinned case has its own, and every other batch has its evaluation's."""
+    """What a runner is built for. A pinned case and a candidate have their own, and the rest their evaluation's."""
 
     batch: int
     actions: str
     engine: str
+    candidate: int | None = None
 
     @classmethod
     def of(cls, plan: EvaluationPlan, batch: BatchSpec | None = None) -> _RunnerSettings:
         if batch is None:
             return cls(plan.batch, plan.actions, plan.engine)
-        return cls(batch.width, batch.actions, batch.task.engine)
+        return cls(batch.width, batch.actions, batch.task.engine, batch.candidate)
 
     def applied_to(self, job: Job) -> Job:
-        plan = replace(job.plan, **self._asdict(), spot_check=False)
-        return replace(job, plan=plan, settings=replace(job.settings, sampled=self.actions == "sampled"))
+        plan = replace(job.plan, batch=self.batch, actions=self.actions, engine=self.engine, spot_check=False)
+        job = replace(job, plan=plan, settings=replace(job.settings, sampled=self.actions == "sampled"))
+        if self.candidate is None:
+            return job
+        source = job.candidates[self.candidate]
+        return replace(
+            job, plan=replace(plan, checkpoints={POLICY: source.plan}), sources={**job.sources, POLICY: source}
+        )
 
 
 class _OpenRunner(NamedTuple):
@@ -255,7 +263,7 @@ class Worker:
                 job = context.job()
                 if settings == _RunnerSettings.of(context.plan):
                     runner = Runner(job)
-                    self.connection.send(Describe(context.plan.name, runner.setup))
+                    self.connection.send(Describe(context.plan.name, runner.described_setup))
                 else:
                     runner = Runner(settings.applied_to(job), checks=False)
             self._open = _OpenRunner(context, made_from, runner, settings)
@@ -266,6 +274,10 @@ class Worker:
         if opened is not None:
             with opened.context.running():
                 opened.runner.close()
+            if opened.settings.candidate is not None:
+                # A model's objects refer to each other, and Python may otherwise keep dozens before it frees any.
+                del opened
+                gc.collect()
 
     @contextmanager
     def _timed(self, what: str) -> Iterator[None]:

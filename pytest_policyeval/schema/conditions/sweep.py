@@ -14,6 +14,8 @@ from .base import Condition, Range, Value, typed_number
 
 NOMINAL, SAMPLED = "nominal", "sampled"
 MAX_VALUES = 1_000
+# A sweep is reported at this rate, if no gate asks for one.
+USUAL_ENVELOPE_RATE = 0.9
 _DEFAULT_COUNT = 11
 # Numbers that agree in this many digits are one value, so that 0.3 finds the 0.30000000000000004 of np.arange.
 _DIGITS = 12

@@ -1,0 +1,92 @@
+"""Lists the checkpoints that a run folder or a pattern names, for a selection or a bisection."""
+
+import glob
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_policyeval.base.errors import PolicyEvalError, error_context, some_choices
+from pytest_policyeval.policies.known_formats import CHECKPOINT_SUFFIXES
+
+from .checkpoint import Checkpoint, parse_checkpoint
+from .resolve import AgreeOnValue
+from .run_folders import RunCheckpoint, checkpoints_below, in_training_order, refuse_several_runs
+
+MAX_CANDIDATES = 1_000
+
+
+class Candidates(NamedTuple):
+    """Checkpoints in the order of training. Each has the options that were given for them all."""
+
+    checkpoints: list[Checkpoint]
+    steps: list[int | None]
+    # The references of those that have no place in that order.
+    left_out: list[str]
+
+
+def find_candidates(given: object, base: Path, agree: AgreeOnValue, *, need_order: bool) -> Candidates:
+    """Return the checkpoints of a run folder or a pattern.
+
+    Args:
+        given: The folder or the pattern, as on the command line, as a path or in a `Checkpoint`.
+        base: The folder that relative paths start from.
+        agree: Makes all workers take the same list, while training may still add to it.
+        need_order: Whether each must have its place in one training run.
+    """
+    template = parse_checkpoint(given, base) if isinstance(given, str) else given
+    if not isinstance(template, Checkpoint):
+        template = Checkpoint(template)
+    if not isinstance(template.reference, str | os.PathLike):
+        raise PolicyEvalError(f"the checkpoints to choose from must be a run folder or a pattern, not {given!r}.")
+    run = os.path.expanduser(template.reference)
+    with error_context(f"the checkpoints of {run} could not be listed"):
+        found = _matching(run, base)
+    left_out = []
+    if need_order:
+        left_out = [each for each in found if each.is_best and each.step is None]
+        found = [each for each in found if each not in left_out]
+        _refuse_unordered(run, found)
+    if not 2 <= len(found) <= MAX_CANDIDATES:
+        raise PolicyEvalError(
+            f"{run} has {len(found):,} checkpoints to choose from, and must have from 2 to {MAX_CANDIDATES:,}. Name a "
+            "trainer's folder, or a pattern in quotes, such as 'run/model_*.pt'."
+        )
+
+    def reference(each: RunCheckpoint) -> str:
+        return str(each.path) if os.path.isabs(run) else os.path.relpath(each.path, base)
+
+    own = [[reference(each) for each in found], [each.step for each in found], [reference(each) for each in left_out]]
+    references, steps, unplaced = json.loads(agree(f"the checkpoints to choose from in {run}", json.dumps(own)))
+    return Candidates([replace(template, reference=each) for each in references], steps, unplaced)
+
+
+def _matching(run: str, base: Path) -> list[RunCheckpoint]:
+    names = [run]
+    if not (base / run).exists():
+        names = glob.glob(run, root_dir=base, recursive=True)
+    # A pattern that spells its suffix may name files of any format. One that does not would also match companions.
+    spells_suffix = bool(Path(run).suffix) and not glob.has_magic(Path(run).suffix)
+    paths = []
+    for path in (base / name for name in names):
+        if path.is_dir():
+            paths += checkpoints_below(path)
+        elif path.suffix in CHECKPOINT_SUFFIXES or (spells_suffix and not path.name.endswith(".stamp.json")):
+            paths.append(path)
+    if not paths:
+        return []
+    return in_training_order(paths)
+
+
+def _refuse_unordered(run: str, found: list[RunCheckpoint]) -> None:
+    refuse_several_runs(Path(run), found)
+    unplaced = [each for each in found if each.step is None]
+    if len(unplaced) == 1 and unplaced[0].is_final:
+        return
+    if unplaced:
+        raise PolicyEvalError(
+            f"a bisection needs the order of training, and the steps of "
+            f"{some_choices([each.path.name for each in unplaced])} in {run} cannot be told from their names. Name "
+            "the checkpoints with a pattern that leaves those out, or give each its step, as in model_step500.pt."
+        )

@@ -1,0 +1,48 @@
+"""Hashes an evaluation's task and rules, so that a later run can tell whether it is paired with this one."""
+
+import inspect
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from pytest_policyeval.arrays.seeding import seeded_globals
+from pytest_policyeval.tasks.fingerprint.parts import Fingerprint, fingerprint
+from pytest_policyeval.tasks.protocol import Simulation, Task, TaskDefinition
+
+from .job import Job
+
+# These change no episode, or have a hash of their own.
+_LEFT_OUT = ("name", "labels", "model", "starts", "lifecycle")
+
+
+def fingerprints_of(job: Job, simulation: Simulation) -> dict[str, Fingerprint]:
+    """Return those of the "task" and the "rules". One that cannot be made is left out, and a comparison says so."""
+    parts = simulation.parts
+    rules = job.rule_values or {rule.name: rule.function for rule in job.rules}
+    definitions = {
+        "task": TaskDefinition(parts.code, _declared(job.task) | dict(parts.parameters), None),
+        "rules": TaskDefinition([each for each in rules.values() if inspect.isfunction(each)], rules, None),
+    }
+    found = {}
+    for name, definition in definitions.items():
+        # This reads the user's objects, which may raise anything, and imports modules, which may draw random numbers.
+        with suppress(Exception), seeded_globals(0):
+            found[name] = fingerprint(definition)
+    return found
+
+
+def _declared(task: Task) -> dict[str, Any]:
+    """Return what a task was declared with. A stamp leaves out some of it, such as the signals that rules read."""
+    values: dict[str, Any] = {}
+    for name, value in vars(task).items():
+        if name.startswith("_") and is_dataclass(value):
+            values |= {each.name: getattr(value, each.name) for each in fields(value)}
+        else:
+            values[name] = value
+    return {name: value for name, value in values.items() if name not in _LEFT_OUT and _is_set(value)}
+
+
+def _is_set(value: object) -> bool:
+    """Say whether an option was given. One that a later release adds must not look like a change."""
+    return not (value is None or value is False or (isinstance(value, Mapping) and not value))

@@ -1,0 +1,119 @@
+"""Compares two stored runs, as the first would have been compared with the second as its baseline."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from operator import methodcaller
+
+from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.gates.pool import EpisodePool
+from pytest_policyeval.history.stored.baseline import StoredBaseline
+from pytest_policyeval.history.stored.read import StoredEvaluation, StoredRun
+from pytest_policyeval.history.stored.rebuild import plan_of, setup_of, sweep_plan_of
+from pytest_policyeval.results.result import Result
+from pytest_policyeval.results.summary import EvaluationSummary, RunSummary, SuiteSummary
+from pytest_policyeval.results.sweeps.result import SweepResult
+from pytest_policyeval.run.asked_gates import SUITE_GATE, AskedGates
+from pytest_policyeval.run.planning import with_stored_baseline
+from pytest_policyeval.schema.batch import BatchSpec
+from pytest_policyeval.schema.conditions.sweep import USUAL_ENVELOPE_RATE, EnvelopeRate
+from pytest_policyeval.schema.episode_result import EpisodeResult
+from pytest_policyeval.schema.origin import Origin
+from pytest_policyeval.schema.plan import BASELINE, POLICY, EvaluationPlan
+from pytest_policyeval.schema.setup import Notice
+from pytest_policyeval.schema.significance import shared_levels
+
+from .finished import FinishedEpisodes
+from .local_gates import LocalGates
+
+
+def compare_runs(new: StoredRun, old: StoredRun, asked: AskedGates) -> RunSummary:
+    """Return the summary of the first run's policy against the second's, with the gates that are asked for."""
+    report = new.report
+    levels = shared_levels(len(new.evaluations), sum(len(suite.evaluations) > 1 for suite in report.suites))
+    by_name = {each.record.name: _paired(new, each, old, levels) for each in new.evaluations}
+    suites = {suite.name: suite.evaluations for suite in report.suites}
+    if not by_name or any(name not in by_name for members in suites.values() for name in members):
+        raise PolicyEvalError(f"{new.path} lacks an evaluation. Restore it, or run it again.")
+    gates = _run_gates(list(by_name.values()), suites, asked)
+    for name, each in by_name.items():
+        in_gated_suite = any(name in members and suite in gates.gates for suite, members in suites.items())
+        by_name[name] = replace(each, gates=gates.gates.get(name, []), in_gated_suite=in_gated_suite)
+    pooled = [
+        SuiteSummary(name, [by_name[member] for member in members], gates.gates.get(name, []))
+        for name, members in suites.items()
+    ]
+    origin = Origin(tags=report.tags, commit=report.git.commit, dirty=report.git.dirty)
+    origin = replace(origin, time=report.time or origin.time)
+    return RunSummary(
+        list(by_name.values()), gates.first_failure is None, pooled, versions=report.versions, origin=origin
+    )
+
+
+def _paired(new: StoredRun, stored: StoredEvaluation, old: StoredRun, levels: tuple[float, float]) -> EvaluationSummary:
+    record = stored.record
+    if record.stopped_early:
+        raise PolicyEvalError(
+            f"{new.path} stopped {record.name} early, at a moment that its outcomes chose, so no other comparison "
+            "holds for it. Run it without --policy-early-stop."
+        )
+    try:
+        plan, setup = plan_of(stored), setup_of(stored)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise PolicyEvalError(f"{new.path} is damaged in what {record.name} tested ({error!r}). Restore it.") from None
+    plan = with_stored_baseline(replace(plan, level=levels[0], suite_level=levels[1]), old.path, old.path)
+    baseline = StoredBaseline(old, plan)
+    loaded = baseline.checked(setup, new.report.versions)
+    sweeps, notices = _sweeps(plan, stored, baseline)
+    if not record.as_baseline:
+        notices.append(Notice("unchecked baseline", f"{new.path} has no record of its episodes' models."))
+    loaded = replace(loaded, notices=(*loaded.notices, *notices))
+    results = {POLICY: Result(stored.rows, plan.rules), BASELINE: Result(baseline.runs_of(stored.rows), plan.rules)}
+    setup = replace(setup, policies={**setup.policies, BASELINE: loaded})
+    return EvaluationSummary(plan, setup, results, [], sweeps=sweeps)
+
+
+def _sweeps(
+    plan: EvaluationPlan, stored: StoredEvaluation, baseline: StoredBaseline
+) -> tuple[list[SweepResult], list[Notice]]:
+    """Return the sweeps that both runs have, and a notice for each that only the new one has."""
+    shared = [sweep_plan_of(each) for each in baseline.evaluation.record.sweeps]
+    sweeps, notices = [], []
+    for each, rows in zip(stored.record.sweeps, stored.swept, strict=True):
+        sweep = sweep_plan_of(each)
+        if sweep in shared:
+            rows_of = partial(_swept_rows, sweep.name, rows, baseline)
+            sweeps.append(SweepResult.of(plan, sweep, rows_of, [EnvelopeRate(USUAL_ENVELOPE_RATE)]))
+        else:
+            text = f"The baseline lacks the sweep of {sweep.name}, so that is left out."
+            notices.append(Notice("unchecked baseline", text))
+    return sweeps, notices
+
+
+def _swept_rows(
+    name: str, swept: Sequence[EpisodeResult], baseline: StoredBaseline, batches: Sequence[BatchSpec]
+) -> list[EpisodeResult]:
+    value = dict(batches[0].fixed)[name]
+    rows = [row for row in swept if row.conditions[name] == value]
+    if batches[0].role == BASELINE:
+        return baseline.runs_of(rows)
+    return rows
+
+
+def _run_gates(evaluations: Sequence[EvaluationSummary], suites: dict[str, list[str]], asked: AskedGates) -> LocalGates:
+    source = FinishedEpisodes(RunSummary(evaluations, passed=True))
+    plans = {each.name: each.plan for each in evaluations}
+    gates = LocalGates()
+    for each in evaluations:
+        members = next((members for members in suites.values() if each.name in members), [each.name])
+        pool = EpisodePool(each.name, [each.plan], source, [plans[name] for name in members])
+        has_margins = each.setup.task.has_margins
+        own = asked.for_evaluation(each.plan, may_have_margins=has_margins, pooled=asked.gate_suite(len(members)))
+        for name, gate in own.items():
+            gates.run(name, gate, pool)
+    for name, members in suites.items():
+        if asked.gate_suite(len(members)):
+            pooled = [plans[member] for member in members]
+            pool = EpisodePool(name, pooled, source, pooled, is_suite=True)
+            gates.run(SUITE_GATE, methodcaller("require_not_worse"), pool)
+    return gates

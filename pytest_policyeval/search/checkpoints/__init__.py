@@ -1,0 +1,1 @@
+"""Chooses among the checkpoints of a training run: the best one, or the first that got worse."""
