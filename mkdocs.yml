@@ -87,6 +87,8 @@ nav:
       - cache.md
       - gpu.md
       - many-machines.md
+      - stored-baselines.md
+      - choosing-checkpoints.md
       - comparing-runs.md
       - leaderboards.md
   - Reference:
