@@ -1,6 +1,7 @@
-"""`policyeval report` prints one table over many results folders."""
+"""`policyeval report` prints one table over many results folders, and draws their history."""
 
 import argparse
+import os
 from pathlib import Path
 
 from pytest_policyeval.base.errors import PolicyEvalError
@@ -11,6 +12,9 @@ from pytest_policyeval.history.table.as_svg import table_svg
 from pytest_policyeval.history.table.as_text import table_text
 from pytest_policyeval.history.table.grouping import KEYS
 from pytest_policyeval.history.table.table import ALL_METRICS, make_table
+from pytest_policyeval.history.trend.page import trend_html
+from pytest_policyeval.history.trend.page_file import write_page
+from pytest_policyeval.history.trend.series import make_trend
 
 from .output import write_output
 
@@ -25,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         type=_names,
         metavar="KEY,...",
-        help=f"what makes a row: any of {', '.join(KEYS)} or a label (default: checkpoint)",
+        help=f"what makes a row: any of {', '.join(KEYS)}, tag:KEY or a label (default: checkpoint)",
     )
     parser.add_argument(
         "--metrics",
@@ -41,10 +45,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--svg", type=_path, metavar="FILE", help="also draw cost against success rate")
+    parser.add_argument("--html", type=_path, metavar="FILE", help="also draw each evaluation's trend over the runs")
 
 
 def main(arguments: argparse.Namespace) -> int:
-    """Print the table, draw the chart if one was asked for, and return the exit code."""
+    """Print the table, draw the charts that were asked for, and return the exit code."""
+    if arguments.svg and arguments.html and os.path.realpath(arguments.svg) == os.path.realpath(arguments.html):
+        raise PolicyEvalError(f"--svg and --html both name {arguments.html}. Give each a file of its own.")
     episodes = []
     try:
         for folder in results_folders(arguments.folders):
@@ -59,6 +66,8 @@ def main(arguments: argparse.Namespace) -> int:
     )
     if arguments.svg:
         _write_chart(arguments.svg, table_svg(table))
+    if arguments.html:
+        write_page(arguments.html, trend_html(make_trend(episodes, table), table, arguments.html))
     if arguments.json:
         write_output(table_json(table))
     else:

@@ -2,10 +2,11 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -42,12 +43,32 @@ class CheckpointId(NamedTuple):
     reference: str | None
 
 
+class Commit(NamedTuple):
+    """A commit is the code that a run was made from."""
+
+    sha: str
+    # Whether tracked files differed from it, or None if git could not tell.
+    dirty: bool | None
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """A saved run is what report.json states about the whole run. Its tags and commit describe its policy."""
+
+    # This is when it started, in UTC. The first release did not store that.
+    time: datetime | None
+    commit: Commit | None
+    tags: Mapping[str, str]
+    versions: Mapping[str, Any]
+
+
 @dataclass(frozen=True, eq=False)
 class Side:
     """A side is what report.json states about the policy or the baseline in one evaluation."""
 
     folder: Path
     run_id: str
+    run: SavedRun
     evaluation: str
     role: str
     task: str
@@ -59,6 +80,11 @@ class Side:
     actions: str
     # This differs between two evaluations whose task or rules are known to differ.
     definition: str
+    # These are the hashes of the task's and the rules' code, as JSON. The first release did not store them.
+    fingerprints: str | None
+    # These are as report.json has them.
+    tested: Mapping[str, Any]
+    conditions: Mapping[str, Any]
     notice_kinds: tuple[str, ...]
     checkpoint: CheckpointId
     checkpoint_name: str
@@ -100,29 +126,48 @@ def read_sides(folder: Path) -> list[Side]:
                 f"{path} has schema_version {version}, and this release reads {_READABLE_VERSION}. "
                 "Upgrade pytest-policyeval."
             )
-        return list(_sides(folder, msgspec.convert(content, StatedReport)))
+        report = msgspec.convert(content, StatedReport)
+        return list(_sides(folder, report, [evaluation["tested"] for evaluation in content["evaluations"]]))
     except (msgspec.ValidationError, ValueError, OverflowError, RecursionError) as error:
         raise PolicyEvalError(
             f"{path} is damaged, or is not policyeval's: {error}. Restore it, or run the evaluation again."
         ) from None
 
 
-def _sides(folder: Path, report: StatedReport) -> Iterator[Side]:
+def _sides(folder: Path, report: StatedReport, settings: Sequence[Mapping[str, Any]]) -> Iterator[Side]:
     evaluations = report.evaluations
     if len({evaluation.name for evaluation in evaluations}) < len(evaluations):
         raise ValueError("two evaluations have one name")
     uses = Counter((_task_name(evaluation), evaluation.split) for evaluation in evaluations)
-    for evaluation in evaluations:
+    for evaluation, tested in zip(evaluations, settings, strict=True):
         task = _task_name(evaluation)
         if uses[task, evaluation.split] > 1:
             # Two markers may give one name to different tasks, or judge one task by different rules.
             task = evaluation.name.removesuffix(evaluation_name("", evaluation.split))
-        yield _side(folder, report.run_id, evaluation, task, POLICY, evaluation.result)
+        yield _side(folder, report, evaluation, tested, task, POLICY, evaluation.result)
         if evaluation.baseline is not None:
-            yield _side(folder, report.run_id, evaluation, task, BASELINE, evaluation.baseline)
+            yield _side(folder, report, evaluation, tested, task, BASELINE, evaluation.baseline)
 
 
-def _side(folder: Path, run_id: str, evaluation: StatedEvaluation, task: str, role: str, result: StatedResult) -> Side:
+def _run(report: StatedReport) -> SavedRun:
+    commit = None
+    if report.git.commit:
+        commit = Commit(report.git.commit, report.git.dirty)
+    time = None
+    if report.time:
+        time = report.time.astimezone(UTC)
+    return SavedRun(time, commit, report.tags, report.versions)
+
+
+def _side(
+    folder: Path,
+    report: StatedReport,
+    evaluation: StatedEvaluation,
+    tested: Mapping[str, Any],
+    task: str,
+    role: str,
+    result: StatedResult,
+) -> Side:
     checkpoint = result.checkpoint
     reference = checkpoint.reference
     same_name = reference == evaluation.result.checkpoint.reference
@@ -140,7 +185,8 @@ def _side(folder: Path, run_id: str, evaluation: StatedEvaluation, task: str, ro
     cost = result.cost or StatedCost()
     return Side(
         folder=folder,
-        run_id=run_id,
+        run_id=report.run_id,
+        run=_run(report),
         evaluation=evaluation.name,
         role=role,
         task=task,
@@ -150,6 +196,9 @@ def _side(folder: Path, run_id: str, evaluation: StatedEvaluation, task: str, ro
         seed_offset=evaluation.tested.seed_offset or 0,
         actions=evaluation.tested.actions,
         definition=_definition(evaluation),
+        fingerprints=_fingerprints(evaluation),
+        tested=tested,
+        conditions=evaluation.conditions or {},
         notice_kinds=tuple(notice.kind for notice in evaluation.notices),
         checkpoint=CheckpointId(
             sha256=checkpoint.sha256,
@@ -191,6 +240,12 @@ def _definition(evaluation: StatedEvaluation) -> str:
     settings.append(tested.adversary and tested.adversary.sha256)
     settings.append(tested.adversary and tested.adversary.transforms_sha256)
     return repr(settings) + json.dumps(evaluation.conditions or {}, sort_keys=True)
+
+
+def _fingerprints(evaluation: StatedEvaluation) -> str | None:
+    if not evaluation.tested.fingerprints:
+        return None
+    return json.dumps(evaluation.tested.fingerprints, sort_keys=True)
 
 
 def _cost_without_cache(amount: float | None, cached: float | None, episodes: int) -> float | None:

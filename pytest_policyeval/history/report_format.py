@@ -4,6 +4,7 @@ Other keys are ignored. A key with a default may be missing, as it is from earli
 """
 
 import sys
+from datetime import datetime
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -102,6 +103,7 @@ class StatedSettings(Struct, frozen=True):
     rules: Any = None
     clip: Any = None
     allow_infinite: Any = None
+    fingerprints: Any = None
 
 
 class StatedNotice(Struct, frozen=True):
@@ -125,11 +127,22 @@ class StatedEvaluation(Struct, frozen=True):
     conditions: dict[str, dict[str, object]] | None = None
 
 
+class StatedGit(Struct, frozen=True):
+    """The commit was checked out for the run, and is dirty if tracked files differed from it."""
+
+    commit: str | None = None
+    dirty: bool | None = None
+
+
 class StatedReport(Struct, frozen=True):
     """A report is the whole file."""
 
     run_id: str
     evaluations: list[StatedEvaluation]
+    time: Annotated[datetime, Meta(tz=True)] | None = None
+    git: StatedGit = StatedGit()
+    tags: dict[str, str] = {}
+    versions: dict[str, Any] = {}
 
 
 class StatedVersion(Struct, frozen=True):

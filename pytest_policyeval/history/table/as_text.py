@@ -16,19 +16,22 @@ _ROUNDING_SLACK = 1e-9
 
 def table_text(table: Table) -> str:
     """Return the table's notices, followed by its aligned columns."""
+    lines = [printable(f"{notice.kind}: {notice.text}") for notice in table.notices]
+    if lines:
+        lines.append("")
+    lines += aligned_lines(table_cells(table), gap=2, right_from=len(table.by))
+    return "\n".join(lines) + "\n"
+
+
+def table_cells(table: Table) -> list[list[str]]:
+    """Return the cells of the header, and then those of each row."""
     has_prices = any(row.dollars is not None for row in table.rows)
     header = [*table.by, "episodes", "succeeded", "success % [95%]"]
     header += [f"pass@{k} %" for k in table.ks]
     header += [f"{name} [95%]" for name in table.metrics]
     if has_prices:
         header.append("$/episode")
-    body = [_cells(table, row, has_prices) for row in table.rows]
-
-    lines = [printable(f"{notice.kind}: {notice.text}") for notice in table.notices]
-    if lines:
-        lines.append("")
-    lines += aligned_lines([header, *body], gap=2, right_from=len(table.by))
-    return "\n".join(lines) + "\n"
+    return [header, *(_cells(table, row, has_prices) for row in table.rows)]
 
 
 def success_text(rate: Rate) -> str:
@@ -43,9 +46,9 @@ def success_text(rate: Rate) -> str:
 def _cells(table: Table, row: TableRow, has_prices: bool) -> list[str]:
     cells = [key_text(row.key[name]) for name in table.by]
     cells.append(f"{row.episodes:,}")
-    cells += _success_cells(row)
+    cells += success_cells(row)
     cells += [_percent(row.pass_at.get(k)) for k in table.ks]
-    cells += [_metric_cell(row, name) for name in table.metrics]
+    cells += [metric_cell(row, name) for name in table.metrics]
     if row.dollars is not None:
         cells.append(number(row.dollars))
     elif has_prices:
@@ -53,7 +56,8 @@ def _cells(table: Table, row: TableRow, has_prices: bool) -> list[str]:
     return cells
 
 
-def _success_cells(row: TableRow) -> list[str]:
+def success_cells(row: TableRow) -> list[str]:
+    """Return a row's count of successes, and its rate."""
     if row.success is None:
         return [_ABSENT, _ABSENT]
     succeeded = f"{row.success.count:,}"
@@ -62,7 +66,8 @@ def _success_cells(row: TableRow) -> list[str]:
     return [succeeded, success_text(row.success)]
 
 
-def _metric_cell(row: TableRow, name: str) -> str:
+def metric_cell(row: TableRow, name: str) -> str:
+    """Return a row's mean of a metric, with its confidence interval if it has one."""
     mean = row.metrics.get(name)
     if mean is None:
         return _ABSENT

@@ -1,21 +1,25 @@
 """This module sorts episodes into the table's rows, so that a row counts each episode once."""
 
 import hashlib
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.formatting import counted
 from pytest_policyeval.history.read_episodes import EpisodeId, SavedEpisode
-from pytest_policyeval.history.read_report import CheckpointId, Side
+from pytest_policyeval.history.read_report import CheckpointId, Commit, Side
 
-KEYS = ("checkpoint", "task", "split", "seed", "run", "role")
+from .ordering import natural_order, tag_order, time_order
+from .run_keys import COMMIT, TAG, check_tag, commit_names
+
+KEYS = ("checkpoint", "task", "split", "seed", "run", "role", COMMIT)
 
 # This is what a key column shows. It is None where a side has no such label or split.
 KeyValue = str | int | None
-_GroupKey = tuple[CheckpointId | KeyValue, ...]
+_KeyPart = CheckpointId | Commit | KeyValue
+_GroupKey = tuple[_KeyPart, ...]
 
 
 @dataclass(frozen=True)
@@ -73,49 +77,64 @@ def group_episodes(episodes: Sequence[SavedEpisode], by: Sequence[str]) -> list[
     checkpoint_names = _checkpoint_names(sides)
     # A copy of a folder is the same run, and goes by the first folder's name.
     run_names: dict[KeyValue, str] = {side.run_id: str(side.folder) for side in reversed(sides)}
+    commits = commit_names(sides)
     groups = []
     for key, row in rows.items():
         shown: dict[str, KeyValue] = {}
         for name, value in zip(by, key, strict=True):
             if isinstance(value, CheckpointId):
                 shown[name] = checkpoint_names[value]
+            elif isinstance(value, Commit):
+                shown[name] = commits[value]
             elif name == "run":
                 shown[name] = run_names[value]
             else:
                 shown[name] = value
         records = list(row.values())
         groups.append(EpisodeGroup(shown, records, [_merge(copies) for copies in records]))
-    return sorted(groups, key=lambda group: [_natural_order(value) for value in group.key.values()])
+    # A commit stands where its first run does.
+    in_time = sorted(sides, key=time_order)
+    commit_order = list(dict.fromkeys(commits[side.run.commit] for side in in_time if side.run.commit))
+    return sorted(groups, key=lambda group: [_order(name, value, commit_order) for name, value in group.key.items()])
+
+
+def _order(name: str, value: KeyValue, commit_order: Sequence[KeyValue]) -> Any:
+    """Return the sort key of a value within its column."""
+    if name == COMMIT:
+        return [*commit_order, None].index(value)
+    if name.startswith(TAG):
+        return tag_order(value)
+    return natural_order(value)
 
 
 def _check_names(by: Sequence[str], sides: Sequence[Side]) -> None:
     labels = [name for side in sides for name in side.labels]
     known = list(dict.fromkeys([*KEYS, *labels]))
     for name in by:
-        if name not in known:
-            raise PolicyEvalError(f"--by {name!r} is neither a key nor a label. The choices are {choices(known)}.")
+        if name.startswith(TAG):
+            check_tag(name, sides)
+        elif name not in known:
+            tags = dict.fromkeys(TAG + key for side in sides for key in side.run.tags)
+            raise PolicyEvalError(
+                f"--by {name!r} is neither a key nor a label. The choices are {choices([*known, *tags])}."
+            )
 
 
-def _key_value(side: Side, name: str) -> CheckpointId | KeyValue:
+def _key_value(side: Side, name: str) -> _KeyPart:
+    if name.startswith(TAG):
+        return side.run.tags.get(name.removeprefix(TAG))
     if name not in KEYS:
         return side.labels.get(name)
-    values: dict[str, CheckpointId | KeyValue] = {
+    values: dict[str, _KeyPart] = {
         "checkpoint": side.checkpoint,
         "task": side.task,
         "split": side.split,
         "seed": side.seed,
         "run": side.run_id,
         "role": side.role,
+        COMMIT: side.run.commit,
     }
     return values[name]
-
-
-def _natural_order(value: KeyValue) -> tuple[bool, list[str]]:
-    """Return a sort key that puts step_9 before step_10, and absent values last."""
-    parts = re.split(r"(\d+)", str(value))
-    # The numbers are at the odd indices.
-    parts[1::2] = [digits.zfill(30) for digits in parts[1::2]]
-    return value is None, parts
 
 
 def checkpoint_aliases(sides: Iterable[Side]) -> dict[CheckpointId, set[str]]:

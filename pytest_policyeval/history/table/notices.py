@@ -10,9 +10,10 @@ from pytest_policyeval.history.read_report import Side
 from pytest_policyeval.schema.setup import Notice
 
 from .grouping import EpisodeGroup, sides_of, verdicts_differ
+from .run_keys import describes_policy
 
 # These notices of a run are about its recordings or its pairs, or are worked out again here.
-_NOT_PASSED_ON = (
+NOT_PASSED_ON = (
     "not recorded",
     "same checkpoint",
     "different starts",
@@ -27,6 +28,7 @@ class _TaskVersion(NamedTuple):
     task: str
     split: str | None
     definition: str
+    fingerprints: str | None
 
 
 class _RowCheck(NamedTuple):
@@ -97,16 +99,9 @@ def _about_shared_episodes(groups: Sequence[EpisodeGroup]) -> Iterator[Notice]:
 
 
 def _about_task_mixes(groups: Sequence[EpisodeGroup]) -> Iterator[Notice]:
-    """Check the rows that differ only in their checkpoint, which are there to be compared."""
-    mixes_by_other_keys: dict[object, set[object]] = {}
-    for group in groups:
-        if "checkpoint" not in group.key:
-            continue
-        other_keys = tuple(value for name, value in group.key.items() if name != "checkpoint")
-        counts = Counter(map(_task_version, group.episodes))
-        shares = frozenset((version, count / counts.total()) for version, count in counts.items())
-        mixes_by_other_keys.setdefault(other_keys, set()).add(shares)
-    if any(len(mixes) > 1 for mixes in mixes_by_other_keys.values()):
+    """Check the rows that differ only in their checkpoint, tags or commit, which are there to be compared."""
+    hashed = [group for group in groups if all(episode.side.fingerprints for episode in group.episodes)]
+    if _task_mixes_differ(groups, _task_version) or _task_mixes_differ(hashed, _hashed_task_version):
         yield Notice(
             "different tasks",
             "The checkpoints did not run the same tasks, splits and rules in the same proportions, "
@@ -114,8 +109,25 @@ def _about_task_mixes(groups: Sequence[EpisodeGroup]) -> Iterator[Notice]:
         )
 
 
+def _task_mixes_differ(groups: Sequence[EpisodeGroup], version_of: Callable[[SavedEpisode], _TaskVersion]) -> bool:
+    mixes_by_other_keys: dict[object, set[object]] = {}
+    for group in groups:
+        other_keys = tuple(
+            value for name, value in group.key.items() if name != "checkpoint" and not describes_policy(name)
+        )
+        counts = Counter(map(version_of, group.episodes))
+        shares = frozenset((version, count / counts.total()) for version, count in counts.items())
+        mixes_by_other_keys.setdefault(other_keys, set()).add(shares)
+    return any(len(mixes) > 1 for mixes in mixes_by_other_keys.values())
+
+
 def _task_version(episode: SavedEpisode) -> _TaskVersion:
-    return _TaskVersion(episode.side.task, episode.side.split, episode.side.definition)
+    """Return the version as far as every release stored it. A run without fingerprints is not known to differ."""
+    return _TaskVersion(episode.side.task, episode.side.split, episode.side.definition, None)
+
+
+def _hashed_task_version(episode: SavedEpisode) -> _TaskVersion:
+    return _task_version(episode)._replace(fingerprints=episode.side.fingerprints)
 
 
 def _mixes_checkpoints(episodes: Sequence[SavedEpisode]) -> bool:
@@ -127,7 +139,11 @@ def _mixes_actions(episodes: Sequence[SavedEpisode]) -> bool:
 
 
 def _mixes_versions(episodes: Sequence[SavedEpisode]) -> bool:
-    versions = set(map(_task_version, episodes))
+    hashed = {_hashed_task_version(episode) for episode in episodes if episode.side.fingerprints}
+    return _has_two_of_a_task(set(map(_task_version, episodes))) or _has_two_of_a_task(hashed)
+
+
+def _has_two_of_a_task(versions: set[_TaskVersion]) -> bool:
     tasks = {(version.task, version.split) for version in versions}
     return len(versions) > len(tasks)
 
@@ -183,6 +199,6 @@ def _about_sides(sides: Sequence[Side]) -> Iterator[Notice]:
         yield Notice("known by name", text)
 
     for kind in dict.fromkeys(kind for side in sides for kind in side.notice_kinds):
-        if kind not in _NOT_PASSED_ON:
+        if kind not in NOT_PASSED_ON:
             folders = [side.folder for side in sides if kind in side.notice_kinds]
             yield Notice(kind, f"See the report in {short_list(folders)}.")

@@ -20,6 +20,7 @@ from pytest_policyeval.stats.samples import Sample
 
 from .grouping import EpisodeGroup, KeyValue, group_episodes, sides_of
 from .notices import short_list, table_notices
+from .run_keys import BASELINES_LEFT_OUT, episodes_for
 
 ALL_METRICS = "all"
 
@@ -97,10 +98,13 @@ def make_table(episodes: Sequence[SavedEpisode], by: Sequence[str], metrics: Seq
     """
     if not episodes:
         raise PolicyEvalError("these results hold no episodes. Name the folder of a run that evaluated a policy.")
-    directions = _directions(episodes, metrics)
-    groups = group_episodes(episodes, by)
-    rows = [_row(group, list(directions), ks) for group in groups]
+    kept = episodes_for(by, episodes)
+    directions = _directions(kept, metrics)
+    groups = group_episodes(kept, by)
+    rows = [table_row(group, list(directions), ks) for group in groups]
     notices = table_notices(groups)
+    if len(kept) < len(episodes):
+        notices.insert(0, BASELINES_LEFT_OUT)
     for k in ks:
         too_small = [row.name for row in rows if row.success and k not in row.pass_at]
         if too_small:
@@ -135,7 +139,8 @@ def _directions(episodes: Sequence[SavedEpisode], wanted: Sequence[str]) -> dict
     return {name: next(iter(known[name]), None) for name in names}
 
 
-def _row(group: EpisodeGroup, metrics: Sequence[str], ks: Sequence[int]) -> TableRow:
+def table_row(group: EpisodeGroup, metrics: Sequence[str], ks: Sequence[int]) -> TableRow:
+    """Return the numbers of one group of episodes."""
     episodes = group.episodes
     stopped = any(episode.side.stopped_early for episode in episodes)
     verdicts = [(episode.seed, episode.success) for episode in episodes if episode.success is not None]

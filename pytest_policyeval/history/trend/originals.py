@@ -1,0 +1,24 @@
+"""This module finds the runs that only restate another, as the folder that `policyeval compare` writes does."""
+
+from collections.abc import Sequence
+
+from pytest_policyeval.history.read_episodes import SavedEpisode
+
+
+def original_runs(episodes: Sequence[SavedEpisode]) -> dict[str, str]:
+    """Return for each run's id that of the run which simulated its episodes, which is most often its own.
+
+    A run restates another if both have the same time of starting, to the millisecond, and the same tags and episodes.
+    """
+    by_run: dict[str, list[SavedEpisode]] = {}
+    # Only a run that simulated has a wall time, and it must come first.
+    for episode in sorted(episodes, key=lambda episode: episode.side.wall_s is None):
+        by_run.setdefault(episode.side.run_id, []).append(episode)
+    first_with: dict[object, str] = {}
+    originals = {}
+    for run_id, own in by_run.items():
+        run = own[0].side.run
+        outcomes = frozenset((episode.identity, episode.digest, episode.success) for episode in own)
+        content = (run.time or run_id, frozenset(run.tags.items()), outcomes)
+        originals[run_id] = first_with.setdefault(content, run_id)
+    return originals
