@@ -83,6 +83,7 @@ nav:
       - verify.md
       - troubleshooting.md
       - training.md
+      - trackers.md
       - ci.md
       - cache.md
       - gpu.md

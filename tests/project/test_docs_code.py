@@ -10,6 +10,7 @@ import pytest
 import recipes
 import stable_baselines3 as sb3
 import torch
+import tracker_recipes
 from doc_pages import EXAMPLES, PAGES
 from harness import ROOT, SUPPORT, environment
 from toys import Slider, Solves
@@ -107,6 +108,8 @@ def test_no_block_is_left_out():
     headings = re.findall(r"^## (.*)$", RECIPES, re.M)
     named = [each for each in headings if re.search(rf'recipe\((project, )?"{re.escape(each)}"', tests)]
     used += map(recipes.recipe, named)
+    # tests/libraries/test_trackers.py runs these.
+    used += [part for name in tracker_recipes.TRACKERS for part in tracker_recipes.recipes_of(name)]
     lines = {line.strip() for part in used for line in part.splitlines()}
     # Some have a policy added to their marker.
     assert [each for each in BLOCKS if sum(line.strip() not in lines for line in each.splitlines()) > 1] == []
