@@ -83,10 +83,13 @@ nav:
       - verify.md
       - troubleshooting.md
       - training.md
+      - trackers.md
       - ci.md
       - cache.md
       - gpu.md
       - many-machines.md
+      - stored-baselines.md
+      - choosing-checkpoints.md
       - comparing-runs.md
       - leaderboards.md
   - Reference:
