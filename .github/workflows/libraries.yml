@@ -18,7 +18,7 @@ jobs:
       matrix:
         environment:
           [rsl-rl2, rsl-rl3, rsl-rl4, rsl-rl5, rsl-rl6, lerobot, lightning, openpi, vla-eval, metaworld, fetch, robosuite,
-           libero, aloha, mjlab, playground]
+           libero, aloha, mjlab, playground, trackers]
         include:
           - environment: lerobot-current
             python: "3.12"

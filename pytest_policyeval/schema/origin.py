@@ -22,13 +22,13 @@ class Origin:
     """What tells a run from others in a history.
 
     Attributes:
-        time: When it started, in UTC and ISO 8601.
+        time: When it started, in UTC and ISO 8601. The first release did not store it.
         tags: The user's own, by key.
         commit: The git commit that was checked out, if there was one.
         dirty: Whether tracked files differed from that commit, if that is known.
     """
 
-    time: str = field(default_factory=_now)
+    time: str | None = field(default_factory=_now)
     tags: Mapping[str, str] = field(default_factory=dict)
     commit: str | None = None
     dirty: bool | None = None

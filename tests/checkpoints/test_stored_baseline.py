@@ -201,7 +201,7 @@ def test_episodes_that_differ_or_were_edited_are_refused(main_run, change, messa
 
 
 def test_fewer_episodes_and_early_stopping_use_the_first_of_the_stored_ones(main_run):
-    edit_rows(main_run / "episodes.csv", lambda row: None)
+    edit_rows(main_run / "episodes.csv", lambda row: row.update({name: f" {cell}" for name, cell in row.items()}))
     assert against_stored(episodes=5).baseline.success == store(episodes=5, out="five").success
     store(episodes=200)
     with pytest.raises(GateFailed, match="by the sequential test, after"):
@@ -260,4 +260,5 @@ def test_a_run_of_the_first_release_is_compared_with_a_notice(tmp_path, monkeypa
         )
     solved = int((first / "old.txt").read_text())
     assert (evaluation.baseline.success.count, evaluation.compare().regressed) == (6, tuple(range(solved, 6)))
-    assert main(["compare", str(first / "results"), str(first / "results")]) == 0
+    assert main(["compare", str(first / "results"), str(first / "results"), f"--out={tmp_path / 'both'}"]) == 0
+    assert json.loads((tmp_path / "both" / "report.json").read_text())["time"] is None

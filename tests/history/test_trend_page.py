@@ -133,6 +133,12 @@ def test_a_copy_and_a_comparison_are_no_further_runs(draw):
     ]
 
 
+def test_a_comparison_of_a_run_without_a_time_is_no_further_run(draw):
+    shutil.copytree(FIRST, "runs/first")
+    assert main(["compare", "runs/first", "runs/first", "--out=runs/comparison"]) == 0
+    assert draw("runs").locator(".point").count() == draw(FIRST).locator(".point").count() > 0
+
+
 def test_a_run_of_the_first_release_stands_first_and_is_marked(draw):
     page = draw(FIRST)
     assert texts(page, ".point.unplaced:not([href]) title")[0].startswith("new.txt: 6 of 8")

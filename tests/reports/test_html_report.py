@@ -13,8 +13,9 @@ from playwright.sync_api import expect, sync_playwright
 from search_toys import CONDITIONS, Ledge, mended, stays_on
 from summaries import HOSTILE, evaluation_of, named, problem_row, row, solving
 from sweep_toys import LIFT, LOAD, lifted, strong, weak
+from training_runs import Constant, Reach, reaches
 
-from pytest_policyeval import evaluate
+from pytest_policyeval import GateFailed, evaluate
 from pytest_policyeval.base.formatting import likely, percent, points, printable
 from pytest_policyeval.reports.advice import replay_command
 from pytest_policyeval.reports.html.page import report_html
@@ -259,13 +260,17 @@ def test_100_000_episodes_load_and_sort(visit, tmp_path):
     expect(page.locator(".viewer code")).to_have_text(replay_command(evaluation, policy[-1]))
 
 
+def centres_of(page, selector):
+    boxes = [each.bounding_box() for each in page.locator(selector).all()]
+    return [(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2) for box in boxes]
+
+
 def test_a_sweep_is_drawn_to_scale_on_a_narrow_screen(visit, tmp_path):
     evaluate(weak, LIFT, compare=strong, rules=lifted, conditions=LOAD, sweep="load=0:50:6", out=tmp_path, record=0)
     page = visit(tmp_path / "report.html", viewport={"width": 360, "height": 800}, java_script_enabled=False)
 
     def centres(selector):
-        boxes = [each.bounding_box() for each in page.locator(f".sweep {selector}").all()]
-        return [(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2) for box in boxes]
+        return centres_of(page, f".sweep {selector}")
 
     (_, full), _, (_, zero) = centres("line.tick")
     for role, rates in (("policy", [1, 0.9, 0.8, 0.7, 0.6, 0.5]), ("baseline", [1, 1, 1, 0.9, 0.8, 0.7])):
@@ -275,6 +280,24 @@ def test_a_sweep_is_drawn_to_scale_on_a_narrow_screen(visit, tmp_path):
         assert middle == pytest.approx((xs[0] + xs[rates.index(0.9)]) / 2, abs=1)
     assert 0 < xs[0] < xs[-1] < 360
     assert [x for x, _ in centres("svg text.worse")] == pytest.approx(xs[1:], abs=1)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_bisection_is_drawn_over_its_steps_on_a_narrow_screen(visit, tmp_path):
+    steps = (0, 100, 400, 500)
+    for step, action in zip(steps, (-1, 0.5, 2, -1), strict=True):
+        (tmp_path / f"<b>_{step}.pt").write_text(str(action))
+    options = {"rules": [reaches], "load": Constant, "episodes": 4, "record": 0, "out": tmp_path / "out"}
+    with pytest.raises(GateFailed):
+        evaluate(None, Reach(), bisect=tmp_path / "*.pt", **options)
+    page = visit(tmp_path / "out" / "report.html", viewport={"width": 360, "height": 800}, java_script_enabled=False)
+    (_, zero), _, (_, full) = centres_of(page, ".choice line.tick")
+    xs, ys = zip(*centres_of(page, ".choice circle"), strict=True)
+    assert [(zero - y) / (zero - full) for y in ys] == pytest.approx([0, 0.5, 1, 0], abs=0.1)
+    assert [500 * (x - xs[0]) / (xs[-1] - xs[0]) for x in xs] == pytest.approx(steps, abs=2)
+    assert [x for x, _ in centres_of(page, ".choice line.nominal")] == pytest.approx(xs[2:], abs=1)
+    assert page.locator(".choice text.mark").all_text_contents() == ["last good", "first bad"]
+    expect(page.locator(".choice p").first).to_contain_text("<b>_500.pt is the first bad checkpoint")
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

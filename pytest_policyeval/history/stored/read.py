@@ -142,12 +142,12 @@ class _Table:
         )
 
     def _text(self, line: CsvRow, column: str) -> str:
-        return self.sheet.text(line, column).removeprefix("'")
+        return self.sheet.text(line, column).strip().removeprefix("'")
 
     def _value(self, line: CsvRow, column: str, described: Mapping[str, object]) -> Value:
         nominal = described.get("nominal")
         if isinstance(nominal, str):
-            return self._text(line, column)
+            return self.sheet.text(line, column).removeprefix("'")
         if isinstance(nominal, int):
             return self.sheet.integer(line, column)
         return self.sheet.number(line, column) or 0.0

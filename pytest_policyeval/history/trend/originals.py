@@ -19,6 +19,7 @@ def original_runs(episodes: Sequence[SavedEpisode]) -> dict[str, str]:
     for run_id, own in by_run.items():
         run = own[0].side.run
         outcomes = frozenset((episode.identity, episode.digest, episode.success) for episode in own)
-        content = (run.time or run_id, frozenset(run.tags.items()), outcomes)
-        originals[run_id] = first_with.setdefault(content, run_id)
+        first = first_with.setdefault((run.time, frozenset(run.tags.items()), outcomes), run_id)
+        has_simulated = own[0].side.wall_s is not None
+        originals[run_id] = run_id if has_simulated and run.time is None else first
     return originals

@@ -43,8 +43,7 @@ def compare_runs(new: StoredRun, old: StoredRun, asked: AskedGates) -> RunSummar
         SuiteSummary(name, [by_name[member] for member in members], gates.gates.get(name, []))
         for name, members in suites.items()
     ]
-    origin = Origin(tags=report.tags, commit=report.git.commit, dirty=report.git.dirty)
-    origin = replace(origin, time=report.time or origin.time)
+    origin = Origin(report.time, report.tags, report.git.commit, report.git.dirty)
     return RunSummary(
         list(by_name.values()), gates.first_failure is None, pooled, versions=report.versions, origin=origin
     )
