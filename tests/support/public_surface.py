@@ -76,7 +76,7 @@ def surface():
     (commands,) = (each for each in _parser()._actions if isinstance(each, argparse._SubParsersAction))
     for name, command in commands.choices.items():
         yield f"policyeval {name}"
-        yield from (f"policyeval {name} {flag}" for flag in re.findall(r"\[(--[\w-]+)", command.format_usage()))
+        yield from (f"policyeval {name} {flag}" for flag in re.findall(r"--[\w-]+", command.format_usage()))
 
 
 PINNED = ROOT / "tests" / "released" / "public_surface.txt"

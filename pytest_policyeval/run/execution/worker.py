@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -12,6 +11,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from pytest_policyeval.base.errors import PolicyEvalError, explain
+from pytest_policyeval.base.memory import release_memory
 from pytest_policyeval.run.connection import Connection, RunStopped, pack_rows, unpack_rows
 from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.episode_result import EpisodeResult
@@ -275,9 +275,8 @@ class Worker:
             with opened.context.running():
                 opened.runner.close()
             if opened.settings.candidate is not None:
-                # A model's objects refer to each other, and Python may otherwise keep dozens before it frees any.
                 del opened
-                gc.collect()
+                release_memory()
 
     @contextmanager
     def _timed(self, what: str) -> Iterator[None]:
