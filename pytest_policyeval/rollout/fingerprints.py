@@ -1,13 +1,14 @@
 """Hashes an evaluation's task and rules, so that a later run can tell whether it is paired with this one."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from typing import Any
 
 from pytest_policyeval.arrays.seeding import seeded_globals
-from pytest_policyeval.tasks.fingerprint.parts import Fingerprint, fingerprint
+from pytest_policyeval.tasks.fingerprint.parts import UNSEEN, Fingerprint
+from pytest_policyeval.tasks.fingerprint.thorough import ThoroughReader
 from pytest_policyeval.tasks.protocol import Simulation, Task, TaskDefinition
 
 from .job import Job
@@ -18,18 +19,38 @@ _LEFT_OUT = ("name", "labels", "model", "starts", "lifecycle")
 
 def fingerprints_of(job: Job, simulation: Simulation) -> dict[str, Fingerprint]:
     """Return those of the "task" and the "rules". One that cannot be made is left out, and a comparison says so."""
-    parts = simulation.parts
-    rules = job.rule_values or {rule.name: rule.function for rule in job.rules}
-    definitions = {
-        "task": TaskDefinition(parts.code, _declared(job.task) | dict(parts.parameters), None),
-        "rules": TaskDefinition([each for each in rules.values() if inspect.isfunction(each)], rules, None),
-    }
     found = {}
-    for name, definition in definitions.items():
-        # This reads the user's objects, which may raise anything, and imports modules, which may draw random numbers.
-        with suppress(Exception), seeded_globals(0):
-            found[name] = fingerprint(definition)
+    # This reads the user's objects, which may raise anything, and imports modules, which may draw random numbers.
+    with suppress(Exception), seeded_globals(0):
+        found["task"] = _of_task(job, simulation.parts)
+    with suppress(Exception), seeded_globals(0):
+        rules = job.rule_values or {rule.name: rule.function for rule in job.rules}
+        found["rules"] = _fingerprint([each for each in rules.values() if inspect.isfunction(each)], rules)
     return found
+
+
+def _of_task(job: Job, parts: TaskDefinition) -> Fingerprint:
+    def of(each: TaskDefinition) -> Fingerprint:
+        return _fingerprint(each.code, {**_declared(job.task), **each.configuration, **each.parameters})
+
+    first = of(parts)
+    if job.plan.stored_baseline is None or parts.build_again is None:
+        return first
+    # An attribute that differs between two new environments, such as a random goal, is no setting.
+    varying = []
+    with suppress(Exception):
+        second = of(parts.build_again())["parameters"]
+        varying = [name for name, text in first["parameters"].items() if second.get(name) != text]
+    return {**first, UNSEEN: {**first[UNSEEN], **{name: f"{name}, which differs each time" for name in varying}}}
+
+
+def _fingerprint(code: Sequence[Any], values: Mapping[str, Any]) -> Fingerprint:
+    reader = ThoroughReader()
+    for each in code:
+        reader.read(each)
+    for name, value in values.items():
+        reader.keep(name, value)
+    return {"code": reader.code, "parameters": reader.constants, UNSEEN: {each: each for each in sorted(reader.unseen)}}
 
 
 def _declared(task: Task) -> dict[str, Any]:

@@ -72,6 +72,10 @@ class TaskDefinition:
     code: Sequence[Any]
     parameters: Mapping[str, Any]
     model: Any
+    # Dicts and objects of settings, which stamps leave out.
+    configuration: Mapping[str, Any] = field(default_factory=dict)
+    # Builds the task once more. It is given where the parameters are an environment's attributes, which may be state.
+    build_again: "Callable[[], TaskDefinition] | None" = None
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from training_runs import MARKED, Constant, Reach, reaches, write_run
 
 from pytest_policyeval import GateFailed, GymTask, PolicyEvalError, evaluate
+from pytest_policyeval.policies.references.run_folders import pick_from_run
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 RISE_AND_DIP = [0.1, 0.6, 0.9, 0.9, 0.6, 0.9, 0.95]
@@ -141,6 +142,64 @@ def test_a_checkpoint_without_a_step_is_selected_from_and_named_by_a_bisection(t
     (tmp_path / "run" / "other.pt").write_text("0.5")
     with pytest.raises(PolicyEvalError, match=r"the steps of 'other\.pt'"):
         report_of(tmp_path, bisect="run")
+
+
+def write_named(folder, names, rates):
+    folder.mkdir()
+    for name, rate in zip(names.split(), rates, strict=False):
+        (folder / f"{name}.pt").write_text(str(rate))
+
+
+@pytest.mark.parametrize(
+    ("names", "steps"),
+    [
+        ("model_step250k model_step500k model_step1.5M", [250_000, 500_000, 1_500_000]),
+        ("m_9e4_steps m_5e5_steps m_1e6_steps", [90_000, 500_000, 1_000_000]),
+        ("m_900 m_2k m_1M", [900, 2_000, 1_000_000]),
+        ("epoch0_step50 epoch0_step100 epoch1_step150", [50, 100, 150]),
+    ],
+)
+def test_steps_are_read_as_people_write_them(tmp_path, names, steps):
+    write_named(tmp_path / "run", names, [0.9, 0.9, 0.3])
+    last = f"run/{names.split()[-1]}.pt"
+    with pytest.raises(GateFailed, match=f"{last} is the first bad"):
+        report_of(tmp_path, bisect="run")
+    found = json.loads((tmp_path / "out" / "report.json").read_text())["bisection"]
+    assert [each["step"] for each in found["candidates"]] == steps
+    assert pick_from_run(tmp_path / "run", "latest") == tmp_path / last
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "ppo_2_500_steps ppo_10_000_steps",
+        "epoch0_step500 epoch1_step100",
+        "early_reward_90 late_reward_30",
+        "a_100_steps b_200_steps",
+        "model_200 model_200-v1",
+    ],
+)
+def test_a_bisection_refuses_names_that_do_not_show_the_order(tmp_path, names):
+    write_named(tmp_path / "run", names, [0.9, 0.3])
+    with pytest.raises(PolicyEvalError, match=r"a bisection needs .*the order of training"):
+        report_of(tmp_path, bisect="run")
+
+
+def test_a_last_checkpoint_that_gives_its_step_stands_there(tmp_path):
+    write_named(tmp_path / "run", "model_step50 model_last_step100 model_step200", [0.2, 0.5, 0.9])
+    assert report_of(tmp_path, bisect="run")["bisection"]["first_bad"] is None
+
+
+def test_a_link_to_nowhere_and_an_unfinished_copy_are_named(tmp_path):
+    write_run(tmp_path / "run", [0.5, 0.6])
+    (tmp_path / "run" / "model_200.pt").symlink_to("unmounted/model_200.pt")
+    with pytest.raises(PolicyEvalError, match=r"model_200\.pt"):
+        report_of(tmp_path, select="run")
+    (tmp_path / "run" / "model_200.pt").rename("run/model_200.pt.part")
+    for run in ("run", "run/model_*"):
+        with pytest.raises(PolicyEvalError, match=r"model_200\.pt\.part is half written"):
+            report_of(tmp_path, select=run)
+    assert report_of(tmp_path, select="run/*.pt", budget=200)["selection"]["chosen"] == "run/model_100.pt"
 
 
 class FromBank(Reach):

@@ -210,6 +210,12 @@ def test_fewer_episodes_and_early_stopping_use_the_first_of_the_stored_ones(main
         store(episodes=8, compare="now/report.json")
 
 
+def test_compare_refuses_a_run_that_lacks_an_evaluation(main_run, capsys):
+    store({"Reach": Reach(), "far": Reach()}, out="both")
+    assert main(["compare", "main", "both"]) == 2
+    assert "lacks 'far' of both/report.json" in capsys.readouterr().err
+
+
 def test_a_changed_signal_of_an_environment_is_refused():
     def task(sign):
         return GymTask("CartPole-v1", max_steps=3, signals=lambda env, info: {"x": sign * env.state[0]})

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from pytest_policyeval.base.libraries import SIMULATORS, WARP_LIBRARIES
-from pytest_policyeval.tasks.fingerprint.parts import differences
+from pytest_policyeval.tasks.fingerprint.parts import UNSEEN, Fingerprint, differences
 
 # The keys of `tested` that must be equal, with what a message calls each.
 _SETTINGS = {
@@ -63,10 +63,20 @@ def differences_between(stored: Tested, now: Tested) -> Differences:
         if old is None or new is None:
             result.unchecked.append(name)
         else:
-            result.found.extend(
-                f"the {key} changed in {phrase.removeprefix('its ')}" for phrase in differences(old, new)
-            )
+            _compare_fingerprints(key, old, new, result)
     return result
+
+
+def _compare_fingerprints(key: str, old: Fingerprint, new: Fingerprint, result: Differences) -> None:
+    unseen = {**old[UNSEEN], **new[UNSEEN]}
+
+    def seen(fingerprint: Fingerprint) -> Fingerprint:
+        parameters = {name: text for name, text in fingerprint["parameters"].items() if name not in unseen}
+        return {"code": fingerprint["code"], "parameters": parameters}
+
+    for phrase in differences(seen(old), seen(new)):
+        result.found.append(f"the {key} changed in {phrase.removeprefix('its ')}")
+    result.unchecked.extend(f"in the {key}, {phrase}" for phrase in unseen.values())
 
 
 def _of_conditions(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:

@@ -58,8 +58,11 @@ def _rule_values(marked: MarkedNode, fixtures: Mapping[str, Any]) -> dict[str, A
     values: dict[str, Any] = {}
     for rule in marked.rules:
         if isinstance(rule.holder, type):
-            names = [name for name in dir(rule.holder) if not name.startswith(("test", "Test", "__", "pytestmark"))]
-            values |= {name: getattr(rule.holder, name) for name in names}
+            for name in dir(rule.holder):
+                member = getattr(rule.holder, name)
+                is_test = name.startswith(("test", "Test")) and callable(member)
+                if not (is_test or name.startswith(("__", "pytestmark"))):
+                    values[name] = member
         values[rule.name] = getattr(rule.holder, rule.path[-1])
         values |= {name: fixtures[name] for name in rule.fixtures}
     return values

@@ -3,7 +3,10 @@
 import glob
 import json
 import os
+import re
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +18,7 @@ from .resolve import AgreeOnValue
 from .run_folders import RunCheckpoint, checkpoints_below, in_training_order, refuse_several_runs
 
 MAX_CANDIDATES = 1_000
+_UNFINISHED = (".tmp", ".temp", ".part", ".partial", ".incomplete", ".crdownload")
 
 
 class Candidates(NamedTuple):
@@ -48,6 +52,7 @@ def find_candidates(given: object, base: Path, agree: AgreeOnValue, *, need_orde
         left_out = [each for each in found if each.is_best and each.step is None]
         found = [each for each in found if each not in left_out]
         _refuse_unordered(run, found)
+        _refuse_mixed_names(run, found)
     if not 2 <= len(found) <= MAX_CANDIDATES:
         raise PolicyEvalError(
             f"{run} has {len(found):,} checkpoints to choose from, and must have from 2 to {MAX_CANDIDATES:,}. Name a "
@@ -68,15 +73,42 @@ def _matching(run: str, base: Path) -> list[RunCheckpoint]:
         names = glob.glob(run, root_dir=base, recursive=True)
     # A pattern that spells its suffix may name files of any format. One that does not would also match companions.
     spells_suffix = bool(Path(run).suffix) and not glob.has_magic(Path(run).suffix)
+    _refuse_unfinished(map(Path, names))
     paths = []
     for path in (base / name for name in names):
         if path.is_dir():
-            paths += checkpoints_below(path)
+            below = checkpoints_below(path)
+            paths += below
+            for folder in {each.parent for each in below if each != path}:
+                _refuse_unfinished(folder.iterdir())
         elif path.suffix in CHECKPOINT_SUFFIXES or (spells_suffix and not path.name.endswith(".stamp.json")):
             paths.append(path)
     if not paths:
         return []
     return in_training_order(paths)
+
+
+def _refuse_unfinished(paths: Iterable[Path]) -> None:
+    for path in sorted(paths):
+        if path.suffix in _UNFINISHED and Path(path.stem).suffix in CHECKPOINT_SUFFIXES:
+            raise PolicyEvalError(
+                f"{path.name} is half written. Wait for it, remove it, or name the others with a pattern in quotes, "
+                f"such as '*{Path(path.stem).suffix}'."
+            )
+
+
+def _refuse_mixed_names(run: str, found: list[RunCheckpoint]) -> None:
+    """Raise unless the steps in the names rise, and all that stands before them is alike or rises with them."""
+    named = [each for each in found if each.prefix is not None and not each.is_final]
+    for earlier, later in pairwise(named):
+        words = [re.sub(r"[\d.]+", "", each.prefix or "") for each in (earlier, later)]
+        numbers = [list(map(int, re.findall(r"\d+", each.prefix or ""))) for each in (earlier, later)]
+        if earlier.step == later.step or words[0] != words[1] or numbers[0] > numbers[1]:
+            raise PolicyEvalError(
+                f"a bisection needs one run in the order of training, and the names in {run} do not show that "
+                f"{earlier.path.name} came before {later.path.name}. Name one run's checkpoints with a pattern, or "
+                "name them alike, as in model_step500.pt."
+            )
 
 
 def _refuse_unordered(run: str, found: list[RunCheckpoint]) -> None:

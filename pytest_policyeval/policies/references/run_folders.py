@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +14,15 @@ from .lightning import newest_rankings, read_trainer_states, recorded_best, seve
 
 _LEROBOT_MODEL = "pretrained_model"
 _MAX_DEPTH = 4
+# As in 150, 1.5M or 2e5.
+_COUNT = r"(\d+(?:\.\d+)?(?:[kKM]|e\d\d?)(?![A-Za-z\d])|\d+)"
+_FACTORS = {"k": "e3", "K": "e3", "M": "e6"}
 # Lightning's step=150, and the 150_steps of Stable-Baselines3's callback.
-_LABELLED_STEP = (re.compile(r"step[=_-]?(\d+)"), re.compile(r"(\d+)_steps"))
+_LABELLED_STEP = (re.compile(rf"step[=_-]?{_COUNT}"), re.compile(rf"{_COUNT}_steps"))
 # The number that ends a name, as in rsl_rl's model_150.pt.
-_LAST_NUMBER = re.compile(r"(?<![\d.])(?<!-v)(\d+)(?:-v\d+)?$")
+_LAST_NUMBER = re.compile(rf"(?<![\d.])(?<!-v){_COUNT}(?:-v\d+)?$")
+# In ppo_2_000_steps, the 2 may be a seed or a part of the step.
+_GROUPED_STEP = re.compile(r"\d_000_steps|step[=_-]?\d+(_\d{3})*_000")
 # mjlab names a run's ONNX export after the time at which the run began.
 _DATED_EXPORT = re.compile(r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d.*\.onnx")
 
@@ -49,6 +55,8 @@ class RunCheckpoint(NamedTuple):
     is_final: bool
     # Whether it is named as the best, so that it is a copy of some step.
     is_best: bool
+    # What its name has before the step, or None if the step is not from there.
+    prefix: str | None
 
 
 def checkpoints_below(folder: Path) -> list[Path]:
@@ -68,10 +76,13 @@ def in_training_order(paths: Sequence[Path]) -> list[RunCheckpoint]:
     found = []
     for path in kept:
         is_best, is_final = "best" in _words(path), _is_final(path)
-        step = None if is_best or is_final or is_ambiguous else _step_in_name(path)
+        step, prefix = None, None
+        match = _step_match(path)
         if path in states:
             step = states[path].step
-        found.append(RunCheckpoint(path, step, is_final, is_best))
+        elif match and not (is_best or is_ambiguous) and (_has_labelled_step(path) or not is_final):
+            step, prefix = _step_in_name(path), _name(path)[: match.start(1)]
+        found.append(RunCheckpoint(path, step, is_final, is_best, prefix))
     return sorted(found, key=lambda each: (each.step is None, each.step or 0, each.is_final))
 
 
@@ -148,7 +159,9 @@ def _find_checkpoints(folder: Path, depth: int = _MAX_DEPTH) -> list[Path]:
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or path.name in (f"{_LEROBOT_MODEL}_ema", "training_state"):
             continue
-        if path.name == _LEROBOT_MODEL or (path.is_file() and path.suffix in CHECKPOINT_SUFFIXES):
+        # A link that leads nowhere counts, so that it is named, and no other is taken in its place.
+        is_file = path.is_file() or not path.exists()
+        if path.name == _LEROBOT_MODEL or (is_file and path.suffix in CHECKPOINT_SUFFIXES):
             checkpoints.append(path)
         elif path.is_dir() and depth > 1:
             checkpoints += _find_checkpoints(path, depth - 1)
@@ -177,12 +190,23 @@ def _words(path: Path) -> set[str]:
 
 
 def _step_in_name(path: Path) -> int | None:
+    match = _step_match(path)
+    if match is None:
+        return None
+    return int(Decimal(match[1].translate(str.maketrans(_FACTORS))))
+
+
+def _step_match(path: Path) -> re.Match[str] | None:
     if _DATED_EXPORT.fullmatch(path.name) and (path.parent / "params").is_dir():
         return None
     for pattern in (*_LABELLED_STEP, _LAST_NUMBER):
         if match := pattern.search(_name(path)):
-            return int(match[1])
+            return match
     return None
+
+
+def _has_labelled_step(path: Path) -> bool:
+    return any(pattern.search(_name(path)) for pattern in _LABELLED_STEP)
 
 
 def _has_ambiguous_steps(checkpoints: Iterable[Path]) -> bool:
@@ -190,8 +214,10 @@ def _has_ambiguous_steps(checkpoints: Iterable[Path]) -> bool:
     earlier_numbers = set()
     for path in checkpoints:
         name = _name(path)
-        if not any(pattern.search(name) for pattern in _LABELLED_STEP):
-            numbers = re.findall(r"\d+", re.sub(r"-v\d+$", "", name))
+        if _GROUPED_STEP.search(name):
+            return True
+        if not _has_labelled_step(path):
+            numbers = re.findall(_COUNT, re.sub(r"-v\d+$", "", name))
             earlier_numbers.add(tuple(numbers[:-1]))
     return len(earlier_numbers) > 1
 

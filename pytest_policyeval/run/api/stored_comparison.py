@@ -1,11 +1,11 @@
 """Compares two stored runs, as the first would have been compared with the second as its baseline."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import methodcaller
 
-from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.errors import PolicyEvalError, some_choices
 from pytest_policyeval.gates.pool import EpisodePool
 from pytest_policyeval.history.stored.baseline import StoredBaseline
 from pytest_policyeval.history.stored.read import StoredEvaluation, StoredRun
@@ -35,6 +35,7 @@ def compare_runs(new: StoredRun, old: StoredRun, asked: AskedGates) -> RunSummar
     suites = {suite.name: suite.evaluations for suite in report.suites}
     if not by_name or any(name not in by_name for members in suites.values() for name in members):
         raise PolicyEvalError(f"{new.path} lacks an evaluation. Restore it, or run it again.")
+    _refuse_left_out(new, old, by_name.values())
     gates = _run_gates(list(by_name.values()), suites, asked)
     for name, each in by_name.items():
         in_gated_suite = any(name in members and suite in gates.gates for suite, members in suites.items())
@@ -47,6 +48,16 @@ def compare_runs(new: StoredRun, old: StoredRun, asked: AskedGates) -> RunSummar
     return RunSummary(
         list(by_name.values()), gates.first_failure is None, pooled, versions=report.versions, origin=origin
     )
+
+
+def _refuse_left_out(new: StoredRun, old: StoredRun, compared: Iterable[EvaluationSummary]) -> None:
+    """Raise if the new run lacks an evaluation. No test selects here, so a part of a run would pass for all of it."""
+    used = {StoredBaseline(old, each.plan).evaluation.record.name for each in compared}
+    if left_out := [each.record.name for each in old.evaluations if each.record.name not in used]:
+        raise PolicyEvalError(
+            f"{new.path} lacks {some_choices(left_out)} of {old.path}, which would go uncompared. Run all of them, "
+            f"or compare only some with pytest --compare={old.path}."
+        )
 
 
 def _paired(new: StoredRun, stored: StoredEvaluation, old: StoredRun, levels: tuple[float, float]) -> EvaluationSummary:

@@ -58,7 +58,11 @@ class CodeReader:
             if _is_code(value):
                 self._read_code(value)
             elif not inspect.ismodule(value):
-                self.constants[name] = self.describe(value)
+                self.keep(name, value)
+
+    def keep(self, name: str, value: Any) -> None:
+        """Add a value to the constants."""
+        self.constants[name] = self.describe(value)
 
     def describe(self, value: Any) -> str:
         """Return a short value as text, and a long one as "#" and a hash."""
@@ -109,8 +113,16 @@ class CodeReader:
         elif _is_project_code(cls) or cls.__name__.endswith("Namespace"):
             attributes = getattr(value, "__dict__", {})
         else:
-            return cls.__name__
+            return self._opaque_text(value)
         return self._text(cls, 0) + self._text(attributes, depth)
+
+    def _opaque_text(self, value: Any) -> str:
+        """Return a text for an object of a library, which is not looked into."""
+        return type(value).__name__
+
+
+def has_source(function: Any) -> bool:
+    return _syntax(function) is not None
 
 
 def _is_torchscript(value: Any) -> bool:

@@ -12,6 +12,8 @@ from .code import CodeReader, short_hash
 
 #: Maps "code", "parameters" and "model" to a hash or a short text for each name in that part.
 Fingerprint = Mapping[str, Mapping[str, str]]
+#: A further part in report.json. It maps what could not be hashed to a phrase that says so.
+UNSEEN = "unseen"
 
 _MOST_NAMES_SHOWN = 5
 

@@ -1,12 +1,15 @@
 """Reads what a GymTask is from its built environment, for stamps, the cache and reports."""
 
 import dataclasses
+import enum
 import inspect
 import numbers
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from pytest_policyeval.base.project_code import is_project_class
 from pytest_policyeval.tasks.fingerprint.code import CodeReader
 from pytest_policyeval.tasks.protocol import TaskDefinition
 
@@ -26,6 +29,9 @@ _NOT_SETTINGS = (
     "height",
     "camera_",
 )
+# These lead from a wrapper or a part to the environment, or say only how it is shown.
+_LINKS = ("env", "_env", "metadata", "_metadata", "render_mode")
+_DEEPEST_SETTING = 6
 
 
 def source_of(options: GymOptions, core: Any) -> str:
@@ -59,14 +65,41 @@ def definition_of(options: GymOptions, env: EnvAdapter, max_steps: int | None, m
         code.append(type(env.env))
 
     parameters = {}
+    configuration = {"its registered keywords": _settings_in(getattr(getattr(core, "spec", None), "kwargs", {}))}
     for layer in (*own, *active_wrappers):
         for name, value in vars(layer).items():
-            if _is_setting(value) and not name.startswith(_NOT_SETTINGS):
+            if name.startswith(_NOT_SETTINGS):
+                continue
+            if _is_setting(value):
                 parameters[name] = value
+            elif name not in _LINKS and (settings := _settings_in(value)):
+                configuration[name] = settings
     parameters["max_steps"] = max_steps
     parameters["observations"] = str(env.observation_space())
     parameters["actions"] = str(env.action_space())
-    return TaskDefinition(code, parameters, model)
+    return TaskDefinition(code, parameters, model, configuration)
+
+
+def _settings_in(value: object, depth: int = _DEEPEST_SETTING) -> dict[str, object]:
+    """Return a copy of the settings in a dict, a list, or an object of the project's."""
+    members: Iterable[tuple[object, object]] = ()
+    if isinstance(value, Mapping):
+        members = value.items()
+    elif isinstance(value, list | tuple):
+        members = enumerate(value)
+    elif is_project_class(type(value)) or type(value).__name__.endswith("Namespace"):
+        members = getattr(value, "__dict__", {}).items()
+    found: dict[str, object] = {}
+    for key, member in members:
+        if not isinstance(key, str | int | enum.Enum) or key in _LINKS:
+            continue
+        if isinstance(member, np.ndarray):
+            found[str(key)] = member.copy()
+        elif _is_setting(member) or isinstance(member, enum.Enum):
+            found[str(key)] = member
+        elif depth > 1 and (inner := _settings_in(member, depth - 1)):
+            found[str(key)] = inner
+    return found
 
 
 def _is_setting(value: object) -> bool:

@@ -73,7 +73,11 @@ class GymSimulation:
                 cleanup.pop_all()
         if split is not None:
             # A split is meant to differ from training, so stamps are compared with the plain task.
-            self.parts = GymSimulation(options, width, None, probe=False).parts
+            self.parts = self._plain_definition()
+        self.parts = replace(self.parts, build_again=self._plain_definition)
+
+    def _plain_definition(self) -> TaskDefinition:
+        return GymSimulation(self._options, self._width, None, probe=False).parts
 
     def _inspect(self, env: EnvAdapter) -> None:
         """Read the spaces, the limits and the setup from a sample environment."""

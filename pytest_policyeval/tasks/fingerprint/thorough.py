@@ -1,0 +1,88 @@
+"""Hashes what a stamp leaves out. A stamp's hashes cannot change, but a stored baseline needs to miss less."""
+
+import inspect
+import logging
+from typing import Any
+
+from pytest_policyeval.base.package import PACKAGE_FOLDER
+from pytest_policyeval.base.project_code import is_project_file
+
+from .code import CodeReader, has_source, short_hash
+
+_ANY_DEPTH = 1_000
+_LONGEST_KEPT = 200
+
+
+class ThoroughReader(CodeReader):
+    """Also reads defaults, closures, methods' objects and containers of any depth, and notes what it cannot read."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: The names of the functions, and of the libraries' classes, whose content it could not read.
+        self.unseen: set[str] = set()
+        self._texts: dict[str, list[str]] = {}
+        # Each container is read once. Holding it keeps its id from being used again.
+        self._containers: dict[int, tuple[object, str]] = {}
+        self._functions: set[object] = set()
+
+    def keep(self, name: str, value: Any) -> None:
+        """Keep every value of a name, since two modules or two closures may each have their own."""
+        text = self.describe(value)
+        texts = self._texts.setdefault(name, [])
+        texts.append(text)
+        self.constants[name] = text if len(set(texts)) == 1 else self.describe(" / ".join(texts))
+
+    def read(self, thing: Any) -> None:
+        super().read(thing)
+        members = vars(thing).values() if inspect.isclass(thing) else [thing]
+        for member in members:
+            self._read_bound_values(member)
+
+    def _read_bound_values(self, member: Any) -> None:
+        """Keep the values that a function was given when it was made, which its source does not show."""
+        function = getattr(member, "__func__", member)
+        if not inspect.isfunction(function) or function in self._functions:
+            return
+        self._functions.add(function)
+        function = inspect.unwrap(function)
+        if not inspect.isfunction(function):
+            return
+        file = function.__code__.co_filename
+        # A dataclass's own methods have no file either, and its class says what they do.
+        if file.startswith("<") and not has_source(function) and not function.__name__.startswith("__"):
+            self.unseen.add(f"the source of {function.__name__}")
+        if not is_project_file(file):
+            return
+        if function.__defaults__ or function.__kwdefaults__:
+            self.keep(f"the defaults of {function.__name__}", (function.__defaults__, function.__kwdefaults__))
+        for name, value in inspect.getclosurevars(function).nonlocals.items():
+            self.keep(name, value)
+
+    def _read_code(self, value: Any) -> str:
+        name = super()._read_code(value)
+        if not inspect.isroutine(value):
+            return name
+        self._read_bound_values(value)
+        owner = getattr(value, "__self__", None)
+        if owner is not None and not inspect.ismodule(owner):
+            self.keep(f"the object of {name}", owner)
+        return name
+
+    def _text(self, value: Any, depth: int) -> str:
+        return super()._text(value, _ANY_DEPTH)
+
+    def _container_text(self, value: Any, depth: int) -> str:
+        if id(value) not in self._containers:
+            # This stands for it where it holds itself.
+            self._containers[id(value)] = (value, type(value).__name__)
+            text = super()._container_text(value, depth)
+            if len(text) > _LONGEST_KEPT:
+                text = "#" + short_hash(text.encode(errors="replace"))
+            self._containers[id(value)] = (value, text)
+        return self._containers[id(value)][1]
+
+    def _opaque_text(self, value: Any) -> str:
+        is_ours = type(value).__module__.partition(".")[0] == PACKAGE_FOLDER.name
+        if not (is_ours or inspect.ismodule(value) or isinstance(value, logging.Logger)):
+            self.unseen.add(f"the content of its {type(value).__name__}")
+        return super()._opaque_text(value)

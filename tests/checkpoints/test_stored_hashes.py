@@ -1,0 +1,152 @@
+"""A stored baseline is refused wherever its rule or task has changed, or else says what it could not check."""
+
+import shutil
+import time
+import warnings
+from types import SimpleNamespace
+
+import gymnasium
+import numpy as np
+import pytest
+from harness import SUPPORT
+from scipy.interpolate import interp1d
+from training_runs import MARKED, Reach, reaches
+
+from pytest_policyeval import GymTask, PolicyEvalError, evaluate
+
+
+def notices_after(make, old, new):
+    """Store a run of `make(old)`, and return the notices of `make(new)` against it."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for value, options in ((old, {"out": "main"}), (new, {"compare": "main/report.json"})):
+            given = {"task": Reach(), "rules": [reaches]} | make(value)
+            evaluate("noop", episodes=2, batch=2, record=0, spot_check=False, **given, **options)
+    return " ".join(str(each.message) for each in caught if "could be checked" in str(each.message))
+
+
+def above(limit):
+    def is_above(episode):
+        assert episode.total_reward > limit
+
+    return is_above
+
+
+def below(limit):
+    def is_below(episode):
+        assert episode.total_reward < limit
+
+    return is_below
+
+
+def by_default(limit):
+    def is_above(episode, limit=limit):
+        assert episode.total_reward > limit
+
+    return is_above
+
+
+class Judge:
+    def __init__(self, limit):
+        self.limit = limit
+        self.itself = self.is_above
+
+    def is_above(self, episode):
+        assert episode.total_reward > self.limit
+
+
+class Configured(Reach):
+    def __init__(self, config):
+        self.config = config
+
+
+def made_here(wind):
+    class Windy(Reach):
+        def reward(self, sim):
+            return super().reward(sim) - wind
+
+    return Windy()
+
+
+class Env(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, config=None, forgotten=None):
+        self.config = config
+
+    def reset(self, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), 1.0, True, False, {}
+
+
+def registered(**keywords):
+    gymnasium.registry.pop("Configured-v0", None)
+    gymnasium.register("Configured-v0", Env, kwargs=keywords, max_episode_steps=2)
+    return {"task": GymTask("Configured-v0")}
+
+
+CHANGES = {
+    "the first of two values with one name": lambda x: {"rules": [above(x), below(9)]},
+    "a default": lambda x: {"rules": [by_default(x)]},
+    "a method's object": lambda x: {"rules": [Judge(x).is_above]},
+    "a deep setting": lambda x: {"task": Configured({"a": {"b": {"c": {"d": {("e", x): 1}}}}})},
+    "a class's closure": lambda x: {"task": made_here(x)},
+    "a factory's default": lambda x: {"task": GymTask(lambda x=x: Env(forgotten=x), max_steps=2)},
+    "a registered dict": lambda x: registered(forgotten={"wind": x}),
+    "a registered object": lambda x: registered(config=SimpleNamespace(wind=np.array([x]), log=object())),
+}
+
+
+@pytest.mark.parametrize("make", CHANGES.values(), ids=CHANGES)
+def test_a_change_is_refused_and_no_change_is_not(make):
+    assert notices_after(make, -2, -2) == ""
+    with pytest.raises(PolicyEvalError, match=r"changed in parameters"):
+        notices_after(make, -2, -3)
+
+
+def typed_at_a_prompt(limit):
+    namespace = {}
+    exec(f"def is_above(episode): assert episode.total_reward > {limit}", namespace)
+    return {"rules": [namespace["is_above"]]}
+
+
+def timed_env():
+    env = Env()
+    env.made = time.perf_counter_ns()
+    return env
+
+
+@pytest.mark.parametrize(
+    ("make", "notice"),
+    [
+        (typed_at_a_prompt, "in the rules, the source of is_above"),
+        (lambda x: {"task": Configured(interp1d([0, 1], [0, x]))}, "in the task, the content of its interp1d"),
+        (lambda x: {"task": GymTask(timed_env, max_steps=2)}, "in the task, made, which differs each time"),
+    ],
+)
+def test_what_cannot_be_hashed_is_named(make, notice):
+    assert notice in notices_after(make, -2, -3)
+
+
+IN_A_CLASS = """
+class TestReach:
+    test_distance = 0.4
+
+    @pytest.mark.success_rule
+    def test_is_far(self, episode):
+        assert episode.total_reward > self.test_distance
+"""
+
+
+def test_an_attribute_that_is_named_like_a_test_counts(project):
+    shutil.copy(SUPPORT / "training_runs.py", project.path)
+    marker = MARKED.partition("pytestmark = ")[2].splitlines()[0]
+    head = MARKED.partition("pytestmark")[0] + f"@{marker}"
+    project.write("old.pt", "0.9")
+    project.write("test_a.py", head + IN_A_CLASS)
+    assert project.run("--policy=old.pt", "--policy-out=main").code == 0
+    project.write("test_a.py", head + IN_A_CLASS.replace("0.4", "0.25"))
+    run = project.run("--policy=old.pt", "--compare=main/report.json")
+    assert (run.code, run.says("test_distance from 0.4 to 0.25")) == (2, True)
