@@ -1,14 +1,17 @@
 """Ranks that are given different arguments end together, and none waits for the others."""
 
 import json
+import shutil
 import subprocess
 import sys
 
-from harness import environment
+from harness import SUPPORT, environment
+from training_runs import write_run
 
 RANKS = """
 import datetime, json, pathlib, sys, torch.distributed as dist
 from toys import Slider, Solves
+from training_runs import Constant, Reach, reaches
 from pytest_policyeval import PolicyEvalError, evaluate
 
 rank = int(sys.argv[1])
@@ -46,6 +49,12 @@ for name, keywords in cases.items():
         ends[name] = evaluate(Solves(15), Slider(), rules=forward, **keywords).success.rate
     except (PolicyEvalError, ZeroDivisionError) as error:
         ends[name] = str(error)
+
+options = {"rules": reaches, "load": Constant, "episodes": 20, "batch": 5, "record": 0}
+chosen = evaluate(None, Reach(), select="run", budget=100, out="chosen", **options)
+dist.barrier()
+compared = evaluate("run/model_0.pt", Reach(), compare="chosen/report.json", **options)
+ends["stored"] = [chosen.success.rate, compared.success.rate, compared.baseline.success.rate]
 print(json.dumps(ends))
 dist.destroy_process_group()
 """
@@ -53,6 +62,8 @@ dist.destroy_process_group()
 
 def test_ranks_that_differ_all_end_in_the_same_way(project):
     project.write("ranks.py", RANKS)
+    shutil.copy(SUPPORT / "training_runs.py", project.path)
+    write_run(project.path / "run", [-1, 2, -1])
     store = (project.path / "store").as_uri()
     variables = environment(GLOO_SOCKET_IFNAME="lo")
     processes = [
@@ -68,5 +79,6 @@ def test_ranks_that_differ_all_end_in_the_same_way(project):
         for case in ("gate", "verify", "reads", "fails"):
             assert "the ranks disagree" in ends[case]
         assert ends["out"] == ends["traces"] == 0.75
+        assert ends["stored"] == [1, 0, 1]
     for folder in ("out", "traces"):
         assert len(list((project.path / folder).rglob("result.json"))) == 20

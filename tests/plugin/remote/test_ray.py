@@ -110,6 +110,18 @@ def test_a_cluster_with_none_of_the_files_gives_the_serial_results(cluster, remo
     assert run.says(" > 0.6", "EvalTool Lines: 49.0")
 
 
+@pytest.mark.slow
+def test_a_stored_baseline_is_paired_with_a_cluster_at_other_paths(cluster, remote):
+    write_rail(remote)
+    flags = "--policy=run:latest", "--line=0.5", "--policy-record=0"
+    variables = {"LINE_SHIFT": "0.1", **cluster.variables}
+    assert remote.run(*flags, "--policy-out=main", **variables).code == 0
+    run = remote.run(*flags, "--compare=main/report.json", cluster.flag, **variables)
+    assert (run.code, run.says("main/report.json: in the rules, the content of its lock. If")) == (0, True)
+    evaluation = remote.evaluation()
+    assert evaluation["baseline"]["rate"] == evaluation["result"]["rate"]
+
+
 def test_batches_run_side_by_side_on_kept_runners_and_a_lost_workers_batch_counts_once(cluster, remote, tmp_path):
     trouble = """
     def trouble(first):
