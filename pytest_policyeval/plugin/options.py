@@ -32,6 +32,9 @@ from pytest_policyeval.schema.conditions.declared import typed_values
 from pytest_policyeval.schema.conditions.sweep import AskedSweep
 from pytest_policyeval.schema.origin import typed_tags
 
+_USUAL_VIDEOS = 3
+_ALL = "all"
+
 
 def _whole_number_parser(low: int, high: int) -> Callable[[str, str], int]:
     def parse(text: str, name: str) -> int:
@@ -48,6 +51,12 @@ def _seconds(text: str, name: str) -> float:
         return seconds(float(text), name)
     # This refuses the text, with the usual message.
     return seconds(text, name)
+
+
+def _videos(text: str, name: str) -> int | str:
+    if text.strip().lower() == _ALL:
+        return _ALL
+    return _whole_number_parser(0, MAX_RECORDED)(text, f"{name}, unless it is {_ALL},")
 
 
 def _text(text: str, name: str) -> str:
@@ -101,6 +110,13 @@ OPTIONS = {
     "timeout": Option("--policy-timeout", "SECONDS", _seconds, None, "stop the run if one batch takes longer"),
     "record": Option(
         "--policy-record", "N", _whole_number_parser(0, MAX_RECORDED), 10, "episodes to record in each evaluation"
+    ),
+    "video": Option(
+        "--policy-video",
+        "N|all",
+        _videos,
+        None,
+        f"recordings of the run that get camera frames (default: {_USUAL_VIDEOS}, or all with --policy-record)",
     ),
     "split": Option("--policy-split", "NAMES", _names, None, "the splits to evaluate, separated by commas"),
     "prices": Option("--policy-prices", "FILE", _text, None, "a JSON table of what tokens cost"),
@@ -234,6 +250,16 @@ class Settings:
         if key in self.ini and key not in self.flags:
             base = self.ini_base
         return base / Path(value).expanduser()
+
+    @property
+    def videos(self) -> int | None:
+        """How many of the run's recordings get camera frames, or None for all."""
+        videos: int | str | None = self.get("video")
+        if isinstance(videos, int):
+            return videos
+        if videos == _ALL or "record" in {**self.flags, **self.ini}:
+            return None
+        return _USUAL_VIDEOS
 
     @property
     def fixed(self) -> dict[str, str]:

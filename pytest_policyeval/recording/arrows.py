@@ -1,13 +1,16 @@
 """This module works out the arrows that show an episode's pushes."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from pytest_policyeval.arrays.trees import Array
-from pytest_policyeval.rollout.batch.base import Batch
 from pytest_policyeval.tasks.conditions.physical.pushes import scheduled_pushes
+
+# The process that renders imports this module, and has no need of torch.
+if TYPE_CHECKING:
+    from pytest_policyeval.rollout.batch.base import Batch
 
 RGBA = (1.0, 0.25, 0.1, 1.0)
 # An arrow's length, as a share of the model's extent, and its shaft's radius, as a share of that length.
@@ -48,7 +51,7 @@ class PlacedArrow(NamedTuple):
     radius: float
 
 
-def push_arrows(batch: Batch, row: int) -> list[PushArrow]:
+def push_arrows(batch: "Batch", row: int) -> list[PushArrow]:
     """Return an arrow for each push that has a force in this row."""
     pushes = scheduled_pushes(batch.conditions.only(row), batch.simulation.setup)
     return [PushArrow(push.name, push.body, push.forces[0], push.starts[0], push.ends[0]) for push in pushes]

@@ -7,6 +7,7 @@ from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.recordings import Clip
 
 from .capture import Capture, evenly_spaced
+from .page_scene import scene_of
 
 _MAX_FRAMES = 100
 _MAX_POINTS = 300
@@ -45,6 +46,8 @@ def clip_of(row: EpisodeResult, capture: Capture, frames: Sequence[tuple[int, by
         signals={name: _series(signals[name], kept) for name in list(signals)[:_MAX_SERIES]},
         actions=actions,
         reward=_series(capture.rewards[1:], kept),
+        scene=None if capture.model is None else scene_of(capture),
+        failures=row.first_failures,
     )
 
 

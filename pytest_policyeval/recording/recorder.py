@@ -1,17 +1,21 @@
 """This module does a worker's recording jobs. Nothing that goes wrong here changes a verdict."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
 from pytest_policyeval.recording.mcap.layouts import layouts
 from pytest_policyeval.recording.mcap.writer import mcap_bytes
-from pytest_policyeval.recording.video.render import render_videos
+from pytest_policyeval.recording.video.render import Rendering
 from pytest_policyeval.recording.video.subprocess_main import Video
 from pytest_policyeval.rollout.episode import Episode
 from pytest_policyeval.rollout.loop import Heartbeat
 from pytest_policyeval.rollout.runner import Runner
+from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.recordings import (
+    BEYOND_VIDEO_LIMIT,
     RECORDINGS,
     MeasureActionEffect,
     NotRecorded,
@@ -38,10 +42,15 @@ _NOT_REPEATED = (
 )
 
 
-def do_recording_job(
-    runner: Runner, job: RecordingJob, heartbeat: Heartbeat, timed: Timed
-) -> Iterator[RecordingResult]:
-    """Do one recording job, and yield each result as it is ready.
+class JobResults(NamedTuple):
+    """A job's results. Read `soon` first. `later` waits for camera frames, so other jobs may come before it."""
+
+    soon: Iterable[RecordingResult]
+    later: Iterable[RecordingResult] = ()
+
+
+def do_recording_job(runner: Runner, job: RecordingJob, heartbeat: Heartbeat, timed: Timed) -> JobResults:
+    """Do one recording job.
 
     Args:
         runner: The runner of the job's evaluation.
@@ -51,33 +60,46 @@ def do_recording_job(
     """
     if isinstance(job, MeasureActionEffect):
         effect = measure_action_effect(runner, heartbeat, timed)
-        if effect is not None:
-            yield effect
-    else:
-        yield from _record_episodes(runner, job, heartbeat, timed)
-
-
-def _record_episodes(
-    runner: Runner, job: RecordEpisodes, heartbeat: Heartbeat, timed: Timed
-) -> Iterator[Recorded | NotRecorded]:
-    """Yield each episode's recording, or the reason why it has none."""
-    waiting = {row.number: row for row, _ in job.episodes}
-    reasons = {row.number: reason for row, reason in job.episodes}
-    why_not = _NOT_REPEATED
+        return JobResults([] if effect is None else [effect])
+    step_seconds = runner.setup.task.dt or _NOMINAL_STEP_SECONDS
+    rows = [row for row, _ in job.episodes]
     try:
         captures = _replay(runner, job, heartbeat, timed)
-        step_seconds = runner.setup.task.dt or _NOMINAL_STEP_SECONDS
-        episodes = [CapturedEpisode(waiting[number], capture) for number, capture in captures.items()]
-        videos = render_videos(runner.job, episodes, step_seconds)
-        for episode, video in zip(episodes, videos, strict=True):
-            number = episode.row.number
-            yield _recorded(job, reasons[number], episode, video, step_seconds)
-            del waiting[number]
+        episodes = [CapturedEpisode(row, captures[row.number]) for row in rows if row.number in captures]
+        filmed = [each for each in episodes if each.row.number in job.filmed]
+        videos: Iterable[Video] = ()
+        if filmed:
+            videos = Rendering(runner.job, filmed, step_seconds, brief=job.brief).videos()
     except Exception as error:
-        first_line = next(iter(str(error).splitlines()), "")
-        why_not = f"recording failed with {type(error).__name__}: {first_line}"
-    for number in waiting:
-        yield NotRecorded(job.evaluation, job.batch.role, number, why_not, job.case)
+        return JobResults(_not_recorded(job, rows, _failure(error)))
+    unfilmed = [each for each in episodes if each.row.number not in job.filmed]
+    no_videos = [Video(why_missing=BEYOND_VIDEO_LIMIT)] * len(unfilmed)
+    unrepeated = _not_recorded(job, [row for row in rows if row.number not in captures], _NOT_REPEATED)
+    soon = chain(unrepeated, _written(job, unfilmed, no_videos, step_seconds))
+    return JobResults(soon, _written(job, filmed, videos, step_seconds))
+
+
+def _written(
+    job: RecordEpisodes, episodes: Sequence[CapturedEpisode], videos: Iterable[Video], step_seconds: float
+) -> Iterator[Recorded | NotRecorded]:
+    """Yield each episode's recording, or the reason why it has none."""
+    reasons = {row.number: reason for row, reason in job.episodes}
+    waiting = [episode.row for episode in episodes]
+    try:
+        for episode, video in zip(episodes, videos, strict=True):
+            yield _recorded(job, reasons[episode.row.number], episode, video, step_seconds)
+            del waiting[0]
+    except Exception as error:
+        yield from _not_recorded(job, waiting, _failure(error))
+
+
+def _not_recorded(job: RecordEpisodes, rows: Iterable[EpisodeResult], why: str) -> list[NotRecorded]:
+    return [NotRecorded(job.evaluation, job.batch.role, row.number, why, job.case) for row in rows]
+
+
+def _failure(error: Exception) -> str:
+    first_line = next(iter(str(error).splitlines()), "")
+    return f"recording failed with {type(error).__name__}: {first_line}"
 
 
 def _replay(runner: Runner, job: RecordEpisodes, heartbeat: Heartbeat, timed: Timed) -> dict[int, Capture]:

@@ -33,8 +33,9 @@ def choose(results: Mapping[str, Result], limit: int | Sequence[int]) -> list[Ch
     """Return the episodes to record, the most informative first.
 
     The order is: unsafe episodes that the policy's certificate called safe, the worst failure of
-    each kind, regressions, the next worst of each kind, and other unsafe episodes. The baseline's
-    run of a regression follows it, and does not count as another episode.
+    each set of missed checks, the worst of each finer kind, regressions, the next worst of each
+    set, and other unsafe episodes. The baseline's run of a regression follows it, and does not
+    count as another episode.
 
     Args:
         results: The evaluation's results, by role.
@@ -54,8 +55,12 @@ def choose(results: Mapping[str, Result], limit: int | Sequence[int]) -> list[Ch
     worst_of_each_kind = failures[: len(policy.failure_groups)]
     solved_by_baseline = _baseline_successes(results.get(BASELINE), failures)
     regressions = [row for row in failures if row.number in solved_by_baseline]
+    finer_kinds: dict[object, EpisodeResult] = {}
+    for row in chain(regressions, failures, unsafe):
+        finer_kinds.setdefault((frozenset(row.missed), row.ending, row.safe, row.number in solved_by_baseline), row)
+    ranked = chain(false_safe, worst_of_each_kind, finer_kinds.values(), regressions, failures, unsafe)
     # An episode keeps the first place at which it appears.
-    ordered = {row.number: row for row in chain(false_safe, worst_of_each_kind, regressions, failures, unsafe)}
+    ordered = {row.number: row for row in ranked}
 
     false_safe_numbers = {row.number for row in false_safe}
     chosen = []

@@ -11,6 +11,7 @@ from pytest_policyeval.results.summary import AdversarySet, EvaluationSummary, G
 from pytest_policyeval.results.sweeps.replay import split_off_command
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import POLICY
+from pytest_policyeval.schema.recordings import BEYOND_VIDEO_LIMIT
 from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
 
 from .advice import next_steps, replay_command
@@ -96,7 +97,7 @@ def terminal_report(evaluation: EvaluationSummary, width: int) -> Iterator[Line]
         yield Line(title, "bold")
         yield from lines
     reasons = [recording.no_video for recording in evaluation.all_recordings if recording.no_video]
-    for reason in dict.fromkeys(reasons):
+    for reason in dict.fromkeys(each for each in reasons if each != BEYOND_VIDEO_LIMIT):
         yield _BLANK
         yield from _wrap(f"Recordings have no video: {reason}", width, indent=0)
 

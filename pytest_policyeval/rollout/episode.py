@@ -19,7 +19,7 @@ from pytest_policyeval.base.validation import MAX_CHECKS
 from pytest_policyeval.metrics.builtin import before_verdict
 from pytest_policyeval.schema.bounds import Bounds, read_bounds
 from pytest_policyeval.schema.conditions.base import Value
-from pytest_policyeval.schema.episode_result import BUILT_IN_ENDINGS, TIME_LIMIT
+from pytest_policyeval.schema.episode_result import BUILT_IN_ENDINGS, FIRST_FAILED_AT, TIME_LIMIT
 from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS, HARDWARE_METRICS, HIGHER, LOWER
 from pytest_policyeval.tasks.margins import MARGINS
 from pytest_policyeval.tasks.objects.copies import deep_copy
@@ -285,7 +285,7 @@ class Episode:
             return self._record(name, True, required=True, note=None)
         first_failure = int(flags.argmin()) + 1
         if len(flags) == self.steps:
-            note = f"first failed at step {first_failure} of {len(flags)}"
+            note = f"{FIRST_FAILED_AT} {first_failure} of {len(flags)}"
         else:
             # A series of another length is a slice, whose first step is not known here.
             note = f"first failed at value {first_failure} of the {len(flags)} given"

@@ -1,6 +1,7 @@
 """This module defines the result of one episode, and the names of the built-in endings."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 
@@ -15,6 +16,8 @@ BROKEN_ACTION = "the action was not finite"
 BROKEN_DISTURBANCE = "the adversary's action was not finite"
 BROKEN_OBSERVATION = "the observation was not finite"
 BROKEN_REWARD = "the reward was not finite"
+# How the note of a check that must always hold begins. The step follows.
+FIRST_FAILED_AT = "first failed at step"
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +71,12 @@ class EpisodeResult:
     def is_paired_with(self, other: "EpisodeResult") -> bool:
         """Return whether another checkpoint's run of this episode met the same world, as far as can be seen."""
         return self.repeatable and other.repeatable and (self.start, self.model) == (other.start, other.model)
+
+    @property
+    def first_failures(self) -> list[tuple[int, str]]:
+        """The step at which each check first failed, where its note says so, with the check's name."""
+        matches = ((re.match(rf"{FIRST_FAILED_AT} (\d+) of", note), name) for name, note in self.notes)
+        return sorted((int(match[1]), name) for match, name in matches if match)
 
     @property
     def safe(self) -> bool | None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from .batch import BatchSpec
 from .episode_result import EpisodeResult
+from .scene import Scene
 
 RECORDINGS = "recordings"
 # Why an episode was chosen.
@@ -18,6 +19,8 @@ LOWEST_REWARD = "lowest reward"
 UNSAFE = "unsafe"
 FALSE_SAFE = "unsafe, but certified"
 ASKED_FOR = "asked for"
+# Why a recording that could have camera frames has none.
+BEYOND_VIDEO_LIMIT = "it is beyond the limit of --policy-video."
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,10 @@ class Clip:
     signals: Mapping[str, Sequence[float | None]]
     actions: Mapping[str, Sequence[float | None]]
     reward: Sequence[float | None]
+    # None for a simulator other than MuJoCo.
+    scene: Scene | None = None
+    # (step, check) for each check that is known to have first failed at a step, earliest first.
+    failures: Sequence[tuple[int, str]] = ()
 
 
 class RecordEpisodes(NamedTuple):
@@ -57,6 +64,10 @@ class RecordEpisodes(NamedTuple):
     episodes: tuple[tuple[EpisodeResult, str], ...]
     # The name of the case that they show. It is None for an evaluation's own episodes.
     case: str | None = None
+    # The numbers of those that get camera frames.
+    filmed: frozenset[int] = frozenset()
+    # Whether few frames will do.
+    brief: bool = False
 
     @property
     def evaluation(self) -> str:

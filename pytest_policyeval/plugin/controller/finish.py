@@ -68,7 +68,7 @@ def conclude(
     """Write the reports and decide the exit code. `asked` is whether the flags promised an evaluation."""
     replays = dict.fromkeys(getattr(report, REPLAY) for report in reports if hasattr(report, REPLAY))
     conclusion = Conclusion(session.exitstatus, replays=list(replays))
-    gates = _reported_gates(reports)
+    gates = reported_gates(reports)
     try:
         if coordinator.ledger.error is not None:
             raise PolicyEvalError(coordinator.ledger.error)
@@ -111,7 +111,7 @@ def _report(
 
     tests = _outcome_of_tests(session)
     conclusion.code = tests.code
-    _refuse_undecided_gates(coordinator.plan, gates, tests.stopped_at_failure)
+    refuse_undecided_gates(coordinator.plan, gates, tests.stopped_at_failure)
     settings = read_settings(session.config)
     by_owner: dict[str, list[Gate]] = {}
     for gate in gates:
@@ -156,7 +156,7 @@ def _call_finished_hook(config: pytest.Config, folder: Path) -> list[tuple[str, 
     return []
 
 
-def _refuse_undecided_gates(plan: RunPlan, gates: Sequence[_ReportedGate], stopped_at_failure: bool) -> None:
+def refuse_undecided_gates(plan: RunPlan, gates: Sequence[_ReportedGate], stopped_at_failure: bool) -> None:
     records = [gate.record for gate in gates]
     if stopped_at_failure and any(record.status == "failed" for record in records):
         return
@@ -184,7 +184,7 @@ def _outcome_of_tests(session: pytest.Session) -> _TestsOutcome:
     raise PolicyEvalError("pytest stopped before the run was complete, for the reason that it prints.")
 
 
-def _reported_gates(reports: Sequence[pytest.TestReport]) -> list[_ReportedGate]:
+def reported_gates(reports: Sequence[pytest.TestReport]) -> list[_ReportedGate]:
     """Return each gate once, sorted. If one ran twice, as under --dist each, a failure stands."""
     gates: dict[tuple[str, str], _ReportedGate] = {}
     for report in reports:

@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from pytest_policyeval.schema.messages import Answer, Message
 
     from .conclusion import Conclusion
+    from .early_verdict import EarlyVerdict
     from .progress import ProgressBar
 
 
@@ -73,6 +74,10 @@ class Controller:
         self._reports: list[pytest.TestReport] = []
         self._conclusion: Conclusion | None = None
         self._error_is_unprinted = True
+        self._session: pytest.Session | None = None
+        self._finished_tests = 0
+        self._was_cancelled = False
+        self._early_verdict: EarlyVerdict | None = None
         # Whether the results folder holds the run's stored baseline, and so must stay as it is.
         self._keeps_folder = False
 
@@ -81,11 +86,12 @@ class Controller:
         from pytest_policyeval.run.coordination.coordinator import Coordinator
 
         try:
-            record = read_settings(self._config, ("record",)).get("record")
+            settings = read_settings(self._config, ("record", "video"))
+            record, videos = settings.get("record"), settings.videos
         except PolicyEvalError:
             # `accepts` refuses the run, and needs a coordinator to tell.
-            record = 0
-        coordinator = Coordinator(record, self._refuse_overwriting)
+            record, videos = 0, 0
+        coordinator = Coordinator(record, self._refuse_overwriting, videos)
         self._config.add_cleanup(coordinator.close)
         return coordinator
 
@@ -130,6 +136,23 @@ class Controller:
             self._send_error_to_workers()
         elif self._bar is not None:
             self._bar.draw(*self._ledger.progress())
+        self._print_verdict_if_known()
+
+    def _print_verdict_if_known(self) -> None:
+        if self._early_verdict is not None and self._coordinator.has_begun_recording:
+            self._early_verdict.print_if_known(self._finished_tests, self._bar.clear if self._bar else lambda: None)
+
+    @property
+    def _has_verdict(self) -> bool:
+        """Whether only recordings are left."""
+        return self._early_verdict is not None and self._early_verdict.is_printed
+
+    def _cancel(self, reason: str) -> None:
+        self._was_cancelled = True
+        if self._has_verdict:
+            self._coordinator.stop_recording(reason)
+        else:
+            self._fail(reason)
 
     def handle_remote(self, worker: str, name: str, message: Any, reply: Reply) -> None:
         """Check and handle a message from another machine. `name` names its worker in errors."""
@@ -213,7 +236,7 @@ class Controller:
     def pytest_testnodedown(self, node: Any, error: object) -> None:
         if error is not None and self.involved:
             self._ledger.leave(node.gateway.id)
-            self._fail(f"worker {node.gateway.id} was lost: {str(error).strip().splitlines()[-1]}")
+            self._cancel(f"worker {node.gateway.id} was lost: {str(error).strip().splitlines()[-1]}")
             # xdist would start another worker, which could only find that the run is over.
             pytest.exit(STOPPED, UNTRUSTWORTHY)
 
@@ -281,11 +304,16 @@ class Controller:
     def pytest_collection_finish(self) -> None:
         from_marker = self.involved and self._ledger.plan is not None and self._ledger.plan.evaluations
         if from_marker and not is_dry_run(self._config):
+            from .early_verdict import EarlyVerdict
+
             self._start()
             self._show_progress()
+            if self._session is not None and self._early_verdict is None:
+                self._early_verdict = EarlyVerdict(self._session, self._coordinator, self._reports)
 
     @pytest.hookimpl(trylast=True)
-    def pytest_sessionstart(self) -> None:
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._session = session
         # A selection or a bisection runs while pytest still collects.
         if self._started and self.error is None and read_settings(self._config).choosing:
             self._show_progress()
@@ -320,6 +348,11 @@ class Controller:
         elif report.skipped and NO_POLICY in str(report.longrepr):
             self._skipped_for_no_policy = True
 
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logfinish(self) -> None:
+        self._finished_tests += 1
+        self._print_verdict_if_known()
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(
         self, report: pytest.TestReport
@@ -336,7 +369,7 @@ class Controller:
         if cause is None and isinstance(error, pytest.exit.Exception):
             cause = f"pytest.exit: {error}"
         if self.involved and cause is not None:
-            self._fail(f"the run was cancelled by {cause}.")
+            self._cancel(f"the run was cancelled by {cause}.")
 
     # Finishing
 
@@ -347,6 +380,8 @@ class Controller:
         if self.involved:
             from .finish import conclude
 
+            if self._early_verdict is not None and self._has_verdict and self._was_cancelled:
+                session.exitstatus = self._early_verdict.exit_code()
             self._conclusion = conclude(
                 session, self._coordinator, self._reports, self.asked, self._folder, self._pytest_junit
             )

@@ -331,17 +331,28 @@ class Items:
             finally:
                 self._connection.send(TestsDone())
         except session.Failed:
-            # Stopping at a failed gate is when the recordings are wanted most.
             for planned in reported:
                 self._connection.send(Reading(planned.plan.name, None, running=False))
-            self._record(reported)
             raise
         for planned in reported:
             if not (session.shouldfail or session.shouldstop) and self.worker.has_unclaimed(planned.plan):
                 self.run_without_item(planned, self.worker.run_unclaimed)
         if not (session.shouldfail or session.shouldstop):
             self._help_other_workers(reported)
-        self._record(reported)
+        return result
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtestloop")
+    def pytest_runtestloop_and_record(self, session: pytest.Session) -> Generator[None, object, object]:
+        """Record last of all, when pytest has finished its line of progress."""
+        if is_dry_run(self._config) or self._worker is None:
+            return (yield)
+        try:
+            result = yield
+        except session.Failed:
+            # Stopping at a failed gate is when the recordings are wanted most.
+            self._record(self.collection.reported)
+            raise
+        self._record(self.collection.reported)
         return result
 
     def _help_other_workers(self, reported: Sequence[Planned]) -> None:

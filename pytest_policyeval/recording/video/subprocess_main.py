@@ -22,6 +22,7 @@ from pytest_policyeval.arrays.trees import Array, Tree, columns, stack
 from pytest_policyeval.base.atomic_write import replacing
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.recording.arrows import RGBA, PlacedArrow, PushArrow, arrows_by_frame
+from pytest_policyeval.recording.shapes import first_outside_camera
 from pytest_policyeval.tasks.conditions.batch import BatchConditions
 from pytest_policyeval.tasks.mujoco_common.health import no_log_file
 from pytest_policyeval.tasks.mujoco_common.poses import apply_pose
@@ -57,9 +58,8 @@ class PoseReplay(NamedTuple):
     model: Any
     poses: Sequence[Array]
     pushes: Sequence[PushArrow]
-    backend: str
 
-    def pictures(self) -> Iterator[Array]:
+    def pictures(self, backend: str) -> Iterator[Array]:
         """Yield an RGB picture for each pose.
 
         The view is that of the model's first camera that is not fixed to the robot. Without such a
@@ -68,10 +68,10 @@ class PoseReplay(NamedTuple):
         model = self.model
         data = mujoco.MjData(model)
         moving = model.body_weldid > 0
-        camera_id = _first_outside_camera(model, moving)
+        camera_id = first_outside_camera(model)
         camera = named_camera(model, camera_id)
         follows = camera_id is None and moving.any()
-        with closing(Renderer(model, _WIDTH, _HEIGHT, self.backend, quick=True)) as renderer:
+        with closing(Renderer(model, _WIDTH, _HEIGHT, backend, quick=True)) as renderer:
             for pose, pushes in zip(self.poses, arrows_by_frame(self.pushes, self.steps), strict=True):
                 apply_pose(model, data, pose)
                 if follows:
@@ -90,15 +90,6 @@ def _draw_arrows(arrows: Sequence[PlacedArrow], scene: Any) -> None:
         mujoco.mjv_connector(geom, kind, arrow.radius, arrow.tail, arrow.tail + 2 * arrow.length * arrow.direction)
         # It must show in the dark too.
         geom.emission = 0.5
-
-
-def _first_outside_camera(model: Any, moving_bodies: Array) -> int | None:
-    is_fixed = model.cam_mode == int(mujoco.mjtCamLight.mjCAMLIGHT_FIXED)
-    is_on_the_robot = is_fixed & moving_bodies[model.cam_bodyid]
-    outside = np.flatnonzero(~is_on_the_robot)
-    if not len(outside):
-        return None
-    return int(outside[0])
 
 
 def _follow(camera: Any, target: Array) -> None:
@@ -153,8 +144,9 @@ class ActionReplay(NamedTuple):
             raise PolicyEvalError("the same actions took the environment elsewhere when it was rendered.")
 
 
-def _render(replay: PoseReplay | ActionReplay) -> Video:
-    frames = [(step, _jpeg(pixels)) for step, pixels in zip(replay.steps, replay.pictures(), strict=True)]
+def _render(replay: PoseReplay | ActionReplay, backend: str) -> Video:
+    pictures = replay.pictures(backend) if isinstance(replay, PoseReplay) else replay.pictures()
+    frames = [(step, _jpeg(pixels)) for step, pixels in zip(replay.steps, pictures, strict=True)]
     mp4 = None
     with suppress(ModuleNotFoundError):
         mp4 = _mp4(import_module("av"), frames, replay.step_seconds)
@@ -208,12 +200,12 @@ def video_path(folder: Path, index: int) -> Path:
 
 
 def main() -> None:
-    """Render the replays. The arguments are their folder and their number."""
+    """Render the replays. The arguments are their folder, their number and any OpenGL backend."""
     folder = Path(sys.argv[1])
     for index in range(int(sys.argv[2])):
         try:
             with no_log_file():
-                video = _render(pickle.loads(replay_path(folder, index).read_bytes()))
+                video = _render(pickle.loads(replay_path(folder, index).read_bytes()), sys.argv[3])
         except PolicyEvalError as error:
             video = Video(why_missing=str(error))
         except Exception as error:

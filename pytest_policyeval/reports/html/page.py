@@ -23,10 +23,11 @@ from .training_curve import training_curve
 
 # One script is made of these, so that each can use what the earlier ones define.
 _SCRIPTS = (
-    *("dom.js", "episodes.js", "grid.js", "plots.js", "player.js", "viewer.js", "table.js", "cases.js"),
+    *("dom.js", "space.js", "forms.js", "painter.js", "scene.js", "orbit.js", "screen.js"),
+    *("episodes.js", "grid.js", "plots.js", "player.js", "viewer.js", "table.js", "cases.js"),
     "main.js",
 )
-_STYLES = ("page.css", "results.css", "sweeps.css", "episodes.css", "cases.css")
+_STYLES = ("page.css", "results.css", "sweeps.css", "episodes.css", "player.css", "cases.css")
 
 # The templates can call these by name.
 _HELPERS = (
@@ -73,13 +74,15 @@ def report_html(run: RunSummary) -> str:
     script = '"use strict";\n' + _read_static(_SCRIPTS)
     # The page's Content-Security-Policy allows only the script with this hash.
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    recorded = recordings.recording_data(run.evaluations)
     template = _environment().get_template("report.html")
     return template.render(
         run=run,
         style=Markup(_read_static(_STYLES)),
         script=Markup(script),
         script_hash=script_hash,
-        data=Markup(_script_data(run)),
+        data=_script_json(_evaluation_data(run, recorded)),
+        scenes=_script_json(recorded.shared),
     )
 
 
@@ -98,15 +101,18 @@ def _environment() -> Environment:
     return environment
 
 
-def _script_data(run: RunSummary) -> str:
-    """Return the JSON that the page's script reads, safe to put in a script element."""
+def _evaluation_data(run: RunSummary, recorded: recordings.RecordingData) -> list[dict[str, object]]:
     data = []
-    recorded = recordings.recording_data(run.evaluations)
-    for evaluation, its_recordings in zip(run.evaluations, recorded, strict=True):
+    for evaluation, its_recordings in zip(run.evaluations, recorded.evaluations, strict=True):
         data.append(episodes.episode_data(evaluation) | its_recordings)
+    return data
+
+
+def _script_json(data: object) -> Markup:
+    """Return JSON for the page's script to read, safe to put in a script element."""
     text = json.dumps(data, separators=(",", ":"), allow_nan=False)
     # Only "<" can end a script element.
-    return text.replace("<", "\\u003c")
+    return Markup(text.replace("<", "\\u003c"))
 
 
 def _read_static(names: tuple[str, ...]) -> str:

@@ -1,7 +1,6 @@
 """This module turns recordings and their clips into data for the page's player."""
 
 import base64
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from math import isfinite
 from typing import Any, NamedTuple
@@ -10,6 +9,8 @@ from urllib.parse import quote
 from pytest_policyeval.base.formatting import printable
 from pytest_policyeval.results.summary import EvaluationSummary
 from pytest_policyeval.schema.recordings import CaseRecording, Clip, Recording
+
+from .scenes import SceneStore
 
 # This limits the JPEGs of the whole page, which would grow by megabytes with every evaluation.
 _FRAME_BYTES = 24_000_000
@@ -24,13 +25,13 @@ class Link(NamedTuple):
 
 
 class _Candidate(NamedTuple):
-    """A candidate is an episode whose frames may go into the page. Candidates sort by priority."""
+    """A candidate is an episode whose frames and scenes may go into the page."""
 
     rank: int
     evaluation_index: int
     # Its number, or the key of its case.
     episode: str
-    frame_bytes: int
+    clips: Sequence[Clip]
 
 
 def file_links(recording: Recording) -> list[Link]:
@@ -48,52 +49,65 @@ def case_key(recorded: CaseRecording) -> str:
     return f"{recorded.case}/{recorded.recording.episode}"
 
 
-def recording_data(evaluations: Sequence[EvaluationSummary]) -> list[dict[str, Any]]:
-    """Return each evaluation's own recordings, and those of its cases, as static/player.js reads them."""
+class RecordingData(NamedTuple):
+    """This is what the page's player reads."""
+
+    # Each evaluation's own recordings, and those of its cases.
+    evaluations: list[dict[str, Any]]
+    # The shapes of each model, and each mesh, by key.
+    shared: dict[str, dict[str, Any]]
+
+
+def recording_data(evaluations: Sequence[EvaluationSummary]) -> RecordingData:
+    """Return the recordings as static/player.js reads them."""
+    scenes = SceneStore()
+    with_scenes: set[tuple[int, str]] = set()
+    with_frames: set[tuple[int, str]] = set()
+    bytes_left = _FRAME_BYTES
+    for candidate in _candidates(evaluations):
+        place = candidate.evaluation_index, candidate.episode
+        if scenes.admit([clip.scene for clip in candidate.clips if clip.scene]):
+            with_scenes.add(place)
+        size = sum(len(jpeg) for clip in candidate.clips for _, jpeg in clip.frames)
+        if size <= bytes_left:
+            with_frames.add(place)
+            bytes_left -= size
+
+    def data_of(recording: Recording, clip: Clip | None, place: tuple[int, str]) -> dict[str, Any]:
+        if clip is None:
+            return _recording(recording, None)
+        scene = scenes.data_of(clip.scene) if clip.scene and place in with_scenes else None
+        return _recording(recording, _clip(clip, place in with_frames) | {"scene": scene})
+
     data = []
-    for evaluation, with_frames in zip(evaluations, _episodes_with_frames(evaluations), strict=True):
+    for index, evaluation in enumerate(evaluations):
         own = []
         for each in evaluation.recordings:
-            clip = evaluation.clips.get((each.role, each.episode))
-            own.append(_recording(each, clip, str(each.episode) in with_frames))
+            own.append(data_of(each, evaluation.clips.get((each.role, each.episode)), (index, str(each.episode))))
         cases: dict[str, list[dict[str, Any]]] = {}
         for recorded in evaluation.case_recordings:
             key = case_key(recorded)
-            cases.setdefault(key, []).append(_recording(recorded.recording, recorded.clip, key in with_frames))
+            cases.setdefault(key, []).append(data_of(recorded.recording, recorded.clip, (index, key)))
         data.append({"recordings": own, "cases": cases})
-    return data
+    return RecordingData(data, {"models": scenes.models, "meshes": scenes.meshes})
 
 
-def _episodes_with_frames(evaluations: Sequence[EvaluationSummary]) -> list[set[str]]:
-    """Return, for each evaluation, the cases and the episodes whose frames fit in the page.
-
-    Every evaluation gets its first before any gets its second.
-    """
+def _candidates(evaluations: Sequence[EvaluationSummary]) -> list[_Candidate]:
+    """Return the cases and the episodes that have clips. Every evaluation's first comes before any one's second."""
     candidates = []
     for index, evaluation in enumerate(evaluations):
-        sizes: Counter[str] = Counter()
+        clips: dict[str, list[Clip]] = {}
         for recorded in evaluation.case_recordings:
-            sizes[case_key(recorded)] += _frame_bytes(recorded.clip)
+            clips.setdefault(case_key(recorded), []).append(recorded.clip)
         for recording in evaluation.recordings:
             if clip := evaluation.clips.get((recording.role, recording.episode)):
-                sizes[str(recording.episode)] += _frame_bytes(clip)
-        for rank, (episode, size) in enumerate(sizes.items()):
-            candidates.append(_Candidate(rank, index, episode, size))
-
-    chosen: list[set[str]] = [set() for _ in evaluations]
-    bytes_left = _FRAME_BYTES
-    for candidate in sorted(candidates):
-        if candidate.frame_bytes <= bytes_left:
-            chosen[candidate.evaluation_index].add(candidate.episode)
-            bytes_left -= candidate.frame_bytes
-    return chosen
+                clips.setdefault(str(recording.episode), []).append(clip)
+        for rank, (episode, its_clips) in enumerate(clips.items()):
+            candidates.append(_Candidate(rank, index, episode, its_clips))
+    return sorted(candidates, key=lambda each: (each.rank, each.evaluation_index))
 
 
-def _frame_bytes(clip: Clip) -> int:
-    return sum(len(jpeg) for _, jpeg in clip.frames)
-
-
-def _recording(recording: Recording, clip: Clip | None, with_frames: bool) -> dict[str, Any]:
+def _recording(recording: Recording, clip: dict[str, Any] | None) -> dict[str, Any]:
     return {
         "role": recording.role,
         "episode": recording.episode,
@@ -101,7 +115,7 @@ def _recording(recording: Recording, clip: Clip | None, with_frames: bool) -> di
         "name": printable(recording.files["mcap"].rpartition("/")[2]),
         "links": file_links(recording),
         "noVideo": recording.no_video and printable(recording.no_video),
-        "clip": clip and _clip(clip, with_frames),
+        "clip": clip,
     }
 
 
@@ -113,6 +127,7 @@ def _clip(clip: Clip, with_frames: bool) -> dict[str, Any]:
         "frameSteps": [int(step) for step, _ in frames],
         "frames": [base64.b64encode(jpeg).decode() for _, jpeg in frames],
         "sampledSteps": [int(step) for step in clip.sampled_steps],
+        "failures": [(step, printable(name)) for step, name in clip.failures],
         "series": {
             "signal": _series(clip.signals),
             "action": _series(clip.actions),

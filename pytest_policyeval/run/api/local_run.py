@@ -115,14 +115,14 @@ class LocalRun:
         self._ranks.agree(gates.first_failure is None)
         for context in self._contexts:
             self._complete(worker, context)
-        for context in self._contexts:
-            if worker.has_recording_jobs(context.plan):
-                worker.record_all(context)
+        interruption = self._record(worker)
         run = self._summarise(gates)
         notices = [notice.text for gated in run.gated for notice in gated.notices]
         if self._folder is not None:
             self._coordinator.write_reports(run, self._folder, Path.cwd())
             notices += self._score(run, self._folder)
+        if interruption is not None:
+            raise interruption
         return RunOutcome(finished(run, self._request.is_suite), notices, gates.first_failure)
 
     def _replicas(self, stack: ExitStack) -> Players:
@@ -266,6 +266,19 @@ class LocalRun:
         for sweep in context.plan.sweeps:
             worker.rows(context, context.plan.swept_batches(sweep), POLICY)
         worker.forget_rows()
+
+    def _record(self, worker: Worker) -> KeyboardInterrupt | None:
+        """Make the recordings, and return any Ctrl-C, which must wait until the reports are written."""
+        try:
+            for context in self._contexts:
+                if worker.has_recording_jobs(context.plan):
+                    worker.record_all(context)
+        except (PolicyEvalError, TimedOut, RunStopped):
+            # The coordinator has been told, and knows whether it cost only recordings.
+            pass
+        except KeyboardInterrupt as interruption:
+            return interruption
+        return None
 
     def _summarise(self, gates: LocalGates) -> RunSummary:
         if self._coordinator.ledger.error is not None:

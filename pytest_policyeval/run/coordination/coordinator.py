@@ -12,11 +12,11 @@ from pytest_policyeval.base.errors import error_context
 from pytest_policyeval.run.connection import Reply
 from pytest_policyeval.schema.choices import Bisection, Selection
 from pytest_policyeval.schema.conditions.sweep import USUAL_ENVELOPE_RATE, EnvelopeRate
-from pytest_policyeval.schema.messages import Answer, CaseRan, Chose, Message, NeedRecordingJob, Searched
+from pytest_policyeval.schema.messages import Answer, CaseRan, Chose, Fail, Message, NeedRecordingJob, Searched
 from pytest_policyeval.schema.origin import Origin
 from pytest_policyeval.schema.plan import BASELINE, EvaluationPlan, RunPlan
 from pytest_policyeval.schema.prices import Prices
-from pytest_policyeval.schema.recordings import RecordingResult
+from pytest_policyeval.schema.recordings import RecordingJob, RecordingResult
 
 from .explorations import Explorations
 from .ledger import Ledger
@@ -40,14 +40,20 @@ class Summarised(NamedTuple):
 class Coordinator:
     """Keeps one run's ledger and recordings. `record` is how many episodes to record, or their numbers.
 
-    `check_report` is called with each stored baseline's report before that is read, and may refuse it.
+    `check_report` is called with each stored baseline's report before that is read, and may refuse it. `videos` is
+    how many recordings get camera frames, or None for all.
     """
 
-    def __init__(self, record: int | Sequence[int], check_report: Callable[[Path], None]) -> None:
+    def __init__(
+        self, record: int | Sequence[int], check_report: Callable[[Path], None], videos: int | None = None
+    ) -> None:
         self.ledger = Ledger(StoredSides(check_report))
         self.origin = Origin()
         self._choice: Selection | Bisection | None = None
-        self._recordings = RecordingQueue(record)
+        self._recordings = RecordingQueue(record, videos)
+        # The workers that are doing a recording job.
+        self._recorders: set[str] = set()
+        self.has_begun_recording = False
         self._explorations = Explorations(self.ledger, self._recordings)
 
     @property
@@ -56,7 +62,14 @@ class Coordinator:
 
     def handle(self, worker: str, message: Message, reply: Reply) -> None:
         if isinstance(message, NeedRecordingJob):
-            reply(self._recording_job(message))
+            job = self._recording_job(message)
+            self.has_begun_recording |= job is not False
+            self._recorders.discard(worker)
+            if isinstance(job, RecordingJob):
+                self._recorders.add(worker)
+            reply(job)
+        elif isinstance(message, Fail) and worker in self._recorders:
+            self.stop_recording(message.reason)
         elif isinstance(message, Chose):
             self._choice = message.choice
         elif isinstance(message, Searched | CaseRan):
@@ -76,7 +89,21 @@ class Coordinator:
         if self.ledger.error is not None:
             return False
         plan = self._plan_of(message.evaluation)
+        if message.take and self._recordings.has_videos_left:
+            complete = [each for each in self.plan.evaluations if self.ledger.is_complete(each.name)]
+            self._recordings.share_out_videos(
+                [(each, partial(self.ledger.rows, each)) for each in complete],
+                are_all=len(complete) == len(self.plan.evaluations),
+            )
         return self._recordings.next_job(plan, partial(self.ledger.rows, plan), message.take)
+
+    def has_every_result(self) -> bool:
+        """Say whether no episode is left to simulate, and none has stopped the run."""
+        return self.ledger.error is None and all(self.ledger.is_complete(each.name) for each in self.plan.evaluations)
+
+    def stop_recording(self, reason: str) -> None:
+        """Note why some recordings will not come. The first reason stands."""
+        self._recordings.give_up(reason.partition("\n")[0])
 
     def summarise(
         self, gates: Mapping[str, Sequence[Gate]], *, passed: bool, prices: Prices, traced: bool

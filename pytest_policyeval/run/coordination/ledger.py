@@ -244,6 +244,10 @@ class Ledger:
                 by_role[batch.role].append(diagnostics)
         return by_role
 
+    def is_complete(self, evaluation: str) -> bool:
+        with self._lock:
+            return self._is_complete(evaluation) is True
+
     def progress(self) -> tuple[float, int]:
         """Return the episodes that are simulated, with parts of running batches, and those that are wanted."""
         with self._lock:

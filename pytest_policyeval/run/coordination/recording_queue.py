@@ -15,6 +15,7 @@ from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import POLICY, EvaluationPlan
 from pytest_policyeval.schema.recordings import (
+    LOWEST_REWARD,
     ActionEffect,
     CaseRecording,
     Clip,
@@ -28,8 +29,12 @@ from pytest_policyeval.schema.recordings import (
     Traces,
     traces_folder,
 )
+from pytest_policyeval.schema.scene import Mesh
+
+from .video_budget import Candidates, VideoBudget
 
 if TYPE_CHECKING:
+    from pytest_policyeval.recording.selection import Choice
     from pytest_policyeval.results.summary import EvaluationSummary, RunSummary
 
 # A worker holds one job's episodes in memory.
@@ -53,11 +58,34 @@ class _EpisodeKey(NamedTuple):
         return NotRecorded(self.evaluation, self.role, self.number, why, self.case)
 
 
-class RecordingQueue:
-    """Chooses the episodes to record. `limit` is how many of each evaluation, or their numbers."""
+def _episodes_of(job: RecordingJob) -> list[_EpisodeKey]:
+    if not isinstance(job, RecordEpisodes):
+        return []
+    return [_EpisodeKey(job.evaluation, job.batch.role, row.number, job.case) for row, _ in job.episodes]
 
-    def __init__(self, limit: int | Sequence[int]) -> None:
+
+class _Choices(NamedTuple):
+    episodes: Sequence[Choice]
+    # The policy's success rate, if there is a rule.
+    rate: float | None
+
+
+class RecordingQueue:
+    """Chooses the episodes to record.
+
+    Args:
+        limit: How many of each evaluation, or their numbers.
+        videos: How many of the run's recordings get camera frames, or None for all.
+    """
+
+    def __init__(self, limit: int | Sequence[int], videos: int | None = None) -> None:
         self._limit = limit
+        self._videos: VideoBudget[_EpisodeKey] = VideoBudget(videos)
+        self._choices: dict[str, _Choices] = {}
+        # Every clip of a model has the same meshes, which are kept once.
+        self._meshes: dict[str, Mesh] = {}
+        # Why some that were chosen have no outcome.
+        self._why_unfinished: str | None = None
         self._lock = threading.Lock()
         # By path within the results folder: where the file waits until the reports are written.
         self._files: dict[str, Path] = {}
@@ -66,6 +94,8 @@ class RecordingQueue:
         self._jobs: dict[str, list[RecordingJob]] = {}
         # The chosen episodes in order, each with whether it goes on the page.
         self._on_page: dict[_EpisodeKey, bool] = {}
+        # Those that a worker has been given.
+        self._taken: set[_EpisodeKey] = set()
         self._outcomes: dict[_EpisodeKey, Recording | NotRecorded] = {}
         self._clips: dict[_EpisodeKey, Clip] = {}
         self._action_effects: dict[str, ActionEffect] = {}
@@ -88,19 +118,55 @@ class RecordingQueue:
                 self._jobs[plan.name] = self._plan_jobs(plan, rows_of)
             jobs = self._case_jobs.get(plan.name) or self._jobs[plan.name]
             if jobs and take:
-                return jobs.pop(0)
+                # Frames are rendered while later jobs run, so those that have any go first.
+                jobs.sort(key=lambda job: not self._filmed(job))
+                return self._with_videos(jobs.pop(0))
             return bool(jobs)
 
-    def _plan_jobs(self, plan: EvaluationPlan, rows_of: RowsOf) -> list[RecordingJob]:
+    @property
+    def has_videos_left(self) -> bool:
+        return bool(self._limit) and self._videos.is_open
+
+    def share_out_videos(self, complete: Sequence[tuple[EvaluationPlan, RowsOf]], *, are_all: bool) -> None:
+        """Choose among these evaluations' recordings those that get camera frames."""
+        with self._lock:
+            self._videos.share_out([self._candidates(*each) for each in complete], are_all=are_all)
+
+    def _candidates(self, plan: EvaluationPlan, rows_of: RowsOf) -> Candidates[_EpisodeKey]:
+        waiting = [each for each in self._on_page if each.evaluation == plan.name and each not in self._taken]
+        failures = sorted((each for each in waiting if each.case), key=lambda each: (each.case, each.role != POLICY))
+        others: list[_EpisodeKey] = []
+        for role, row, reason in self._choose(plan, rows_of).episodes:
+            episode = _EpisodeKey(plan.name, role, row.number)
+            if episode not in self._taken:
+                (others if reason == LOWEST_REWARD else failures).append(episode)
+        return Candidates(failures, others)
+
+    def _filmed(self, job: RecordingJob) -> frozenset[int]:
+        return frozenset(each.number for each in _episodes_of(job) if self._videos.allows(each))
+
+    def _with_videos(self, job: RecordingJob) -> RecordingJob:
+        if not isinstance(job, RecordEpisodes):
+            return job
+        self._taken.update(_episodes_of(job))
+        return job._replace(filmed=self._filmed(job), brief=self._videos.is_limited)
+
+    def _choose(self, plan: EvaluationPlan, rows_of: RowsOf) -> _Choices:
         from pytest_policyeval.recording.selection import choose
         from pytest_policyeval.results.result import Result
 
-        results = {role: Result(rows_of(role) or (), plan.rules) for role in plan.checkpoints}
+        if plan.name not in self._choices:
+            results = {role: Result(rows_of(role) or (), plan.rules) for role in plan.checkpoints}
+            episodes = [each for each in choose(results, self._limit) if not plan.is_stored(each.role)]
+            success = results[POLICY].success
+            self._choices[plan.name] = _Choices(episodes, success.rate if success else None)
+        return self._choices[plan.name]
+
+    def _plan_jobs(self, plan: EvaluationPlan, rows_of: RowsOf) -> list[RecordingJob]:
+        episodes, rate = self._choose(plan, rows_of)
         by_batch: dict[BatchSpec, list[tuple[EpisodeResult, str]]] = {}
         policy_episodes = 0
-        for role, row, reason in choose(results, self._limit):
-            if plan.is_stored(role):
-                continue
+        for role, row, reason in episodes:
             if role == POLICY:
                 policy_episodes += 1
             self._on_page[_EpisodeKey(plan.name, role, row.number)] = policy_episodes <= _EPISODES_ON_THE_PAGE
@@ -110,10 +176,12 @@ class RecordingQueue:
         for batch, chosen in by_batch.items():
             for start in range(0, len(chosen), _EPISODES_IN_A_JOB):
                 jobs.append(RecordEpisodes(batch, tuple(chosen[start : start + _EPISODES_IN_A_JOB])))
-        success = results[POLICY].success
-        if success and success.rate < _MEASURE_EFFECT_BELOW and plan.checkpoints[POLICY].reference != "noop":
+        if rate is not None and rate < _MEASURE_EFFECT_BELOW and plan.checkpoints[POLICY].reference != "noop":
             jobs.append(MeasureActionEffect(plan.name))
         return jobs
+
+    def give_up(self, why: str) -> None:
+        self._why_unfinished = self._why_unfinished or why
 
     def accept(self, result: RecordingResult) -> None:
         with self._lock:
@@ -136,7 +204,13 @@ class RecordingQueue:
             return
         self._outcomes[episode] = result.recording
         if self._on_page[episode]:
-            self._clips[episode] = result.clip
+            self._clips[episode] = self._sharing_meshes(result.clip)
+
+    def _sharing_meshes(self, clip: Clip) -> Clip:
+        if clip.scene is None:
+            return clip
+        meshes = {key: self._meshes.setdefault(key, mesh) for key, mesh in clip.scene.meshes.items()}
+        return replace(clip, scene=clip.scene._replace(meshes=meshes))
 
     def _store(self, contents: Mapping[str, bytes]) -> None:
         """Keep all of the files, or none."""
@@ -152,7 +226,8 @@ class RecordingQueue:
         chosen = [episode for episode in self._on_page if episode.evaluation == evaluation.name]
         # Cases come in the order in which workers finished them.
         chosen.sort(key=lambda episode: episode.case or "")
-        outcomes = {each: self._outcomes.get(each) or each.not_recorded("the run stopped first.") for each in chosen}
+        why = self._why_unfinished or "the run stopped first."
+        outcomes = {each: self._outcomes.get(each) or each.not_recorded(why) for each in chosen}
         recorded = {each: outcome for each, outcome in outcomes.items() if isinstance(outcome, Recording)}
         own = [each for each in recorded if each.case is None]
         return replace(

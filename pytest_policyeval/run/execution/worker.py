@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -31,7 +32,7 @@ from pytest_policyeval.schema.messages import (
     Unclaimed,
 )
 from pytest_policyeval.schema.plan import POLICY, EvaluationPlan
-from pytest_policyeval.schema.recordings import RecordEpisodes, RecordingJob
+from pytest_policyeval.schema.recordings import RecordEpisodes, RecordingJob, RecordingResult
 
 from .timeout import Timeout
 
@@ -43,6 +44,9 @@ if TYPE_CHECKING:
     from pytest_policyeval.rollout.runner import Runner
 
 _PROGRESS_SECONDS = 0.1
+
+# Each has a child process, and keeps its episodes in memory.
+_MOST_JOBS_RENDERING = 2
 
 
 class EvaluationContext(Protocol):
@@ -226,15 +230,31 @@ class Worker:
     def record_all(self, context: EvaluationContext) -> None:
         """Do the evaluation's recording jobs until none is left."""
         context.prepare()
+        rendering: deque[Iterable[RecordingResult]] = deque()
         while isinstance(job := self._ask(NeedRecordingJob(context.plan.name, take=True)), RecordingJob):
-            self.record(context, job)
+            later = self._start_recording(context, job)
+            if isinstance(job, RecordEpisodes) and job.filmed:
+                rendering.append(later)
+            if len(rendering) > _MOST_JOBS_RENDERING:
+                self._send_all(rendering.popleft())
+        for later in rendering:
+            self._send_all(later)
 
     def record(self, context: EvaluationContext, job: RecordingJob) -> None:
+        self._send_all(self._start_recording(context, job))
+
+    def _start_recording(self, context: EvaluationContext, job: RecordingJob) -> Iterable[RecordingResult]:
+        """Send the job's results that need no camera frames, and return the others."""
         from pytest_policyeval.recording.recorder import do_recording_job
 
         runner = self._runner(context, job.batch if isinstance(job, RecordEpisodes) else None)
         timed = partial(self._timeout.watching, f"a replay of {context.plan.name} for its recordings")
-        for result in do_recording_job(runner, job, self._heartbeat(None), timed):
+        results = do_recording_job(runner, job, self._heartbeat(None), timed)
+        self._send_all(results.soon)
+        return results.later
+
+    def _send_all(self, results: Iterable[RecordingResult]) -> None:
+        for result in results:
             self.connection.send(result)
 
     def close(self) -> None:

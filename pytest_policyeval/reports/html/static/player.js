@@ -2,30 +2,14 @@
 
 const SPEEDS = [0.25, 1, 4];
 
-class Screen {
-  constructor({ role, episode, clip }) {
-    this.clip = clip;
-    this.image = element("img", { alt: `The ${role} in episode ${episode}` });
-    this.ending = element("span", { class: "ending" }, `ended on step ${grouped(clip.steps)}`);
-    this.node = element("div", { class: "screen" }, this.image, this.ending);
-  }
-
-  show(step) {
-    const frame = Math.max(0, latest(this.clip.frameSteps, step));
-    if (frame !== this.frame) this.image.src = `data:image/jpeg;base64,${this.clip.frames[frame]}`;
-    this.frame = frame;
-    this.ending.hidden = step < this.clip.steps;
-  }
-}
-
 class Player {
   /** `recordings` all have clips. Seconds are nominal, and so not shown, unless the task is `timed`. */
   constructor(recordings, timed) {
     this.timed = timed;
     this.lastStep = Math.max(1, ...recordings.map(({ clip }) => clip.steps));
     this.stepSeconds = recordings[0].clip.stepSeconds;
-    const withFrames = recordings.filter(({ clip }) => clip.frames.length > 0);
-    this.screens = new Map(withFrames.map((recording) => [recording.role, new Screen(recording)]));
+    this.stage = new Stage(recordings);
+    this.screens = this.stage.screens;
     const seek = (step) => {
       this.pause();
       this.show(step);
@@ -41,10 +25,30 @@ class Player {
     this.clock = element("span", { class: "clock" });
     const speeds = SPEEDS.map((speed) => new Option(`${speed}×`, speed, speed === 1, speed === 1));
     this.speed = element("select", { "aria-label": "Speed" }, speeds);
-    const transport = element("div", { class: "transport" }, this.toggle, this.scrubber, this.clock, this.speed);
-    this.node = element("div", { class: "player" }, transport, this.plots.node);
-    // The first frames of two sides are alike. The policy's ending shows what went wrong.
-    this.show(recordings[0].clip.steps);
+    const stepBy = (change, label, sign) => button({ "aria-label": label, click: () => seek(this.step + change) }, sign);
+    const failures = recordings.flatMap(({ role, clip }) => clip.failures.map(([step, name]) => ({ role, step, name })));
+    const marks = failures.map(({ role, step }) => {
+      return element("i", { class: `failure-mark ${role}`, style: `--share: ${step / this.lastStep}` });
+    });
+    const jumps = failures.map(({ role, step, name }) => {
+      const whose = recordings.length > 1 ? `${role}: ` : "";
+      return button({ class: "jump", click: () => seek(step) }, `${whose}“${name}” failed at step ${grouped(step)}`);
+    });
+    const transport = element(
+      "div",
+      { class: "transport" },
+      this.toggle,
+      stepBy(-1, "One step back", "‹"),
+      stepBy(1, "One step on", "›"),
+      element("span", { class: "track" }, this.scrubber, marks),
+      this.clock,
+      this.speed,
+    );
+    const tools = element("div", { class: "toolbar" }, element("div", { class: "jumps" }, jumps), this.stage.controls);
+    this.node = element("div", { class: "player" }, transport, tools, this.plots.node);
+    // The first frames of two sides are alike. The policy's first failure, or else its ending, shows what went wrong.
+    const [{ clip }] = recordings;
+    this.show(clip.failures[0]?.[0] ?? clip.steps);
     this.untouched = true;
   }
 
@@ -75,7 +79,7 @@ class Player {
     this.scrubber.value = this.step = step;
     const seconds = this.timed ? ` · ${(step * this.stepSeconds).toFixed(2)} s` : "";
     this.clock.textContent = `step ${grouped(step)} of ${grouped(this.lastStep)}${seconds}`;
-    for (const screen of this.screens.values()) screen.show(step);
+    this.stage.show(step);
     this.plots.show(step);
   }
 }

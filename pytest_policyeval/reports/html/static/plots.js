@@ -9,7 +9,7 @@ function latest(steps, step) {
 }
 
 class Plot {
-  /** Each line is { role, steps, values, end }. */
+  /** Each line is { role, steps, values, end, failures }. */
   constructor(kind, name, lines, lastStep, seek) {
     this.lines = lines;
     this.readouts = lines.map((line) => element("span", { class: line.role }));
@@ -27,6 +27,11 @@ class Plot {
       });
       return svgElement("path", { class: line.role, d: pieces.join("") });
     };
+    const marks = lines.flatMap(({ role, failures }) =>
+      failures.map(([step]) => {
+        return svgElement("line", { class: `failure ${role}`, x1: this.x(step), x2: this.x(step), y1: 0, y2: 100 });
+      }),
+    );
     this.cursor = svgElement("line", { class: "cursor", y1: 0, y2: 100 });
     const scrub = (event) => {
       const box = event.currentTarget.getBoundingClientRect();
@@ -42,6 +47,7 @@ class Plot {
         pointermove: scrub,
       },
       low < 0 && high > 0 && svgElement("line", { class: "zero", x1: 0, x2: 100, y1: y(0), y2: y(0) }),
+      marks,
       lines.map(path).reverse(),
       this.cursor,
     );
@@ -74,7 +80,7 @@ class Plots {
       const linesByName = new Map();
       for (const { role, clip } of recordings) {
         for (const [name, values] of clip.series[kind]) {
-          const line = { role, values, steps: clip.sampledSteps, end: clip.steps };
+          const line = { role, values, steps: clip.sampledSteps, end: clip.steps, failures: clip.failures };
           linesByName.set(name, [...(linesByName.get(name) ?? []), line]);
         }
       }

@@ -1,0 +1,45 @@
+"""This module makes meshes small enough for report.html."""
+
+import hashlib
+from typing import NamedTuple
+
+import numpy as np
+
+from pytest_policyeval.arrays.trees import Array
+from pytest_policyeval.schema.scene import Mesh
+
+# A height field of 128 lines each way fits.
+_MOST_TRIANGLES = 33_000
+_MOST_POINTS = 20_000
+# The cells along a mesh's longest side, in each try at making it coarser.
+_GRIDS = (96, 48, 24, 12)
+_UNIT = 32_767
+
+
+class PackedMesh(NamedTuple):
+    # Equal meshes have equal keys.
+    key: str
+    mesh: Mesh
+    scale: list[float]
+
+
+def packed_mesh(points: Array, triangles: Array) -> PackedMesh:
+    coarse = points, triangles
+    for cells in _GRIDS:
+        if len(coarse[0]) <= _MOST_POINTS and len(coarse[1]) <= _MOST_TRIANGLES:
+            break
+        coarse = _merged_in_cells(points, triangles, cells)
+    points, triangles = coarse
+    scale = np.maximum(np.abs(points).max(axis=0), 1e-9)
+    mesh = Mesh(np.round(points / scale * _UNIT).astype("<i2").tobytes(), triangles.astype("<u2").tobytes())
+    return PackedMesh(hashlib.sha256(mesh.points + mesh.triangles).hexdigest()[:16], mesh, scale.tolist())
+
+
+def _merged_in_cells(points: Array, triangles: Array, cells: int) -> tuple[Array, Array]:
+    """Replace the points in each cell of a grid by their mean, and drop the triangles that collapse."""
+    places = ((points - points.min(axis=0)) * (cells / np.ptp(points, axis=0).max())).astype(int)
+    _, merged = np.unique(np.ravel_multi_index(tuple(places.T), (cells + 1,) * 3), return_inverse=True)
+    means = np.stack([np.bincount(merged, axis) / np.bincount(merged) for axis in points.T], axis=1)
+    corners = merged[triangles]
+    has_area = (corners != np.roll(corners, 1, axis=1)).all(axis=1)
+    return means, corners[has_area]
