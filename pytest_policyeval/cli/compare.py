@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="for the reports (default: %(default)s)",
     )
+    parser.add_argument("-v", "--verbose", action="store_true", help="print each evaluation's report, however many")
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -45,7 +46,7 @@ def main(arguments: argparse.Namespace) -> int:
         results.release()
     append_step_summary(results)
     width = shutil.get_terminal_size().columns
-    for title, lines in run_sections(run, width):
+    for title, lines in run_sections(run, width, verbose=arguments.verbose):
         write_output(f" policyeval: {printable(title)} ".center(width, "=") + "\n")
         write_output("".join(f"{line.text}\n" for line in lines))
     write_output(f"\nReport: {printable(str(arguments.out / PAGE))}\n")

@@ -14,6 +14,8 @@ RAY_SESSION = "policyeval-ray-session"
 
 # Attributes that items put on their reports, which carry them to the controller.
 GATE = "policyeval_gate"
+# The gate failed with a message that says everything, so its traceback adds nothing.
+MESSAGE_ONLY = "policyeval_message_only"
 MISSED = "policyeval_missed"
 REPLAY = "policyeval_replay"
 

@@ -1,8 +1,6 @@
 """This module writes the report that ends a run on the terminal."""
 
-import textwrap
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from pytest_policyeval.base.formatting import counted, episode_list, percent, printable
 from pytest_policyeval.gates.pool import FAILED, PASSED
@@ -18,6 +16,8 @@ from .cases import CaseLines, failed_case_lines, search_lines
 from .choices import choice_lines
 from .columns import aligned_lines
 from .headline import gate_outcome, gate_reason
+from .lines import BLANK, Line, wrap
+from .overview import is_shortened, overview
 from .sweeps import sweep_lines
 from .wording import (
     NOT_RECORDED,
@@ -41,33 +41,35 @@ from .wording import (
 
 _FAILURES_SHOWN = 3
 _GROUPS_SHOWN = 6
-_MIN_WIDTH = 40
 _ROLE_STYLES = {POLICY: "bold"}
 _VERDICT_STYLES = {BETTER: "green", WORSE: "red"}
 _GATE_STYLES = {PASSED: "green", FAILED: "red"}
 
 
-class Line(NamedTuple):
-    """A line of the report has a style, which is a keyword of pytest's terminal writer."""
+def run_sections(run: RunSummary, width: int, *, verbose: bool = False) -> Iterator[tuple[str, Iterator[Line]]]:
+    """Yield the title and the lines of each part of a run's report.
 
-    text: str
-    style: str | None = None
+    Args:
+        run: The finished run.
+        width: The terminal's width in columns.
+        verbose: Whether even a large run gets each evaluation's report, in place of the overview.
+    """
+    if is_shortened(len(run.evaluations), verbose):
+        yield counted(len(run.evaluations), "evaluation"), overview(run, width)
+    else:
+        yield from _full_reports(run, width)
+    if run.choice is not None:
+        title, sentences = choice_lines(run.choice)
+        yield title.lower(), (line for sentence in sentences for line in wrap(sentence, width, hanging=0))
 
 
-_BLANK = Line("")
-
-
-def run_sections(run: RunSummary, width: int) -> Iterator[tuple[str, Iterator[Line]]]:
-    """Yield the title and the lines of each part of a run's report. `width` is the terminal's, in columns."""
+def _full_reports(run: RunSummary, width: int) -> Iterator[tuple[str, Iterator[Line]]]:
     for evaluation in run.evaluations:
         yield evaluation.name, terminal_report(evaluation, width)
     for suite in run.suites:
         yield suite.name, suite_report(suite, width)
     for adversaries in run.adversary_sets:
         yield f"{adversaries.name} against each adversary", adversary_set_report(adversaries)
-    if run.choice is not None:
-        title, sentences = choice_lines(run.choice)
-        yield title.lower(), (line for sentence in sentences for line in _wrap(sentence, width, hanging=0))
 
 
 def terminal_report(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
@@ -92,13 +94,13 @@ def terminal_report(evaluation: EvaluationSummary, width: int) -> Iterator[Line]
         if not lines:
             continue
         if title != "RESULT" or notices:
-            yield _BLANK
+            yield BLANK
         yield Line(title, "bold")
         yield from lines
     reasons = [recording.no_video for recording in evaluation.all_recordings if recording.no_video]
     for reason in dict.fromkeys(reasons):
-        yield _BLANK
-        yield from _wrap(f"Recordings have no video: {reason}", width, indent=0)
+        yield BLANK
+        yield from wrap(f"Recordings have no video: {reason}", width, indent=0)
 
 
 def suite_report(suite: SuiteSummary, width: int) -> Iterator[Line]:
@@ -113,11 +115,11 @@ def suite_report(suite: SuiteSummary, width: int) -> Iterator[Line]:
     for member in suite.members:
         rates = [str(result.success) for result in member.results.values() if result.success]
         text = f"{member.name:<{name_width}}  {' against '.join(rates)}"
-        yield from _wrap(text, width, hanging=name_width + 2)
-    yield _BLANK
+        yield from wrap(text, width, hanging=name_width + 2)
+    yield BLANK
     yield from _rates(suite, width)
     if suite.comparison:
-        yield from _wrap(level_phrase(suite), width)
+        yield from wrap(level_phrase(suite), width)
     yield from _gates(suite, width)
 
 
@@ -134,13 +136,13 @@ def adversary_set_report(adversaries: AdversarySet) -> Iterator[Line]:
 
 def _notices(evaluation: Gated, width: int) -> Iterator[Line]:
     for notice in evaluation.notices:
-        yield from _wrap(f"NOTICE  {notice.text}", width, indent=0, hanging=8, style="yellow")
+        yield from wrap(f"NOTICE  {notice.text}", width, indent=0, hanging=8, style="yellow")
 
 
 def _result(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
     yield from _rates(evaluation, width)
     yield from _calibration(evaluation)
-    yield _BLANK
+    yield BLANK
     yield from _checks_and_metrics(evaluation)
     yield from _failure_groups(evaluation.policy, width)
     yield from _sweeps(evaluation, width)
@@ -150,15 +152,15 @@ def _result(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
 def _rates(evaluation: Gated, width: int) -> Iterator[Line]:
     for role, result in evaluation.results.items():
         text = f"{evaluation.label(role)} {_success_phrase(result)}"
-        yield from _wrap(text, width, style=_ROLE_STYLES.get(role))
+        yield from wrap(text, width, style=_ROLE_STYLES.get(role))
     comparison = evaluation.comparison
     if comparison is not None:
         style = _VERDICT_STYLES.get(comparison.verdict)
-        yield from _wrap(comparison_headline(comparison), width, style=style)
+        yield from wrap(comparison_headline(comparison), width, style=style)
         if caveat := comparison_caveat(comparison):
-            yield from _wrap(caveat, width, indent=4, hanging=0)
+            yield from wrap(caveat, width, indent=4, hanging=0)
     if stopped := early_stop_phrase(evaluation):
-        yield from _wrap(stopped, width, hanging=0, style="yellow")
+        yield from wrap(stopped, width, hanging=0, style="yellow")
     for role in evaluation.results:
         yield from _safety(evaluation, role, width)
 
@@ -174,10 +176,10 @@ def _safety(evaluation: Gated, role: str, width: int) -> Iterator[Line]:
     phrases = safety_phrases(evaluation, role)
     if not phrases:
         return
-    yield _BLANK
-    yield from _wrap(f"{evaluation.label(role)} {phrases[0]}", width, style=_ROLE_STYLES.get(role))
+    yield BLANK
+    yield from wrap(f"{evaluation.label(role)} {phrases[0]}", width, style=_ROLE_STYLES.get(role))
     for phrase in phrases[1:]:
-        yield from _wrap(phrase, width, indent=4)
+        yield from wrap(phrase, width, indent=4)
 
 
 def _calibration(evaluation: EvaluationSummary) -> Iterator[Line]:
@@ -187,40 +189,40 @@ def _calibration(evaluation: EvaluationSummary) -> Iterator[Line]:
     rows = [["value at the start", "succeeded"]]
     for value_bin in certificate.calibration:
         rows.append([bin_range(value_bin), str(value_bin.success)])
-    yield _BLANK
+    yield BLANK
     yield from _table(rows)
 
 
 def _failure_groups(result: Result, width: int) -> Iterator[Line]:
     groups = result.failure_groups
     if groups:
-        yield _BLANK
+        yield BLANK
     for group in groups[:_GROUPS_SHOWN]:
         text = f"{len(group.rows):,} {missed_phrase(group)}: {episode_list(group.episodes)}"
-        yield from _wrap(text, width)
+        yield from wrap(text, width)
     if len(groups) > _GROUPS_SHOWN:
         yield Line(f"  {other_failures_phrase(groups[_GROUPS_SHOWN:])}")
 
 
 def _sweeps(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
     if evaluation.sweeps:
-        yield _BLANK
+        yield BLANK
     for lines in map(sweep_lines, evaluation.sweeps):
-        yield from _wrap(lines.headline, width, style="bold")
+        yield from wrap(lines.headline, width, style="bold")
         if lines.worse:
-            yield from _wrap(lines.worse, width, indent=4, style="red")
-        yield from _wrap(lines.scope, width, indent=4)
+            yield from wrap(lines.worse, width, indent=4, style="red")
+        yield from wrap(lines.scope, width, indent=4)
 
 
 def _gates(evaluation: Gated, width: int) -> Iterator[Line]:
     if evaluation.gates:
-        yield _BLANK
+        yield BLANK
     for gate in evaluation.gates:
         text = f"{gate_outcome(gate).upper()} {gate.name}"
         reason, command = split_off_command(gate_reason(gate))
         if reason:
             text += f": {reason}"
-        yield from _wrap(text, width, style=_GATE_STYLES.get(gate.status, "yellow"))
+        yield from wrap(text, width, style=_GATE_STYLES.get(gate.status, "yellow"))
         if command:
             yield Line(f"    {printable(command)}", "cyan")
 
@@ -248,7 +250,7 @@ def _check_count(result: Result, name: str) -> str:
 
 def _tested(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
     for name, fact in tested_facts(evaluation).items():
-        yield from _wrap(f"{name:<12}{fact}", width, hanging=12)
+        yield from wrap(f"{name:<12}{fact}", width, hanging=12)
 
 
 def _went_wrong(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
@@ -259,11 +261,11 @@ def _went_wrong(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
         text = f"episode {row.number}: {how_it_ended(row)}"
         if row.number in regressed:
             text += "; the baseline solved it"
-        yield from _wrap(text, width)
+        yield from wrap(text, width)
         if row.conditions:
-            yield from _wrap(conditions_phrase(evaluation.plan, row), width, indent=4, hanging=0)
+            yield from wrap(conditions_phrase(evaluation.plan, row), width, indent=4, hanging=0)
         if row.checks:
-            yield from _wrap(_check_outcomes(row), width, indent=4, hanging=0)
+            yield from wrap(_check_outcomes(row), width, indent=4, hanging=0)
         if recording := evaluation.recording(POLICY, row.number):
             yield Line(f"    {recording.files['mcap']}")
         else:
@@ -301,21 +303,21 @@ def _check_outcomes(row: EpisodeResult) -> str:
 def _searches(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
     for index, search in enumerate(evaluation.searches):
         if index:
-            yield _BLANK
+            yield BLANK
         outcome, cases = search_lines(evaluation, search)
-        yield from _wrap(outcome, width, hanging=0)
+        yield from wrap(outcome, width, hanging=0)
         for case in cases:
-            yield _BLANK
-            yield from _wrap(case.headline, width, style="red")
+            yield BLANK
+            yield from wrap(case.headline, width, style="red")
             for detail in case.details:
-                yield from _wrap(detail, width)
+                yield from wrap(detail, width)
             yield from _files_and_commands(case)
 
 
 def _failed_cases(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
     # Each one's gate has said how it went.
     for case in failed_case_lines(evaluation):
-        yield from _wrap(case.name, width)
+        yield from wrap(case.name, width)
         yield from _files_and_commands(case)
 
 
@@ -331,23 +333,10 @@ def _files_and_commands(case: CaseLines) -> Iterator[Line]:
 
 def _next_steps(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
     for step in next_steps(evaluation):
-        yield from _wrap(step.text, width, hanging=0)
+        yield from wrap(step.text, width, hanging=0)
         if step.command:
             yield Line(f"    {step.command}", "cyan")
 
 
 def _table(rows: Sequence[Sequence[str]], right_from: int | None = None) -> list[Line]:
     return [Line(f"  {line}") for line in aligned_lines(rows, gap=3, right_from=right_from)]
-
-
-def _wrap(text: str, width: int, *, indent: int = 2, hanging: int = 2, style: str | None = None) -> list[Line]:
-    """Wrap a paragraph. Its later lines are indented by `hanging` more spaces than its first."""
-    lines = textwrap.wrap(
-        printable(text),
-        max(width, _MIN_WIDTH),
-        initial_indent=" " * indent,
-        subsequent_indent=" " * (indent + hanging),
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-    return [Line(line, style) for line in lines]

@@ -50,7 +50,8 @@ class Conclusion:
 def _show_reports(run: RunSummary, terminal: Any) -> None:
     from pytest_policyeval.reports.terminal import run_sections
 
-    for name, lines in run_sections(run, terminal.config.get_terminal_writer().fullwidth):
+    width = terminal.config.get_terminal_writer().fullwidth
+    for name, lines in run_sections(run, width, verbose=terminal.config.get_verbosity() > 0):
         terminal.write_sep("=", f"policyeval: {printable(name)}", bold=True)
         for text, style in lines:
             markup = {}

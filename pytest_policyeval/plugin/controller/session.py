@@ -255,8 +255,10 @@ class Controller:
         from pytest_policyeval.schema.origin import Origin
 
         from .finish import check_files
+        from .short_output import FewerLetters
 
         self._started = True
+        self._config.pluginmanager.register(FewerLetters(self._config, lambda: self._coordinator.plan))
         interrupt_on_sigterm(self._config)
         try:
             self._folder.prepare()
@@ -356,6 +358,10 @@ class Controller:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, object, object]:
         """Show the result after pytest's own sections, so that it stays on the screen."""
+        if self._conclusion is not None and self._conclusion.run is not None:
+            from .short_output import shorten_failures
+
+            shorten_failures(terminalreporter, self._conclusion.run, self._reports)
         result = yield
         if self._conclusion is not None:
             self._conclusion.show(terminalreporter)

@@ -11,7 +11,7 @@ import pytest
 from pytest_policyeval.base.errors import GateFailed
 from pytest_policyeval.plugin.collection.flag_gates import AddedItem
 from pytest_policyeval.plugin.collection.marker import MarkedNode
-from pytest_policyeval.plugin.keys import GATE
+from pytest_policyeval.plugin.keys import GATE, MESSAGE_ONLY
 from pytest_policyeval.run.gate_record import GateRecord
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ def report_gate(
 
 
 def _show_only_its_message(item: pytest.Item, report: pytest.TestReport, error: GateFailed) -> None:
+    setattr(report, MESSAGE_ONLY, True)
     if crash := getattr(report.longrepr, "reprcrash", None):
         crash.message = str(error)
     if isinstance(item, AddedItem):
