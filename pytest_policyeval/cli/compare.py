@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="for the reports (default: %(default)s)",
     )
-    parser.add_argument("-v", "--verbose", action="store_true", help="print each evaluation's report, however many")
+    parser.add_argument("--verbose", "-v", action="store_true", help="print each evaluation's report, however many")
 
 
 def main(arguments: argparse.Namespace) -> int:

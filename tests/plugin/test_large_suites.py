@@ -1,6 +1,10 @@
 """The whole output of a pytest run with many evaluations."""
 
 import math
+import shutil
+
+from harness import SUPPORT
+from search_toys import marked
 
 from pytest_policyeval.cli.main import main
 
@@ -97,6 +101,23 @@ def test_other_failures_keep_a_traceback_under_xdist(project):
     assert run.says("_ test_ordinary _", "no traceback is shown for 12 failed gates")
     assert "_ test_gate[" not in run.output
     assert "mmmm" not in run.output
+
+
+def test_searches_sweeps_and_pinned_cases_are_shown(project):
+    write_suite(project, failing=0)
+    shutil.copy(SUPPORT / "search_toys.py", project.path)
+    sweep = "def test_sweep(evaluation): evaluation.sweep('push', episodes=4)"
+    project.write("test_ledge.py", marked(), sweep)
+    run = run_narrow(project, "--policy-search=512")
+    assert run.says("policyeval: 12 evaluations", "SEARCH Ledge: The search found a failure", "SWEEPS Ledge: push")
+    assert run.says("policyeval pin policyeval-results --evaluation=Ledge --case=")
+
+    (ledge,) = [each for each in project.report()["evaluations"] if each["name"] == "Ledge"]
+    case = ledge["searches"][0]["cases"][0]["name"]
+    assert main(["pin", str(project.results), f"--case={case}", f"--to={project.path / 'falls.json'}"]) == 0
+    project.write("test_ledge.py", marked("cases='falls.json'"))
+    run = run_narrow(project)
+    assert run.says(f"PINNED CASES THAT FAIL Ledge: {case} pytest 'test_ledge.py::cases[{case}]'")
 
 
 def test_compare_prints_the_same_overview(project, capsys):
