@@ -35,6 +35,10 @@ class Recording:
     # Why it has no camera frames; None where it has them.
     no_video: str | None
 
+    @property
+    def has_failed_video(self) -> bool:
+        return self.no_video not in (None, BEYOND_VIDEO_LIMIT)
+
 
 @dataclass(frozen=True)
 class Clip:

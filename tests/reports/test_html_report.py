@@ -1,5 +1,4 @@
 import io
-import os
 import shlex
 import shutil
 import time
@@ -9,7 +8,7 @@ from urllib.parse import unquote
 import pytest
 from harness import ROOT, Project
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from search_toys import CONDITIONS, Ledge, mended, stays_on
 from summaries import HOSTILE, evaluation_of, named, problem_row, row, solving
 from sweep_toys import LIFT, LOAD, lifted, strong, weak
@@ -22,38 +21,6 @@ from pytest_policyeval.reports.html.page import report_html
 from pytest_policyeval.reports.wording import number
 from pytest_policyeval.results.summary import Gate, RunSummary
 from pytest_policyeval.schema.recordings import FAILURE, Clip, Recording
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a run or a file. The test fails if the page logs anything or asks for anything but itself."""
-    contexts, complaints = [], []
-
-    def visit(source, **options):
-        if isinstance(source, RunSummary):
-            (tmp_path / "report.html").write_text(report_html(source), encoding="utf-8")
-            source = tmp_path / "report.html"
-        contexts.append(browser.new_context(offline=True, **options))
-        page = contexts[-1].new_page()
-        page.on("console", lambda message: complaints.append(message.text))
-        page.on("pageerror", complaints.append)
-        page.on("request", lambda sent: sent.url.startswith(("data:", source.as_uri())) or complaints.append(sent.url))
-        page.goto(source.as_uri())
-        return page
-
-    yield visit
-    for context in contexts:
-        context.close()
-    assert complaints == []
 
 
 @pytest.fixture(scope="module")
@@ -126,7 +93,8 @@ def test_the_numbers_agree_with_report_json_without_scripts(visit, cartpole):
 def test_both_sides_of_a_regression_play(visit, cartpole):
     page = visit(cartpole.results / "report.html")
     expect(page.locator(".viewer h4")).to_contain_text("regressed")
-    screens = page.locator(".screen img")
+    page.get_by_label("Camera frames").check()
+    screens = page.locator(".screen img:visible")
     expect(screens).to_have_count(2)
     page.get_by_label("Step").fill("0")
     first_frames = [screen.get_attribute("src") for screen in screens.all()]

@@ -85,6 +85,7 @@ class Viewer {
 
   whyNoScreen(recording) {
     if (!recording) return "not recorded";
+    if (recording.clip?.scene) return "This browser has no WebGL 2, and this page has no camera frames of the episode.";
     if (recording.noVideo) return `No video: ${recording.noVideo}`;
     return "This page has room for only the first videos. Open the files below to watch this one.";
   }
