@@ -1,6 +1,5 @@
 """This module captures an episode's steps while it is replayed for a recording."""
 
-import copy
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.tasks.mujoco_common.poses import read_pose
 
 from .arrows import PushArrow, push_arrows
+from .shapes import copy_to_show
 
 # A longer episode keeps only every nth step, and its last.
 _MAX_SAMPLES = 2_000
@@ -107,7 +107,7 @@ class CaptureObserver(Observer):
             pose = capture.poses[-1]
         capture.poses.append(pose)
         if capture.model is None or not batch.live[row]:
-            capture.model = copy.copy(model)
+            capture.model = copy_to_show(model)
 
 
 def _flatten(one_row: Tree) -> Array:

@@ -20,7 +20,7 @@ _MOST_POSE_BYTES = 300_000
 _FEWEST_STEPS = 50
 _ENDLESS_PLANE_METRES = 500.0
 # The camera's distance, as a multiple of the radius of what moves.
-_NEAREST, _FARTHEST = 3.2, 6.0
+_NEAREST, _FARTHEST = 3.2, 5.0
 
 
 def scene_of(capture: Capture) -> Scene:

@@ -1,5 +1,6 @@
 """This module lists what there is to see in a MuJoCo model. It needs no OpenGL."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +22,15 @@ class VisibleShape(NamedTuple):
     # The id of its mesh or height field.
     asset: int
     colour: Array
+
+
+def copy_to_show(model: Any) -> Any:
+    """Return a copy of a model. If its robot has only hidden collision shapes, those are visible in it."""
+    shown = copy.copy(model)
+    can_move = model.body_weldid[model.geom_bodyid] > 0
+    if not (model.geom_group[can_move] < _FIRST_HIDDEN_GROUP).any():
+        shown.geom_group[can_move] = 0
+    return shown
 
 
 def visible_shapes(model: Any) -> Iterator[VisibleShape]:

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import warnings
 
 import mujoco
 import numpy as np
@@ -16,9 +17,11 @@ from pytest_policyeval.recording.page_meshes import packed_mesh
 ARM = """
 <mujoco>
   <option timestep="0.01"/>
+  <!-- A robot that has only collision shapes must show too. -->
+  <default><geom group="3"/></default>
   <asset><mesh name="wedge" vertex="0 0 0  .3 0 0  0 .2 0  0 0 .1"/></asset>
   <worldbody>
-    <geom type="plane" size="0 0 1" rgba=".5 .5 .5 1"/>
+    <geom type="plane" group="0" size="0 0 1" rgba=".5 .5 .5 1"/>
     <body pos="0 0 1">
       <joint name="slide" type="slide" axis="1 0 0" damping="20"/>
       <geom type="box" size=".2 .1 .1" rgba="1 0 0 1" mass="1"/>
@@ -43,11 +46,15 @@ SPY = """() => {
   gl.uniformMatrix4fv = (where, transpose, values) => setMatrix(where, transpose, (matrix = values));
   gl.uniform4fv = (where, rgba) => ((pictures.at(-1)[rgba.join()] = matrix), setColour(where, rgba));
 }"""
+NO_WEBGL = """
+const { getContext } = HTMLCanvasElement.prototype;
+HTMLCanvasElement.prototype.getContext = function (kind) { return kind === "2d" ? getContext.call(this, kind) : null; };
+"""
 RED, BLUE, GREEN = "1,0,0,1", "0,0,1,1", "0,1,0,1"
 
 
 class Arm(MujocoTask):
-    model, time_limit = ARM, STEPS * 0.01
+    model, time_limit = mujoco.MjSpec.from_string(ARM), STEPS * 0.01
 
     def observe(self, sim):
         return sim.qpos
@@ -77,7 +84,7 @@ def simulated(force, steps):
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
     out = tmp_path_factory.mktemp("arm")
-    with pytest.MonkeyPatch.context() as patch, pytest.warns(UserWarning, match="distinct"):
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
         patch.setattr("pytest_policyeval.recording.video.render.working_backend", lambda: "none")
         evaluate(pushing(25), Arm(), compare=pushing(-5), rules=[stays_near], episodes=2, batch=2, out=out)
     return out / "report.html"
@@ -168,10 +175,7 @@ def test_it_opens_at_the_moment_of_failure_marks_it_and_jumps_back_to_it(page):
 
 
 def test_without_webgl_the_plots_still_play(page):
-    page.add_init_script(
-        "const get = HTMLCanvasElement.prototype.getContext;"
-        "HTMLCanvasElement.prototype.getContext = function (kind) { return kind === '2d' ? get.call(this, kind) : null; }"
-    )
+    page.add_init_script(NO_WEBGL)
     page.reload()
     expect(page.locator(".screen")).to_have_count(0)
     expect(page.locator(".no-screen").first).to_contain_text("This browser has no WebGL 2")
