@@ -4,7 +4,7 @@ const POSE_LENGTH = 7;
 const ARROW_RGBA = [1, 0.25, 0.1, 1];
 const GHOST_RGBA = [1, 0.65, 0.15, 0.3];
 // An arrow's length, as a share of the camera's first distance.
-const ARROW_LENGTH = 0.25;
+const ARROW_LENGTH = 0.4;
 
 class Scene {
   constructor(data) {
