@@ -144,7 +144,8 @@ class _Gated:
         __tracebackhide__ = True
         with self._gating() as pool:
             rate = fraction(rate, "require_safe's argument")
-            self._record(gate_rate(pool, SAFETY, rate, proven))
+            verdict = gate_rate(pool, SAFETY, rate, proven)
+            self._record(verdict._replace(safe_rate=rate))
 
     def require_precision(self, rate: float, *, proven: bool = False) -> None:
         """Require a success rate of at least `rate` among the certified episodes.
@@ -162,7 +163,8 @@ class _Gated:
         __tracebackhide__ = True
         with self._gating() as pool:
             rate = fraction(rate, "require_precision's argument")
-            self._record(gate_precision(pool, rate, proven))
+            verdict = gate_precision(pool, rate, proven)
+            self._record(verdict._replace(precision=rate))
 
     def require_check(self, name: str, rate: float, *, proven: bool = False, allow_missing: bool = False) -> None:
         """Require that one check, required or not, held in at least `rate` of the episodes.

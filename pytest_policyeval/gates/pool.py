@@ -38,12 +38,16 @@ class Verdict(NamedTuple):
         message: What the gate found.
         rate: The success rate that the gate required, if it required one.
         note: For a pass, what it showed that a report's own numbers do not.
+        safe_rate: The safe rate that the gate required, if it required one.
+        precision: The certificate's precision that the gate required, if it required one.
     """
 
     status: str
     message: str
     rate: float | None = None
     note: str = ""
+    safe_rate: float | None = None
+    precision: float | None = None
 
 
 class Gating(NamedTuple):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from pytest_policyeval.base.formatting import bound, counted, number, one_sided, possible_drop
-from pytest_policyeval.results.certificate import Bin, Certificate
+from pytest_policyeval.results.certificate import Bin, Certificate, certified_failures
 from pytest_policyeval.results.comparison import Comparison
 from pytest_policyeval.results.cost import Cost
 from pytest_policyeval.results.result import FailureGroup, Result
@@ -66,17 +66,21 @@ def safety_phrases(evaluation: Gated, role: str) -> list[str]:
     if result.reach_avoid:
         phrases.append(f"reached the target and stayed safe in {result.reach_avoid}")
     if role in evaluation.certificates:
-        phrases += _certificate_phrases(evaluation.certificates[role])
+        phrases += _certificate_phrases(evaluation.certificates[role], result)
     return phrases
 
 
-def _certificate_phrases(certificate: Certificate) -> list[str]:
+def _certificate_phrases(certificate: Certificate, result: Result) -> list[str]:
     if certificate.precision.n:
         phrases = [f"certificate precision: {certificate.precision} succeeded"]
     else:
         phrases = ["certified no episode"]
     if certificate.false_safe.n:
-        phrases.append(f"false-safe rate: {certificate.false_safe} failures were certified")
+        phrase = f"false-safe rate: {certificate.false_safe} failures were certified"
+        if certified := certified_failures(result):
+            safe = sum(bool(row.safe) for row in certified)
+            phrase += f", of which {len(certified) - safe:,} became unsafe and {safe:,} stayed safe"
+        phrases.append(phrase)
     if certificate.ungraded:
         phrases.append(f"had no finite value in {counted(len(certificate.ungraded), 'episode')}")
     return phrases

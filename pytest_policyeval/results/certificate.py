@@ -3,10 +3,13 @@
 The value function certifies an episode if the value at its start is 0 or more.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+from pytest_policyeval.schema.episode_result import EpisodeResult
 
 from .result import Rate, Result
 
@@ -67,6 +70,12 @@ def grade(result: Result) -> Certificate | None:
         calibration=tuple(bins),
         ungraded=tuple(np.flatnonzero(~graded).tolist()),
     )
+
+
+def certified_failures(result: Result) -> list[EpisodeResult]:
+    """Return the episodes that were certified and failed, whether or not they stayed safe."""
+    failures = [row for row in result.rows if row.success is False]
+    return [row for row in failures if row.value is not None and 0 <= row.value < math.inf]
 
 
 def _bin_edges(values: np.ndarray) -> Sequence[float]:

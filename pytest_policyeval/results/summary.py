@@ -44,6 +44,8 @@ class Gate:
         rates: The success rates that it required.
         note: If it passed, what it showed that the report's own numbers do not.
         excused: Whether it was missed in a test that caught the error or is expected to fail.
+        safe_rates: The safe rates that it required.
+        precisions: The precisions of the certificate that it required.
     """
 
     name: str
@@ -52,6 +54,8 @@ class Gate:
     rates: tuple[float, ...] = ()
     note: str = ""
     excused: bool = False
+    safe_rates: tuple[float, ...] = ()
+    precisions: tuple[float, ...] = ()
 
     @property
     def is_on_the_policy(self) -> bool:

@@ -24,30 +24,48 @@ class GateRecord(NamedTuple):
     note: str = ""
     # Whether it was missed in a test that caught the error, or that is expected to fail.
     excused: bool = False
+    # The safe rates and the certificate's precisions that it required.
+    safe_rates: Sequence[float] = ()
+    precisions: Sequence[float] = ()
 
     @classmethod
     def of_return(cls, owner: str, name: str, verdicts: Sequence[Verdict]) -> GateRecord:
         """Return the record of a gate that raised nothing."""
-        rates = _rates(verdicts)
         note = " ".join(verdict.note for verdict in verdicts if verdict.note)
         missed = [verdict.message for verdict in verdicts if verdict.status == "failed"]
         if missed:
             message = f"The test caught this, and so passed: {' '.join(missed)}"
-            return cls(owner, name, "caught", message, rates, note, excused=True)
+            return cls._of(owner, name, "caught", message, verdicts)._replace(note=note, excused=True)
         message = " ".join(verdict.message for verdict in verdicts)
         if are_all_skipped(verdicts):
-            return cls(owner, name, "skipped", message, rates)
-        return cls(owner, name, "passed", message, rates, note)
+            return cls._of(owner, name, "skipped", message, verdicts)
+        return cls._of(owner, name, "passed", message, verdicts)._replace(note=note)
 
     @classmethod
     def of_error(cls, owner: str, name: str, status: str, message: str, verdicts: Sequence[Verdict]) -> GateRecord:
         """Return the record of a gate that failed or skipped."""
-        return cls(owner, name, status, message, _rates(verdicts))
+        return cls._of(owner, name, status, message, verdicts)
+
+    @classmethod
+    def _of(cls, owner: str, name: str, status: str, message: str, verdicts: Sequence[Verdict]) -> GateRecord:
+        """Return a record with the rates that the verdicts required."""
+        safe_rates = tuple(verdict.safe_rate for verdict in verdicts if verdict.safe_rate is not None)
+        precisions = tuple(verdict.precision for verdict in verdicts if verdict.precision is not None)
+        return cls(owner, name, status, message, _rates(verdicts), safe_rates=safe_rates, precisions=precisions)
 
     def as_gate(self) -> Gate:
         from pytest_policyeval.results.summary import Gate
 
-        return Gate(self.name, self.status, self.message, tuple(self.rates), self.note, self.excused)
+        return Gate(
+            self.name,
+            self.status,
+            self.message,
+            tuple(self.rates),
+            self.note,
+            self.excused,
+            tuple(self.safe_rates),
+            tuple(self.precisions),
+        )
 
 
 def are_all_skipped(verdicts: Sequence[Verdict]) -> bool:

@@ -1,5 +1,4 @@
 import io
-import os
 import shlex
 import shutil
 import time
@@ -9,7 +8,7 @@ from urllib.parse import unquote
 import pytest
 from harness import ROOT, Project
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from search_toys import CONDITIONS, Ledge, mended, stays_on
 from summaries import HOSTILE, evaluation_of, named, problem_row, row, solving
 from sweep_toys import LIFT, LOAD, lifted, strong, weak
@@ -22,38 +21,6 @@ from pytest_policyeval.reports.html.page import report_html
 from pytest_policyeval.reports.wording import number
 from pytest_policyeval.results.summary import Gate, RunSummary
 from pytest_policyeval.schema.recordings import FAILURE, Clip, Recording
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a run or a file. The test fails if the page logs anything or asks for anything but itself."""
-    contexts, complaints = [], []
-
-    def visit(source, **options):
-        if isinstance(source, RunSummary):
-            (tmp_path / "report.html").write_text(report_html(source), encoding="utf-8")
-            source = tmp_path / "report.html"
-        contexts.append(browser.new_context(offline=True, **options))
-        page = contexts[-1].new_page()
-        page.on("console", lambda message: complaints.append(message.text))
-        page.on("pageerror", complaints.append)
-        page.on("request", lambda sent: sent.url.startswith(("data:", source.as_uri())) or complaints.append(sent.url))
-        page.goto(source.as_uri())
-        return page
-
-    yield visit
-    for context in contexts:
-        context.close()
-    assert complaints == []
 
 
 @pytest.fixture(scope="module")
@@ -155,11 +122,11 @@ def test_the_table_sorts_filters_and_agrees_with_the_csv(visit, cartpole):
         for cell, each in zip(column(page, "Recording"), expected, strict=True):
             assert (each["recording"].rpartition("/")[2] or "not recorded") in cell
     sort_by(page, "Episode")
-    page.get_by_label("Show", exact=True).select_option("regressed")
+    page.get_by_label("Outcome", exact=True).select_option("regressed")
     page.locator(".episode-table").get_by_label("Next page").click()
     assert column(page, "Episode") == [str(n) for n in cartpole.evaluation()["comparison"]["regressed"][15:30]]
-    page.get_by_label("Show", exact=True).select_option("")
-    page.get_by_role("searchbox").fill("Off the")
+    page.get_by_label("Outcome", exact=True).select_option("")
+    page.get_by_label("Ending", exact=True).select_option("off the track")
     assert column(page, "Episode") == [each["episode"] for each in rows if each["ended_by"] == "off the track"][:15]
 
 
@@ -199,7 +166,7 @@ def test_an_episode_is_chosen_by_key_or_pointer_and_its_command_is_copied(visit)
     page.get_by_role("button", name="Regressed 17").click()
     expect(heading).to_have_text("Episode 70 seed 1070 ▼ regressed")
     expect(page.locator(".no-screen")).to_have_text(["not recorded"] * 2)
-    page.get_by_role("button", name="See the worst").click()
+    page.get_by_role("link", name="See the worst").click()
     expect(heading).to_contain_text(f"Episode {evaluation.policy.failure_groups[0].rows[0].number} ")
     expect(heading).to_be_focused()
 

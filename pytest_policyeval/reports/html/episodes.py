@@ -12,8 +12,12 @@ import numpy as np
 from pytest_policyeval.base.formatting import number, printable
 from pytest_policyeval.reports.advice import replay_command
 from pytest_policyeval.reports.wording import conditions_phrase
+from pytest_policyeval.results.certificate import certified_failures
+from pytest_policyeval.results.result import Result
 from pytest_policyeval.results.summary import EvaluationSummary
 from pytest_policyeval.schema.episode_result import EpisodeResult
+
+from .links import anchor
 
 # An assert's message can differ in every episode, and would then make up most of a large page.
 _EPISODES_WITH_NOTES = 2000
@@ -32,6 +36,7 @@ def episode_data(evaluation: EvaluationSummary) -> dict[str, Any]:
     recorded = {recording.episode for recording in evaluation.recordings}
     counts = {**Counter(marks), "problem": len(problems), "recorded": len(recorded)}
     return {
+        "anchor": anchor(evaluation),
         "seeds": [row.seed for row in rows],
         "marks": _dictionary_encode(marks, str),
         "problems": problems,
@@ -89,6 +94,17 @@ def _side(evaluation: EvaluationSummary, role: str) -> dict[str, Any]:
         "rewardRanks": reward_ranks.tolist(),
         "checks": _dictionary_encode(check_letters, str),
         "notes": _notes(evaluation, role, names),
+        **_safety(evaluation.results[role]),
+    }
+
+
+def _safety(result: Result) -> dict[str, Any]:
+    """Return the columns that only a task with safety margins has."""
+    if result.safe is None:
+        return {}
+    return {
+        "safety": _dictionary_encode(("safe" if row.safe else "unsafe" for row in result.rows), str),
+        "certifiedFailures": [row.number for row in certified_failures(result)],
     }
 
 

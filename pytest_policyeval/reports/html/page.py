@@ -17,13 +17,16 @@ from pytest_policyeval.reports.choices import choice_lines
 from pytest_policyeval.reports.sweeps import sweep_lines
 from pytest_policyeval.results.summary import RunSummary
 
-from . import charts, episodes, failure_plot, recordings
+from . import charts, episodes, failure_plot, links, recordings
+from .changes import changes_from_baseline
+from .safety import safety_groups
 from .sweeps import sweep_chart
 from .training_curve import training_curve
 
 # One script is made of these, so that each can use what the earlier ones define.
 _SCRIPTS = (
     *("dom.js", "episodes.js", "grid.js", "plots.js", "player.js", "viewer.js", "table.js", "cases.js"),
+    *("filters.js", "address.js"),
     "main.js",
 )
 _STYLES = ("page.css", "results.css", "sweeps.css", "episodes.css", "cases.css")
@@ -36,6 +39,14 @@ _HELPERS = (
     charts.rate_axis,
     charts.reward_chart,
     failure_plot.failure_plot,
+    changes_from_baseline,
+    safety_groups,
+    links.anchor,
+    links.episode_address,
+    links.linked_episodes,
+    links.linked_gate_message,
+    links.linked_notice,
+    links.linked_text,
     recordings.case_key,
     recordings.file_links,
     cases.failed_case_lines,
@@ -52,7 +63,6 @@ _HELPERS = (
     wording.comparison_headline,
     wording.adversary_of,
     wording.bin_range,
-    wording.adversary_cell,
     wording.early_stop_phrase,
     wording.level_phrase,
     wording.safety_phrases,
@@ -63,7 +73,6 @@ _HELPERS = (
     wording.shown_metrics,
     formatting.number,
     formatting.counted,
-    formatting.episode_list,
     formatting.percent,
 )
 

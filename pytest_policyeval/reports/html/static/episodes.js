@@ -18,10 +18,20 @@ function badge(mark, text = mark) {
   return element("span", { class: `badge ${mark}` }, `${MARKS[mark].sign} ${text}`.trim());
 }
 
+/** Shows on a link whether its episode plays. */
+function markLink(link, plays) {
+  link.classList.toggle("plays", plays);
+  link.setAttribute("title", plays ? "Plays on this page" : "Has no recording that plays on this page");
+  // A point in a chart has its own title, which hides the link's.
+  if (plays) link.querySelector("title")?.append(" (plays on this page)");
+  return link;
+}
+
 class Episodes extends EventTarget {
   constructor(data) {
     super();
     Object.assign(this, data);
+    this.name = decodeURIComponent(data.anchor);
     this.length = data.seeds.length;
     this.paired = data.sides.length > 1;
     this.judged = !("ran" in data.counts);
@@ -59,6 +69,17 @@ class Episodes extends EventTarget {
 
   recording(side, episode) {
     return this.recorded.get(episode)?.[side.role];
+  }
+
+  plays(episode) {
+    return this.sides.some((side) => this.recording(side, episode)?.clip);
+  }
+
+  /** `query` is the view of the table that the link keeps. */
+  link(episode, query = "") {
+    const href = formatAddress(this.anchor, episode, query);
+    const link = element("a", { class: "episode", href, "data-episode": episode }, String(episode));
+    return markLink(link, this.plays(episode));
   }
 
   /** The names of the required checks that did not hold, for each distinct set of answers. */

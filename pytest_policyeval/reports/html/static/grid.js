@@ -6,8 +6,17 @@ const GRID_COLUMNS = [50, 25, 20, 10];
 const SMALLEST_CELL = 15;
 const ROOMY_CELL = 28;
 
+/** Measures every grid before it draws any, because each measurement after a drawing lays out the page again. */
+function fitGrids(grids) {
+  const widths = grids.map((grid) => grid.root.clientWidth);
+  grids.forEach((grid, index) => {
+    if (grid.width !== widths[index] || grid.pixelRatio !== devicePixelRatio) grid.draw(widths[index]);
+  });
+}
+
 class Grid {
   constructor(root, episodes) {
+    this.root = root;
     this.episodes = episodes;
     this.canvas = element("canvas", {
       tabindex: 0,
@@ -20,13 +29,9 @@ class Grid {
     this.pager = new Pager((start) => episodes.select(start));
     const legend = element("div", { class: "legend" }, episodes.marksInUse().map((mark) => this.legendEntry(mark)));
     root.append(element("div", { class: "toolbar" }, legend, this.pager.node), this.canvas);
-    const draw = () => this.draw(root.clientWidth);
+    const draw = () => this.draw(this.width);
     episodes.addEventListener("select", draw);
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
-    addEventListener("resize", draw);
-    // A scroll bar can narrow the page once the rest of it is built.
-    requestAnimationFrame(draw);
-    draw();
   }
 
   legendEntry(mark) {
@@ -47,6 +52,8 @@ class Grid {
 
   draw(width) {
     const { canvas, episodes } = this;
+    this.width = width;
+    this.pixelRatio = devicePixelRatio;
     this.columns = GRID_COLUMNS.find((columns) => width / columns >= SMALLEST_CELL) ?? GRID_COLUMNS.at(-1);
     this.cell = Math.min(width / this.columns, ROOMY_CELL);
     const size = this.columns * GRID_ROWS;

@@ -16,18 +16,26 @@ async function copyCommand(trigger) {
 function start(article, data) {
   for (const node of article.querySelectorAll("[data-scripted]")) node.hidden = false;
   const episodes = new Episodes(data);
-  new Grid(article.querySelector(".grid"), episodes);
-  new Viewer(article.querySelector(".viewer"), episodes);
-  new EpisodeTable(article.querySelector(".episode-table"), episodes);
+  const grid = new Grid(article.querySelector(".grid"), episodes);
+  const table = new EpisodeTable(article.querySelector(".episode-table"), episodes);
+  new Viewer(article.querySelector(".viewer"), episodes, (episode) => table.showRow(episode));
   for (const root of article.querySelectorAll("[data-case]")) {
     showCase(root, data.cases[root.dataset.case], episodes.timed);
   }
   article.addEventListener("click", ({ target }) => {
     if (target.matches("[data-copy]")) copyCommand(target);
-    if (target.matches("[data-episode]")) episodes.select(Number(target.dataset.episode), true);
   });
   article.querySelector("[data-unscripted]").remove();
+  return { article, episodes, grid, table };
 }
 
 const articles = document.querySelectorAll(".evaluation");
-JSON.parse(document.getElementById("data").textContent).forEach((data, index) => start(articles[index], data));
+// An evaluation may be named "data" too, and its article then has the same id.
+const evaluations = JSON.parse(document.querySelector("script#data").textContent);
+const sections = evaluations.map((data, index) => start(articles[index], data));
+const fitAllGrids = () => fitGrids(sections.map(({ grid }) => grid));
+fitAllGrids();
+// A scroll bar can narrow the page once the grids are drawn.
+requestAnimationFrame(fitAllGrids);
+addEventListener("resize", fitAllGrids);
+new Router(sections);

@@ -9,17 +9,21 @@ function commandBox(command) {
 }
 
 class Viewer {
-  constructor(root, episodes) {
+  /** `showRow` is called with an episode, to go to its row in the table. */
+  constructor(root, episodes, showRow) {
     this.episodes = episodes;
     this.heading = element("h4", { tabindex: -1, "aria-live": "polite" });
     this.shortcuts = [...episodes.recorded].slice(0, SHORTCUTS_SHOWN).map(([episode, byRole]) => {
       const [{ reason }] = Object.values(byRole);
-      return button({ value: episode, title: reason, click: () => episodes.select(episode) }, String(episode));
+      const link = episodes.link(episode);
+      link.title = `${link.title}: ${reason}`;
+      return link;
     });
+    const toRow = button({ class: "to-row", click: () => showRow(episodes.selected) }, "Go to its row");
     const shortcuts = element("div", { class: "shortcuts", role: "group", "aria-label": "Recorded episodes" });
     if (this.shortcuts.length > 0) shortcuts.append("Recorded", ...this.shortcuts);
     this.body = element("div");
-    root.append(element("div", { class: "toolbar" }, this.heading, shortcuts), this.body);
+    root.append(element("div", { class: "toolbar" }, this.heading, toRow, shortcuts), this.body);
     episodes.addEventListener("select", ({ detail }) => {
       this.show(episodes.selected);
       if (!detail.reveal) return;
@@ -41,7 +45,7 @@ class Viewer {
       element("small", {}, `seed ${episodes.seeds[episode]} `),
       episodes.paired && mark !== "ran" && badge(mark, episodes.title(mark).toLowerCase()),
     );
-    for (const each of this.shortcuts) each.setAttribute("aria-pressed", Number(each.value) === episode);
+    for (const each of this.shortcuts) each.setAttribute("aria-current", Number(each.dataset.episode) === episode);
     const command = episodes.command(episode);
     const conditions = valueAt(episodes.conditions, episode);
     replaceContent(
