@@ -123,11 +123,11 @@ def test_the_table_sorts_filters_and_agrees_with_the_csv(visit, cartpole):
         for cell, each in zip(column(page, "Recording"), expected, strict=True):
             assert (each["recording"].rpartition("/")[2] or "not recorded") in cell
     sort_by(page, "Episode")
-    page.get_by_label("Show", exact=True).select_option("regressed")
+    page.get_by_label("Outcome", exact=True).select_option("regressed")
     page.locator(".episode-table").get_by_label("Next page").click()
     assert column(page, "Episode") == [str(n) for n in cartpole.evaluation()["comparison"]["regressed"][15:30]]
-    page.get_by_label("Show", exact=True).select_option("")
-    page.get_by_role("searchbox").fill("Off the")
+    page.get_by_label("Outcome", exact=True).select_option("")
+    page.get_by_label("Ending", exact=True).select_option("off the track")
     assert column(page, "Episode") == [each["episode"] for each in rows if each["ended_by"] == "off the track"][:15]
 
 
@@ -167,7 +167,7 @@ def test_an_episode_is_chosen_by_key_or_pointer_and_its_command_is_copied(visit)
     page.get_by_role("button", name="Regressed 17").click()
     expect(heading).to_have_text("Episode 70 seed 1070 ▼ regressed")
     expect(page.locator(".no-screen")).to_have_text(["not recorded"] * 2)
-    page.get_by_role("button", name="See the worst").click()
+    page.get_by_role("link", name="See the worst").click()
     expect(heading).to_contain_text(f"Episode {evaluation.policy.failure_groups[0].rows[0].number} ")
     expect(heading).to_be_focused()
 
