@@ -67,3 +67,5 @@ bench-all: bench
 	$(BIN)/python benchmarks/envelopes.py
 	$(BIN)/python benchmarks/search.py
 	$(BIN)/python benchmarks/checkpoints.py
+	$(BIN)/python benchmarks/checkpoint_memory.py
+	$(BIN)/python benchmarks/red_gate.py

@@ -17,7 +17,7 @@ from .choices import choice_lines
 from .columns import aligned_lines
 from .headline import gate_outcome, gate_reason
 from .lines import BLANK, Line, wrap
-from .overview import is_shortened, overview
+from .overview.sections import is_shortened, overview
 from .sweeps import sweep_lines
 from .wording import (
     NOT_RECORDED,

@@ -23,7 +23,7 @@ _LETTER = "policyeval_letter"
 
 
 def _is_shortened(config: pytest.Config, evaluations: int) -> bool:
-    from pytest_policyeval.reports.overview import is_shortened
+    from pytest_policyeval.reports.overview.sections import is_shortened
 
     return is_shortened(evaluations, verbose=config.get_verbosity() > 0)
 

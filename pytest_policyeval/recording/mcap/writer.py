@@ -3,6 +3,7 @@
 import heapq
 import io
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -70,9 +71,11 @@ def _finite(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return the values without any that is empty or not finite. Viewers refuse NaN and null."""
     kept = {}
     for name, value in values.items():
-        array = np.asarray(value)
-        if array.size and np.isfinite(array).all():
-            kept[name] = array.tolist()
+        # This runs for every step, and numpy is slow on a few numbers.
+        plain = np.asarray(value).tolist()
+        numbers = plain if isinstance(plain, list) else [plain]
+        if numbers and all(map(math.isfinite, numbers)):
+            kept[name] = plain
     return kept
 
 
