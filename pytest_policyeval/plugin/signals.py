@@ -33,3 +33,16 @@ def interrupt_on_sigterm(config: pytest.Config) -> bool:
 
 def _raise_terminated(number: int, frame: FrameType | None) -> None:
     raise Terminated("SIGTERM")
+
+
+def cancellation(error: BaseException) -> str | None:
+    """Return the message for an error that cancels the run.
+
+    pytest and xdist have subclasses of KeyboardInterrupt for stopping after failures, which is no cancellation.
+    """
+    signals: dict[type, str] = {KeyboardInterrupt: "SIGINT (Ctrl-C)", Terminated: "SIGTERM"}
+    if type(error) in signals:
+        return f"the run was cancelled by {signals[type(error)]}."
+    if isinstance(error, pytest.exit.Exception):
+        return f"the run was cancelled by pytest.exit: {error}."
+    return None

@@ -46,7 +46,7 @@ def clip_of(row: EpisodeResult, capture: Capture, frames: Sequence[tuple[int, by
         signals={name: _series(signals[name], kept) for name in list(signals)[:_MAX_SERIES]},
         actions=actions,
         reward=_series(capture.rewards[1:], kept),
-        scene=None if capture.model is None else scene_of(capture),
+        scene=scene_of(capture),
         failures=row.first_failures,
     )
 

@@ -23,22 +23,27 @@ _ENDLESS_PLANE_METRES = 500.0
 _NEAREST, _FARTHEST = 3.2, 5.0
 
 
-def scene_of(capture: Capture) -> Scene:
-    """Return the scene of a capture that has a model."""
+def scene_of(capture: Capture) -> Scene | None:
+    """Return a capture's scene, or None if it has no MuJoCo model or its simulation was broken from the start."""
     model = capture.model
+    if model is None:
+        return None
     data = mujoco.MjData(model)
     poses = np.empty((len(capture.poses), model.nbody, 7), "<f4")
     for index, pose in enumerate(capture.poses):
         apply_pose(model, data, pose)
         # A simulation that diverged may lie beyond the range of 32 bits.
         poses[index] = np.clip(np.hstack([data.xpos, data.xquat]), -1e9, 1e9)
-    poses = np.nan_to_num(poses)
     moving = np.flatnonzero((poses != poses[0]).any(axis=(0, 2)))
     kept = evenly_spaced(len(poses), max(_FEWEST_STEPS, _MOST_POSE_BYTES // max(1, poses[0, moving].nbytes)))
 
     packer = _MeshPacker(model)
     shapes = [shape for visible in visible_shapes(model) for shape in _shapes_of(visible, packer)]
     apply_pose(model, data, capture.poses[0])
+    view = _first_view(model, data)
+    numbers: list[Any] = [view[:3], poses.ravel(), *([*each.scale, *each.pose, *each.rgba] for each in shapes)]
+    if not np.isfinite(np.concatenate(numbers)).all():
+        return None
     return Scene(
         shapes=shapes,
         meshes=packer.meshes(),
@@ -47,7 +52,7 @@ def scene_of(capture: Capture) -> Scene:
         steps=[capture.steps[index] for index in kept],
         poses=poses[kept][:, moving].tobytes(),
         arrows=[_arrow(model, push) for push in capture.pushes],
-        view=_first_view(model, data),
+        view=view,
     )
 
 

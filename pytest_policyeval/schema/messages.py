@@ -92,6 +92,17 @@ class TestsDone(NamedTuple):
     """Says that the worker will run no more tests, so it adds no more batches."""
 
 
+class OnlyRecording(NamedTuple):
+    """Says that the worker's part in the verdict is over. Until `RecordingDone`, its errors cost only recordings."""
+
+    # How many ends of tests it has reported to pytest. A test that was run again has several.
+    finished_tests: int
+
+
+class RecordingDone(NamedTuple):
+    """Ends what `OnlyRecording` began."""
+
+
 class NeedWork(NamedTuple):
     """Asks which of these evaluations has work. The answer waits for some, or is False once no test can add any."""
 
@@ -197,6 +208,8 @@ Message = (
     | CaseRan
     | NeedStart
     | TestsDone
+    | OnlyRecording
+    | RecordingDone
     | NeedWork
     | Need
     | Unclaimed

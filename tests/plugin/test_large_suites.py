@@ -94,11 +94,11 @@ def test_ten_evaluations_are_printed_in_full(project):
 
 
 def test_other_failures_keep_a_traceback_under_xdist(project):
-    broken = "def test_broken(evaluation): {}['typo']"
+    broken = "def test_broken(evaluation): (() if evaluation.success.rate == 1 else {})[0]"
     write_suite(project, GATE, broken, "def test_ordinary(): assert 1 == 2")
     run = run_narrow(project, "-n1")
-    assert run.output.count("_ test_broken[") == 1
-    assert run.says("_ test_ordinary _", "no traceback is shown for 12 failed gates")
+    assert run.output.count("_ test_broken[") == 2
+    assert run.says("_ test_ordinary _", "IndexError", "KeyError", "no traceback is shown for 11 failed gates")
     assert "_ test_gate[" not in run.output
     assert "mmmm" not in run.output
 

@@ -79,6 +79,80 @@ def test_stopping_the_recordings_leaves_the_verdict(project, trouble, flags, cod
     assert (project.report()["passed"], project.evaluation()["recordings"]) == (not code, [])
 
 
+VETO = """
+def pytest_sessionfinish(session):
+    if session.exitstatus == 0:
+        session.exitstatus = 1
+"""
+CTRL_C = "os.killpg(0, signal.SIGINT); time.sleep(60)"
+
+
+def test_another_plugins_failure_stands(project):
+    project.write("conftest.py", TROUBLE.format(trouble=CTRL_C), VETO)
+    project.write("test_eval.py", RULE)
+    assert project.run("--policy=toys:solves_70", "--require-success=0.1", **DEFAULTS).code == 1
+
+
+def test_stopping_at_the_first_of_several_evaluations_has_its_verdict_too(project):
+    project.write("conftest.py", TROUBLE.format(trouble=CTRL_C))
+    project.write("test_eval.py", RULE, SUITE, "def test_gate(evaluation): assert evaluation.success.rate > 0.9")
+    run = project.run("-x", "-k", "gate", **DEFAULTS)
+    assert (run.code, run.says("policyeval: FAILED test_gate"), project.has_report()) == (1, True, True)
+
+
+LAST_TEST_CRASHES = """
+import os, time
+
+def test_last(worker_id):
+    if worker_id == "gw1":
+        while not os.path.exists("recording"):
+            time.sleep(0.01)
+        time.sleep(0.5)
+        os._exit(9)
+"""
+NOTES_RECORDING = """
+import pytest_policyeval.recording.recorder as recorder
+recorder._replay = lambda *_: open("recording", "w").close() or {}
+"""
+
+
+def test_there_is_no_verdict_while_a_worker_still_runs_a_test(project):
+    project.write("conftest.py", NOTES_RECORDING)
+    project.write("test_eval.py", RULE, LAST_TEST_CRASHES)
+    run = project.run("--policy=toys:solves_70", "--episodes=4", "-n2", "--dist=each", **DEFAULTS)
+    assert (run.code, run.says("Recording now"), run.says("gw1 was lost")) == (2, False, True)
+
+
+BROKEN_START = """
+import numpy as np, pytest
+from toys import Slider, Solves
+
+class Broken(Slider):
+    def reset(self, sim):
+        sim.qpos[:] = np.nan
+
+pytestmark = pytest.mark.policyeval(task=Broken(), policy=Solves(4), episodes=2)
+set_ups = []
+
+@pytest.fixture(scope="module")
+def port():
+    set_ups.append(1)
+    assert len(set_ups) <= {most}, "the port is in use"
+
+@pytest.mark.success_rule
+def test_lasts(episode, port):
+    assert episode.survived
+"""
+
+
+@pytest.mark.parametrize(("set_ups", "recordings"), [(1, 0), (2, 2)])
+def test_a_fixture_that_fails_for_the_recordings_or_a_pose_that_is_no_number_costs_no_report(
+    project, set_ups, recordings
+):
+    project.write("test_eval.py", BROKEN_START.format(most=set_ups))
+    assert (project.run(**DEFAULTS).code, len(project.evaluation()["recordings"])) == (0, recordings)
+
+
 def test_evaluate_writes_its_reports_before_it_passes_a_ctrl_c_on(tmp_path, monkeypatch):
     def interrupted(*_):
         raise KeyboardInterrupt(signal.SIGINT)

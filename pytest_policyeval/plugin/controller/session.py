@@ -37,7 +37,7 @@ from pytest_policyeval.plugin.options import (
     refuse_unknown_settings,
     replayed_ids,
 )
-from pytest_policyeval.plugin.signals import Terminated, interrupt_on_sigterm
+from pytest_policyeval.plugin.signals import cancellation, interrupt_on_sigterm
 from pytest_policyeval.reports.write import REPORT
 
 if TYPE_CHECKING:
@@ -75,8 +75,6 @@ class Controller:
         self._conclusion: Conclusion | None = None
         self._error_is_unprinted = True
         self._session: pytest.Session | None = None
-        self._finished_tests = 0
-        self._was_cancelled = False
         self._early_verdict: EarlyVerdict | None = None
         # Whether the results folder holds the run's stored baseline, and so must stay as it is.
         self._keeps_folder = False
@@ -139,20 +137,12 @@ class Controller:
         self._print_verdict_if_known()
 
     def _print_verdict_if_known(self) -> None:
-        if self._early_verdict is not None and self._coordinator.has_begun_recording:
-            self._early_verdict.print_if_known(self._finished_tests, self._bar.clear if self._bar else lambda: None)
+        if self._early_verdict is not None:
+            self._early_verdict.print_if_known()
 
-    @property
-    def _has_verdict(self) -> bool:
-        """Whether only recordings are left."""
-        return self._early_verdict is not None and self._early_verdict.is_printed
-
-    def _cancel(self, reason: str) -> None:
-        self._was_cancelled = True
-        if self._has_verdict:
-            self._coordinator.stop_recording(reason)
-        else:
-            self._fail(reason)
+    def _clear_progress(self) -> None:
+        if self._bar is not None:
+            self._bar.clear()
 
     def handle_remote(self, worker: str, name: str, message: Any, reply: Reply) -> None:
         """Check and handle a message from another machine. `name` names its worker in errors."""
@@ -236,7 +226,11 @@ class Controller:
     def pytest_testnodedown(self, node: Any, error: object) -> None:
         if error is not None and self.involved:
             self._ledger.leave(node.gateway.id)
-            self._cancel(f"worker {node.gateway.id} was lost: {str(error).strip().splitlines()[-1]}")
+            reason = f"worker {node.gateway.id} was lost: {str(error).strip().splitlines()[-1]}"
+            if self._early_verdict is not None and self._early_verdict.is_printed:
+                self._coordinator.stop_recording(reason)
+            else:
+                self._fail(reason)
             # xdist would start another worker, which could only find that the run is over.
             pytest.exit(STOPPED, UNTRUSTWORTHY)
 
@@ -311,7 +305,10 @@ class Controller:
             self._start()
             self._show_progress()
             if self._session is not None and self._early_verdict is None:
-                self._early_verdict = EarlyVerdict(self._session, self._coordinator, self._reports)
+                self._early_verdict = EarlyVerdict(
+                    self._session, self._coordinator, self._reports, len(self._channels) or 1, self._clear_progress
+                )
+                self._config.pluginmanager.register(self._early_verdict)
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
@@ -350,11 +347,6 @@ class Controller:
         elif report.skipped and NO_POLICY in str(report.longrepr):
             self._skipped_for_no_policy = True
 
-    @pytest.hookimpl(trylast=True)
-    def pytest_runtest_logfinish(self) -> None:
-        self._finished_tests += 1
-        self._print_verdict_if_known()
-
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(
         self, report: pytest.TestReport
@@ -364,14 +356,21 @@ class Controller:
         return None
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
-        error = excinfo.value
-        # pytest and xdist have subclasses for stopping after failures, which is no cancellation.
-        signals: dict[type, str] = {KeyboardInterrupt: "SIGINT (Ctrl-C)", Terminated: "SIGTERM"}
-        cause = signals.get(type(error))
-        if cause is None and isinstance(error, pytest.exit.Exception):
-            cause = f"pytest.exit: {error}"
-        if self.involved and cause is not None:
-            self._cancel(f"the run was cancelled by {cause}.")
+        reason = cancellation(excinfo.value)
+        if self.involved and reason is not None:
+            self._fail(reason)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        """Let a run that is cancelled while xdist's workers record end with the exit code that its tests gave."""
+        try:
+            return (yield)
+        except (KeyboardInterrupt, pytest.exit.Exception) as error:
+            reason = cancellation(error)
+            if reason is None or self._early_verdict is None or not self._early_verdict.is_printed:
+                raise
+            self._coordinator.stop_recording(reason)
+            return True
 
     # Finishing
 
@@ -382,8 +381,6 @@ class Controller:
         if self.involved:
             from .finish import conclude
 
-            if self._early_verdict is not None and self._has_verdict and self._was_cancelled:
-                session.exitstatus = self._early_verdict.exit_code()
             self._conclusion = conclude(
                 session, self._coordinator, self._reports, self.asked, self._folder, self._pytest_junit
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Generator, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -87,6 +88,9 @@ def shorten_failures(terminal: Any, run: RunSummary, reports: Iterable[pytest.Te
     config = terminal.config
     if config.getoption("tbstyle") != "auto" or not _is_shortened(config, len(run.evaluations)):
         return
+    if not terminal.hasopt("f"):
+        # The short summary will not name them.
+        return
     reported = {owner.name for owner in run.gated}
     places_shown = set()
     hidden = 0
@@ -109,8 +113,10 @@ def shorten_failures(terminal: Any, run: RunSummary, reports: Iterable[pytest.Te
 
 
 def _place_of_error(report: pytest.TestReport) -> str:
-    """Return the file and line that raised, or the test's id if they are not known."""
+    """Return the file and line that raised with the error's type, or the test's id if they are not known."""
     crash = getattr(report.longrepr, "reprcrash", None)
     if crash is None:
         return report.nodeid
-    return f"{crash.path}:{crash.lineno}"
+    # A plain assert's message starts with that word, and any other with the error's type.
+    kind = re.split(r"[: ]", crash.message, maxsplit=1)[0]
+    return f"{crash.path}:{crash.lineno}:{kind}"

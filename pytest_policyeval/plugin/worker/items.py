@@ -21,12 +21,21 @@ from pytest_policyeval.plugin.collection.targets import Group, Planned, Target
 from pytest_policyeval.plugin.collection.views import RuleView, view_of
 from pytest_policyeval.plugin.keys import STOPPED
 from pytest_policyeval.plugin.options import is_dry_run, read_settings
-from pytest_policyeval.plugin.signals import interrupt_on_sigterm
+from pytest_policyeval.plugin.signals import cancellation, interrupt_on_sigterm
 from pytest_policyeval.run.connection import Connection, RunStopped
 from pytest_policyeval.run.execution.timeout import Timeout
 from pytest_policyeval.run.execution.worker import Dispatcher, Worker
 from pytest_policyeval.run.gate_record import are_all_skipped
-from pytest_policyeval.schema.messages import Chose, Declare, DeclareChoice, Fail, Reading, TestsDone
+from pytest_policyeval.schema.messages import (
+    Chose,
+    Declare,
+    DeclareChoice,
+    Fail,
+    OnlyRecording,
+    Reading,
+    RecordingDone,
+    TestsDone,
+)
 
 from . import rule_items
 from .context import ItemContext, SessionState
@@ -60,6 +69,7 @@ class Items:
         self._worker: Worker | None = None
         self._session: SessionState | None = None
         self._refused = False
+        self._finished_tests = 0
         self._results: KnownResults = {}
 
     @property
@@ -350,9 +360,9 @@ class Items:
             result = yield
         except session.Failed:
             # Stopping at a failed gate is when the recordings are wanted most.
-            self._record(self.collection.reported)
+            self._record(session)
             raise
-        self._record(self.collection.reported)
+        self._record(session)
         return result
 
     def _help_other_workers(self, reported: Sequence[Planned]) -> None:
@@ -362,15 +372,25 @@ class Items:
             if not self.run_without_item(helped[name], self.worker.run_unclaimed):
                 del helped[name]
 
-    def _record(self, reported: Sequence[Planned]) -> None:
+    def pytest_runtest_logfinish(self) -> None:
+        self._finished_tests += 1
+
+    def _record(self, session: pytest.Session) -> None:
         # The tests are over, and the recordings and reports will unpack rows of their own.
         self._results.clear()
         self.worker.forget_rows()
-        if not self._settings.get("record"):
-            return
-        for planned in reported:
-            if self.worker.has_recording_jobs(planned.plan):
-                self.run_without_item(planned, self.worker.record_all)
+        has_no_verdict = (session.shouldfail or session.shouldstop) and not session.testsfailed
+        if not has_no_verdict:
+            self._connection.send(OnlyRecording(self._finished_tests))
+        try:
+            for planned in self.collection.reported:
+                if self._settings.get("record") and self.worker.has_recording_jobs(planned.plan):
+                    self.run_without_item(planned, self.worker.record_all)
+        except KeyboardInterrupt as error:
+            # Letting this through would replace the exit code that the tests gave.
+            self._connection.send(Fail(cancellation(error) or "the run was cancelled."))
+        finally:
+            self._connection.send(RecordingDone())
 
     def run_without_item(self, planned: Planned, work: Callable[[ItemContext], None]) -> bool:
         """Do work that no item is left for, and say whether it could be done.

@@ -35,7 +35,16 @@ from pytest_policyeval.run.planning import (
 from pytest_policyeval.schema.cases.case import refuse_other_adversary
 from pytest_policyeval.schema.cases.file import read_cases
 from pytest_policyeval.schema.choices import BISECT_GATE, Bisection, Selection
-from pytest_policyeval.schema.messages import Chose, Declare, DeclareChoice, Fail, Kept, Reading
+from pytest_policyeval.schema.messages import (
+    Chose,
+    Declare,
+    DeclareChoice,
+    Fail,
+    Kept,
+    OnlyRecording,
+    Reading,
+    RecordingDone,
+)
 from pytest_policyeval.schema.origin import Origin
 from pytest_policyeval.schema.plan import (
     BASELINE,
@@ -269,15 +278,17 @@ class LocalRun:
 
     def _record(self, worker: Worker) -> KeyboardInterrupt | None:
         """Make the recordings, and return any Ctrl-C, which must wait until the reports are written."""
+        self._connection.send(OnlyRecording(finished_tests=0))
         try:
             for context in self._contexts:
                 if worker.has_recording_jobs(context.plan):
                     worker.record_all(context)
-        except (PolicyEvalError, TimedOut, RunStopped):
-            # The coordinator has been told, and knows whether it cost only recordings.
-            pass
+        except (PolicyEvalError, TimedOut, RunStopped) as error:
+            self._coordinator.stop_recording(str(error))
         except KeyboardInterrupt as interruption:
             return interruption
+        finally:
+            self._connection.send(RecordingDone())
         return None
 
     def _summarise(self, gates: LocalGates) -> RunSummary:

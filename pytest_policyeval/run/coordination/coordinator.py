@@ -12,11 +12,21 @@ from pytest_policyeval.base.errors import error_context
 from pytest_policyeval.run.connection import Reply
 from pytest_policyeval.schema.choices import Bisection, Selection
 from pytest_policyeval.schema.conditions.sweep import USUAL_ENVELOPE_RATE, EnvelopeRate
-from pytest_policyeval.schema.messages import Answer, CaseRan, Chose, Fail, Message, NeedRecordingJob, Searched
+from pytest_policyeval.schema.messages import (
+    Answer,
+    CaseRan,
+    Chose,
+    Fail,
+    Message,
+    NeedRecordingJob,
+    OnlyRecording,
+    RecordingDone,
+    Searched,
+)
 from pytest_policyeval.schema.origin import Origin
 from pytest_policyeval.schema.plan import BASELINE, EvaluationPlan, RunPlan
 from pytest_policyeval.schema.prices import Prices
-from pytest_policyeval.schema.recordings import RecordingJob, RecordingResult
+from pytest_policyeval.schema.recordings import RecordingResult
 
 from .explorations import Explorations
 from .ledger import Ledger
@@ -51,8 +61,10 @@ class Coordinator:
         self.origin = Origin()
         self._choice: Selection | Bisection | None = None
         self._recordings = RecordingQueue(record, videos)
-        # The workers that are doing a recording job.
+        # The workers whose errors cost only recordings.
         self._recorders: set[str] = set()
+        # For each worker whose part in the verdict is over, how many ends of tests it reported.
+        self.finished_tests: list[int] = []
         self.has_begun_recording = False
         self._explorations = Explorations(self.ledger, self._recordings)
 
@@ -64,10 +76,12 @@ class Coordinator:
         if isinstance(message, NeedRecordingJob):
             job = self._recording_job(message)
             self.has_begun_recording |= job is not False
-            self._recorders.discard(worker)
-            if isinstance(job, RecordingJob):
-                self._recorders.add(worker)
             reply(job)
+        elif isinstance(message, OnlyRecording):
+            self._recorders.add(worker)
+            self.finished_tests.append(message.finished_tests)
+        elif isinstance(message, RecordingDone):
+            self._recorders.discard(worker)
         elif isinstance(message, Fail) and worker in self._recorders:
             self.stop_recording(message.reason)
         elif isinstance(message, Chose):
@@ -96,10 +110,6 @@ class Coordinator:
                 are_all=len(complete) == len(self.plan.evaluations),
             )
         return self._recordings.next_job(plan, partial(self.ledger.rows, plan), message.take)
-
-    def has_every_result(self) -> bool:
-        """Say whether no episode is left to simulate, and none has stopped the run."""
-        return self.ledger.error is None and all(self.ledger.is_complete(each.name) for each in self.plan.evaluations)
 
     def stop_recording(self, reason: str) -> None:
         """Note why some recordings will not come. The first reason stands."""

@@ -44,9 +44,9 @@ class Scene {
     return [...solids, ...this.arrowsAt(step).flatMap((arrow) => this.arrowSolids(arrow, bodies))];
   }
 
-  /** What moves, in one translucent colour. */
+  /** What can move, in one translucent colour. */
   ghostAt(step) {
-    const moving = new Set(this.data.moving);
+    const moving = new Set([...this.data.moving, ...this.data.view.followed]);
     const solids = this.solidsAt(step).filter(({ body, form }) => moving.has(body) && form !== "plane");
     return solids.map((solid) => ({ ...solid, rgba: GHOST_RGBA }));
   }
