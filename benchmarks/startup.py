@@ -1,4 +1,4 @@
-"""What the plugin adds to a pytest run that does not use it, and what recording adds to the demo."""
+"""What the plugin adds to a pytest run that does not use it."""
 
 import os
 import statistics
@@ -8,7 +8,6 @@ import tempfile
 import time
 from pathlib import Path
 
-CARTPOLE = Path(__file__).parents[1] / "examples" / "cartpole"
 VARIABLES = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
 
 
@@ -30,5 +29,3 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "test_plain.py").write_text("def test_plain(): pass\n")
         compare("The unused plugin", folder, 30, [], ["-p", "no:policyeval"])
-        demo = ["--policy=new.pt", "--compare=old.pt", f"--policy-out={folder}/results"]
-        compare("Default recording", CARTPOLE, 5, demo, [*demo, "--policy-record=0"])

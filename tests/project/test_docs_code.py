@@ -128,7 +128,7 @@ def test_the_evaluations(project):
     for name, parts in FILES.items():
         (project.path / f"test_page_{name}.py").write_text("\n".join(parts))
     files = [f"test_page_{name}.py" for name in FILES]
-    run = project.run(*files, "--episodes=12", "--policy-batch=12", "--policy-leaderboard=board.json")
+    run = project.run(*files, "-v", "--episodes=12", "--policy-batch=12", "--policy-leaderboard=board.json")
     assert (run.code, run.says("median steps", "prompt tokens")) == (0, True)
     report = project.report()
     assert [each["result"]["episodes"] for each in report["evaluations"]] == [12] * 20
