@@ -117,6 +117,8 @@ def _first_view(model: Any, data: Any) -> View:
     if not len(followed):
         followed = np.arange(model.nbody)
     azimuth, elevation = model.vis.global_.azimuth, model.vis.global_.elevation
+    radius = _radius(model, data, followed) or model.stat.extent / 2
+    distance = min(1.5 * model.stat.extent, _FARTHEST * radius)
     camera = first_outside_camera(model)
     if camera is not None:
         x, y, z = -data.cam_xmat[camera].reshape(3, 3)[:, 2]
@@ -124,8 +126,8 @@ def _first_view(model: Any, data: Any) -> View:
         # A camera that looks straight down faces the way that its picture's top does.
         azimuth = np.degrees(np.arctan2(y - z * up[1], x - z * up[0]))
         elevation = np.degrees(np.arcsin(np.clip(z, -1, 1)))
-    radius = _radius(model, data, followed) or model.stat.extent / 2
-    distance = np.clip(1.5 * model.stat.extent, _NEAREST * radius, _FARTHEST * radius)
+        distance = np.linalg.norm(data.cam_xpos[camera] - data.xpos[followed].mean(axis=0))
+    distance = max(distance, _NEAREST * radius)
     return View(float(azimuth), float(np.clip(elevation, -89, -8)), float(distance), followed.tolist())
 
 
