@@ -305,8 +305,11 @@ def test_200_recordings_take_about_the_memory_of_20(project):
     project.write(
         "conftest.py",
         """
-        import pathlib, tracemalloc
+        import pathlib, sys, tracemalloc
         import pytest_policyeval.recording.recorder, pytest_policyeval.reports.write
+
+        # Python's table of interned strings must not double, by 4 MB, in only one of the runs.
+        interned = [sys.intern(f"filler {number}") for number in range(400_000)]
 
         def pytest_runtestloop():
             tracemalloc.start()
