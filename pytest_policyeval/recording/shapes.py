@@ -34,9 +34,13 @@ def copy_to_show(model: Any) -> Any:
 
 
 def visible_shapes(model: Any) -> Iterator[VisibleShape]:
+    first_hidden = _FIRST_HIDDEN_GROUP
+    if model.nskin:
+        # A skin is not drawn, so the collision shapes under it stand for it.
+        first_hidden += 1
     for shape, asset in _shapes(model):
         colour = _colour(model, shape)
-        if shape.group[0] < _FIRST_HIDDEN_GROUP and colour[3] > 0:
+        if shape.group[0] < first_hidden and colour[3] > 0:
             yield VisibleShape(shape, asset, colour)
 
 

@@ -13,6 +13,7 @@ from playwright.sync_api import expect
 
 from pytest_policyeval import MujocoTask, evaluate
 from pytest_policyeval.recording.page_meshes import packed_mesh
+from pytest_policyeval.recording.shapes import visible_shapes
 
 ARM = """
 <mujoco>
@@ -199,3 +200,15 @@ def test_a_fine_mesh_is_made_coarser_and_keeps_its_shape():
     a, b, c = points[np.frombuffer(packed.mesh.triangles, "<u2").reshape(-1, 3).T]
     assert len(a) <= 33_000
     assert abs(np.sum(a * np.cross(b, c))) / 6 == pytest.approx(4 / 3 * np.pi * 2**3, rel=0.01)
+
+
+def test_a_robot_with_a_skin_shows_the_shapes_under_it():
+    skin = """
+    <skin vertex="0 0 0  1 0 0  0 1 0" face="0 1 2">
+      <bone body="trunk" bindpos="0 0 0" bindquat="1 0 0 0" vertid="0 1 2" vertweight="1 1 1"/>
+    </skin>
+    """
+    body = '<body name="trunk"><freejoint/><geom size="1"/><geom size="1" group="3"/><geom size="1" group="5"/></body>'
+    for assets, groups in (("", [0]), (skin, [0, 3])):
+        model = mujoco.MjModel.from_xml_string(f"<mujoco><asset>{assets}</asset><worldbody>{body}</worldbody></mujoco>")
+        assert [each.shape.group[0] for each in visible_shapes(model)] == groups
