@@ -42,7 +42,8 @@ def test_back_and_reload_keep_the_episode_the_filters_and_the_row(visit):
 
 def test_an_address_opens_an_episode_whatever_the_evaluation_is_named(visit):
     name = "a/episode-1?b#c 100% é"
-    page = visit(run_of(pushing("data"), pushing(name)), f"#{quote(name, safe='')}/episode-33?ending=delivered&sort=x")
+    run = run_of(pushing("data"), pushing("scenes"), pushing(name))
+    page = visit(run, f"#{quote(name, safe='')}/episode-33?ending=delivered&sort=x")
     article = page.locator("article").last
     expect(article.locator(".viewer h4")).to_contain_text("Episode 33 ")
     expect(article.locator(".viewer h4")).to_be_in_viewport()

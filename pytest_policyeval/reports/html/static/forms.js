@@ -1,6 +1,7 @@
 // The triangles of each form, which reaches from -1 to 1. Without normals, each triangle is shaded flat.
 
-const SCENES = JSON.parse(document.getElementById("scenes").textContent);
+// An evaluation's article may have the same id.
+const SCENES = JSON.parse(document.querySelector("script#scenes").textContent);
 const SEGMENTS = 24;
 
 function decoded(base64, ArrayType) {
