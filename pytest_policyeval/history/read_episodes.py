@@ -61,8 +61,11 @@ def read_episodes(folder: Path) -> list[SavedEpisode]:
     Raises:
         PolicyEvalError: One of its files is damaged, or the two files disagree.
     """
-    sides = read_sides(folder)
-    sheet = Sheet(folder / EPISODES)
+    return checked_episodes(read_sides(folder), Sheet(folder / EPISODES))
+
+
+def checked_episodes(sides: Sequence[Side], sheet: Sheet) -> list[SavedEpisode]:
+    """Return the episodes of an episodes.csv. Raises if they disagree with what its report states."""
     metric_columns = columns_by_name(sheet, "metric:", [name for side in sides for name in side.metrics])
     check_columns = columns_by_name(sheet, "check:", [name for side in sides for name in side.checks])
     all_episodes = []

@@ -11,7 +11,7 @@ import msgspec
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.history.read_csv import RESTORE, CsvRow, Sheet
-from pytest_policyeval.history.read_episodes import columns_by_name, read_episodes, rows_by_side
+from pytest_policyeval.history.read_episodes import checked_episodes, columns_by_name, rows_by_side
 from pytest_policyeval.history.read_report import Side, read_sides
 from pytest_policyeval.reports.folder import STALE
 from pytest_policyeval.reports.write import EPISODES, EXPLORED, REPORT
@@ -66,14 +66,15 @@ def read_run(folder: Path) -> StoredRun:
 
 def _read_run(folder: Path) -> StoredRun:
     path = folder / REPORT
+    sides = read_sides(folder)
+    sheet = Sheet(folder / EPISODES)
     # This checks the two files against each other.
-    read_episodes(folder)
+    checked_episodes(sides, sheet)
     try:
         report = msgspec.convert(json.loads(path.read_bytes()), StoredReport)
     except msgspec.ValidationError as error:
         raise PolicyEvalError(f"{path} is damaged: {error}. Restore it, or run the evaluation again.") from None
-    sides = read_sides(folder)
-    own = _Table(Sheet(folder / EPISODES), sides)
+    own = _Table(sheet, sides)
     explored = None
     if any(record.sweeps for record in report.evaluations):
         explored = _Table(Sheet(folder / EXPLORED), sides)

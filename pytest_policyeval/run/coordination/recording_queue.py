@@ -119,8 +119,8 @@ class RecordingQueue:
             jobs = self._case_jobs.get(plan.name) or self._jobs[plan.name]
             if jobs and take:
                 # Frames are rendered while later jobs run, so those that have any go first.
-                jobs.sort(key=lambda job: not self._filmed(job))
-                return self._with_videos(jobs.pop(0))
+                first = next((index for index, job in enumerate(jobs) if self._filmed(job)), 0)
+                return self._with_videos(jobs.pop(first))
             return bool(jobs)
 
     @property
