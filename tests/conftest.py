@@ -1,6 +1,7 @@
 """Fixtures that every test may use, and the marks that `make test-fast` leaves out."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,18 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 def project(tmp_path):
     """An empty folder in which to run pytest as a user would."""
     return Project(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    # The environments of the heavy libraries have no Playwright.
+    from playwright.sync_api import sync_playwright
+
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture(scope="session")

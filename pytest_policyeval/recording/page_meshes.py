@@ -1,12 +1,12 @@
 """This module makes meshes small enough for report.html."""
 
-import hashlib
 from typing import NamedTuple
 
 import numpy as np
 
 from pytest_policyeval.arrays.trees import Array
 from pytest_policyeval.schema.scene import Mesh
+from pytest_policyeval.tasks.fingerprint.code import short_hash
 
 # A height field of 128 lines each way fits.
 _MOST_TRIANGLES = 33_000
@@ -32,7 +32,7 @@ def packed_mesh(points: Array, triangles: Array) -> PackedMesh:
     points, triangles = coarse
     scale = np.maximum(np.abs(points).max(axis=0), 1e-9)
     mesh = Mesh(np.round(points / scale * _UNIT).astype("<i2").tobytes(), triangles.astype("<u2").tobytes())
-    return PackedMesh(hashlib.sha256(mesh.points + mesh.triangles).hexdigest()[:16], mesh, scale.tolist())
+    return PackedMesh(short_hash(mesh.points + mesh.triangles), mesh, scale.tolist())
 
 
 def _merged_in_cells(points: Array, triangles: Array, cells: int) -> tuple[Array, Array]:

@@ -1,10 +1,10 @@
 """This module chooses the episodes that are worth recording."""
 
 from collections.abc import Mapping, Sequence
-from itertools import chain, zip_longest
+from itertools import chain
 from typing import NamedTuple
 
-from pytest_policyeval.results.result import Result
+from pytest_policyeval.results.result import Result, interleaved_failures
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import BASELINE, POLICY
 from pytest_policyeval.schema.recordings import (
@@ -51,7 +51,7 @@ def choose(results: Mapping[str, Result], limit: int | Sequence[int]) -> list[Ch
 
     false_safe = [row for row in unsafe if row.value is not None and row.value >= 0]
     false_safe.sort(key=lambda row: row.value or 0, reverse=True)
-    failures = _interleaved_failures(policy)
+    failures = interleaved_failures(policy)
     worst_of_each_kind = failures[: len(policy.failure_groups)]
     solved_by_baseline = _baseline_successes(results.get(BASELINE), failures)
     regressions = [row for row in failures if row.number in solved_by_baseline]
@@ -83,12 +83,6 @@ def _lowest_rewards(policy: Result, count: int) -> list[Choice]:
     """Choose among episodes of which none failed a rule, any simulation problems first."""
     rows = sorted(policy.rows, key=lambda row: (not row.problem, row.total_reward))
     return [Choice(POLICY, row, FAILURE if row.problem else LOWEST_REWARD) for row in rows[:count]]
-
-
-def _interleaved_failures(policy: Result) -> list[EpisodeResult]:
-    """Return the worst failure of each kind, then the second worst of each, and so on."""
-    ranks = zip_longest(*(group.rows for group in policy.failure_groups))
-    return [row for rank in ranks for row in rank if row is not None]
 
 
 def _baseline_successes(baseline: Result | None, failures: Sequence[EpisodeResult]) -> dict[int, EpisodeResult]:

@@ -1,10 +1,13 @@
 """This module holds the styled, wrapped lines that the terminal's reports are made of."""
 
 import textwrap
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from pytest_policyeval.base.formatting import printable
+from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
 
+VERDICT_STYLES = {BETTER: "green", WORSE: "red"}
 _MIN_WIDTH = 40
 
 
@@ -16,6 +19,15 @@ class Line(NamedTuple):
 
 
 BLANK = Line("")
+
+
+def titled_sections(sections: Mapping[str, Sequence[Line]]) -> Iterator[Line]:
+    """Yield each section that has any lines, after a blank line and its title."""
+    for title, lines in sections.items():
+        if lines:
+            yield BLANK
+            yield Line(title, "bold")
+            yield from lines
 
 
 def wrap(text: str, width: int, *, indent: int = 2, hanging: int = 2, style: str | None = None) -> list[Line]:

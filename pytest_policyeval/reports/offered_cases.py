@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, zip_longest
 
+from pytest_policyeval.results.result import interleaved_failures
 from pytest_policyeval.results.searches.wording import case_headline, how_it_failed
 from pytest_policyeval.results.summary import EvaluationSummary
 from pytest_policyeval.schema.batch import BatchSpec
@@ -21,8 +21,7 @@ _MUST_SUCCEED = 0.9
 def of_failures(evaluation: EvaluationSummary) -> dict[int, PinnedCase]:
     """Return a case for each of the policy's failures, by episode number. Of too many, the worst of each kind stay."""
     plan = evaluation.plan
-    ranks = zip_longest(*(group.rows for group in evaluation.policy.failure_groups))
-    failures = [row for row in chain.from_iterable(ranks) if row is not None]
+    failures = interleaved_failures(evaluation.policy)
     recorded = [row for row in failures[MAX_OFFERED_FAILURES:] if evaluation.recording(POLICY, row.number)]
     diagnostics = evaluation.diagnostics.get(POLICY, ())
     cases = {}

@@ -9,14 +9,13 @@ from pytest_policyeval.results.summary import AdversarySet, EvaluationSummary, G
 from pytest_policyeval.results.sweeps.replay import split_off_command
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import POLICY
-from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
 
 from .advice import next_steps, replay_command
 from .cases import CaseLines, failed_case_lines, search_lines
 from .choices import choice_lines
 from .columns import aligned_lines
 from .headline import gate_outcome, gate_reason
-from .lines import BLANK, Line, wrap
+from .lines import BLANK, VERDICT_STYLES, Line, titled_sections, wrap
 from .overview.sections import is_shortened, overview
 from .sweeps import sweep_lines
 from .wording import (
@@ -42,7 +41,6 @@ from .wording import (
 _FAILURES_SHOWN = 3
 _GROUPS_SHOWN = 6
 _ROLE_STYLES = {POLICY: "bold"}
-_VERDICT_STYLES = {BETTER: "green", WORSE: "red"}
 _GATE_STYLES = {PASSED: "green", FAILED: "red"}
 
 
@@ -90,13 +88,9 @@ def terminal_report(evaluation: EvaluationSummary, width: int) -> Iterator[Line]
         "PINNED CASES THAT FAIL": list(_failed_cases(evaluation, width)),
         "NEXT": list(_next_steps(evaluation, width)),
     }
-    for title, lines in sections.items():
-        if not lines:
-            continue
-        if title != "RESULT" or notices:
-            yield BLANK
-        yield Line(title, "bold")
-        yield from lines
+    body = list(titled_sections(sections))
+    # The report does not begin with a blank line.
+    yield from body if notices else body[1:]
     for reason in dict.fromkeys(each.no_video for each in evaluation.all_recordings if each.has_failed_video):
         yield BLANK
         yield from wrap(f"Recordings have no video: {reason}", width, indent=0)
@@ -154,7 +148,7 @@ def _rates(evaluation: Gated, width: int) -> Iterator[Line]:
         yield from wrap(text, width, style=_ROLE_STYLES.get(role))
     comparison = evaluation.comparison
     if comparison is not None:
-        style = _VERDICT_STYLES.get(comparison.verdict)
+        style = VERDICT_STYLES.get(comparison.verdict)
         yield from wrap(comparison_headline(comparison), width, style=style)
         if caveat := comparison_caveat(comparison):
             yield from wrap(caveat, width, indent=4, hanging=0)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import zip_longest
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -305,6 +306,12 @@ class Result:
     @cached_property
     def distinct_episodes(self) -> int:
         return len({row.digest for row in self.rows})
+
+
+def interleaved_failures(result: Result) -> list[EpisodeResult]:
+    """Return the worst failure of each kind, then the second worst of each, and so on."""
+    ranks = zip_longest(*(group.rows for group in result.failure_groups))
+    return [row for rank in ranks for row in rank if row is not None]
 
 
 def pooled(results: Sequence[Result], plan: EvaluationPlan) -> Result:

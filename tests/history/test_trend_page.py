@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 from harness import ROOT
 from histories import on_day, report, store, stricter_rule
-from playwright.sync_api import sync_playwright
 from summaries import HOSTILE
 from toys import Slider
 
@@ -15,15 +14,6 @@ from pytest_policyeval.base.formatting import printable
 from pytest_policyeval.cli.main import main
 
 FIRST = ROOT / "tests" / "released" / "1" / "results"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture

@@ -1,22 +1,9 @@
-"""The fixtures that open report.html in a real browser."""
-
-import os
-import shutil
+"""The fixture that opens report.html in a real browser."""
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from pytest_policyeval.reports.html.page import report_html
 from pytest_policyeval.results.summary import RunSummary
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture

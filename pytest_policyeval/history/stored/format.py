@@ -4,6 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from pytest_policyeval.history.report_format import StatedGit
+
 
 class StoredExtras(Struct, frozen=True):
     """This is an evaluation's `as_baseline`."""
@@ -69,16 +71,11 @@ class StoredSuite(Struct, frozen=True):
     evaluations: list[str]
 
 
-class StoredGit(Struct, frozen=True):
-    commit: str | None = None
-    dirty: bool | None = None
-
-
 class StoredReport(Struct, frozen=True):
     run_id: str
     evaluations: list[StoredRecord]
     suites: list[StoredSuite]
     versions: dict[str, str]
     time: str | None = None
-    git: StoredGit = StoredGit()
+    git: StatedGit = StatedGit()
     tags: dict[str, str] = {}

@@ -11,7 +11,7 @@ from pytest_policyeval.base.formatting import counted
 from pytest_policyeval.gates.pool import FAILED, PASSED
 from pytest_policyeval.reports.advice import replay_command
 from pytest_policyeval.reports.headline import heading, verdict_reason
-from pytest_policyeval.reports.lines import BLANK, Line, wrap
+from pytest_policyeval.reports.lines import BLANK, VERDICT_STYLES, Line, titled_sections, wrap
 from pytest_policyeval.reports.wording import (
     comparison_caveat,
     comparison_headline,
@@ -42,7 +42,6 @@ MAX_FULL_REPORTS = 10
 
 _FAILED_SHOWN = 10
 _HEADING_STYLES = {PASSED: "green", FAILED: "red"}
-_COMPARISON_STYLES = {BETTER: "green", WORSE: "red"}
 # An undecided gate fails, with a message that starts with this.
 _UNDECIDED = "Undecided"
 
@@ -80,11 +79,7 @@ def overview(run: RunSummary, width: int) -> Iterator[Line]:
         "ADVERSARIES": list(_adversaries(run, width)),
         "LOWEST SUCCESS RATES OF THE REST": list(_lowest_rates(others, width)),
     }
-    for title, lines in sections.items():
-        if lines:
-            yield BLANK
-            yield Line(title, "bold")
-            yield from lines
+    yield from titled_sections(sections)
     yield BLANK
     yield from wrap("For each evaluation's full report, open report.html or add -v.", width, indent=0)
 
@@ -185,7 +180,7 @@ def _suites(suites: Sequence[SuiteSummary], width: int) -> Iterator[Line]:
 def _suite_entry(suite: SuiteSummary, width: int) -> Iterator[Line]:
     yield from wrap(rate_phrase(suite), width, style="bold")
     if comparison := suite.comparison:
-        style = _COMPARISON_STYLES.get(comparison.verdict)
+        style = VERDICT_STYLES.get(comparison.verdict)
         yield from wrap(comparison_headline(comparison), width, indent=4, style=style)
         if caveat := comparison_caveat(comparison):
             yield from wrap(caveat, width, indent=4)
