@@ -5,7 +5,7 @@ import platform
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import metadata
 
 from pytest_policyeval.base.libraries import REPORTED_LIBRARIES
@@ -298,7 +298,9 @@ def _policy_score(evaluation: EvaluationSummary) -> list[float]:
     return score
 
 
-def installed_versions() -> dict[str, str]:
+# Reading the metadata takes longer than a short evaluation.
+@cache
+def installed_versions() -> Mapping[str, str]:
     """Return the versions of Python, and of those libraries that a report records and that are installed."""
     versions = {"python": platform.python_version()}
     for library in REPORTED_LIBRARIES:

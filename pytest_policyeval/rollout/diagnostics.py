@@ -37,6 +37,7 @@ class DiagnosticsObserver(Observer):
         self._names = names
         self._first_values = values[0]
         self._constant_columns: Array = np.flatnonzero((values == values[0]).all(axis=0))
+        self._watched_bytes = b""
         # On a device, what has changed is noted there and read at the end.
         self._first_tensors: Tree = None
         if isinstance(batch, DeviceBatch):
@@ -50,10 +51,18 @@ class DiagnosticsObserver(Observer):
         if isinstance(batch, DeviceBatch):
             self._changed = map_leaves(_changed, batch.tensors, self._first_tensors, self._changed)
         else:
-            watched = self._constant_columns
-            _, values = columns(batch.observation, None)
-            unchanged = values[:, watched][self._rows] == self._first_values[watched]
+            self._drop_changed_columns(batch.observation)
+
+    def _drop_changed_columns(self, observation: Tree) -> None:
+        watched = self._constant_columns
+        _, values = columns(observation, None)
+        values = values.take(watched, axis=1)
+        # Comparing bytes is the faster way to see that nothing has changed.
+        as_bytes = values.tobytes()
+        if as_bytes != self._watched_bytes:
+            unchanged = values[self._rows] == self._first_values[watched]
             self._constant_columns = watched[unchanged.all(axis=0)]
+            self._watched_bytes = as_bytes
 
     def diagnostics(self, wall_s: float, driver: Driver) -> BatchDiagnostics:
         """Return the diagnostics of the finished batch.

@@ -19,6 +19,7 @@ from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.plan import EvaluationPlan
 from pytest_policyeval.tasks.conditions.batch import BatchConditions
 from pytest_policyeval.tasks.mujoco_common.health import no_log_file
+from pytest_policyeval.tasks.mujoco_common.profiler import no_profiler
 from pytest_policyeval.tasks.protocol import BatchRows, Simulation
 
 from .episode import Episode
@@ -108,7 +109,7 @@ def roll_out(
     for observer in observers:
         observer.started(batch)
     seed_globals(batch_seed(spec))
-    with simulation.running(), driver.running(), ExitStack() as stack:
+    with simulation.running(), driver.running(), no_profiler(), ExitStack() as stack:
         if adversary is not None:
             stack.enter_context(adversary.running())
         values = _reset_players(batch, seeds, driver, adversary, culprits)

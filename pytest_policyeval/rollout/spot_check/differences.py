@@ -27,6 +27,9 @@ def differing_rows(first: Tree, second: Tree, live: Mask, *, beyond_rounding: bo
         if ours.shape != theirs.shape:
             return live.copy()
         if ours.dtype.kind == "f":
+            # Replays nearly always match to the bit, and this shows it far sooner than `isclose`.
+            if ours.dtype == theirs.dtype and ours.tobytes() == theirs.tobytes():
+                continue
             tolerance = 0.0
             if beyond_rounding:
                 tolerance = _ROUNDING

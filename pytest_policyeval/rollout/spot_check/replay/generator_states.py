@@ -2,13 +2,13 @@
 
 import copy
 import random
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from pytest_policyeval.arrays.trees import map_leaves
 from pytest_policyeval.policies.calling.state.reach import is_a
 from pytest_policyeval.tasks.objects.graph import is_random_generator
 
@@ -29,8 +29,7 @@ def global_generators() -> list[Any]:
 
 def fingerprint(generators: Sequence[Any]) -> list[str]:
     """Return something that differs once any of the generators has drawn."""
-    with np.printoptions(threshold=sys.maxsize):
-        return [_text(generator) for generator in generators]
+    return [_text(generator) for generator in generators]
 
 
 def get_state(generator: Any) -> Any:
@@ -65,7 +64,16 @@ def _text(generator: Any) -> str:
     if _is_engine(generator):
         return repr(generator.num_generated)
     state = get_state(generator)
-    return repr(state.tolist() if torch.is_tensor(state) else state)
+    if isinstance(state, tuple):
+        return repr(state)
+    return repr(map_leaves(_whole, state))
+
+
+def _whole(value: Any) -> Any:
+    """Return an array as bytes. Its own `repr` is slow, and leaves numbers out."""
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return np.asarray(value).tobytes()
+    return value
 
 
 def _is_engine(value: object) -> bool:
