@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from harness import Project
 
 # A test gets a mark if it uses one of these fixtures, even through another fixture.
@@ -23,13 +24,14 @@ MARKED_FIXTURES = {
     },
     "browser": {"browser"},
     "ssh": {"ssh_config"},
+    "warp": {"warp"},
 }
 
 # A test gets a mark if its id, below tests/, starts with one of these.
 MARKED_PATHS = {
     "starts_pytest": ["plugin/remote/", "plugin/test_unused.py"],
     "ray": ["plugin/remote/test_ray.py", "verify/test_verify.py::test_it_runs_where_pytest_was_started_with_ray"],
-    "warp": ["project/test_warp_examples.py", "tasks/test_warp.py"],
+    "warp": ["project/test_warp_examples.py", "tasks/test_warp"],
 }
 
 
@@ -45,6 +47,14 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(mark)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+
+
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     """Libraries that tests call directly leave files in the working directory."""
@@ -58,6 +68,22 @@ def project(tmp_path):
 
 
 @pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """A Ray cluster."""
+    from ray_cluster import running_cluster
+
+    with running_cluster(tmp_path_factory.mktemp("controller"), tmp_path_factory.mktemp("cluster")) as running:
+        yield running
+
+
+@pytest.fixture
+def remote(cluster, tmp_path):
+    """A project that the cluster cannot see."""
+    (cluster.folder / tmp_path.name).mkdir()
+    return Project(cluster.folder / tmp_path.name)
+
+
+@pytest.fixture(scope="module")
 def browser():
     # The environments of the heavy libraries have no Playwright.
     from playwright.sync_api import sync_playwright
@@ -67,6 +93,23 @@ def browser():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def warp(request, tmp_path_factory):
+    """Keywords for `evaluate`. One of xdist's workers compiles most kernels, and the others find them in the cache."""
+    config = pytest.importorskip("warp").config
+    from warp_toys import QUICK_COMPILING, Measured, push
+
+    from pytest_policyeval import evaluate
+
+    options = {"engine": "warp", "device": request.param}
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in QUICK_COMPILING.items():
+            patch.setattr(config, name, value)
+        with FileLock(tmp_path_factory.getbasetemp().parent / "warp.lock"):
+            evaluate(push, Measured(), episodes=1, batch=4, **options)
+        yield options
 
 
 @pytest.fixture(scope="session")

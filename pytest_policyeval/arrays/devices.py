@@ -19,6 +19,17 @@ def choose_device(asked: str | None) -> str:
     return asked
 
 
+def gpu_memory(asked: str | None) -> int | None:
+    """Return the bytes of the smallest GPU that a device's name may stand for, or None if there is none.
+
+    This is all of its memory. What is free would differ from run to run.
+    """
+    cards = [card for card in range(torch.cuda.device_count()) if asked in (None, "cuda", f"cuda:{card}")]
+    if not (cards and torch.cuda.is_available()):
+        return None
+    return min(int(torch.cuda.get_device_properties(card).total_memory) for card in cards)
+
+
 def take_own_gpu(worker: str | None, asked: str | None) -> None:
     """Spread xdist's workers (gw0, gw1 and so on) over the GPUs, by setting which one `cuda` means."""
     if worker is None or asked not in (None, "cuda"):

@@ -50,6 +50,9 @@ def explain(error: BaseException, doing: str) -> PolicyEvalError:
         cause = str(error)
     else:
         cause = f"{type(error).__name__}: {error}"
+    # This is torch's error for a full GPU.
+    if type(error).__name__ == "OutOfMemoryError":
+        cause += "\nLower --policy-batch, or run fewer workers on each GPU."
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_shown(frame)]
     lines = [f"{doing}: {cause}"]
     for frame in frames[-_FRAMES_SHOWN:]:

@@ -3,6 +3,7 @@
 import os
 import sys
 import sysconfig
+from functools import cache
 from types import FunctionType, ModuleType
 
 from .package import PACKAGE_FOLDER
@@ -18,6 +19,8 @@ _NOT_FILES = ("/proc/", "/sys/", "/dev/")
 _TEST_RUNNER = ("_pytest", "pytest", "pluggy")
 
 
+# The cache asks about every imported module, before and after each batch.
+@cache
 def is_project_file(path: str) -> bool:
     """Return whether a file is outside Python, the installed libraries and this package.
 

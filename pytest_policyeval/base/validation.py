@@ -66,6 +66,14 @@ def engine_name(value: str, name: str) -> str:
     return value
 
 
+def on_off_or_auto(value: object, name: str) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if value not in ("on", "off", "auto"):
+        raise PolicyEvalError(f"{name} must be auto, on or off, not {value!r}.")
+    return str(value)
+
+
 def seeding(value: object, name: str) -> str:
     if value not in ("shared", "independent"):
         raise PolicyEvalError(

@@ -23,6 +23,7 @@ from pytest_policyeval.base.validation import (
     MAX_THREADS,
     action_mode,
     engine_name,
+    on_off_or_auto,
     on_or_off,
     seconds,
     whole_number,
@@ -98,7 +99,11 @@ OPTIONS = {
     "out": Option("--policy-out", "DIR", _text, "policyeval-results", "the results folder"),
     "seed": Option("--policy-seed", "S", _whole_number_parser(0, MAX_SEED), 0, "chooses another set of episodes"),
     "batch": Option(
-        "--policy-batch", "N", _whole_number_parser(1, MAX_BATCH), 64, "episodes that are simulated together"
+        "--policy-batch",
+        "N",
+        _whole_number_parser(1, MAX_BATCH),
+        64,
+        "episodes that are simulated together; the warp engine takes more on a GPU",
     ),
     "threads": Option(
         "--policy-threads",
@@ -124,6 +129,13 @@ OPTIONS = {
     "device": Option("--policy-device", "DEVICE", _text, None, "the policy's torch device (default: cuda if present)"),
     "actions": Option("--policy-actions", "MODE", action_mode, "deterministic", "deterministic or sampled"),
     "engine": Option("--policy-engine", "ENGINE", engine_name, "cpu", "cpu or warp: what runs a MujocoTask's physics"),
+    "warp_deterministic": Option(
+        "--policy-warp-deterministic",
+        "auto|on|off",
+        on_off_or_auto,
+        "auto",
+        "whether Warp sums in a fixed order; auto leaves it off where that is costly",
+    ),
     "adversary": Option("--policy-adversary", "POLICY", _text, None, "plays against both sides; repeat it for several"),
     "set": Option("--policy-set", "NAME=VALUE", _text, None, "fix a condition for the run; repeat it for several"),
     "sweep": Option(

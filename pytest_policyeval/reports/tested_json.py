@@ -48,6 +48,7 @@ def checkpoint_json(plan: EvaluationPlan, setup: Setup, role: str) -> dict[str, 
     return asdict(plan.players[role]) | {
         "format": loaded.format,
         "device": loaded.device,
+        "gpu": asdict(loaded.gpu) if loaded.gpu else None,
         "files": loaded.files,
         "server": asdict(loaded.server) if loaded.server else None,
     }

@@ -147,6 +147,8 @@ def tested_facts(evaluation: EvaluationSummary) -> dict[str, str]:
     facts = {role: _checkpoint_phrase(evaluation, role) for role in plan.players}
 
     facts["task"] = f"{task.source} on {task.engine}"
+    if task.warp_deterministic is not None:
+        facts["task"] += f", deterministic mode {_on_or_off(task.warp_deterministic)}"
     if task.max_steps:
         facts["task"] += f", up to {counted(task.max_steps, 'step')}"
         if task.dt:
@@ -180,6 +182,10 @@ def tested_facts(evaluation: EvaluationSummary) -> dict[str, str]:
     return facts | {name: fact for name, fact in optional.items() if fact}
 
 
+def _on_or_off(setting: bool) -> str:
+    return "on" if setting else "off"
+
+
 def _checkpoint_phrase(evaluation: EvaluationSummary, role: str) -> str:
     checkpoint = evaluation.plan.players[role]
     loaded = evaluation.setup.policies[role]
@@ -188,6 +194,8 @@ def _checkpoint_phrase(evaluation: EvaluationSummary, role: str) -> str:
     details = [loaded.format]
     details += [f"with {name}" for name in loaded.files]
     details.append(f"on {loaded.device}")
+    if loaded.gpu is not None:
+        details += [f"TF32 {_on_or_off(loaded.gpu.tf32)}", f"kernel search {_on_or_off(loaded.gpu.kernel_search)}"]
     if checkpoint.sha256:
         details.append(f"sha256 {checkpoint.sha256[:12]}")
     if checkpoint.transforms_sha256:

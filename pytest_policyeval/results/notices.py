@@ -40,12 +40,15 @@ def from_batches(batches: _Batches) -> Iterator[Notice]:
 
 def about_device(setup: Setup) -> Iterator[Notice]:
     """Warn that episodes on a GPU may not repeat."""
-    if setup.task.on_gpu:
-        yield Notice(
-            "not repeatable",
-            "The task was simulated on a GPU, where rounding can differ between runs, workers and cards. "
-            "The confidence intervals hold, but another run or a replay may give other episodes.",
-        )
+    if not setup.task.on_gpu:
+        return
+    text = (
+        "The task was simulated on a GPU, where rounding can differ between runs, workers and cards. "
+        "The confidence intervals hold, but another run or a replay may give other episodes."
+    )
+    if setup.task.warp_deterministic is False:
+        text += " A replay that differs is not recorded. For recordings, give --policy-warp-deterministic=on."
+    yield Notice("not repeatable", text)
 
 
 def about_episodes(plan: EvaluationPlan, results: Mapping[str, Result], bank: Bank | None) -> Iterator[Notice]:

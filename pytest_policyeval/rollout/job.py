@@ -40,6 +40,8 @@ class Job:
     rule_values: Mapping[str, Any] | None = None
     # The checkpoints among which a selection or a bisection chooses.
     candidates: Sequence[Source] = ()
+    # Whether anything reads the fingerprints of the task and the rules, which take a while to make.
+    fingerprinted: bool = True
 
 
 Finished = tuple[list[EpisodeResult], BatchDiagnostics]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from pytest_policyeval.arrays.gpu_arithmetic import without_unasked_tf32
 from pytest_policyeval.arrays.random_streams import Stream
 from pytest_policyeval.arrays.seeding import seed_globals, seeded_globals
 from pytest_policyeval.arrays.trees import shapes
@@ -39,7 +40,7 @@ def repeatable(seed: int) -> Iterator[None]:
     # A second torch thread changes the last bits of sums, and slows the physics threads beside it.
     torch.set_num_threads(1)
     try:
-        with seeded_globals(seed), no_log_file(), torch.inference_mode(False), torch.no_grad():
+        with seeded_globals(seed), no_log_file(), without_unasked_tf32(), torch.inference_mode(False), torch.no_grad():
             yield
     finally:
         torch.set_num_threads(threads)

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
 
+from pytest_policyeval.arrays.gpu_arithmetic import asked_arithmetic
 from pytest_policyeval.arrays.seeding import seed_globals
 from pytest_policyeval.arrays.trees import shapes
 from pytest_policyeval.base.errors import PolicyEvalError, error_context
@@ -56,6 +57,7 @@ class Runner:
             threads=job.threads,
             split=plan.split,
             engine=plan.engine,
+            warp_deterministic=plan.warp_deterministic,
             device=job.settings.device,
             original_task=job.original_task,
             may_reuse_envs=may_reuse_envs,
@@ -67,7 +69,9 @@ class Runner:
         with ExitStack() as undo:
             undo.callback(self.close)
             _refuse_early_stop(plan, has_stored_starts=self.simulation.setup.bank is not None)
-            setups = {role: self._load(role) for role in job.sources}
+            loaded = {role: self._load(role) for role in job.sources}
+            # This follows all the loading, since one player's may change torch's settings for the others.
+            setups = {role: _with_arithmetic(setup) for role, setup in loaded.items()}
             self.setup = self._store.open(self.simulation, self.drivers, Setup(self.simulation.setup, setups))
             undo.pop_all()
         # Those of all checks and metrics so far.
@@ -80,6 +84,8 @@ class Runner:
     @cached_property
     def described_setup(self) -> Setup:
         """The setup with its fingerprints. Read this before any batch runs, since that may change what they cover."""
+        if not self.job.fingerprinted:
+            return self.setup
         return replace(self.setup, fingerprints=fingerprints_of(self.job, self.simulation))
 
     def _load(self, role: str) -> PolicySetup:
@@ -218,6 +224,12 @@ class Runner:
             driver.close()
         with error_context(f"the task {self.job.plan.task} could not be closed"):
             self.simulation.close()
+
+
+def _with_arithmetic(setup: PolicySetup) -> PolicySetup:
+    if setup.gpu is None and setup.device.startswith("cuda"):
+        return replace(setup, gpu=asked_arithmetic())
+    return setup
 
 
 def _refuse_early_stop(plan: EvaluationPlan, *, has_stored_starts: bool) -> None:

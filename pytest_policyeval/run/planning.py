@@ -44,6 +44,7 @@ class EpisodeOptions:
     seeds: str = SHARED
     clip: bool | None = None
     allow_infinite: bool = False
+    warp_deterministic: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ class JobOptions:
     # The marker's load function.
     load: Callable[..., Any] | None = None
     loader_plugins: tuple[Callable[..., Any], ...] = ()
+    # Whether a report may be written.
+    reported: bool = True
 
 
 def plan_evaluation(
@@ -85,6 +88,7 @@ def plan_evaluation(
         seed=options.seed,
         actions=options.actions,
         engine=options.engine,
+        warp_deterministic=options.warp_deterministic,
         early_stop=options.early_stop,
         spot_check=options.spot_check,
         hardware=options.hardware,
@@ -169,7 +173,8 @@ def make_job(
         timeout=options.timeout,
         plugins=options.loader_plugins,
     )
-    return Job(plan, task, sources, rules, settings, options.threads, options.load, cache, original_task=original)
+    job = Job(plan, task, sources, rules, settings, options.threads, options.load, cache, original_task=original)
+    return replace(job, fingerprinted=options.reported or plan.stored_baseline is not None)
 
 
 def refuse_early_leaderboard(early_stop: bool, has_leaderboard: bool) -> None:

@@ -138,6 +138,8 @@ class EvaluationPlan:
     actions: str = "deterministic"
     split: str | None = None
     engine: str = "cpu"
+    # "on", "off" or "auto". The task's setup says which mode ran.
+    warp_deterministic: str = "auto"
     # It plays against both sides.
     adversary: CheckpointPlan | None = None
     # The name shared by the evaluations that differ only in their adversary, if there are several.

@@ -44,6 +44,8 @@ class TaskSetup:
     # Whether the action bounds are only what an environment declares, and not a rule that the task states.
     bounds_from_env: bool = False
     reuses_envs: bool = False
+    # Whether MuJoCo Warp's deterministic mode was on. It is None on any other engine.
+    warp_deterministic: bool | None = None
     # For each pushed body that can move along only one horizontal line, its (x, y) direction.
     push_axes: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
@@ -63,6 +65,16 @@ class ServerSetup:
 
 
 @dataclass(frozen=True)
+class GpuArithmetic:
+    """These are the settings that change a network's results on a GPU."""
+
+    # Whether float32 numbers may be multiplied with 10 bits of precision.
+    tf32: bool
+    # Whether the kernels are timed and the fastest is taken, which may differ from run to run.
+    kernel_search: bool
+
+
+@dataclass(frozen=True)
 class PolicySetup:
     """This describes a policy as it was loaded."""
 
@@ -74,6 +86,8 @@ class PolicySetup:
     server: ServerSetup | None = None
     # For a stored baseline: the checkpoint as its own report states it, with that report's `run_id`.
     stored: Mapping[str, Any] | None = None
+    # It is None unless the policy runs on CUDA.
+    gpu: GpuArithmetic | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,8 @@ class SimulationOptions:
     threads: int = 1
     split: str | None = None
     engine: str = "cpu"
+    # "on", "off" or "auto".
+    warp_deterministic: str = "auto"
     # The torch device, for a simulation that runs on one. None means CUDA if it is available.
     device: str | None = None
     # The user's own object, where the task is a renamed copy of it.

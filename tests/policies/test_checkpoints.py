@@ -137,7 +137,7 @@ def test_a_file_saved_on_cuda_loads_on_the_cpu(model, monkeypatch, tmp_path):
     assert_acts_like("gpu.pt", model, device="cpu")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+@pytest.mark.gpu
 def test_a_policy_runs_on_cuda_where_there_is_one(model):
     torch.save(model.state_dict(), "run.pt")
     loaded = []

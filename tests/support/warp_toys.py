@@ -1,5 +1,8 @@
 """What the tests of the warp engine share. Each new kind of model costs many seconds of compiling, so there are few."""
 
+import runpy
+from pathlib import Path
+
 import mujoco
 import numpy as np
 import pytest
@@ -7,7 +10,9 @@ import torch
 
 from pytest_policyeval import MujocoTask, evaluate
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+# Optimising the kernels takes longer than it would save these tests.
+QUICK_COMPILING = {"optimization_level": 0, "cpu_compiler_flags": ""}
 
 # An arm that touches nothing, and a ball of 2 kg that rests on the floor.
 YARD = """
@@ -68,6 +73,57 @@ class Yard(MujocoTask):
 
     def signals(self, sim):
         return {"qpos": sim.qpos, "qvel": sim.qvel}
+
+
+class Measured(Yard):
+    """The ball is dropped, and every instrument is on."""
+
+    time_limit = 0.4
+    tracked, robot = "ball", "ball"
+
+    def reset(self, sim):
+        super().reset(sim)
+        sim.qpos[:, 3] = sim.rng.uniform(0.15, 0.3)
+        sim.qvel[:, 1] = 2
+        sim.body("ball").mass = sim.rng.uniform(1, 3)
+
+    def act(self, sim, action):
+        sim.ctrl[:] = action
+        sim.geom("floor").friction[:, 0] = 1 + sim.rng.uniform(0, 0.1)
+
+    def height(self, sim):
+        return sim.body("ball").xpos[:, 2]
+
+    def endings(self, sim):
+        return {"swung": sim.qpos[:, 0] > 1.3}
+
+    def margins(self, sim):
+        return 1.2 - sim.qpos[:, 0], 0.11 - self.height(sim)
+
+    def stages(self, sim):
+        return {"landed": sim.ncon > 0, "sank": self.height(sim) < 0}
+
+    def safety_events(self, sim):
+        return {"fast": sim.qvel[:, 3] < -1.5}
+
+    def colliding(self, sim):
+        return sim.xp.linalg.vector_norm(sim.body("ball").cfrc_ext, axis=1) > 0
+
+    def route(self, sim):
+        return {"goal": sim.body("goal").xpos[:, :2], "radius": 0.5, "length": 0.5, "turning": 0}
+
+
+class Busy(Measured):
+    def disturb(self, sim, action):
+        sim.qfrc_applied[:, :1] = action
+
+    def reward(self, sim):
+        xp, x = sim.xp, sim.qpos[:, 0]
+        return xp.maximum(x, 0) + xp.clip(x, -abs(x), max=0.5) * xp.asarray([2.0]) + xp.hypot(1, x) * sim.asarray(3)
+
+
+def cartpole():
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples/cartpole/cartpole.py"))["CartPole"]
 
 
 def variant(base=Yard, **members):

@@ -1,52 +1,39 @@
 """The warp engine, against MuJoCo's own C engine and against numbers worked out by hand."""
 
 import copy
-import gc
-import runpy
 import shutil
 import sys
-import weakref
-from collections import Counter
 
 import mujoco
 import numpy as np
 import pytest
 import torch
-from filelock import FileLock
 from foxglove_schemas_protobuf.FrameTransforms_pb2 import FrameTransforms
 from harness import ROOT
 from mcap.reader import make_reader
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from warp_toys import DEVICES, LINKAGE, Yard, linear, push, read, traces, variant, yard
+from warp_toys import (
+    LINKAGE,
+    QUICK_COMPILING,
+    Busy,
+    Measured,
+    Yard,
+    cartpole,
+    linear,
+    push,
+    read,
+    traces,
+    variant,
+    yard,
+)
 
 from pytest_policyeval import PolicyEvalError, evaluate, placements
-from pytest_policyeval.rollout.batch.device import SYNC_EVERY
 from pytest_policyeval.tasks.mujoco.warp.arrays import DeviceArrays
 
-wp = pytest.importorskip("warp")
+pytest.importorskip("warp")
 
 CARTPOLE = ROOT / "examples/cartpole"
-# Optimising the kernels takes longer than it would save these tests.
-QUICK_COMPILING = {"optimization_level": 0, "cpu_compiler_flags": ""}
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(simulation problem|distinct episode|task has changed)")
-
-
-@pytest.fixture(scope="module", params=DEVICES)
-def warp(request, tmp_path_factory):
-    """Keywords for `evaluate`. One of xdist's workers compiles most kernels, and the others find them in the cache."""
-    options = {"engine": "warp", "device": request.param}
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in QUICK_COMPILING.items():
-            patch.setattr(wp.config, name, value)
-        with FileLock(tmp_path_factory.getbasetemp().parent / "warp.lock"):
-            evaluate(push, Measured(), episodes=1, batch=4, **options)
-        yield options
-
-
-def cartpole():
-    return runpy.run_path(str(CARTPOLE / "cartpole.py"))["CartPole"]
 
 
 def test_cartpole_starts_alike_and_stays_within_a_thousandth_for_100_steps(warp):
@@ -295,44 +282,6 @@ def test_a_model_field_acts_on_its_own_row_as_on_the_cpu_engine(field, warp):
     np.testing.assert_allclose(speeds(Varied(), **warp), expected, atol=1e-3, rtol=0)
 
 
-class Measured(Yard):
-    """The ball is dropped, and every instrument is on."""
-
-    time_limit = 0.4
-    tracked, robot = "ball", "ball"
-
-    def reset(self, sim):
-        super().reset(sim)
-        sim.qpos[:, 3] = sim.rng.uniform(0.15, 0.3)
-        sim.qvel[:, 1] = 2
-        sim.body("ball").mass = sim.rng.uniform(1, 3)
-
-    def act(self, sim, action):
-        sim.ctrl[:] = action
-        sim.geom("floor").friction[:, 0] = 1 + sim.rng.uniform(0, 0.1)
-
-    def height(self, sim):
-        return sim.body("ball").xpos[:, 2]
-
-    def endings(self, sim):
-        return {"swung": sim.qpos[:, 0] > 1.3}
-
-    def margins(self, sim):
-        return 1.2 - sim.qpos[:, 0], 0.11 - self.height(sim)
-
-    def stages(self, sim):
-        return {"landed": sim.ncon > 0, "sank": self.height(sim) < 0}
-
-    def safety_events(self, sim):
-        return {"fast": sim.qvel[:, 3] < -1.5}
-
-    def colliding(self, sim):
-        return sim.xp.linalg.vector_norm(sim.body("ball").cfrc_ext, axis=1) > 0
-
-    def route(self, sim):
-        return {"goal": sim.body("goal").xpos[:, :2], "radius": 0.5, "length": 0.5, "turning": 0}
-
-
 def test_metrics_and_margins_are_those_of_the_cpu_engine(warp):
     def measured(episode):
         return {**episode.metrics, "safe": episode.safe, "reached": episode.reached}
@@ -463,138 +412,11 @@ def test_pictures_are_those_of_the_cpu_engine(warp):
     assert abs(np.array(ours) - theirs).max() <= 2
 
 
-def test_a_batch_is_freed_before_the_next_is_built_without_a_garbage_collection(warp, monkeypatch):
-    from pytest_policyeval.tasks.mujoco.warp.engine import WarpEngine
-
-    made, alive, build = [], [], WarpEngine.__init__
-
-    def watched(self, *arguments):
-        alive.append(sum(each() is not None for each in made))
-        build(self, *arguments)
-        made.extend(map(weakref.ref, (self, self._warp_data, self._warp_data.qpos)))
-
-    monkeypatch.setattr(WarpEngine, "__init__", watched)
-    gc.disable()
-    try:
-        evaluate("noop", Measured(), episodes=12, batch=4, **warp)
-    finally:
-        gc.enable()
-    assert alive == [0, 0, 0, 0]
-
-
-class HostReads:
-    """Counts, by step, whatever would make the host wait if the arrays were on a GPU."""
-
-    def __init__(self, monkeypatch):
-        self.step, self.found = 0, Counter()
-        note = self.note
-
-        class Conversions(TorchFunctionMode):
-            def __torch_function__(self, function, types, arguments=(), keywords=None):
-                name = function.__name__
-                # A copy to the device waits too, unless it is from pinned memory.
-                sends = name in ("tensor", "as_tensor", "asarray") and not torch.is_tensor(arguments[0])
-                if name in ("numpy", "tolist", "cpu", "item", "__array__") or (
-                    sends and (keywords or {}).get("device")
-                ):
-                    note()
-                return function(*arguments, **keywords or {})
-
-        class Operators(TorchDispatchMode):
-            def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
-                waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
-                if operator.__name__.startswith(("index.", "index_put")):
-                    waits = any(index is not None and index.dtype == torch.bool for index in arguments[1])
-                if waits:
-                    note()
-                return operator(*arguments, **keywords or {})
-
-        self.modes = Conversions(), Operators()
-        # A kernel that is launched on its own is one that was not captured.
-        names = ("synchronize", "synchronize_device", "synchronize_stream", "launch", "launch_tiled", "capture_while")
-        for owner, name in [(wp.array, "numpy"), *((wp, name) for name in names)]:
-            real = getattr(owner, name)
-            monkeypatch.setattr(owner, name, lambda *a, real=real, **k: note() or real(*a, **k))
-
-    def note(self):
-        self.found[self.step] += 1
-
-
-class Busy(Measured):
-    def disturb(self, sim, action):
-        sim.qfrc_applied[:, :1] = action
-
-    def reward(self, sim):
-        xp, x = sim.xp, sim.qpos[:, 0]
-        return xp.maximum(x, 0) + xp.clip(x, -abs(x), max=0.5) * xp.asarray([2.0]) + xp.hypot(1, x) * sim.asarray(3)
-
-
-def test_the_metrics_for_hardware_are_the_cpu_engines_and_wait_for_nothing(warp, monkeypatch):
-    class Arm(Yard):
-        robot, time_limit = "arm", 0.2
-
-        def act(self, sim, action):
-            reads.step = sim.step + 1
-            sim.ctrl[:] = 3 * action
-
-    def metrics(**options):
-        return read(Arm(), lambda episode: dict(episode.metrics), linear(-1.0, -0.1), hardware=True, **options)
-
-    reads = HostReads(monkeypatch)
-    expected = metrics()
-    assert max(each["max_torque_ratio"] for each in expected) > 1
-    # This sums up the readings after every second action.
-    monkeypatch.setattr("pytest_policyeval.tasks.mujoco.hardware.meter._READINGS_AT_ONCE", 16)
-    reads.step = 0
-    with reads.modes[0], reads.modes[1]:
-        assert metrics(spot_check=False, **warp) == [pytest.approx(each, rel=1e-3) for each in expected]
-    assert reads.found.keys() == {0, 1, SYNC_EVERY, 20}
-
-
 def test_numbers_mix_with_arrays_as_they_do_in_numpy(warp):
     def rewards(**options):
         return read(variant(Busy, time_limit=0.02), lambda episode: episode.total_reward, **options)
 
     assert rewards(**warp) == pytest.approx(rewards(), rel=1e-5)
-
-
-def test_an_ordinary_step_waits_for_the_device_only_where_the_task_makes_it(warp, monkeypatch):
-    reads = HostReads(monkeypatch)
-    peeks = {
-        5: lambda qpos: qpos[qpos > 0],
-        6: lambda qpos: bool(qpos[0, 0]),
-        7: lambda qpos: torch.asarray(1.0, device=qpos.device),
-    }
-
-    class Peeks(Busy):
-        def act(self, sim, action):
-            reads.step = sim.step + 1
-            super().act(sim, action)
-
-        def reward(self, sim):
-            if sim.step in peeks:
-                peeks[sim.step](sim.qpos)
-            return super().reward(sim)
-
-    with reads.modes[0], reads.modes[1]:
-        evaluate(linear(-1.0, -0.1), Peeks(), adversary=linear(0.1, 0.1), episodes=4, batch=4, **warp)
-    # Before the run, two steps try whether the task takes notice of an adversary.
-    assert reads.found.keys() == {0, 1, 2, SYNC_EVERY, 2 * SYNC_EVERY, 40, *peeks}
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_an_ordinary_step_does_not_synchronise_cuda():
-    class Strict(Busy):
-        def act(self, sim, action):
-            torch.cuda.set_sync_debug_mode("error" if 2 < sim.step + 1 < SYNC_EVERY else "default")
-            super().act(sim, action)
-
-    players = {"policy": linear(-1.0, -0.1), "adversary": linear(0.1, 0.1)}
-    try:
-        rows = evaluate(task=Strict(), **players, episodes=4, batch=4, engine="warp", device="cuda").episodes
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert max(row.steps for row in rows) == 40
 
 
 def test_traces_past_the_budget_are_refused(warp):

@@ -7,7 +7,7 @@ from pytest_policyeval import vary
 from pytest_policyeval.schema.conditions.base import Condition
 from pytest_policyeval.schema.conditions.sweep import SweepPlan
 from pytest_policyeval.schema.plan import ADVERSARY, POLICY, SHARED, CheckpointPlan, EvaluationPlan
-from pytest_policyeval.schema.setup import Bank, PolicySetup, ServerSetup, Setup, TaskSetup
+from pytest_policyeval.schema.setup import Bank, GpuArithmetic, PolicySetup, ServerSetup, Setup, TaskSetup
 
 from .format import StoredSweep
 from .read import StoredEvaluation
@@ -48,6 +48,7 @@ def setup_of(stored: StoredEvaluation) -> Setup:
         bank=Bank(**tested["bank"]) if tested.get("bank") else None,
         labels=record.labels,
         reuses_envs=tested.get("reuses_envs", False),
+        warp_deterministic=tested.get("warp_deterministic"),
     )
     players = {POLICY: record.result.checkpoint, ADVERSARY: tested.get("adversary")}
     policies = {role: _loaded(each) for role, each in players.items() if each is not None}
@@ -64,7 +65,10 @@ def _checkpoint(stated: dict[str, Any]) -> CheckpointPlan:
 
 def _loaded(stated: dict[str, Any]) -> PolicySetup:
     server = ServerSetup(**stated["server"]) if stated.get("server") else None
-    return PolicySetup(stated["format"], stated["device"], stated["files"], server=server)
+    gpu = None
+    if settings := stated.get("gpu"):
+        gpu = GpuArithmetic(settings["tf32"], settings["kernel_search"])
+    return PolicySetup(stated["format"], stated["device"], stated["files"], server=server, gpu=gpu)
 
 
 def _condition(described: dict[str, Any]) -> Condition:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,12 @@ import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.validation import MAX_BATCH, MAX_EPISODES, seeding, switch, whole_number
-from pytest_policyeval.plugin.options import Settings
+from pytest_policyeval.plugin.options import OPTIONS, Settings
 from pytest_policyeval.schema.cases.file import cases_path
 from pytest_policyeval.schema.conditions.base import Condition
 from pytest_policyeval.schema.conditions.declared import conditions_by_task
 from pytest_policyeval.schema.plan import evaluation_name
-from pytest_policyeval.tasks.defaults import default_batch, default_episodes
+from pytest_policyeval.tasks.defaults import default_batch, default_episodes, gpu_batch
 from pytest_policyeval.tasks.open import as_task
 from pytest_policyeval.tasks.protocol import Task
 
@@ -59,6 +59,8 @@ class MarkedNode:
     adversaries: Mapping[str | None, Adversary | None]
     # By task name.
     conditions: Mapping[str, Mapping[str, Condition]]
+    # Finding one compiles every task's model, and each evaluation of a suite asks for it.
+    _gpu_batches: dict[object, int] = field(default_factory=dict, init=False)
 
     @property
     def fixtures(self) -> set[str]:
@@ -80,19 +82,28 @@ class MarkedNode:
 
     def episodes(self, settings: Settings) -> int:
         """Return how many episodes each evaluation has."""
-        return self._size("episodes", settings, default_episodes)
+        episodes = self._asked("episodes", settings) or default_episodes(self.tasks)
+        return episodes or int(OPTIONS["episodes"].default)
 
     def batch(self, settings: Settings) -> int:
-        """Return how many rows each batch has."""
-        return self._size("batch", settings, default_batch)
+        """Return how many rows each batch has, unless a GPU decides that."""
+        batch = self._asked("batch", settings) or default_batch(self.tasks)
+        return batch or int(OPTIONS["batch"].default)
 
-    def _size(self, key: str, settings: Settings, from_tasks: Callable[[Mapping[str, object]], int | None]) -> int:
-        """Return what the user asked for, or else what the tasks do, or else the usual number."""
-        asked = self.keywords.get(key)
-        if asked is None and key not in settings.flags and key not in settings.ini:
-            asked = from_tasks(self.tasks)
-        size: int = settings.get(key, asked)
-        return size
+    def planned_batch(self, settings: Settings, agree: Callable[[str, str], str]) -> int:
+        """Return how many rows each batch has. `agree` gives workers with different GPUs the first one's width."""
+        if settings.get("engine") != "warp" or self._asked("batch", settings):
+            return self.batch(settings)
+        asked = (self.episodes(settings), settings.get("device"), settings.get("warp_deterministic"))
+        if asked not in self._gpu_batches:
+            own = gpu_batch(self.tasks, *asked) or self.batch(settings)
+            self._gpu_batches[asked] = int(agree(f"the width of {self.node.nodeid}", str(own)))
+        return self._gpu_batches[asked]
+
+    def _asked(self, key: str, settings: Settings) -> int | None:
+        """Return the number that a flag, the marker or an ini setting gives."""
+        asked: int | None = settings.flags.get(key) or self.keywords.get(key) or settings.ini.get(key)
+        return asked
 
     def id_prefix(self, task: str, split: str | None, adversary: str | None) -> str:
         """Return what tells one evaluation's items from those of the marker's others."""

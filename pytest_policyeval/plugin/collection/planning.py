@@ -26,7 +26,7 @@ from pytest_policyeval.tasks.gymnasium.task import bank_of
 from .marker import MarkedNode
 from .targets import Planned, Target, long_name, reference
 
-_FLAGS_THAT_CHANGE_EPISODES = ("episodes", "batch", "seed", "actions", "device", "engine")
+_FLAGS_THAT_CHANGE_EPISODES = ("episodes", "batch", "seed", "actions", "device", "engine", "warp_deterministic")
 _USUAL_CASES_FILE = "cases.json"
 
 
@@ -49,7 +49,8 @@ def plan_target(
     stored = given.pop(BASELINE) if report else None
     sources = {role: locate(each.value, each.base, target.task, agree) for role, each in given.items()}
     rules = [rule.name for rule in marked.rules]
-    plan = plan_evaluation(name, target.task, target.split, rules, sources, _episode_options(marked, settings), levels)
+    options = _episode_options(marked, settings, agree)
+    plan = plan_evaluation(name, target.task, target.split, rules, sources, options, levels)
     if report and stored:
         plan = with_stored_baseline(plan, stored.value, report)
     plan = with_conditions(plan, marked.conditions[target.task], settings.fixed, "--policy-set")
@@ -59,18 +60,22 @@ def plan_target(
     tools = describe_tools(marked.keywords.get("tools"), marked.node.path)
     bank = bank_of(marked.tasks[target.task])
     replay = _replay(target, settings, sources[POLICY])
+    if plan.batch != marked.batch(settings):
+        # On another GPU, or on none, the default is another width.
+        replay = replace(replay, flags=(*replay.flags, f"--policy-batch={plan.batch}"))
     plan = replace(plan, bank=bank, tools=tools, replay=replay)
     return Planned(target, plan, sources)
 
 
-def _episode_options(marked: MarkedNode, settings: Settings) -> EpisodeOptions:
+def _episode_options(marked: MarkedNode, settings: Settings, agree: Callable[[str, str], str]) -> EpisodeOptions:
     keywords = marked.keywords
     return EpisodeOptions(
         episodes=marked.episodes(settings),
-        batch=marked.batch(settings),
+        batch=marked.planned_batch(settings, agree),
         seed=settings.get("seed"),
         actions=settings.get("actions"),
         engine=settings.get("engine"),
+        warp_deterministic=settings.get("warp_deterministic"),
         early_stop=bool(settings.get("early_stop")),
         spot_check=settings.get("spot_check"),
         hardware=bool(keywords.get("hardware")),

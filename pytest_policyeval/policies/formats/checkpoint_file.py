@@ -12,7 +12,7 @@ from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.policies.files.probe import FileProbe
 from pytest_policyeval.policies.files.trust import require_trust
 from pytest_policyeval.policies.references.resolve import Source, path_sha256
-from pytest_policyeval.schema.setup import Notice
+from pytest_policyeval.schema.setup import GpuArithmetic, Notice
 from pytest_policyeval.tasks.protocol import Simulation, Task
 
 
@@ -78,6 +78,8 @@ class CheckpointFile:
         # The SHA-256 of each file that was passed to depends_on(), by its relative path.
         self._dependencies: dict[str, str] = {}
         self._notices: list[Notice] = []
+        # It is set by a loader that fixes these settings itself. Other policies follow torch's.
+        self._gpu: GpuArithmetic | None = None
         # An option that the loader never read must not be reported as applied.
         self._options_read: set[str] = set()
         # What state_dict() has returned, by "KEY.NAME". KEY is "None" if none was given.

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from pytest_policyeval.arrays.devices import cuda_index
 from pytest_policyeval.arrays.trees import Array, Mask, Tree
-from pytest_policyeval.base.errors import PolicyEvalError, choices, import_extra
-from pytest_policyeval.base.formatting import utf8_path
+from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.policies.calling.protocol import RowPolicy
 
 from .checkpoint_file import CheckpointFile
+from .onnx_session import open_session
 from .rsl_rl.exports import clipped_as_in_training, observed_groups, on_actor_groups
 
 FORMAT = "ONNX"
@@ -34,18 +33,8 @@ def recognises(file: CheckpointFile) -> bool:
 
 
 def load(file: CheckpointFile) -> Any:
-    """Open the model on the requested GPU if ONNX Runtime supports that, and otherwise on the CPU."""
-    runtime = import_extra("onnxruntime", "onnx")
-    options = runtime.SessionOptions()
-    # More threads would compete with the physics, and could change the order of sums.
-    options.intra_op_num_threads = 1
-    options.inter_op_num_threads = 1
-    providers: list[Any] = ["CPUExecutionProvider"]
-    if file.device.startswith("cuda") and "CUDAExecutionProvider" in runtime.get_available_providers():
-        providers.insert(0, ("CUDAExecutionProvider", {"device_id": cuda_index(file.device)}))
-    else:
-        file.device = "cpu"
-    session = runtime.InferenceSession(utf8_path(file.path), options, providers=providers)
+    """Open the model on the requested GPU if ONNX Runtime can, and otherwise on the CPU with a notice."""
+    session = open_session(file)
     for path in _external_weights(file.path):
         file.depends_on(path)
     policy = _OnnxPolicy(session)

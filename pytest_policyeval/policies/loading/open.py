@@ -14,6 +14,7 @@ from pytest_policyeval.arrays.seeding import seeded_globals
 from pytest_policyeval.base.errors import PolicyEvalError, error_context
 from pytest_policyeval.policies.calling.builtin import Noop, Random
 from pytest_policyeval.policies.calling.driver import Driver
+from pytest_policyeval.policies.calling.protocol import RowPolicy
 from pytest_policyeval.policies.calling.server.policy import ServerPolicy
 from pytest_policyeval.policies.calling.state.reach import modules_in
 from pytest_policyeval.policies.calling.torch_modules import device_of
@@ -162,7 +163,7 @@ def _without_file(source: Source, simulation: Simulation, settings: LoadSettings
     if is_live_model(policy):
         return _Loaded(*open_live_model(policy, simulation))
     if not isinstance(policy, torch.nn.Module):
-        return _Loaded(policy, PolicySetup("Python object"))
+        return _Loaded(policy, PolicySetup("Python object", _device_in_use(policy)))
     # A module that was passed as an object stays where it is, unless a device was asked for.
     if settings.device is not None or isinstance(checkpoint.reference, str):
         policy.to(device)
@@ -179,7 +180,18 @@ def _from_file(file: CheckpointFile, load: Load | None, settings: LoadSettings) 
         policy.to(file.device)
     notice_unused_weights(file, modules_in(policy))
     notices = (*stamp_notices(file._source, file._simulation), *file._notices)
-    return _Loaded(policy, PolicySetup(format_name, file.device, file._dependencies, notices))
+    device = file.device
+    if not isinstance(policy, torch.nn.Module | RowPolicy):
+        device = _device_in_use(policy)
+    return _Loaded(policy, PolicySetup(format_name, device, file._dependencies, notices, gpu=file._gpu))
+
+
+def _device_in_use(policy: object) -> str:
+    """Return where a user's function or object computes, going by the torch modules that it can reach."""
+    devices = [device_of(module) for module in modules_in(policy)]
+    if not devices and torch.cuda.is_available():
+        return "a device of its own choice"
+    return next((device for device in devices if device != "cpu"), "cpu")
 
 
 def _run_loaders(file: CheckpointFile, load: Load | None, settings: LoadSettings) -> _FileContent:

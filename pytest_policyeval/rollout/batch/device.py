@@ -1,7 +1,7 @@
 """This module keeps track of a batch in torch tensors, on the simulation's device."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,14 +14,13 @@ from pytest_policyeval.schema.episode_result import (
     BROKEN_DISTURBANCE,
     BROKEN_OBSERVATION,
     BROKEN_REWARD,
-    BUILT_IN_ENDINGS,
     CUT_SHORT,
-    SIMULATION_PROBLEM,
 )
 from pytest_policyeval.tasks.protocol import BatchRows, DeviceSimulation, DeviceStep
 
 from .base import Batch, EndedRow, Observer, RangeHandling
-from .device_actions import DeviceActions, non_finite
+from .device_actions import DeviceActions, either, non_finite
+from .device_endings import DeviceEndings
 
 # Counting the running rows waits for the device, so it is done only once in this many steps.
 # A batch may therefore take that many extra steps, which do not count.
@@ -34,8 +33,6 @@ class _Totals(NamedTuple):
     steps: Array
     rewards: Array
     clipped: Array
-    held: dict[str, Mask]
-    problems: dict[str, Mask]
     observation: Tree
 
 
@@ -62,9 +59,8 @@ class DeviceBatch(Batch):
         self._steps = torch.zeros(width, dtype=torch.int64, device=device)
         self._clipped = torch.zeros_like(self._steps)
         self._rewards = torch.zeros(width, dtype=torch.float64, device=device)
-        # For each ending and each problem, the mask of the rows that it ended.
-        self._held: dict[str, torch.Tensor] = {}
-        self._problems: dict[str, torch.Tensor] = {}
+        self._zero = torch.zeros((), dtype=torch.float64, device=device)
+        self._endings = DeviceEndings()
         self._actions = DeviceActions(simulation.actions, width, device)
         self._disturbances = DeviceActions(simulation.disturbances or simulation.actions, width, device)
         self._players: dict[Driver, DeviceActions] = {}
@@ -106,19 +102,18 @@ class DeviceBatch(Batch):
         return actions.from_host(driver.act(to_host(observation), to_host(rows)))
 
     def advance(self, action: Tree, clipped_already: Mask | None, disturbance: Tree | None) -> None:
-        broken = {BROKEN_ACTION: non_finite(action, self._live)}
+        broken = {BROKEN_ACTION: non_finite(action)}
         action, clipped = self._actions.clip(action, self._live, continuous=self._handling.clips_actions())
         if disturbance is not None:
-            broken[BROKEN_DISTURBANCE] = non_finite(disturbance, self._live)
+            broken[BROKEN_DISTURBANCE] = non_finite(disturbance)
             disturbance, _ = self._disturbances.clip(disturbance, self._live)
-        self.simulation.end(self._fail_rows(broken))
+        self._end(self._endings.note(broken, {}, self._live).ended)
         action = self._delayed(action)
         step = self.simulation.step(action, self._live, disturbance)
         if clipped_already is not None:
-            clipped |= torch.tensor(clipped_already, device=clipped.device)
-        if step.clamped is not None:
-            clipped = clipped | step.clamped
-        self._clipped += clipped & self._live
+            clipped = either(clipped, torch.tensor(clipped_already, device=self._live.device))
+        if (clipped := either(clipped, step.clamped)) is not None:
+            self._clipped += clipped & self._live
         self._steps += self._live
         self.step += 1
         self._apply_step(step)
@@ -129,9 +124,7 @@ class DeviceBatch(Batch):
             observer.stepped(self, action, disturbance, step.reward)  # type: ignore[arg-type]
 
     def cut_short(self) -> None:
-        self._held[CUT_SHORT] = self._live | self._held.get(CUT_SHORT, False)
-        self.simulation.end(self._live)
-        self._live = torch.zeros_like(self._live)
+        self._end(self._endings.note({}, {CUT_SHORT: self._live}, self._live).ended)
         self.running = 0
 
     def steps_of(self, row: int) -> int:
@@ -146,33 +139,27 @@ class DeviceBatch(Batch):
     def _apply_step(self, step: DeviceStep) -> None:
         """Add a step's rewards, keep its observation, and end the rows that it ended."""
         not_finite = {
-            BROKEN_REWARD: non_finite(step.reward, self._live),
-            BROKEN_OBSERVATION: non_finite(step.observation, self._live, only_nan=self._handling.allow_infinite),
+            BROKEN_REWARD: non_finite(step.reward),
+            BROKEN_OBSERVATION: non_finite(step.observation, only_nan=self._handling.allow_infinite),
         }
-        failed = self._fail_rows({**step.problems, **not_finite})
-        self._rewards += torch.where(self._live, step.reward, 0)
-        self.tensors = map_leaves(self._keep_ended_rows, step.observation, self.tensors)
+        failed, ended = self._endings.note({**step.problems, **not_finite}, step.endings, self._live)
+        counted = self._live
+        if failed is not None:
+            counted = counted ^ failed
+        self._rewards += step.reward.where(counted, self._zero)
+        self.tensors = map_leaves(partial(_only_in, counted), step.observation, self.tensors)
         self._plays_ended_rows = step.all_rows_observation is not None
         observation = self.tensors
         if step.all_rows_observation is not None:
             observation = map_leaves(self._acceptable_copy, step.all_rows_observation)
         self._seen = self._with_noise(observation)
-        ended = torch.zeros_like(self._live)
-        for name, holds in step.endings.items():
-            rows = holds & self._live
-            _add_rows(self._held, name, rows)
-            ended |= rows
-        self._live = self._live & ~ended
-        self.simulation.end(failed | ended)
+        self._end(ended)
 
-    def _fail_rows(self, problems: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        """End the live rows that have a problem, and return them."""
-        before = self._live
-        for text, holds in problems.items():
-            rows = holds & self._live
-            _add_rows(self._problems, text, rows)
-            self._live = self._live & ~rows
-        return before & ~self._live
+    def _end(self, rows: torch.Tensor | None) -> None:
+        """End these rows, which are all live."""
+        if rows is not None:
+            self._live = self._live ^ rows
+            self.simulation.end(rows)
 
     def _acceptable_copy(self, values: torch.Tensor) -> Any:
         """Return a copy with zeros for the numbers that fail an episode, which a player must never be given."""
@@ -180,15 +167,9 @@ class DeviceBatch(Batch):
             return torch.nan_to_num(values, nan=0, posinf=torch.inf, neginf=-torch.inf)
         return _finite_copy(values)
 
-    def _keep_ended_rows(self, new: Any, old: Any) -> Any:
-        if not torch.is_tensor(new):
-            return new.copy()
-        return torch.where(self._live.reshape(-1, *[1] * (new.ndim - 1)), new, old)
-
     @cached_property
     def _totals(self) -> _Totals:
-        tensors = (self._steps, self._rewards, self._clipped, self._held, self._problems, self.tensors)
-        return _Totals(*to_host(tensors))
+        return _Totals(*to_host((self._steps, self._rewards, self._clipped, self.tensors)))
 
     @cached_property
     def _final_states(self) -> list[bytes]:
@@ -197,15 +178,10 @@ class DeviceBatch(Batch):
     def _ended_row(self, row: int) -> EndedRow:
         totals = self._totals
         steps = int(totals.steps[row])
-        problem = next((text for text, rows in totals.problems.items() if rows[row]), None)
-        held = [name for name, rows in totals.held.items() if rows[row]]
-        if problem:
-            held = [SIMULATION_PROBLEM]
-        # An ending that a task first names late would otherwise come after the time limit.
-        held.sort(key=lambda name: name in BUILT_IN_ENDINGS)
+        held, problem = self._endings.of_row(row)
         return EndedRow(
             steps=steps,
-            held=tuple(held),
+            held=held,
             problem=problem,
             state=self._final_states[row] + row_bytes(totals.observation, row),
             total_reward=float(totals.rewards[row]),
@@ -214,10 +190,11 @@ class DeviceBatch(Batch):
         )
 
 
-def _add_rows(masks: dict[str, torch.Tensor], name: str, rows: torch.Tensor) -> None:
-    if name in masks:
-        rows = masks[name] | rows
-    masks[name] = rows
+def _only_in(rows: torch.Tensor, new: Any, old: Any) -> Any:
+    """Return the new values in these rows, and the old ones in the others."""
+    if not torch.is_tensor(new):
+        return new.copy()
+    return torch.where(rows.reshape(-1, *[1] * (new.ndim - 1)), new, old)
 
 
 def _finite_copy(values: Any) -> Any:

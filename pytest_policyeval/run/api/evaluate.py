@@ -3,6 +3,8 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from pytest_policyeval.base.validation import (
     MAX_SEED,
     action_mode,
     engine_name,
+    on_off_or_auto,
     on_or_off,
     seeding,
     switch,
@@ -23,7 +26,7 @@ from pytest_policyeval.run.planning import EpisodeOptions, JobOptions, refuse_ea
 from pytest_policyeval.schema.conditions.declared import conditions_by_task
 from pytest_policyeval.schema.origin import checked_tags
 from pytest_policyeval.schema.plan import SHARED
-from pytest_policyeval.tasks.defaults import default_batch, default_episodes
+from pytest_policyeval.tasks.defaults import default_batch, default_episodes, gpu_batch
 
 from . import arguments
 from .arguments import Request, RuleFunction
@@ -87,6 +90,7 @@ def evaluate(
     bisect: object = None,
     budget: int | None = None,
     tag: Mapping[str, str | float] | None = None,
+    warp_deterministic: bool | str = "auto",
 ) -> Any:
     """Run a policy through seeded episodes, and judge each one.
 
@@ -98,7 +102,8 @@ def evaluate(
         task: A task or a Gymnasium id, or a dict of name to these.
         rules: Functions of an episode, which say what success is.
         episodes: How many episodes each evaluation has. With stored starts, the default is their number.
-        batch: How many episodes are simulated together. For a `GymTask` with `reuse`, the default is 4.
+        batch: How many episodes are simulated together. For a `GymTask` with `reuse`, the default is 4. On the warp
+            engine with a GPU, it fits the episodes and the memory.
         seed: Chooses another set of episodes.
         split: One of the task's `splits`.
         compare: The baseline, which runs the same episodes. It is given as `policy` is, or as the report.json of a
@@ -141,6 +146,7 @@ def evaluate(
         bisect: Likewise, for the first checkpoint that got worse, which fails a gate. `tolerance` is then its fall.
         budget: The most episodes that `select` or `bisect` may simulate.
         tag: Text or numbers by key, which the report stores with the time and the git commit.
+        warp_deterministic: Whether the warp engine sums in a fixed order. "auto" leaves it off where that is costly.
 
     Returns:
         An `Evaluation`, or for a dict of tasks or for `splits`, a `Suite`.
@@ -154,7 +160,8 @@ def evaluate(
         tasks = arguments.tasks(task)
         if episodes is _EPISODES:
             episodes = default_episodes(tasks) or int(_EPISODES)
-        if batch is _BATCH:
+        has_default_batch = batch is _BATCH
+        if has_default_batch:
             batch = default_batch(tasks) or int(_BATCH)
         episode_options = EpisodeOptions(
             episodes=whole_number(episodes, "episodes", 1, MAX_EPISODES),
@@ -168,7 +175,11 @@ def evaluate(
             hardware=switch(hardware, "hardware"),
             clip=arguments.optional(switch, clip, "clip"),
             allow_infinite=switch(allow_infinite, "allow_infinite"),
+            warp_deterministic=on_off_or_auto(warp_deterministic, "warp_deterministic"),
         )
+        if has_default_batch and engine == "warp":
+            choose = partial(gpu_batch, tasks, episodes, device, episode_options.warp_deterministic)
+            episode_options = replace(episode_options, batch=ranks.gather("sizing", choose)[0] or batch)
         job_options = JobOptions(
             device=device,
             trust=trust,
@@ -176,6 +187,8 @@ def evaluate(
             threads=arguments.threads(threads, ranks.on_this_machine),
             verify=switch(verify, "verify"),
             load=load,
+            # Only rank 0 needs to be given a folder.
+            reported=out is not None or ranks.size > 1,
         )
         refuse_early_leaderboard(early_stop, leaderboard is not None)
         if ranks.rank == 0:

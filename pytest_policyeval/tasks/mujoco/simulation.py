@@ -79,9 +79,9 @@ class MujocoSimulation(ABC, Generic[E]):
         if task.tracked is not None:
             self._tracked = tracked_point(task_model, task.tracked)
         self._keyframe = keyframe_index(self._model, task.keyframe)
-        self._substeps = whole_number(task.substeps, "substeps", 1, MAX_STEPS)
+        self._substeps = substeps_of(task)
         self._dt = float(self._model.opt.timestep) * self._substeps
-        self._max_steps = _max_steps(task, self._dt)
+        self._max_steps = max_steps(task, self._dt)
         self._shared = SharedModel(self._model, NamedViews(self._model), self._dt, options.split)
         self.actions = _action_space(task, self._model)
         self.disturbances = _disturbance_space(task, self.actions)
@@ -328,7 +328,13 @@ def _measured_robot(task: MujocoTask, model: Any) -> Robot:
     return find_robot(model, task.robot)
 
 
-def _max_steps(task: MujocoTask, dt: float) -> int:
+def substeps_of(task: MujocoTask) -> int:
+    """Return the number of physics steps in one action."""
+    return whole_number(task.substeps, "substeps", 1, MAX_STEPS)
+
+
+def max_steps(task: MujocoTask, dt: float) -> int:
+    """Return the most actions in an episode, each of which takes `dt` seconds."""
     time_limit = seconds(task.time_limit, "time_limit")
     # The tolerance keeps a rounding error, as in 0.3 / 0.1, from adding a step.
     steps = max(1, math.ceil(time_limit / dt - 1e-6))

@@ -5,28 +5,18 @@ import secrets
 import shutil
 import signal
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
-from harness import Project
-from machines import free_port, processes_with, python_without, results_of, serving, wait_until, write_rail
+from machines import free_port, processes_with, results_of, wait_until, write_rail
 from toys import RULE
 
 from pytest_policyeval import PolicyEvalError
 from pytest_policyeval.plugin.ray import project_files
 from pytest_policyeval.plugin.ray.driver import capacity
-from pytest_policyeval.plugin.ray.processes import end_session
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
-HEAD = """
-import sys
-from pytest_policyeval.plugin.ray.local_cluster import start_local
-node = start_local(sys.argv[1], 2)
-print("up at", node.gcs_address, flush=True)
-sys.stdin.read()
-"""
 # Logs each runner and each batch, and runs the test's `trouble` first.
 LOGGED = """
 import os, signal, time
@@ -52,31 +42,6 @@ class Logged(Solves):
         log(seeds[0])
         trouble(seeds[0])
 """
-
-
-class Cluster:
-    def __init__(self, folder, address, variables):
-        self.folder, self.flag, self.variables = folder, f"--policy-ray={address}", variables
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    hidden, own = tmp_path_factory.mktemp("controller"), tmp_path_factory.mktemp("cluster")
-    variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16), "MUJOCO_GL": "disable"}
-    # Ray's sockets need a short path.
-    with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as sockets:
-        command = [python_without(hidden, own / "python"), "-c", HEAD, sockets]
-        options = {"cwd": own, "env": {**os.environ, **variables, "CLUSTER": "1"}, "start_new_session": True}
-        with serving(command, own / "log", "up at", **options) as head:
-            yield Cluster(hidden, (own / "log").read_text().partition("up at")[2].split()[0], variables)
-            end_session(head.pid)
-
-
-@pytest.fixture
-def remote(cluster, tmp_path):
-    """A project that the cluster cannot see."""
-    (cluster.folder / tmp_path.name).mkdir()
-    return Project(cluster.folder / tmp_path.name)
 
 
 def troubled(project, trouble, events, *flags, **variables):

@@ -1,6 +1,7 @@
 """Running an exported torch module, which may be fixed at batch size 1 and may keep hidden state."""
 
 import copy
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,12 +11,14 @@ import torch
 
 from pytest_policyeval.arrays.seeding import seeded_globals
 from pytest_policyeval.arrays.trees import Mask, Tree, leaves, map_leaves, take
+from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.policies.calling.protocol import RowPolicy, gather
 from pytest_policyeval.policies.calling.state.reach import script_attributes
 from pytest_policyeval.policies.calling.torch_modules import input_dtypes, to_numpy, to_torch
 
 # What an export raises for an input of the wrong shape or dtype.
 _INPUT_ERRORS = (RuntimeError, AssertionError, torch.jit.Error)
+_TWO_DEVICES = re.compile(r"on the same device|not on the expected device")
 
 
 class ExportedPolicy(RowPolicy):
@@ -97,9 +100,17 @@ class ExportedPolicy(RowPolicy):
         return self._row_by_row
 
     def _call(self, module: Any, tensors: Tree) -> Any:
-        if self.samples:
-            return module(tensors, deterministic=self.deterministic)
-        return module(tensors)
+        try:
+            if self.samples:
+                return module(tensors, deterministic=self.deterministic)
+            return module(tensors)
+        except RuntimeError as error:
+            if not _TWO_DEVICES.search(str(error)):
+                raise
+            raise PolicyEvalError(
+                f"its code makes tensors on another device than {self._device}, where its weights are. Give "
+                "--policy-device=cpu, or export it again with device=x.device on each tensor that it makes."
+            ) from error
 
     def _copy_for(self, row: int | None) -> Any:
         if row not in self._copies:

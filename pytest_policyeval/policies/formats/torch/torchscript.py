@@ -27,10 +27,23 @@ def load(file: CheckpointFile) -> Any:
         # torch warns that the format is deprecated, which whoever evaluates a file cannot change.
         warnings.filterwarnings("ignore", message=".*torch.jit.*")
         module = torch.jit.load(stream, map_location=file.device)  # type: ignore[no-untyped-call]
+    move_constants(module, file.device)
     policy = ExportedPolicy(module.eval(), file.device)
     if observed_groups(file) and _takes_tensor(module):
         return on_actor_groups(file, policy)
     return policy
+
+
+def move_constants(module: Any, device: str) -> None:
+    """Make the module's code create its tensors on `device`. Call it before the module first runs.
+
+    Tracing writes the device of that moment into the code, and `map_location` moves only weights.
+    """
+    for part in module.modules():
+        for name in part._c._method_names():
+            for node in part._c._get_method(name).graph.findAllNodes("prim::Constant"):
+                if node.output().type().kind() == "DeviceObjType":
+                    node.s_("value", device)
 
 
 def _takes_tensor(module: Any) -> bool:

@@ -6,11 +6,10 @@ from typing import Any
 
 import mujoco
 import mujoco_warp as mjw
-import numpy as np
 import torch
 import warp as wp
 
-from pytest_policyeval.tasks.mujoco.fields import field_owner, needs_no_solver
+from pytest_policyeval.tasks.mujoco.fields import needs_no_solver
 
 Work = Callable[[Any, Any], object]
 
@@ -75,16 +74,6 @@ def as_tensor(array: Any, shape: tuple[int, ...]) -> torch.Tensor:
     """Return a tensor over the Warp array's memory, with each row in MuJoCo's `shape`."""
     tensor: torch.Tensor = wp.to_torch(array)
     return tensor.view(len(tensor), *shape)
-
-
-def widen(warp_model: Any, name: str, width: int) -> Any:
-    """Give a model field a row for each episode if it lacks that, and return its array."""
-    owner, attribute = field_owner(warp_model, name)
-    array = getattr(owner, attribute)
-    if array.size and array.shape[0] != width:
-        array = wp.array(np.repeat(array.numpy(), width, axis=0), dtype=array.dtype)
-        setattr(owner, attribute, array)
-    return array
 
 
 def set_constants(warp_model: Any, data: Any) -> None:

@@ -13,6 +13,8 @@ import warp as wp
 from pytest_policyeval.arrays.devices import choose_device, cuda_index
 from pytest_policyeval.base.errors import PolicyEvalError
 
+from .driver import refuse_unusable_gpu
+
 
 def open_device(asked: str | None) -> torch.device:
     """Start Warp, and return the device to use after checking that Warp can run on it."""
@@ -23,18 +25,16 @@ def open_device(asked: str | None) -> torch.device:
         device = torch.device("cuda", cuda_index(str(device)))
     else:
         device = torch.device("cpu")
+    start_warp()
+    if device.type == "cuda":
+        refuse_unusable_gpu(device)
+    return device
+
+
+def start_warp() -> None:
+    """Initialise Warp, which prints nothing."""
     with _quiet(), _no_native_errors():
         wp.init()
-    if device.type == "cpu":
-        return device
-    if device.index >= wp.get_cuda_device_count():
-        raise PolicyEvalError(f"torch finds the device {device}, but Warp does not. Update the NVIDIA driver.")
-    if not (wp.is_conditional_graph_supported() and wp.is_mempool_enabled(str(device))):
-        raise PolicyEvalError(
-            "the warp engine captures physics in CUDA graphs, which takes memory pools and a driver for CUDA 12.4 or "
-            "later. Update the NVIDIA driver, or leave out --policy-engine."
-        )
-    return device
 
 
 @contextmanager
@@ -58,31 +58,26 @@ class Graphs:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._graphs: dict[Hashable, Any] = {}
-        self._stream = None
-        if device.type == "cuda":
-            self._stream = wp.stream_to_torch(str(device))
+        self._streams: dict[int, Any] = {}
 
-    def run(self, name: Hashable, work: Callable[[], object]) -> None:
+    def run(self, name: Hashable, work: Callable[[], object], times: int = 1) -> None:
         """Launch the graph called `name`, after capturing it from `work` if it is new."""
         if name not in self._graphs:
             with building_on(self._device), _no_garbage_collection(), wp.ScopedCapture() as capture:
                 work()
             self._graphs[name] = capture.graph
-        if self._stream is None:
-            wp.capture_launch(self._graphs[name])
-            return
-        # Warp and torch each have a stream. Only the device waits here, and the host goes on.
-        torch_stream = torch.cuda.current_stream(self._device)
-        self._stream.wait_stream(torch_stream)
-        wp.capture_launch(self._graphs[name])
-        torch_stream.wait_stream(self._stream)
+        stream = self._torch_stream()
+        for _ in range(times):
+            wp.capture_launch(self._graphs[name], stream)
 
-    def forget(self) -> None:
-        """Drop every graph.
-
-        A graph holds its arrays' addresses, so replacing an array invalidates it.
-        """
-        self._graphs.clear()
+    def _torch_stream(self) -> Any:
+        """Return the stream that torch is using. On one stream, work runs in order with no waiting."""
+        if self._device.type != "cuda":
+            return None
+        stream = torch.cuda.current_stream(self._device)
+        if stream.cuda_stream not in self._streams:
+            self._streams[stream.cuda_stream] = wp.stream_from_torch(stream)
+        return self._streams[stream.cuda_stream]
 
 
 @contextmanager
