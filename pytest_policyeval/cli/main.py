@@ -47,6 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     # These are imported here, so that `run` does not wait for numpy and scipy.
     from . import compare, init, leaderboard, pin, report
+    from .doctor import command as doctor
 
     parser = argparse.ArgumentParser(prog="policyeval", description="Evaluate robot policies as tests.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -57,8 +58,9 @@ def _parser() -> argparse.ArgumentParser:
         ("pin", pin, "add a failure of a run to a cases file, as a gate"),
         ("report", report, "print one table over many results folders"),
         ("leaderboard", leaderboard, "rank the entries of a leaderboard"),
+        ("doctor", doctor, "print versions and devices, and check the warp engine on a GPU"),
     ):
-        command = commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.")
+        command = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
         module.add_arguments(command)
         command.set_defaults(main=module.main)
     return parser

@@ -1,0 +1,1 @@
+"""`policyeval doctor` says what this machine has, and tries its GPU."""
