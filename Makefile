@@ -5,7 +5,7 @@ READY := .venv/.ready
 WITH_BYTE_CODE := $(BIN)/python -m compileall -q pytest_policyeval && PYTHONDONTWRITEBYTECODE=
 PYTEST := $(WITH_BYTE_CODE) $(BIN)/pytest -n 2
 
-.PHONY: setup demo test test-fast test-all coverage lint docs bench bench-all
+.PHONY: setup demo test test-fast test-all coverage lint docs bench bench-all gpu-check
 
 setup: $(READY)
 
@@ -57,6 +57,7 @@ bench: setup
 bench-all: bench
 	$(BIN)/python benchmarks/workers.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/early_verdict.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/spot_check.py
 	$(BIN)/python benchmarks/hardware.py
@@ -69,3 +70,7 @@ bench-all: bench
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/checkpoint_memory.py
 	$(BIN)/python benchmarks/red_gate.py
+
+# This needs a build of torch with CUDA in .venv.
+gpu-check: setup
+	$(BIN)/python benchmarks/gpu_check.py

@@ -1,9 +1,10 @@
-"""Ways to run 64 episodes of one length with one 64x64 torch network. No episode ends early, so the work is equal.
+"""Ways to run episodes of one length with one 64x64 torch network. No episode ends early, so the work is equal.
 
 Each is a function that does so, and returns the control steps that it took.
 """
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import gymnasium
@@ -15,14 +16,17 @@ from mujoco.batch import Batch
 from stable_baselines3 import PPO
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv
+from tapes import WIDTH, ours, tapes_of
 
-from pytest_policyeval import GymTask, evaluate
+from pytest_policyeval import GymTask
+from pytest_policyeval.tasks.mujoco_common.profiler import no_profiler
 
-WIDTH = 64
 CORES = len(os.sched_getaffinity(0))
 STEPS = {"InvertedPendulum": 1000, "HalfCheetah": 1000, "Ant": 200}
 # With one environment, episodes run one after another, so a few of them give the rate.
 _ONE_BY_ONE = 6
+# Contenders whose set-up is not timed give their rate in episodes that are this much shorter.
+_SHORTER = 10
 
 
 class NeverTerminates(gymnasium.Wrapper):
@@ -31,22 +35,23 @@ class NeverTerminates(gymnasium.Wrapper):
         return observation, reward, False, truncated, info
 
 
-def gym_env(name):
-    return NeverTerminates(gymnasium.make(f"{name}-v5", max_episode_steps=STEPS[name], disable_env_checker=True))
+def gym_env(name, steps=None):
+    env = gymnasium.make(f"{name}-v5", max_episode_steps=steps or STEPS[name], disable_env_checker=True)
+    return NeverTerminates(env)
 
 
 def network_of(agent):
     return torch.nn.Sequential(*agent.policy.mlp_extractor.policy_net, agent.policy.action_net)
 
 
-def endless(name):
+def endless(name, steps=None):
     """The ported task, which still works out its endings at every step, though none of them fires."""
     base = getattr(ported, name)
     source = base.model
     model = source.compile() if isinstance(source, mujoco.MjSpec) else mujoco.MjModel.from_xml_path(str(source))
 
     class Endless(base):
-        time_limit = STEPS[name] * base.substeps * model.opt.timestep
+        time_limit = (steps or STEPS[name]) * base.substeps * model.opt.timestep
 
         def endings(self, sim):
             return {key: value & False for key, value in super().endings(sim).items()}
@@ -78,41 +83,31 @@ def measured(task):
     return Measured()
 
 
-def ours(network, task, width=WIDTH, **options):
-    return sum(row.steps for row in evaluate(network, task, episodes=width, batch=width, **options).episodes)
-
-
-def physics_alone(network, task, model, with_policy=False):
+@torch.no_grad()
+def replay(tapes, task, model, network=None, threads=CORES):
     """The very same trajectories as ours, with nothing but the controls written between steps.
 
-    `with_policy` also calls the network at each step: what is left if a task and its checks cost nothing.
+    A `network` is called at each step too: that is what is left if a task and its checks cost nothing.
     """
-    start, controls = [], []
-    observation = torch.ones(WIDTH, network[0].in_features)
-
-    class Taped(type(task)):
-        def act(self, sim, action):
-            if not start:
-                start.extend([sim.qpos.copy(), sim.qvel.copy()])
-            controls.append(np.array(action))
-            super().act(sim, action)
-
-    # The spot check's replays would be taped too.
-    ours(network, Taped(), spot_check=False)
-
-    @torch.no_grad()
-    def run():
-        batch = Batch(model, WIDTH, CORES, persistent=True)
-        batch.qpos, batch.qvel = start
+    if network is not None:
+        observation = torch.ones(WIDTH, network[0].in_features)
+    for tape in tapes:
+        batch = Batch(model, WIDTH, threads, persistent=True)
+        batch.qpos, batch.qvel = tape.qpos, tape.qvel
         ctrl = batch.ctrl
-        for control in controls:
-            if with_policy:
+        for control in tape.controls:
+            if network is not None:
                 network(observation)
             ctrl[:] = control
             batch.step(nstep=task.substeps)
-        return WIDTH * len(controls)
+    return WIDTH * sum(len(tape.controls) for tape in tapes)
 
-    return run
+
+def overlapped(tapes, task, model, network):
+    """Two batches at once, each with half of the cores, so that one's policy runs beside the other's physics."""
+    with ThreadPoolExecutor(2) as pool:
+        both = [pool.submit(replay, tapes, task, model, network, max(1, CORES // 2)) for _ in range(2)]
+        return sum(each.result() for each in both)
 
 
 @torch.no_grad()
@@ -155,35 +150,39 @@ def stable_baselines(agent, envs, episodes):
 
 
 def contenders(name, closing):
-    """Groups whose members are compared closely, each by name, and then the rest. `closing` is an ExitStack."""
+    """Return two groups, each by name, whose members are compared with each other. `closing` is an ExitStack."""
+    short_env = partial(gym_env, name, STEPS[name] // _SHORTER)
     # First, so that its processes are forked before there are threads.
-    spread = gymnasium.vector.AsyncVectorEnv([partial(gym_env, name)] * WIDTH)
+    spread = gymnasium.vector.AsyncVectorEnv([short_env] * WIDTH)
     closing.callback(spread.close)
-    one, many = (DummyVecEnv([partial(gym_env, name)] * count) for count in (1, WIDTH))
+    one, many = (DummyVecEnv([short_env] * count) for count in (1, WIDTH))
     agent = PPO("MlpPolicy", one, seed=0, device="cpu")
     network, (task, model) = network_of(agent), endless(name)
-    quick = {
+    tapes = tapes_of(network, task, device="cpu")
+    physics = partial(replay, tapes, task, model)
+    unprofiled = no_profiler()
+    batched = {
+        "physics alone": physics,
         "MujocoTask": partial(ours, network, task, device="cpu"),
-        "physics alone": physics_alone(network, task, model),
-        "physics and policy alone": physics_alone(network, task, model, with_policy=True),
+        "physics alone, no profiler": unprofiled(physics),
+        "physics and policy, no profiler": unprofiled(partial(physics, network)),
+        "two batches overlapped": unprofiled(partial(overlapped, tapes, task, model, network)),
         "envpool": partial(vector_loop, network, envpool_of(name), one.action_space),
-    }
-    if name == "HalfCheetah":
-        quick["MujocoTask, every metric"] = partial(ours, network, measured(task), device="cpu")
-    unmodified = {
-        "GymTask": partial(ours, network, GymTask(partial(gym_env, name)), device="cpu"),
-        "SyncVectorEnv": partial(sync_vector, network, name),
-    }
-    slow = {
-        "AsyncVectorEnv": partial(vector_loop, network, spread, one.action_space),
         "evaluate_policy, 64 environments": partial(stable_baselines, agent, many, WIDTH),
         "evaluate_policy, default": partial(stable_baselines, agent, one, _ONE_BY_ONE),
     }
-    if torch.cuda.is_available():
-        on_gpu = network_of(PPO("MlpPolicy", one, seed=0, device="cuda"))
-        slow["MujocoTask, policy on the GPU"] = partial(ours, on_gpu, task)
-        for width in (WIDTH, 4096):
-            slow[f"MujocoTask on Warp, batch {width:,}"] = run = partial(ours, on_gpu, task, width, engine="warp")
-            # Compiles the kernels.
-            run()
-    return quick, unmodified, slow
+    if name == "HalfCheetah":
+        short, _ = endless(name, 200)
+        short_physics = partial(replay, tapes_of(network, short, episodes=256, device="cpu"), task, model)
+        batched |= {
+            "MujocoTask, every metric": partial(ours, network, measured(task), device="cpu"),
+            "physics alone, 256 short episodes": short_physics,
+            "MujocoTask, 256 short episodes": partial(ours, network, short, episodes=256, device="cpu"),
+            "physics alone, 256 short episodes, no profiler": unprofiled(short_physics),
+        }
+    unmodified = {
+        "GymTask": partial(ours, network, GymTask(partial(gym_env, name)), device="cpu"),
+        "SyncVectorEnv": partial(sync_vector, network, name),
+        "AsyncVectorEnv": partial(vector_loop, network, spread, one.action_space),
+    }
+    return batched, unmodified

@@ -13,8 +13,9 @@ from pathlib import Path
 
 import gymnasium
 import torch
-from contenders import STEPS, WIDTH, network_of, vector_loop
+from contenders import STEPS, network_of, vector_loop
 from stable_baselines3 import PPO
+from tapes import WIDTH
 
 TEST = """
 import pytest
