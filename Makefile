@@ -58,6 +58,7 @@ bench-all: bench
 	$(BIN)/python benchmarks/workers.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/early_verdict.py
+	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/spot_check.py
 	$(BIN)/python benchmarks/hardware.py

@@ -1,6 +1,7 @@
 """Input past a limit in docs/limits.md is refused, before the work that it would cost."""
 
 import io
+import json
 import pickle
 import re
 import zipfile
@@ -9,11 +10,17 @@ from pathlib import Path
 import gymnasium
 import pytest
 from harness import ROOT
-from toys import Counter, Slider, solves_70
+from toys import Counter, Slider, solves_70, survives
 
-from pytest_policyeval import GymTask, PolicyEvalError, TensorTask, evaluate, load_policy
+from pytest_policyeval import GymTask, PolicyEvalError, TensorTask, evaluate, load_policy, vary
 from pytest_policyeval.base import validation as limits
 from pytest_policyeval.plugin.options import read_settings
+from pytest_policyeval.policies.references import candidates
+from pytest_policyeval.schema import origin
+from pytest_policyeval.schema.cases import file as cases_file
+from pytest_policyeval.schema.conditions import built_in, declared, sweep
+
+OTHER_LIMITS = (built_in, candidates, cases_file, declared, origin, sweep)
 
 
 def never_called(observation):
@@ -23,7 +30,8 @@ def never_called(observation):
 def test_the_reference_states_every_limit():
     table = (ROOT / "docs" / "limits.md").read_text(encoding="utf-8").partition("\n## ")[0]
     stated = re.findall(r"\d[\d,]*\d(?: GiB)?|\d GiB", table)
-    for name, value in vars(limits).items():
+    constants = [pair for module in (limits, *OTHER_LIMITS) for pair in vars(module).items()]
+    for name, value in constants:
         if name.startswith("MAX_"):
             assert (f"{value >> 30} GiB" if name.endswith("BYTES") else f"{value:,}") in stated, name
 
@@ -40,6 +48,44 @@ def test_one_past_a_limit_is_refused_as_a_keyword_and_as_a_flag(pytestconfig, mo
     monkeypatch.setattr(pytestconfig.option, f"policyeval_{keyword}", str(most + 1))
     with pytest.raises(PolicyEvalError, match=f"--(policy-)?{keyword} must be a whole number from . to {most:,}"):
         read_settings(pytestconfig)
+
+
+def many_cases(count, seeds=1):
+    cases = [{"name": f"c{number}", "evaluation": "Slider", "seeds": list(range(seeds))} for number in range(count)]
+    Path("cases.json").write_text(json.dumps({"cases_version": 1, "cases": cases}))
+    return {"cases": "cases.json"}
+
+
+def many_checkpoints(count, keyword):
+    """They are empty, so the message shows that none was opened."""
+    Path("run").mkdir()
+    for step in range(count):
+        Path(f"run/step{step}.ckpt").touch()
+    return {"policy": None, keyword: "run"}
+
+
+DELAY = {"conditions": {"delay": vary.ActionDelay(0, 1)}}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (lambda: {"conditions": {f"c{n}": vary.Real(0, 1) for n in range(101)}}, "101 conditions, and the most is 100"),
+        (lambda: {**DELAY, "set": {"delay": 1001}}, "from 0 to 1,000, not 1001"),
+        (lambda: {**DELAY, "sweep": "delay=0:9:1001"}, "COUNT .* from 2 to 1,000, not 1001"),
+        (lambda: {**DELAY, "sweep": "delay=0:9:10", "episodes": 1_000_001}, "from 1 to 1,000,000, not 1000001"),
+        (lambda: {**DELAY, "search": 1_000_001}, "from 1 to 1,000,000, not 1000001"),
+        (lambda: many_cases(1001), "1,001 cases, and the most is 1,000"),
+        (lambda: many_cases(1, seeds=1025), "from 1 to 1,024, not 1025"),
+        (lambda: many_checkpoints(1001, "select"), "1,001 checkpoints .* from 2 to 1,000"),
+        (lambda: many_checkpoints(1001, "bisect"), "1,001 checkpoints .* from 2 to 1,000"),
+        (lambda: {**many_checkpoints(2, "select"), "budget": 10_000_001}, "from 1 to 10,000,000, not 10000001"),
+        (lambda: {"tag": {f"t{n}": n for n in range(101)}}, "101 tags, and the most is 100"),
+    ],
+)
+def test_too_many_conditions_values_cases_or_checkpoints(options, message):
+    with pytest.raises(PolicyEvalError, match=message):
+        evaluate(**{"policy": never_called, "task": Slider(), "rules": survives, **options()})
 
 
 def test_a_marker_past_a_limit_is_refused_before_its_items_are_made(project):
