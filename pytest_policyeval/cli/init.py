@@ -12,6 +12,7 @@ from typing import NamedTuple
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.formatting import command_line, printable
 
+from .output import write_output
 from .stacks.known import parts_for
 from .stacks.template import EXAMPLE_IDS
 
@@ -51,9 +52,9 @@ def main(arguments: argparse.Namespace) -> int:
         # pytest would take it for a flag, or for a file of arguments.
         target = f"./{target}"
     command = ["pytest", target]
-    print(f"Wrote {', '.join(starter.files)} in {printable(str(folder))}.")
-    print(f"\n{starter.run_hint}:\n    {command_line(command)}")
-    print(f"\n{starter.verify_hint}:\n    {command_line([*command, '--policy-verify'])}")
+    write_output(f"Wrote {', '.join(starter.files)} in {printable(str(folder))}.\n")
+    write_output(f"\n{starter.run_hint}:\n    {command_line(command)}\n")
+    write_output(f"\n{starter.verify_hint}:\n    {command_line([*command, '--policy-verify'])}\n")
     return 0
 
 

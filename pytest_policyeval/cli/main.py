@@ -1,13 +1,13 @@
 """This module is the entry point of the `policyeval` command."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.formatting import printable
 
+from .output import discard_output
 from .run import run_pytest
 
 _BAD_INPUT = 2
@@ -21,9 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """
     if arguments is None:
         arguments = sys.argv[1:]
-    is_run = bool(arguments) and arguments[0] == "run"
     try:
-        if is_run:
+        if arguments and arguments[0] == "run":
             # Everything after the subcommand is pytest's, --help included.
             return run_pytest(arguments[1:])
         parsed = _parser().parse_args(arguments)
@@ -34,11 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"policyeval: ERROR: {message}", file=sys.stderr)
         return _BAD_INPUT
     except OSError as error:
-        # Python flushes standard output as it exits, which would fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if isinstance(error, BrokenPipeError) and not is_run:
-            # The reader, such as head, has seen enough.
-            return 0
+        discard_output()
         print(f"policyeval: ERROR: {printable(str(error))}", file=sys.stderr)
         return _BAD_INPUT
     return code
