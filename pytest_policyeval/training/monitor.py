@@ -107,4 +107,5 @@ def _rates_and_means(evaluation: Evaluation | Suite) -> dict[str, Any]:
         )
     rates = {_SUCCESS: result.success, _SAFE: result.safe}
     means = {name: metric.mean for name, metric in evaluation.metrics.items()}
-    return {name: rate.rate for name, rate in rates.items() if rate} | means
+    # The rates come last, so that a rule's metric of the same name cannot replace one.
+    return means | {name: rate.rate for name, rate in rates.items() if rate is not None}

@@ -136,6 +136,16 @@ def test_monitor_reads_evaluations():
     assert monitor.best == 1
 
 
+def test_a_rules_metric_cannot_stand_in_for_the_success_rate():
+    def never(episode):
+        episode.metric("success_rate", 0.75)
+        episode.check("never", False)
+
+    monitor = Monitor("eval/success_rate", mode="max")
+    monitor.update(evaluate("noop", Slider(), rules=[never], episodes=4))
+    assert monitor.best == 0
+
+
 @pytest.mark.parametrize(
     ("act", "message"),
     [
