@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from pytest_policyeval import Checkpoint, EvalTool, PolicyEvalError
 from pytest_policyeval.base.formatting import command_line
-from pytest_policyeval.plugin.options import OPTIONS, parse_rate
+from pytest_policyeval.plugin.collection.adversaries import read_adversaries
+from pytest_policyeval.plugin.options import OPTIONS, Settings, parse_rate
 from pytest_policyeval.policies.references.checkpoint import parse_checkpoint
 from pytest_policyeval.policies.references.resolve import locate
 from pytest_policyeval.reports.leaderboard.eval_tool import parse_result
@@ -144,3 +145,15 @@ def test_a_price_table_holds_only_prices_or_is_refused(tmp_path_factory, text):
 def test_a_shell_reads_a_printed_command_back(words):
     printed = subprocess.check_output(["bash", "-c", command_line(["printf", "%s\\0", *words]).encode()])
     assert printed.decode(errors="surrogateescape").split("\0")[:-1] == words
+
+
+@pytest.mark.parametrize(
+    ("given", "names"),
+    [
+        (["a/wind.pt", "b/wind.pt", "gale.pt"], ["wind-1", "wind-2", "gale"]),
+        (["a/wind.pt", "b/wind.pt", "wind-1.pt"], ["wind-1", "wind-2", "wind-1-3"]),
+    ],
+)
+def test_every_adversary_gets_a_name_of_its_own(given, names):
+    adversaries = read_adversaries(given, Path(), Settings({}, {}, Path(), Path()))
+    assert {name: each.value for name, each in adversaries.items()} == dict(zip(names, given, strict=True))

@@ -30,13 +30,19 @@ def read_adversaries(marked: Any, folder: Path, settings: Settings) -> dict[str 
     for text, count in Counter(value for value in values if isinstance(value, str)).items():
         if count > 1:
             raise PolicyEvalError(f"the adversary {text} is given twice. Give each once.")
+    return {name: Adversary(value, base) for name, value in zip(_distinct_names(values), values, strict=True)}
+
+
+def _distinct_names(values: Sequence[Any]) -> list[str]:
+    """Name each adversary. One whose name another has too gets its place in the list as a suffix."""
     names = [_short_name(value) for value in values]
-    adversaries: dict[str | None, Adversary | None] = {}
-    for place, (name, value) in enumerate(zip(names, values, strict=True), start=1):
-        if names.count(name) > 1:
-            name = f"{name}-{place}"
-        adversaries[name] = Adversary(value, base)
-    return adversaries
+    uses = Counter(names)
+    numbered = [f"{name}-{place}" for place, name in enumerate(names, start=1)]
+    distinct = [name if uses[name] == 1 else with_place for name, with_place in zip(names, numbered, strict=True)]
+    if len(set(distinct)) < len(distinct):
+        # A suffix gave a name that another adversary has of its own.
+        return numbered
+    return distinct
 
 
 def _given(marked: Any, folder: Path, settings: Settings) -> tuple[Sequence[Any], Path]:
