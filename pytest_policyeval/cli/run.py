@@ -3,7 +3,6 @@
 The exit code is then 2 even after a crash that leaves no plugin to set it.
 """
 
-import json
 import os
 import signal
 import subprocess
@@ -13,10 +12,10 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.base.exit_status_file import VERDICT_FILE
+from pytest_policyeval.base.exit_status_file import VERDICT_FILE, read_exit_status
 from pytest_policyeval.reports.folder import ResultsFolder
 
 _UNTRUSTWORTHY = 2
@@ -48,28 +47,20 @@ def run_pytest(arguments: Sequence[str]) -> int:
         command = [sys.executable, "-P", "-m", "pytest", *arguments]
         child = subprocess.Popen(command, env={**os.environ, VERDICT_FILE: str(status_file)})
         code, cancelled = _wait(child)
-        status = _read_status(status_file)
-    confirmed = code == status.get("code")
+        status = read_exit_status(status_file)
+    confirmed = code == status.code
     if confirmed and (code == _UNTRUSTWORTHY or not cancelled):
         return code
 
-    if status.get("results"):
+    if status.results:
         with suppress(PolicyEvalError):
-            ResultsFolder(Path(status["results"])).retire()
+            ResultsFolder(Path(status.results)).retire()
     if code < 0:
         ending = f"was killed by {signal.Signals(-code).name}"
     else:
         ending = f"exited with {code}"
     print(f"policyeval: ERROR: pytest {ending} without giving a valid result.", file=sys.stderr)
     return _UNTRUSTWORTHY
-
-
-def _read_status(path: Path) -> dict[str, Any]:
-    """Return what the plugin wrote about the run, which is nothing if it never got that far."""
-    if not path.exists():
-        return {}
-    status: dict[str, Any] = json.loads(path.read_bytes() or b"{}")
-    return status
 
 
 def _wait(child: "subprocess.Popen[bytes]") -> _Exit:

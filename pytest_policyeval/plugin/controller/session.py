@@ -5,7 +5,6 @@ It keeps the ledger, decides the exit code and has the reports written.
 
 from __future__ import annotations
 
-import json
 import os
 import pickle
 import sys
@@ -18,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError, explain
-from pytest_policyeval.base.exit_status_file import VERDICT_FILE
+from pytest_policyeval.base.exit_status_file import VERDICT_FILE, ExitStatus, write_exit_status
 from pytest_policyeval.plugin.keys import (
     CHANNEL,
     GATE,
@@ -450,10 +449,10 @@ class Controller:
         """Tell the process that started this one how the run ended, if it asked."""
         if self._verdict_file is None:
             return
-        verdict: dict[str, object] = {"code": int(code), "results": None}
+        results = None
         if has_reports:
-            verdict["results"] = str(self._folder.path)
-        Path(self._verdict_file).write_text(json.dumps(verdict))
+            results = str(self._folder.path)
+        write_exit_status(Path(self._verdict_file), ExitStatus(int(code), results))
 
 
 def _print_last(text: str) -> None:
