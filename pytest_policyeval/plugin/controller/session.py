@@ -6,11 +6,10 @@ It keeps the ledger, decides the exit code and has the reports written.
 from __future__ import annotations
 
 import os
-import pickle
 import sys
 from collections.abc import Generator
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +18,6 @@ import pytest
 from pytest_policyeval.base.errors import PolicyEvalError, explain
 from pytest_policyeval.base.exit_status_file import VERDICT_FILE, ExitStatus, write_exit_status
 from pytest_policyeval.plugin.keys import (
-    CHANNEL,
     GATE,
     MISSED,
     NO_POLICY,
@@ -39,13 +37,15 @@ from pytest_policyeval.plugin.options import (
 from pytest_policyeval.plugin.signals import cancellation, interrupt_on_sigterm
 from pytest_policyeval.reports.write import REPORT
 
+from .xdist_channels import XdistChannels, is_remote
+
 if TYPE_CHECKING:
     from pytest_policyeval.plugin.remote.consistency import ConsistencyCheck
     from pytest_policyeval.reports.folder import ResultsFolder
     from pytest_policyeval.run.connection import Reply
     from pytest_policyeval.run.coordination.coordinator import Coordinator
     from pytest_policyeval.run.coordination.ledger import Ledger
-    from pytest_policyeval.schema.messages import Answer, Message
+    from pytest_policyeval.schema.messages import Message
 
     from .conclusion import Conclusion
     from .early_verdict import EarlyVerdict
@@ -63,11 +63,8 @@ class Controller:
         # Taken out of the environment, so that a pytest that some test starts does not answer for this one.
         self._verdict_file = os.environ.pop(VERDICT_FILE, None)
         self.asked = asks_for_evaluation(config.option) or self._verdict_file is not None
-        self._channels: list[Any] = []
-        # By xdist's id: what to call each worker on another machine.
-        self._remote_names: dict[str, str] = {}
+        self._channels = XdistChannels(self.handle, self.handle_remote)
         self._started = False
-        self._workers_have_error = False
         self._skipped_for_no_policy = False
         self._bar: ProgressBar | None = None
         self._reports: list[pytest.TestReport] = []
@@ -124,13 +121,13 @@ class Controller:
             return False
         return self.error is not None or bool(self._coordinator.plan.evaluations)
 
-    # The ledger
+    # Messages
 
     def handle(self, worker: str, message: Message, reply: Reply) -> None:
         """Handle a message from a worker on this machine."""
         self._coordinator.handle(worker, message, reply)
         if self._ledger.error is not None:
-            self._send_error_to_workers()
+            self._channels.send_error(self._ledger.error)
         elif self._bar is not None:
             self._bar.draw(*self._ledger.progress())
         self._print_verdict_if_known()
@@ -155,15 +152,9 @@ class Controller:
 
     def _fail(self, reason: str) -> None:
         self._ledger.fail(reason)
-        self._send_error_to_workers()
+        self._channels.send_error(str(self._ledger.error))
 
-    def _send_error_to_workers(self) -> None:
-        from pytest_policyeval.schema.messages import Fail
-
-        if not self._workers_have_error:
-            self._workers_have_error = True
-            for channel in self._channels:
-                _send(channel, Fail(str(self._ledger.error)))
+    # xdist's workers
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_setupnodes(self, specs: Any) -> None:
@@ -179,47 +170,19 @@ class Controller:
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         """Give every worker a channel, since only the workers can tell whether there is a marker."""
-        channel = node.workerinput[CHANNEL] = node.gateway.newchannel()
-        self._channels.append(channel)
-        # xdist gives every worker but a plain local one a folder.
-        if node.gateway.spec.chdir or node.gateway.spec.via:
+        if is_remote(node):
             self._configure_remote_node(node)
         # The ledger is made here, and not by the first of several threads to need it.
-        channel.setcallback(partial(self._receive, self._ledger, node.gateway.id, channel), endmarker=None)
+        self._channels.open(node, on_leave=self._ledger.leave)
 
     def _configure_remote_node(self, node: Any) -> None:
         from pytest_policyeval.plugin.remote.xdist_paths import enter_copy
 
-        spec = node.gateway.spec
         node.workerinput[ROOT] = str(self._config.rootpath)
-        host = spec.socket or spec.via or spec.chdir
-        if spec.ssh:
-            host = spec.ssh.split()[-1]
-        self._remote_names[node.gateway.id] = f"worker {node.gateway.id} ({host})"
         # This is made now, before several threads can need it at once.
         _ = self._consistency
-        if self.involved and spec.chdir:
+        if self.involved and node.gateway.spec.chdir:
             enter_copy(self._config, node.gateway)
-
-    def _receive(self, ledger: Ledger, worker: str, channel: Any, packed: bytes | None) -> None:
-        if packed is None:
-            ledger.leave(worker)
-        elif worker not in self._remote_names:
-            self.handle(worker, pickle.loads(packed), partial(_send, channel))
-        else:
-            self._receive_remote(worker, packed, partial(_send, channel))
-
-    def _receive_remote(self, worker: str, packed: bytes, reply: Reply) -> None:
-        from pytest_policyeval.schema.messages import Fail
-
-        name = self._remote_names[worker]
-        try:
-            message = pickle.loads(packed)
-        except Exception as error:
-            message = Fail(f"its message could not be read ({error!r}). Install the same versions there.")
-        if isinstance(message, Fail):
-            message = Fail(f"on {name}: {message.reason}")
-        self.handle_remote(worker, name, message, reply)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
@@ -305,7 +268,7 @@ class Controller:
             self._show_progress()
             if self._session is not None and self._early_verdict is None:
                 self._early_verdict = EarlyVerdict(
-                    self._session, self._coordinator, self._reports, len(self._channels) or 1, self._clear_progress
+                    self._session, self._coordinator, self._reports, self._channels.count or 1, self._clear_progress
                 )
                 self._config.pluginmanager.register(self._early_verdict)
 
@@ -476,9 +439,3 @@ def _check_ray(config: pytest.Config, address: str) -> None:
             "-n in addopts."
         )
     check_address(address)
-
-
-def _send(channel: Any, answer: Answer) -> None:
-    # The worker may just have died, which its channel's end marker reports.
-    with suppress(OSError):
-        channel.send(pickle.dumps(answer))
