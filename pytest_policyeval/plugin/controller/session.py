@@ -37,6 +37,7 @@ from pytest_policyeval.plugin.options import (
 from pytest_policyeval.plugin.signals import cancellation, interrupt_on_sigterm
 from pytest_policyeval.reports.write import REPORT
 
+from .live_output import LiveOutput
 from .xdist_channels import XdistChannels, is_remote
 
 if TYPE_CHECKING:
@@ -48,8 +49,6 @@ if TYPE_CHECKING:
     from pytest_policyeval.schema.messages import Message
 
     from .conclusion import Conclusion
-    from .early_verdict import EarlyVerdict
-    from .progress import ProgressBar
 
 
 class Controller:
@@ -66,12 +65,11 @@ class Controller:
         self._channels = XdistChannels(self.handle, self.handle_remote)
         self._started = False
         self._skipped_for_no_policy = False
-        self._bar: ProgressBar | None = None
+        self._live_output = LiveOutput(config)
         self._reports: list[pytest.TestReport] = []
         self._conclusion: Conclusion | None = None
         self._error_is_unprinted = True
         self._session: pytest.Session | None = None
-        self._early_verdict: EarlyVerdict | None = None
         # Whether the results folder holds the run's stored baseline, and so must stay as it is.
         self._keeps_folder = False
 
@@ -128,17 +126,7 @@ class Controller:
         self._coordinator.handle(worker, message, reply)
         if self._ledger.error is not None:
             self._channels.send_error(self._ledger.error)
-        elif self._bar is not None:
-            self._bar.draw(*self._ledger.progress())
-        self._print_verdict_if_known()
-
-    def _print_verdict_if_known(self) -> None:
-        if self._early_verdict is not None:
-            self._early_verdict.print_if_known()
-
-    def _clear_progress(self) -> None:
-        if self._bar is not None:
-            self._bar.clear()
+        self._live_output.update(self._ledger)
 
     def handle_remote(self, worker: str, name: str, message: Any, reply: Reply) -> None:
         """Check and handle a message from another machine. `name` names its worker in errors."""
@@ -189,7 +177,7 @@ class Controller:
         if error is not None and self.involved:
             self._ledger.leave(node.gateway.id)
             reason = f"worker {node.gateway.id} was lost: {str(error).strip().splitlines()[-1]}"
-            if self._early_verdict is not None and self._early_verdict.is_printed:
+            if self._live_output.has_printed_verdict:
                 self._coordinator.stop_recording(reason)
             else:
                 self._fail(reason)
@@ -260,31 +248,20 @@ class Controller:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self) -> None:
-        from_marker = self.involved and self._ledger.plan is not None and self._ledger.plan.evaluations
-        if from_marker and not is_dry_run(self._config):
-            from .early_verdict import EarlyVerdict
-
-            self._start()
-            self._show_progress()
-            if self._session is not None and self._early_verdict is None:
-                self._early_verdict = EarlyVerdict(
-                    self._session, self._coordinator, self._reports, self._channels.count or 1, self._clear_progress
-                )
-                self._config.pluginmanager.register(self._early_verdict)
+        if not self.involved or is_dry_run(self._config) or not self._coordinator.plan.evaluations:
+            return
+        self._start()
+        self._live_output.start_progress_bar()
+        if self._session is not None:
+            workers = self._channels.count or 1
+            self._live_output.start_early_verdict(self._session, self._coordinator, self._reports, workers)
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
         # A selection or a bisection runs while pytest still collects.
         if self._started and self.error is None and read_settings(self._config).choosing:
-            self._show_progress()
-
-    def _show_progress(self) -> None:
-        from .progress import ProgressBar
-
-        if self._bar is None and ProgressBar.fits(self._config):
-            self._bar = ProgressBar(self._config)
-            self._config.pluginmanager.register(self._bar)
+            self._live_output.start_progress_bar()
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self) -> None:
@@ -329,7 +306,7 @@ class Controller:
             return (yield)
         except (KeyboardInterrupt, pytest.exit.Exception) as error:
             reason = cancellation(error)
-            if reason is None or self._early_verdict is None or not self._early_verdict.is_printed:
+            if reason is None or not self._live_output.has_printed_verdict:
                 raise
             self._coordinator.stop_recording(reason)
             return True
