@@ -18,7 +18,6 @@ from pytest_policyeval.reports.write import REPORT
 from pytest_policyeval.run.coordination.coordinator import Coordinator
 from pytest_policyeval.run.eval_tools.scoring import score_run
 from pytest_policyeval.run.gate_record import GateRecord
-from pytest_policyeval.run.planning import refuse_early_leaderboard
 from pytest_policyeval.schema.plan import RunPlan
 from pytest_policyeval.schema.prices import Prices, read_prices
 
@@ -39,22 +38,20 @@ class _ReportedGate(NamedTuple):
     record: GateRecord
 
 
-def check_files(settings: Settings) -> None:
-    """Refuse before any episode what would be refused after them."""
-    _prices(settings)
-    leaderboard = settings.path("leaderboard")
-    refuse_early_leaderboard(bool(settings.get("early_stop")), leaderboard is not None)
-    if leaderboard is not None:
-        from pytest_policyeval.reports.leaderboard.file import check_leaderboard
-
-        check_leaderboard(leaderboard)
-
-
-def _prices(settings: Settings) -> Prices:
+def prices_of(settings: Settings) -> Prices:
+    """Read the table of --policy-prices, which is empty if there is none."""
     path = settings.path("prices")
     if path is None:
         return {}
     return read_prices(path)
+
+
+def pytest_junit_path(config: pytest.Config) -> Path | None:
+    """Return the file that --junitxml names, if it was given."""
+    given: str | None = config.getoption("xmlpath", None)
+    if not given:
+        return None
+    return (config.invocation_params.dir / os.path.expanduser(os.path.expandvars(given))).resolve()
 
 
 def conclude(
@@ -63,7 +60,6 @@ def conclude(
     reports: Sequence[pytest.TestReport],
     asked: bool,
     folder: ResultsFolder,
-    pytest_junit: Path | None,
 ) -> Conclusion:
     """Write the reports and decide the exit code. `asked` is whether the flags promised an evaluation."""
     replays = dict.fromkeys(getattr(report, REPLAY) for report in reports if hasattr(report, REPLAY))
@@ -81,6 +77,7 @@ def conclude(
         _give_up(conclusion, str(error))
     except KeyboardInterrupt:
         _give_up(conclusion, "the run was cancelled at its end.")
+    pytest_junit = pytest_junit_path(session.config)
     if pytest_junit is not None and pytest_junit.is_file():
         from pytest_policyeval.reports.junit import amend_pytest_junit
 
@@ -117,7 +114,10 @@ def _report(
     for gate in gates:
         by_owner.setdefault(gate.record.owner, []).append(gate.record.as_gate())
     conclusion.run, conclusion.unfinished = coordinator.summarise(
-        by_owner, passed=tests.code == pytest.ExitCode.OK, prices=_prices(settings), traced=bool(settings.get("traces"))
+        by_owner,
+        passed=tests.code == pytest.ExitCode.OK,
+        prices=prices_of(settings),
+        traced=bool(settings.get("traces")),
     )
     if conclusion.run is None:
         if asked and not (conclusion.replays or tests.stopped_at_failure):

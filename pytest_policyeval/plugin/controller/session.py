@@ -221,8 +221,8 @@ class Controller:
             return
         from pytest_policyeval.schema.origin import Origin
 
-        from .finish import check_files
         from .short_output import FewerLetters
+        from .start_checks import check_files, check_junit_path, check_ray
 
         self._started = True
         self._config.pluginmanager.register(FewerLetters(self._config, lambda: self._coordinator.plan))
@@ -233,18 +233,10 @@ class Controller:
             check_files(settings)
             self._coordinator.origin = Origin.of(self._config.rootpath, settings.tags)
             if settings.get("ray"):
-                _check_ray(self._config, settings.get("ray"))
-            if self._pytest_junit == self._folder.path.resolve() / "junit.xml":
-                raise PolicyEvalError("--junitxml names the results folder's own junit.xml. Choose another path.")
+                check_ray(self._config, settings.get("ray"))
+            check_junit_path(self._config, self._folder.path)
         except PolicyEvalError as error:
             self._fail(str(error))
-
-    @property
-    def _pytest_junit(self) -> Path | None:
-        given: str | None = self._config.getoption("xmlpath", None)
-        if not given:
-            return None
-        return (self._config.invocation_params.dir / os.path.expanduser(os.path.expandvars(given))).resolve()
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self) -> None:
@@ -320,9 +312,7 @@ class Controller:
         if self.involved:
             from .finish import conclude
 
-            self._conclusion = conclude(
-                session, self._coordinator, self._reports, self.asked, self._folder, self._pytest_junit
-            )
+            self._conclusion = conclude(session, self._coordinator, self._reports, self.asked, self._folder)
             session.exitstatus = self._conclusion.code
         return result
 
@@ -405,14 +395,3 @@ def _print_last(text: str) -> None:
             print(last, end="", file=stream, flush=True)
         except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-
-
-def _check_ray(config: pytest.Config, address: str) -> None:
-    from pytest_policyeval.plugin.ray.pool import check_address
-
-    if config.getoption("numprocesses", None) or config.getoption("tx", None):
-        raise PolicyEvalError(
-            "--policy-ray and xdist's workers are two ways to spread the same batches. Leave one out; -n0 undoes an "
-            "-n in addopts."
-        )
-    check_address(address)
