@@ -1,12 +1,13 @@
 """Which items there are: those of rules, those of gates, and the gates that flags add."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.plugin.keys import NO_POLICY
 from pytest_policyeval.plugin.options import Settings, narrowed_files, replayed_ids
+from pytest_policyeval.policies.references.resolve import AgreeOnValue
 from pytest_policyeval.run.asked_gates import AskedGates, refuse_search_without_conditions
 from pytest_policyeval.schema.conditions.declared import refuse_unknown_names
 from pytest_policyeval.schema.plan import BASELINE, POLICY, RunPlan, refuse_overlapping_seeds
@@ -27,7 +28,7 @@ _Wanted = dict[Target, bool]
 class Collection:
     """Follows pytest's collection, and then plans the run. `agree` gives the first worker's value for a key."""
 
-    def __init__(self, config: pytest.Config, settings: Settings, agree: Callable[[str, str], str]) -> None:
+    def __init__(self, config: pytest.Config, settings: Settings, agree: AgreeOnValue) -> None:
         self._config = config
         self._settings = settings
         self._agree = agree
@@ -203,7 +204,7 @@ class Collection:
             _insert_last(gate, items)
         readers = {}
         if self._settings.get("early_stop"):
-            readers = self._let_gates_lead(items)
+            readers = self._put_gates_first(items)
         checks = [verify_gate(each.target) for each in self.reported if self._asked([each.target], wanted).verify]
         for check in reversed(checks):
             items.insert(min(_places_below(check.parent, items), default=0), check)
@@ -280,7 +281,7 @@ class Collection:
         selecting = any(self._config.getoption(name, None) for name in ("keyword", "markexpr", "lf"))
         return marked in self._without_tests and not selecting
 
-    def _let_gates_lead(self, items: list[pytest.Item]) -> dict[str, frozenset[str]]:
+    def _put_gates_first(self, items: list[pytest.Item]) -> dict[str, frozenset[str]]:
         """Put each marker's rule items last, since they show what the gates needed. Returns each evaluation's gates."""
         readers: dict[str, set[str]] = {}
         last_place: dict[MarkedNode, int] = {}

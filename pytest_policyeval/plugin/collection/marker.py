@@ -1,7 +1,7 @@
 """The `policyeval` marker: which module or class a test belongs to, and what that declares."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import pytest
 from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.validation import MAX_BATCH, MAX_EPISODES, seeding, switch, whole_number
 from pytest_policyeval.plugin.options import OPTIONS, Settings
+from pytest_policyeval.policies.references.resolve import AgreeOnValue
 from pytest_policyeval.schema.cases.file import cases_path
 from pytest_policyeval.schema.conditions.base import Condition
 from pytest_policyeval.schema.conditions.declared import conditions_by_task
@@ -90,7 +91,7 @@ class MarkedNode:
         batch = self._asked("batch", settings) or default_batch(self.tasks)
         return batch or int(OPTIONS["batch"].default)
 
-    def planned_batch(self, settings: Settings, agree: Callable[[str, str], str]) -> int:
+    def planned_batch(self, settings: Settings, agree: AgreeOnValue) -> int:
         """Return how many rows each batch has. `agree` gives workers with different GPUs the first one's width."""
         if settings.get("engine") != "warp" or self._asked("batch", settings):
             return self.batch(settings)

@@ -1,7 +1,7 @@
 """From a target and the settings to its plan, with the commands that replay it."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import pytest
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.plugin.options import OPTIONS, Settings
 from pytest_policyeval.policies.references.checkpoint import can_be_typed, typed_options
-from pytest_policyeval.policies.references.resolve import Source, locate
+from pytest_policyeval.policies.references.resolve import AgreeOnValue, Source, locate
 from pytest_policyeval.run.eval_tools.discovery import describe_tools
 from pytest_policyeval.run.planning import (
     EpisodeOptions,
@@ -36,7 +36,7 @@ def plan_target(
     roles: Iterable[str],
     levels: tuple[float, float],
     settings: Settings,
-    agree: Callable[[str, str], str],
+    agree: AgreeOnValue,
 ) -> Planned:
     """Find and hash the players of `roles`, and any adversary, and plan the evaluation."""
     marked = target.marked
@@ -67,7 +67,7 @@ def plan_target(
     return Planned(target, plan, sources)
 
 
-def _episode_options(marked: MarkedNode, settings: Settings, agree: Callable[[str, str], str]) -> EpisodeOptions:
+def _episode_options(marked: MarkedNode, settings: Settings, agree: AgreeOnValue) -> EpisodeOptions:
     keywords = marked.keywords
     return EpisodeOptions(
         episodes=marked.episodes(settings),

@@ -11,6 +11,7 @@ from pytest_policyeval.reports.folder import PAGE
 
 if TYPE_CHECKING:
     from pytest_policyeval.results.summary import RunSummary
+    from pytest_policyeval.run.eval_tools.scoring import ScoreLine
 
 
 @dataclass
@@ -24,8 +25,8 @@ class Conclusion:
     folder: str = ""
     replays: list[str] = field(default_factory=list)
     unfinished: list[str] = field(default_factory=list)
-    # What the EvalTools and the leaderboard say, each line with whether it is a failure.
-    scores: list[tuple[str, bool]] = field(default_factory=list)
+    # What the EvalTools and the leaderboard say, and how the finished hook failed.
+    scores: list[ScoreLine] = field(default_factory=list)
 
     def show(self, terminal: Any) -> None:
         for text in self.replays:

@@ -16,7 +16,7 @@ from pytest_policyeval.plugin.options import Settings, is_dry_run, read_settings
 from pytest_policyeval.reports.folder import ResultsFolder
 from pytest_policyeval.reports.write import REPORT
 from pytest_policyeval.run.coordination.coordinator import Coordinator
-from pytest_policyeval.run.eval_tools.scoring import score_run
+from pytest_policyeval.run.eval_tools.scoring import ScoreLine, score_run
 from pytest_policyeval.run.gate_record import GateRecord
 from pytest_policyeval.schema.plan import RunPlan
 from pytest_policyeval.schema.prices import Prices, read_prices
@@ -33,7 +33,9 @@ class _TestsOutcome(NamedTuple):
     stopped_at_failure: bool
 
 
-class _ReportedGate(NamedTuple):
+class ReportedGate(NamedTuple):
+    """This is a gate's record, and the test that reported it."""
+
     node_id: str
     record: GateRecord
 
@@ -100,7 +102,7 @@ def _report(
     conclusion: Conclusion,
     session: pytest.Session,
     coordinator: Coordinator,
-    gates: Sequence[_ReportedGate],
+    gates: Sequence[ReportedGate],
     asked: bool,
     folder: ResultsFolder,
 ) -> None:
@@ -130,12 +132,12 @@ def _report(
     coordinator.write_reports(conclusion.run, folder, started_in)
     if any(each.stopped_early for each in conclusion.run.evaluations):
         if any(each.tools for each in coordinator.plan.evaluations):
-            conclusion.scores = [("The run stopped early, so it was not scored.", False)]
+            conclusion.scores = [ScoreLine("The run stopped early, so it was not scored.")]
     elif conclusion.unfinished or tests.stopped_at_failure:
         if settings.get("leaderboard"):
-            conclusion.scores = [("The run is incomplete, so it was not scored.", True)]
+            conclusion.scores = [ScoreLine("The run is incomplete, so it was not scored.", failed=True)]
     else:
-        conclusion.scores = list(score_run(conclusion.run, folder.path, settings.path("leaderboard")))
+        conclusion.scores = score_run(conclusion.run, folder.path, settings.path("leaderboard"))
     append_step_summary(folder)
     conclusion.scores += _call_finished_hook(session.config, folder.path)
     conclusion.folder = os.path.relpath(folder.path, started_in)
@@ -143,7 +145,7 @@ def _report(
         conclusion.folder = str(folder.path)
 
 
-def _call_finished_hook(config: pytest.Config, folder: Path) -> list[tuple[str, bool]]:
+def _call_finished_hook(config: pytest.Config, folder: Path) -> list[ScoreLine]:
     """Return the lines that say how the hook failed, if it did."""
     hook = config.hook.pytest_policyeval_finished
     if not hook.get_hookimpls():
@@ -152,11 +154,12 @@ def _call_finished_hook(config: pytest.Config, folder: Path) -> list[tuple[str, 
         with error_context("pytest_policyeval_finished failed, which does not change the verdict"):
             hook(report=json.loads((folder / REPORT).read_bytes()), folder=folder)
     except PolicyEvalError as error:
-        return [(line, True) for line in str(error).splitlines()]
+        return [ScoreLine(line, failed=True) for line in str(error).splitlines()]
     return []
 
 
-def refuse_undecided_gates(plan: RunPlan, gates: Sequence[_ReportedGate], stopped_at_failure: bool) -> None:
+def refuse_undecided_gates(plan: RunPlan, gates: Sequence[ReportedGate], stopped_at_failure: bool) -> None:
+    """Raise if a gate that was asked for has no verdict, unless the run stopped at a failed gate."""
     records = [gate.record for gate in gates]
     if stopped_at_failure and any(record.status == "failed" for record in records):
         return
@@ -184,20 +187,20 @@ def _outcome_of_tests(session: pytest.Session) -> _TestsOutcome:
     raise PolicyEvalError("pytest stopped before the run was complete, for the reason that it prints.")
 
 
-def reported_gates(reports: Sequence[pytest.TestReport]) -> list[_ReportedGate]:
+def reported_gates(reports: Sequence[pytest.TestReport]) -> list[ReportedGate]:
     """Return each gate once, sorted. If one ran twice, as under --dist each, a failure stands."""
-    gates: dict[tuple[str, str], _ReportedGate] = {}
+    gates: dict[tuple[str, str], ReportedGate] = {}
     for report in reports:
         if hasattr(report, GATE) and report.outcome in ("passed", "failed", "skipped"):
             record = GateRecord(*getattr(report, GATE))
             key = (record.owner, record.name)
             if key not in gates or gates[key].record.status != "failed":
-                gates[key] = _ReportedGate(report.nodeid, record)
+                gates[key] = ReportedGate(report.nodeid, record)
     return [gates[key] for key in sorted(gates)]
 
 
 def _gate_output(
-    run: RunSummary | None, gates: Sequence[_ReportedGate], folder: ResultsFolder, started_in: Path
+    run: RunSummary | None, gates: Sequence[ReportedGate], folder: ResultsFolder, started_in: Path
 ) -> dict[str, str]:
     """Return what each gate's case prints in pytest's JUnit file, by node id."""
     from pytest_policyeval.reports.junit import gate_output

@@ -48,15 +48,15 @@ class RayDispatcher:
         self._changed = threading.Condition()
         self._request: Need | NeedRecordingJob | None = None
         self._answer: Answer | None = None
-        self._threads = 0
-        self._busy = 0
+        self._thread_count = 0
+        self._busy_threads = 0
         self._closed = False
 
     @cached_property
     def _pool(self) -> RayPool:
         """The workers. They start at the first request, which a run that is skipped never makes."""
-        pool = RayPool(cluster_spec(self._config, self._settings, self._collection.planned.values()), self._hear)
-        self._config.add_cleanup(partial(self._shut, gently=False))
+        pool = RayPool(cluster_spec(self._config, self._settings, self._collection.planned.values()), self._on_message)
+        self._config.add_cleanup(partial(self._shut_down, gently=False))
         return pool
 
     def ask(self, request: Need | NeedRecordingJob) -> Answer:
@@ -76,22 +76,22 @@ class RayDispatcher:
         if isinstance(request, Need):
             wanted = max(wanted, len(request.batches))
         with suppress(PoolStopped):
-            for number in range(self._threads, self._pool.grow(wanted)):
+            for number in range(self._thread_count, self._pool.grow(wanted)):
                 connection = local_connection(self._controller.handle, f"ray{number}")
                 threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
-                self._threads += 1
+                self._thread_count += 1
 
     def settle(self) -> None:
         """Wait for the work that is under way."""
-        self._wait(lambda: not self._busy)
+        self._wait(lambda: not self._busy_threads)
 
     def close(self) -> None:
         try:
             self.settle()
         finally:
-            self._shut(gently=self._controller.error is None and not self._busy)
+            self._shut_down(gently=self._controller.error is None and not self._busy_threads)
 
-    def _shut(self, gently: bool) -> None:
+    def _shut_down(self, gently: bool) -> None:
         with self._changed:
             closed, self._closed = self._closed, True
             self._changed.notify_all()
@@ -110,11 +110,11 @@ class RayDispatcher:
                     self._changed.wait_for(lambda: self._closed or self._request is not None)
                     if self._closed or (request := self._request) is None:
                         return
-                    self._busy += 1
+                    self._busy_threads += 1
                 answer = connection.call(request)
                 worked = self._work(answer)
                 with self._changed:
-                    self._busy -= 1
+                    self._busy_threads -= 1
                     if not worked and self._request is request:
                         self._request, self._answer = None, answer
                     self._changed.notify_all()
@@ -131,10 +131,10 @@ class RayDispatcher:
             self._pool.do(answer, "a replay for the recordings")
         return isinstance(answer, Run | RecordingJob)
 
-    def _hear(self, worker: str, message: Any, reply: Callable[[Answer], None]) -> None:
+    def _on_message(self, worker: str, message: Any, reply: Callable[[Answer], None]) -> None:
         try:
             if isinstance(message, Declare):
-                self._compare(worker, {plan.name: plan for plan in message.plan.evaluations})
+                self._check_same_plans(worker, {plan.name: plan for plan in message.plan.evaluations})
             else:
                 self._controller.handle_remote(worker, worker, message, reply)
         except PolicyEvalError as error:
@@ -142,7 +142,7 @@ class RayDispatcher:
         if self._controller.error is not None:
             self._pool.stop()
 
-    def _compare(self, worker: str, theirs: dict[str, EvaluationPlan]) -> None:
+    def _check_same_plans(self, worker: str, theirs: dict[str, EvaluationPlan]) -> None:
         for name, plan in self._plans.items():
             if name not in theirs:
                 raise PolicyEvalError(f"{worker} collected no evaluation named {name}. Leave out --lf and --sw.")

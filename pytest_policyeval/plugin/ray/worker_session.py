@@ -51,15 +51,15 @@ class WorkerSession:
     Args:
         pipe: The connection to this worker's actor.
         copy: The folder that holds the copy of the project.
-        stand_ins: The files of the copy that stay empty until they are opened, and then are fetched.
+        placeholders: The files of the copy that stay empty until they are opened, and then are fetched.
     """
 
-    def __init__(self, pipe: Connection, copy: str, stand_ins: set[str]) -> None:
+    def __init__(self, pipe: Connection, copy: str, placeholders: set[str]) -> None:
         self.__name__ = RAY_SESSION
         self.connection = connection.Connection(self._send)
         self._pipe = pipe
         self._copy = copy
-        self._stand_ins = stand_ins
+        self._placeholders = placeholders
         self._send_lock = threading.Lock()
         self._fetch_lock = threading.Lock()
         self._fetched: queue.SimpleQueue[bool] = queue.SimpleQueue()
@@ -81,7 +81,7 @@ class WorkerSession:
     def _hint(self, reason: str) -> str:
         """Return advice to add to an error that names a file which has not been fetched."""
         # Another thread may change the set meanwhile.
-        for path in list(self._stand_ins):
+        for path in list(self._placeholders):
             name = re.escape(os.path.basename(path))
             if re.search(rf"""['"/]{name}\b""", reason):
                 return (
@@ -104,23 +104,23 @@ class WorkerSession:
         os.killpg(os.getpid(), signal.SIGKILL)
 
     def _fetch_on_open(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """Fetch a stand-in's contents just before Python opens it. This is an audit hook."""
-        if event != "open" or not self._stand_ins:
+        """Fetch a placeholder's contents just before Python opens it. This is an audit hook."""
+        if event != "open" or not self._placeholders:
             return
         file, flags = arguments[0], arguments[2]
         if isinstance(file, int) or flags & os.O_DIRECTORY:
             return
         real = os.path.realpath(os.fsdecode(file))
         path = real.removeprefix(self._copy)
-        if not real.startswith(self._copy) or path not in self._stand_ins:
+        if not real.startswith(self._copy) or path not in self._placeholders:
             return
         if os.getpid() != self._pid:
             raise OSError(f"{path} cannot be fetched from a forked process.")
         with self._fetch_lock:
-            if path in self._stand_ins and not flags & os.O_TRUNC:
+            if path in self._placeholders and not flags & os.O_TRUNC:
                 self._send(Fetch(path))
                 self._fetched.get()
-            self._stand_ins.discard(path)
+            self._placeholders.discard(path)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
@@ -190,13 +190,13 @@ def main() -> int:
     pipe = Connection(int(sys.argv[1]))
     copy = sys.argv[2]
     os.set_inheritable(pipe.fileno(), False)
-    packed, stand_ins = pipe.recv()
+    packed, placeholders = pipe.recv()
     spec: SessionSpec = pickle.loads(packed)
     os.chdir(copy + spec.folder)
     os.environ[SHIPPED] = f"{copy}\n{spec.home}"
     sys.path[:0] = [copy + entry for entry in spec.import_path]
     arguments = [_in_copy(argument, spec, copy) for argument in spec.arguments]
-    return pytest.main(arguments, plugins=[WorkerSession(pipe, copy, stand_ins)])
+    return pytest.main(arguments, plugins=[WorkerSession(pipe, copy, placeholders)])
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""The process that runs items: fixtures' values, the time-out and the channel to the controller."""
+"""This package runs in each process that runs tests: it turns rules and gates into work for a worker."""

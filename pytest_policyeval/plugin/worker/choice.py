@@ -45,14 +45,17 @@ class Choice:
     @property
     def settings(self) -> Settings:
         """The settings of a run that names the chosen checkpoints. Until there are any, the first stands in."""
-        first = self._choosing.sources[0]
-        policy, baseline = first, first if self._asked.kind == BISECT else None
+        policy = self._choosing.sources[0]
+        baseline = None
+        used_up = ["select", "bisect"]
+        if self._asked.kind == BISECT:
+            baseline = policy
+            # In a bisection, the tolerance is the size of the fall, and no gate.
+            used_up.append("tolerance")
         if self.chosen is not None:
             policy, baseline, _ = self.chosen
-        # In a bisection, the tolerance is the size of the fall, and no gate.
-        spent = ("select", "bisect", "tolerance") if self._asked.kind == BISECT else ("select", "bisect")
-        flags = {key: value for key, value in self._settings.flags.items() if key not in spent}
-        ini = {key: value for key, value in self._settings.ini.items() if key not in spent}
+        flags = {key: value for key, value in self._settings.flags.items() if key not in used_up}
+        ini = {key: value for key, value in self._settings.ini.items() if key not in used_up}
         flags["policy"] = self._typed(policy)
         if baseline is not None:
             flags["compare"] = self._typed(baseline)

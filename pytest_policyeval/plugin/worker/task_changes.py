@@ -5,7 +5,7 @@ Such a test would read episodes that ran without its change.
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,7 @@ import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.plugin.collection.targets import Planned
+from pytest_policyeval.policies.references.resolve import AgreeOnValue
 from pytest_policyeval.tasks.protocol import Task
 
 from .task_values import read_values
@@ -29,7 +30,7 @@ class TaskChanges:
     Processes may differ in a value for good reason, so they compare only what their tests have changed.
     """
 
-    def __init__(self, agree: Callable[[str, str], str]) -> None:
+    def __init__(self, agree: AgreeOnValue) -> None:
         self._agree = agree
         # By evaluation.
         self._last: dict[str, _Values] = {}
