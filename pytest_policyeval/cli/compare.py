@@ -14,6 +14,7 @@ from pytest_policyeval.run.api.stored_comparison import compare_runs
 from pytest_policyeval.run.asked_gates import AskedGates
 from pytest_policyeval.run.planning import refuse_overwriting
 
+from .arguments import nonempty_path
 from .output import write_output
 
 
@@ -63,9 +64,7 @@ def _asked_gates(arguments: argparse.Namespace) -> AskedGates:
 
 
 def _folder(text: str) -> Path:
-    if not text:
-        raise argparse.ArgumentTypeError("it is empty. If a variable should have filled it, that is not set")
-    path = Path(text).expanduser()
+    path = nonempty_path(text).expanduser()
     if path.name == REPORT:
         return path.parent
     return path

@@ -16,13 +16,14 @@ from pytest_policyeval.history.trend.page import trend_html
 from pytest_policyeval.history.trend.page_file import write_page
 from pytest_policyeval.history.trend.series import make_trend
 
+from .arguments import nonempty_path
 from .output import write_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the subcommand's arguments to its parser."""
     parser.add_argument(
-        "folders", nargs="+", type=_path, metavar="DIR", help="a results folder, or a folder with some below it"
+        "folders", nargs="+", type=nonempty_path, metavar="DIR", help="a results folder, or a folder with some below it"
     )
     parser.add_argument(
         "--by",
@@ -44,8 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--pass-at", action="extend", type=_counts, metavar="K,...", help="show pass@K, averaged over tasks"
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
-    parser.add_argument("--svg", type=_path, metavar="FILE", help="also draw cost against success rate")
-    parser.add_argument("--html", type=_path, metavar="FILE", help="also draw each evaluation's trend over the runs")
+    parser.add_argument("--svg", type=nonempty_path, metavar="FILE", help="also draw cost against success rate")
+    parser.add_argument(
+        "--html", type=nonempty_path, metavar="FILE", help="also draw each evaluation's trend over the runs"
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -84,12 +87,6 @@ def _write_chart(path: Path, svg: str) -> None:
         path.write_text(svg, encoding="utf-8")
     except OSError as error:
         raise PolicyEvalError(f"{path} cannot be written: {error.strerror}. Choose another --svg.") from None
-
-
-def _path(text: str) -> Path:
-    if not text:
-        raise argparse.ArgumentTypeError("it is empty. If a variable should have filled it, that is not set")
-    return Path(text)
 
 
 def _names(text: str) -> list[str]:

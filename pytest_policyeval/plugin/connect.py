@@ -11,7 +11,7 @@ from pytest_policyeval.run.connection import Connection, local_connection
 from pytest_policyeval.run.execution.worker import Dispatcher
 from pytest_policyeval.schema.messages import Fail, Message
 
-from .keys import CHANNEL, GATE, RAY_SESSION, ROOT
+from .keys import CHANNEL, RAY_SESSION, ROOT
 from .options import read_settings
 
 
@@ -32,7 +32,7 @@ def _connect_xdist_worker(config: pytest.Config) -> Connection:
     if ROOT in worker_input:
         from pytest_policyeval.plugin.remote.xdist_worker import RemotePathMapper
 
-        mapper = RemotePathMapper(config.rootpath, worker_input[ROOT], worker_input["testrunuid"], GATE)
+        mapper = RemotePathMapper(config.rootpath, worker_input[ROOT], worker_input["testrunuid"])
         config.pluginmanager.register(mapper)
 
     def send(message: Message) -> None:

@@ -8,7 +8,6 @@ import pytest
 
 from pytest_policyeval.run.asked_gates import SUITE_GATE, AskedGates, GateFunction, is_asked_gate
 from pytest_policyeval.schema.plan import VERIFY_GATE
-from pytest_policyeval.tasks.protocol import Task
 
 from .marker import MarkedNode, id_text
 from .targets import Group, Planned, Target
@@ -67,9 +66,7 @@ def verify_gate(target: Target) -> AddedItem:
 def evaluation_gates(planned: Planned, asked: AskedGates, pooled: bool) -> list[AddedItem]:
     """Return the items of one evaluation's gates. With `pooled`, its suite is gated too."""
     target = planned.target
-    task = target.marked.tasks[target.task]
-    # A fixture's task is not known yet.
-    may_have_margins = not isinstance(task, Task) or task._may_have_margins
+    may_have_margins = target.marked.task_may_have_margins(target.task)
     gates = asked.for_evaluation(planned.plan, may_have_margins=may_have_margins, pooled=pooled)
     return [AddedItem.of(target, _item_name(name, target), gate) for name, gate in gates.items()]
 

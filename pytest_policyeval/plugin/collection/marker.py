@@ -71,7 +71,12 @@ class MarkedNode:
 
     @property
     def may_have_margins(self) -> bool:
-        return any(not isinstance(task, Task) or task._may_have_margins for task in self.tasks.values())
+        return any(map(self.task_may_have_margins, self.tasks))
+
+    def task_may_have_margins(self, name: str) -> bool:
+        task = self.tasks[name]
+        # A fixture's task is not known yet.
+        return not isinstance(task, Task) or task._may_have_margins
 
     @property
     def cases_file(self) -> Path | None:

@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 
 from pytest_policyeval.base.path_mapping import moved
+from pytest_policyeval.plugin.keys import GATE
 from pytest_policyeval.run.eval_tools.transport import with_tools_moved
 from pytest_policyeval.schema.messages import Agree, Declare, Describe, Fail, Message
 
@@ -24,13 +25,11 @@ class RemotePathMapper:
         root: pytest's rootdir on this machine.
         controller_root: pytest's rootdir on the controller.
         run_id: xdist's id of this run.
-        gate_attribute: The attribute of a test report that holds a gate's result.
     """
 
-    def __init__(self, root: Path, controller_root: str, run_id: str, gate_attribute: str) -> None:
+    def __init__(self, root: Path, controller_root: str, run_id: str) -> None:
         self._root = root
         self._controller_root = controller_root
-        self._gate_attribute = gate_attribute
         last_pid, _, last_run_id = os.environ.get(_LAST_RUN, "").partition(" ")
         self._served_another_run = last_pid == str(os.getpid()) and last_run_id != run_id
         os.environ[_LAST_RUN] = f"{os.getpid()} {run_id}"
@@ -51,9 +50,9 @@ class RemotePathMapper:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Translate a gate's result, whose message names the checkpoints."""
-        if hasattr(report, self._gate_attribute):
-            parts = getattr(report, self._gate_attribute)
-            setattr(report, self._gate_attribute, [self._for_controller(part) for part in parts])
+        if hasattr(report, GATE):
+            parts = getattr(report, GATE)
+            setattr(report, GATE, [self._for_controller(part) for part in parts])
 
     def _for_controller(self, value: Any) -> Any:
         return moved(value, str(self._root), self._controller_root)
