@@ -6,7 +6,7 @@ import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.plugin.keys import NO_POLICY
-from pytest_policyeval.plugin.options import Settings, narrowed_files, replayed_ids
+from pytest_policyeval.plugin.options import Settings
 from pytest_policyeval.policies.references.resolve import AgreeOnValue
 from pytest_policyeval.run.asked_gates import AskedGates, refuse_search_without_conditions
 from pytest_policyeval.schema.conditions.declared import refuse_unknown_names
@@ -16,6 +16,7 @@ from .cases import CaseItem, case_items
 from .fixture_scopes import refuse_overrides
 from .flag_gates import AddedItem, evaluation_gates, failed_last_time, suite_gate, verify_gate
 from .marker import MarkedNode, id_text, names_cases, owner_of, read_marker
+from .node_arguments import narrowed_files, replayed_ids
 from .planning import plan_target
 from .rules import RULE_MARKER, Owner
 from .targets import Group, Planned, Target, evaluation_names, groups_of, reference, run_levels, suite_names, targets_of

@@ -4,13 +4,13 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.plugin.options import Settings
 
+from .node_arguments import NodeArgument
 from .targets import Target
 
 # An item costs about 2 ms under xdist. Above this many episodes, each item shows a range of them.
@@ -38,7 +38,7 @@ class RuleView:
 
 
 def views_of(
-    target: Target, definition: pytest.Function, settings: Settings, replayed_ids: Sequence[tuple[Path, str]]
+    target: Target, definition: pytest.Function, settings: Settings, replayed_ids: Sequence[NodeArgument]
 ) -> list[RuleView]:
     """Return the items that one rule has in one evaluation."""
     marked = target.marked
@@ -60,7 +60,7 @@ def views_of(
     return views + [RuleView(target, rule, range(number, number + 1), replay=True) for number in sorted(replays)]
 
 
-def _replayed_episodes(target: Target, definition: pytest.Function, ids: Sequence[tuple[Path, str]]) -> set[int]:
+def _replayed_episodes(target: Target, definition: pytest.Function, ids: Sequence[NodeArgument]) -> set[int]:
     nodes = [node for node in definition.listchain() if isinstance(node, pytest.Class | pytest.Function)]
     address = "::".join(node.name for node in nodes)
     pattern = re.escape(f"{address}[{target.id_prefix}") + r"episode-(\d+)\]"

@@ -17,6 +17,7 @@ import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError, explain
 from pytest_policyeval.base.exit_status_file import VERDICT_FILE, ExitStatus, write_exit_status
+from pytest_policyeval.plugin.collection.node_arguments import replayed_ids
 from pytest_policyeval.plugin.keys import (
     GATE,
     MISSED,
@@ -32,7 +33,6 @@ from pytest_policyeval.plugin.options import (
     is_dry_run,
     read_settings,
     refuse_unknown_settings,
-    replayed_ids,
 )
 from pytest_policyeval.plugin.signals import cancellation, interrupt_on_sigterm
 from pytest_policyeval.reports.write import REPORT
