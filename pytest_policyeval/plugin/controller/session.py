@@ -5,22 +5,20 @@ It keeps the ledger, decides the exit code and has the reports written.
 
 from __future__ import annotations
 
-import json
 import os
-import pickle
 import sys
 from collections.abc import Generator
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError, explain
-from pytest_policyeval.base.exit_status_file import VERDICT_FILE
+from pytest_policyeval.base.exit_status_file import VERDICT_FILE, ExitStatus, write_exit_status
+from pytest_policyeval.plugin.collection.node_arguments import replayed_ids
 from pytest_policyeval.plugin.keys import (
-    CHANNEL,
     GATE,
     MISSED,
     NO_POLICY,
@@ -35,10 +33,12 @@ from pytest_policyeval.plugin.options import (
     is_dry_run,
     read_settings,
     refuse_unknown_settings,
-    replayed_ids,
 )
 from pytest_policyeval.plugin.signals import cancellation, interrupt_on_sigterm
 from pytest_policyeval.reports.write import REPORT
+
+from .live_output import LiveOutput
+from .xdist_channels import XdistChannels, is_remote
 
 if TYPE_CHECKING:
     from pytest_policyeval.plugin.remote.consistency import ConsistencyCheck
@@ -46,11 +46,9 @@ if TYPE_CHECKING:
     from pytest_policyeval.run.connection import Reply
     from pytest_policyeval.run.coordination.coordinator import Coordinator
     from pytest_policyeval.run.coordination.ledger import Ledger
-    from pytest_policyeval.schema.messages import Answer, Message
+    from pytest_policyeval.schema.messages import Message
 
     from .conclusion import Conclusion
-    from .early_verdict import EarlyVerdict
-    from .progress import ProgressBar
 
 
 class Controller:
@@ -64,18 +62,14 @@ class Controller:
         # Taken out of the environment, so that a pytest that some test starts does not answer for this one.
         self._verdict_file = os.environ.pop(VERDICT_FILE, None)
         self.asked = asks_for_evaluation(config.option) or self._verdict_file is not None
-        self._channels: list[Any] = []
-        # By xdist's id: what to call each worker on another machine.
-        self._remote_names: dict[str, str] = {}
+        self._channels = XdistChannels(self.handle, self.handle_remote)
         self._started = False
-        self._workers_have_error = False
         self._skipped_for_no_policy = False
-        self._bar: ProgressBar | None = None
+        self._live_output = LiveOutput(config)
         self._reports: list[pytest.TestReport] = []
         self._conclusion: Conclusion | None = None
         self._error_is_unprinted = True
         self._session: pytest.Session | None = None
-        self._early_verdict: EarlyVerdict | None = None
         # Whether the results folder holds the run's stored baseline, and so must stay as it is.
         self._keeps_folder = False
 
@@ -125,24 +119,14 @@ class Controller:
             return False
         return self.error is not None or bool(self._coordinator.plan.evaluations)
 
-    # The ledger
+    # Messages
 
     def handle(self, worker: str, message: Message, reply: Reply) -> None:
         """Handle a message from a worker on this machine."""
         self._coordinator.handle(worker, message, reply)
         if self._ledger.error is not None:
-            self._send_error_to_workers()
-        elif self._bar is not None:
-            self._bar.draw(*self._ledger.progress())
-        self._print_verdict_if_known()
-
-    def _print_verdict_if_known(self) -> None:
-        if self._early_verdict is not None:
-            self._early_verdict.print_if_known()
-
-    def _clear_progress(self) -> None:
-        if self._bar is not None:
-            self._bar.clear()
+            self._channels.send_error(self._ledger.error)
+        self._live_output.update(self._ledger)
 
     def handle_remote(self, worker: str, name: str, message: Any, reply: Reply) -> None:
         """Check and handle a message from another machine. `name` names its worker in errors."""
@@ -156,15 +140,9 @@ class Controller:
 
     def _fail(self, reason: str) -> None:
         self._ledger.fail(reason)
-        self._send_error_to_workers()
+        self._channels.send_error(str(self._ledger.error))
 
-    def _send_error_to_workers(self) -> None:
-        from pytest_policyeval.schema.messages import Fail
-
-        if not self._workers_have_error:
-            self._workers_have_error = True
-            for channel in self._channels:
-                _send(channel, Fail(str(self._ledger.error)))
+    # xdist's workers
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_setupnodes(self, specs: Any) -> None:
@@ -180,54 +158,26 @@ class Controller:
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         """Give every worker a channel, since only the workers can tell whether there is a marker."""
-        channel = node.workerinput[CHANNEL] = node.gateway.newchannel()
-        self._channels.append(channel)
-        # xdist gives every worker but a plain local one a folder.
-        if node.gateway.spec.chdir or node.gateway.spec.via:
+        if is_remote(node):
             self._configure_remote_node(node)
         # The ledger is made here, and not by the first of several threads to need it.
-        channel.setcallback(partial(self._receive, self._ledger, node.gateway.id, channel), endmarker=None)
+        self._channels.open(node, on_leave=self._ledger.leave)
 
     def _configure_remote_node(self, node: Any) -> None:
         from pytest_policyeval.plugin.remote.xdist_paths import enter_copy
 
-        spec = node.gateway.spec
         node.workerinput[ROOT] = str(self._config.rootpath)
-        host = spec.socket or spec.via or spec.chdir
-        if spec.ssh:
-            host = spec.ssh.split()[-1]
-        self._remote_names[node.gateway.id] = f"worker {node.gateway.id} ({host})"
         # This is made now, before several threads can need it at once.
         _ = self._consistency
-        if self.involved and spec.chdir:
+        if self.involved and node.gateway.spec.chdir:
             enter_copy(self._config, node.gateway)
-
-    def _receive(self, ledger: Ledger, worker: str, channel: Any, packed: bytes | None) -> None:
-        if packed is None:
-            ledger.leave(worker)
-        elif worker not in self._remote_names:
-            self.handle(worker, pickle.loads(packed), partial(_send, channel))
-        else:
-            self._receive_remote(worker, packed, partial(_send, channel))
-
-    def _receive_remote(self, worker: str, packed: bytes, reply: Reply) -> None:
-        from pytest_policyeval.schema.messages import Fail
-
-        name = self._remote_names[worker]
-        try:
-            message = pickle.loads(packed)
-        except Exception as error:
-            message = Fail(f"its message could not be read ({error!r}). Install the same versions there.")
-        if isinstance(message, Fail):
-            message = Fail(f"on {name}: {message.reason}")
-        self.handle_remote(worker, name, message, reply)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
         if error is not None and self.involved:
             self._ledger.leave(node.gateway.id)
             reason = f"worker {node.gateway.id} was lost: {str(error).strip().splitlines()[-1]}"
-            if self._early_verdict is not None and self._early_verdict.is_printed:
+            if self._live_output.has_printed_verdict:
                 self._coordinator.stop_recording(reason)
             else:
                 self._fail(reason)
@@ -271,8 +221,8 @@ class Controller:
             return
         from pytest_policyeval.schema.origin import Origin
 
-        from .finish import check_files
         from .short_output import FewerLetters
+        from .start_checks import check_files, check_junit_path, check_ray
 
         self._started = True
         self._config.pluginmanager.register(FewerLetters(self._config, lambda: self._coordinator.plan))
@@ -283,46 +233,27 @@ class Controller:
             check_files(settings)
             self._coordinator.origin = Origin.of(self._config.rootpath, settings.tags)
             if settings.get("ray"):
-                _check_ray(self._config, settings.get("ray"))
-            if self._pytest_junit == self._folder.path.resolve() / "junit.xml":
-                raise PolicyEvalError("--junitxml names the results folder's own junit.xml. Choose another path.")
+                check_ray(self._config, settings.get("ray"))
+            check_junit_path(self._config, self._folder.path)
         except PolicyEvalError as error:
             self._fail(str(error))
 
-    @property
-    def _pytest_junit(self) -> Path | None:
-        given: str | None = self._config.getoption("xmlpath", None)
-        if not given:
-            return None
-        return (self._config.invocation_params.dir / os.path.expanduser(os.path.expandvars(given))).resolve()
-
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self) -> None:
-        from_marker = self.involved and self._ledger.plan is not None and self._ledger.plan.evaluations
-        if from_marker and not is_dry_run(self._config):
-            from .early_verdict import EarlyVerdict
-
-            self._start()
-            self._show_progress()
-            if self._session is not None and self._early_verdict is None:
-                self._early_verdict = EarlyVerdict(
-                    self._session, self._coordinator, self._reports, len(self._channels) or 1, self._clear_progress
-                )
-                self._config.pluginmanager.register(self._early_verdict)
+        if not self.involved or is_dry_run(self._config) or not self._coordinator.plan.evaluations:
+            return
+        self._start()
+        self._live_output.start_progress_bar()
+        if self._session is not None:
+            workers = self._channels.count or 1
+            self._live_output.start_early_verdict(self._session, self._coordinator, self._reports, workers)
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
         # A selection or a bisection runs while pytest still collects.
         if self._started and self.error is None and read_settings(self._config).choosing:
-            self._show_progress()
-
-    def _show_progress(self) -> None:
-        from .progress import ProgressBar
-
-        if self._bar is None and ProgressBar.fits(self._config):
-            self._bar = ProgressBar(self._config)
-            self._config.pluginmanager.register(self._bar)
+            self._live_output.start_progress_bar()
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self) -> None:
@@ -367,7 +298,7 @@ class Controller:
             return (yield)
         except (KeyboardInterrupt, pytest.exit.Exception) as error:
             reason = cancellation(error)
-            if reason is None or self._early_verdict is None or not self._early_verdict.is_printed:
+            if reason is None or not self._live_output.has_printed_verdict:
                 raise
             self._coordinator.stop_recording(reason)
             return True
@@ -381,9 +312,7 @@ class Controller:
         if self.involved:
             from .finish import conclude
 
-            self._conclusion = conclude(
-                session, self._coordinator, self._reports, self.asked, self._folder, self._pytest_junit
-            )
+            self._conclusion = conclude(session, self._coordinator, self._reports, self.asked, self._folder)
             session.exitstatus = self._conclusion.code
         return result
 
@@ -450,10 +379,10 @@ class Controller:
         """Tell the process that started this one how the run ended, if it asked."""
         if self._verdict_file is None:
             return
-        verdict: dict[str, object] = {"code": int(code), "results": None}
+        results = None
         if has_reports:
-            verdict["results"] = str(self._folder.path)
-        Path(self._verdict_file).write_text(json.dumps(verdict))
+            results = str(self._folder.path)
+        write_exit_status(Path(self._verdict_file), ExitStatus(int(code), results))
 
 
 def _print_last(text: str) -> None:
@@ -466,20 +395,3 @@ def _print_last(text: str) -> None:
             print(last, end="", file=stream, flush=True)
         except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-
-
-def _check_ray(config: pytest.Config, address: str) -> None:
-    from pytest_policyeval.plugin.ray.pool import check_address
-
-    if config.getoption("numprocesses", None) or config.getoption("tx", None):
-        raise PolicyEvalError(
-            "--policy-ray and xdist's workers are two ways to spread the same batches. Leave one out; -n0 undoes an "
-            "-n in addopts."
-        )
-    check_address(address)
-
-
-def _send(channel: Any, answer: Answer) -> None:
-    # The worker may just have died, which its channel's end marker reports.
-    with suppress(OSError):
-        channel.send(pickle.dumps(answer))
