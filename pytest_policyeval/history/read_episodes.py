@@ -14,7 +14,7 @@ from pytest_policyeval.schema.batch import episode_seed
 from pytest_policyeval.schema.plan import BASELINE, POLICY
 
 from .read_csv import RESTORE, CsvRow, NameMatcher, Sheet
-from .read_report import CheckpointId, Side, read_sides
+from .read_report import CheckpointId, Side, read_report
 
 # These metrics have columns of their own, without the prefix "metric:".
 _UNPREFIXED_METRICS = ("total_reward", "steps")
@@ -61,7 +61,7 @@ def read_episodes(folder: Path) -> list[SavedEpisode]:
     Raises:
         PolicyEvalError: One of its files is damaged, or the two files disagree.
     """
-    return checked_episodes(read_sides(folder), Sheet(folder / EPISODES))
+    return checked_episodes(read_report(folder).sides, Sheet(folder / EPISODES))
 
 
 def checked_episodes(sides: Sequence[Side], sheet: Sheet) -> list[SavedEpisode]:

@@ -109,8 +109,15 @@ class Side:
         return episode not in self.failed
 
 
-def read_sides(folder: Path) -> list[Side]:
-    """Return every side in a results folder's report.json.
+class ParsedReport(NamedTuple):
+    """A parsed report holds the JSON of a report.json, and every side that it states."""
+
+    content: Mapping[str, Any]
+    sides: list[Side]
+
+
+def read_report(folder: Path) -> ParsedReport:
+    """Read a results folder's report.json.
 
     Raises:
         PolicyEvalError: The file is damaged, or is from a later release.
@@ -127,7 +134,8 @@ def read_sides(folder: Path) -> list[Side]:
                 "Upgrade pytest-policyeval."
             )
         report = msgspec.convert(content, StatedReport)
-        return list(_sides(folder, report, [evaluation["tested"] for evaluation in content["evaluations"]]))
+        settings = [evaluation["tested"] for evaluation in content["evaluations"]]
+        return ParsedReport(content, list(_sides(folder, report, settings)))
     except (msgspec.ValidationError, ValueError, OverflowError, RecursionError) as error:
         raise PolicyEvalError(
             f"{path} is damaged, or is not policyeval's: {error}. Restore it, or run the evaluation again."

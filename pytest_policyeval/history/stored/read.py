@@ -1,6 +1,5 @@
 """Reads the policy's episodes of a results folder back as they were judged."""
 
-import json
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,7 +11,7 @@ import msgspec
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.history.read_csv import RESTORE, CsvRow, Sheet
 from pytest_policyeval.history.read_episodes import checked_episodes, columns_by_name, rows_by_side
-from pytest_policyeval.history.read_report import Side, read_sides
+from pytest_policyeval.history.read_report import Side, read_report
 from pytest_policyeval.reports.folder import STALE
 from pytest_policyeval.reports.write import EPISODES, EXPLORED, REPORT
 from pytest_policyeval.results.result import Result
@@ -66,12 +65,12 @@ def read_run(folder: Path) -> StoredRun:
 
 def _read_run(folder: Path) -> StoredRun:
     path = folder / REPORT
-    sides = read_sides(folder)
+    content, sides = read_report(folder)
     sheet = Sheet(folder / EPISODES)
     # This checks the two files against each other.
     checked_episodes(sides, sheet)
     try:
-        report = msgspec.convert(json.loads(path.read_bytes()), StoredReport)
+        report = msgspec.convert(content, StoredReport)
     except msgspec.ValidationError as error:
         raise PolicyEvalError(f"{path} is damaged: {error}. Restore it, or run the evaluation again.") from None
     own = _Table(sheet, sides)
