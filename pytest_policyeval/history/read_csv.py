@@ -125,6 +125,12 @@ class Sheet:
         """Return the columns that start with `prefix`, by the rest of their name."""
         return {name.removeprefix(prefix): name for name in self._columns if name.startswith(prefix)}
 
+    def require_columns(self, *names: str) -> None:
+        """Raise unless the sheet has all of these columns."""
+        for name in names:
+            if name not in self._columns:
+                raise PolicyEvalError(f"{self.path} has no column {name}. {RESTORE}")
+
     def text(self, row: CsvRow, column: str) -> str:
         """Return a cell as it stands in the file."""
         index = self._columns[column]

@@ -37,15 +37,17 @@ class StoredBaseline:
             )
         # Where a sweep repeats one of the evaluation's own episodes, that one stands.
         swept = [row for sweep in self.evaluation.swept for row in sweep]
-        self._rows = {_place(row): row for row in (*swept, *rows)}
+        self._rows = {_episode_key(row): row for row in (*swept, *rows)}
 
     def _find(self) -> StoredEvaluation:
         plan, stored = self._plan, self._run.evaluations
         named = [each for each in stored if each.record.name == plan.name]
+        if named:
+            return named[0]
         # A name has its module in front only in a run where another module has a task of that name.
         alike = [each for each in stored if (each.record.task, each.record.split) == (plan.task, plan.split)]
-        if named or len(alike) == 1:
-            return (named or alike)[0]
+        if len(alike) == 1:
+            return alike[0]
         raise PolicyEvalError(
             f"{self._label} has no evaluation {plan.name}, so that would go uncompared. It has "
             f"{some_choices([each.record.name for each in stored])}. Run {plan.name} without that baseline, or store "
@@ -82,7 +84,7 @@ class StoredBaseline:
 
     def _run_of(self, row: EpisodeResult) -> EpisodeResult:
         name = self._plan.name
-        stored = self._rows.get(_place(row))
+        stored = self._rows.get(_episode_key(row))
         if stored is None:
             values = ", ".join(f"{condition} = {value}" for condition, value in row.conditions.items())
             raise PolicyEvalError(
@@ -100,5 +102,6 @@ class StoredBaseline:
         return stored
 
 
-def _place(row: EpisodeResult) -> tuple[object, ...]:
+def _episode_key(row: EpisodeResult) -> tuple[object, ...]:
+    """Return what tells an episode from the others, where a sweep runs each number with several values."""
     return row.number, *sorted(row.conditions.items())

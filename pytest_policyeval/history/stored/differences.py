@@ -39,7 +39,7 @@ class Tested(NamedTuple):
 
 
 class Differences(NamedTuple):
-    """Each is a list of phrases."""
+    """The differences between two runs are phrases for a message."""
 
     found: list[str]
     # What one of the two runs did not record.
@@ -105,14 +105,19 @@ def _identity(checkpoint: Mapping[str, Any]) -> list[Any]:
     return [*map(checkpoint.get, _ADVERSARY_KEYS), sorted(checkpoint["files"].values())]
 
 
-def _compare_simulators(stored: Tested, now: Tested, result: Differences) -> None:
-    engine = now.settings["engine"]
-    used: tuple[str, ...] = SIMULATORS
+def _possible_simulators(engine: str) -> tuple[str, ...]:
+    """Return the libraries that may simulate a task with this engine."""
     if engine.startswith("mujoco"):
-        used = ("mujoco", *WARP_LIBRARIES) if "warp" in engine.lower() else ("mujoco",)
-    elif "vector" not in engine:
-        used = tuple(name for name in SIMULATORS if name not in WARP_LIBRARIES)
-    for name in used:
+        if "warp" in engine.lower():
+            return ("mujoco", *WARP_LIBRARIES)
+        return ("mujoco",)
+    if "vector" in engine:
+        return SIMULATORS
+    return tuple(name for name in SIMULATORS if name not in WARP_LIBRARIES)
+
+
+def _compare_simulators(stored: Tested, now: Tested, result: Differences) -> None:
+    for name in _possible_simulators(now.settings["engine"]):
         old, new = stored.versions.get(name), now.versions.get(name)
         # A library that one of the runs lacked cannot have been the simulator of both.
         if old and new and old != new:

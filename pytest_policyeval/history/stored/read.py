@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -26,6 +27,8 @@ from .format import StoredRecord, StoredReport
 UNKNOWN_MODEL = "unknown"
 # A stored mean is the same as its episodes' to about the last digit, unless their values were rounded.
 _SAME_MEAN = 1e-12
+
+_Cell = TypeVar("_Cell")
 
 
 @dataclass(frozen=True)
@@ -80,20 +83,20 @@ def _read_run(folder: Path) -> StoredRun:
     evaluations = []
     for record in report.evaluations:
         side = next(each for each in sides if (each.evaluation, each.role) == (record.name, POLICY))
-        swept = [] if explored is None else _swept(explored, side, record)
+        swept = []
+        if explored is not None:
+            swept = _swept(explored, side, record)
         evaluations.append(StoredEvaluation(record, _own_rows(own, side, record), swept))
     return StoredRun(path, report, evaluations)
 
 
 class _Table:
-    """episodes.csv or explored.csv."""
+    """A table turns the lines of an episodes.csv or an explored.csv back into episodes."""
 
     def __init__(self, sheet: Sheet, sides: Sequence[Side]) -> None:
         self.sheet = sheet
         self.lines = rows_by_side(sheet, sides)
-        for column in ("ended_by", "duration_s"):
-            if "" not in sheet.columns(column):
-                raise PolicyEvalError(f"{sheet.path} has no column {column}. {RESTORE}")
+        sheet.require_columns("ended_by", "duration_s")
 
     def episodes(self, lines: Sequence[CsvRow], side: Side, record: StoredRecord) -> list[EpisodeResult]:
         sheet = self.sheet
@@ -106,14 +109,18 @@ class _Table:
         directions = tuple((name, mean.better) for name, mean in side.metrics.items() if name not in BUILT_IN_METRICS)
         rows = []
         for line in lines:
-            made = {name: held for name, column in checks.items() if (held := sheet.boolean(line, column)) is not None}
-            values = {
-                name: each for name, column in metrics.items() if (each := sheet.number(line, column)) is not None
-            }
+            held = {name: sheet.boolean(line, column) for name, column in checks.items()}
+            values = {name: sheet.number(line, column) for name, column in metrics.items()}
             drawn = {name: self._value(line, conditions[name], each) for name, each in record.conditions.items()}
-            row = self._bare_row(line)
-            row = replace(row, checks=made, metrics=values, conditions=drawn, value=values.get("start_value"))
-            rows.append(_with_extras(replace(row, directions=directions), record))
+            row = replace(
+                self._bare_row(line),
+                checks=_without_empty(held),
+                metrics=_without_empty(values),
+                conditions=drawn,
+                value=values.get("start_value"),
+                directions=directions,
+            )
+            rows.append(_with_extras(row, record))
         return rows
 
     def _bare_row(self, line: CsvRow) -> EpisodeResult:
@@ -153,8 +160,15 @@ class _Table:
         return self.sheet.number(line, column) or 0.0
 
 
+def _without_empty(cells: Mapping[str, _Cell | None]) -> dict[str, _Cell]:
+    return {name: value for name, value in cells.items() if value is not None}
+
+
 def _with_extras(row: EpisodeResult, record: StoredRecord) -> EpisodeResult:
-    missed = () if row.success is not False else tuple(name for name, held in row.checks.items() if not held)
+    """Add what the CSV files have no column for."""
+    missed: tuple[str, ...] = ()
+    if row.success is False:
+        missed = tuple(name for name, held in row.checks.items() if not held)
     extras = record.as_baseline
     if extras is None:
         return replace(row, missed=missed, model=UNKNOWN_MODEL)
@@ -176,19 +190,19 @@ def _own_rows(table: _Table, side: Side, record: StoredRecord) -> list[EpisodeRe
         clipped = record.as_baseline.clipped_steps
     for index, row in enumerate(rows):
         rows[index] = replace(row, missed=() if row.problem else missed.get(index, ()), clipped_steps=clipped[index])
-    _refuse_losses(table.sheet, side, Result(rows, ()))
+    _refuse_lost_detail(table.sheet, side, Result(rows, ()))
     return rows
 
 
-def _refuse_losses(sheet: Sheet, side: Side, result: Result) -> None:
-    """Refuse what a table of many runs can overlook, and a paired comparison cannot."""
+def _refuse_lost_detail(sheet: Sheet, side: Side, result: Result) -> None:
+    """Refuse a deleted check and rounded values. `policyeval report` allows them, but they spoil a comparison."""
     for name in side.checks:
         if name not in result.checks:
             raise PolicyEvalError(f"{sheet.path} has no column check:{name}. {RESTORE}")
     for name, stated in side.metrics.items():
         found = result.metrics[name]
-        size = max(map(abs, (value for value in found.values.tolist() if not math.isnan(value))), default=0)
-        if abs(found.mean - stated.mean) > _SAME_MEAN * size:
+        sizes = [abs(value) for value in found.values.tolist() if not math.isnan(value)]
+        if abs(found.mean - stated.mean) > _SAME_MEAN * max(sizes, default=0):
             column = name if name in ROW_METRICS else f"metric:{name}"
             raise PolicyEvalError(
                 f"the values of {column} in {sheet.path} were rounded, as a spreadsheet does, so they would differ "
@@ -198,9 +212,7 @@ def _refuse_losses(sheet: Sheet, side: Side, result: Result) -> None:
 
 def _swept(table: _Table, side: Side, record: StoredRecord) -> list[list[EpisodeResult]]:
     sheet = table.sheet
-    for column in ("source", "exploration"):
-        if "" not in sheet.columns(column):
-            raise PolicyEvalError(f"{sheet.path} has no column {column}. {RESTORE}")
+    sheet.require_columns("source", "exploration")
     lines = [line for line in table.lines[side] if sheet.word(line, "source").startswith("sweep:")]
     sweeps = []
     for index, sweep in enumerate(record.sweeps):

@@ -21,5 +21,9 @@ def original_runs(episodes: Sequence[SavedEpisode]) -> dict[str, str]:
         outcomes = frozenset((episode.identity, episode.digest, episode.success) for episode in own)
         first = first_with.setdefault((run.time, frozenset(run.tags.items()), outcomes), run_id)
         has_simulated = own[0].side.wall_s is not None
-        originals[run_id] = run_id if has_simulated and run.time is None else first
+        if has_simulated and run.time is None:
+            # Without a time, two real runs of one policy would look like a run and its copy.
+            originals[run_id] = run_id
+        else:
+            originals[run_id] = first
     return originals
