@@ -14,11 +14,9 @@ from pytest_policyeval.arrays.seeding import seeded_globals
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.gates.bisection import require_no_fall
 from pytest_policyeval.gates.evaluation import Evaluation, Suite
-from pytest_policyeval.gates.pool import EpisodePool
 from pytest_policyeval.reports.folder import ResultsFolder
 from pytest_policyeval.reports.leaderboard.file import check_leaderboard
 from pytest_policyeval.results.summary import RunSummary
-from pytest_policyeval.run.asked_gates import SUITE_GATE, GateFunction
 from pytest_policyeval.run.choosing import Choosing, Reference, choosing_plan
 from pytest_policyeval.run.connection import RunStopped, local_connection
 from pytest_policyeval.run.coordination.coordinator import Coordinator
@@ -28,10 +26,7 @@ from pytest_policyeval.run.execution.rank_worker import RankWorker
 from pytest_policyeval.run.execution.timeout import TimedOut, Timeout, interrupting_signal
 from pytest_policyeval.run.execution.torch_distributed import Ranks
 from pytest_policyeval.run.execution.worker import Worker
-from pytest_policyeval.run.planning import (
-    refuse_overwriting,
-    stored_report,
-)
+from pytest_policyeval.run.planning import refuse_overwriting, stored_report
 from pytest_policyeval.schema.cases.case import refuse_other_adversary
 from pytest_policyeval.schema.cases.file import read_cases
 from pytest_policyeval.schema.choices import BISECT_GATE, Bisection, Selection
@@ -50,7 +45,6 @@ from pytest_policyeval.schema.plan import (
     BASELINE,
     POLICY,
     VERIFY_GATE,
-    EvaluationPlan,
     RunPlan,
     refuse_overlapping_seeds,
 )
@@ -59,7 +53,7 @@ from pytest_policyeval.schema.prices import Prices, read_prices
 from .arguments import Request, player_for
 from .finished import SUITE_NAME, finished
 from .local_context import LocalContext, Players, plan_contexts
-from .local_gates import LocalGates
+from .local_gates import LocalGates, PlannedGate, plan_asked_gates
 
 # To the ledger, all of a call's gates are one reader.
 _GATES = "the gates"
@@ -70,13 +64,6 @@ class RunOutcome(NamedTuple):
     notices: list[str]
     # The error of the first gate that was missed.
     failure: AssertionError | None
-
-
-class _PlannedGate(NamedTuple):
-    name: str
-    function: GateFunction
-    # None for a gate on the suite.
-    evaluation: EvaluationPlan | None
 
 
 class LocalRun:
@@ -93,7 +80,7 @@ class LocalRun:
         self._coordinator = Coordinator(record, check_report=lambda report: None)
         self._connection = local_connection(self._coordinator.handle, "main")
         self._contexts: list[LocalContext] = []
-        self._planned_gates: list[_PlannedGate] = []
+        self._planned_gates: list[PlannedGate] = []
         self._prices: Prices = {}
         self._traces = False
         self._choice: Selection | Bisection | None = None
@@ -120,7 +107,7 @@ class LocalRun:
         if self._coordinator.ledger.error is not None:
             raise PolicyEvalError(self._coordinator.ledger.error)
         worker = stack.enter_context(closing(self._make_worker(stack)))
-        gates = self._run_gates(worker)
+        gates = self._run_gates(plan, worker)
         self._ranks.agree(gates.first_failure is None)
         for context in self._contexts:
             self._complete(worker, context)
@@ -192,10 +179,13 @@ class LocalRun:
     def _plan(self, players: Players) -> RunPlan:
         request = self._request
         self._contexts = plan_contexts(request, players, self._ended)
-        self._plan_gates()
         plans = tuple(context.plan for context in self._contexts)
-        refuse_overlapping_seeds(plans)
         names = tuple(plan.name for plan in plans)
+        suites = {}
+        if request.is_suite:
+            suites[SUITE_NAME] = names
+        self._planned_gates = self._plan_gates(RunPlan(plans, suites=suites))
+        refuse_overlapping_seeds(plans)
         if len(set(names)) < len(names):
             raise PolicyEvalError("two evaluations have one name. Rename a task or a split.")
         readers = {}
@@ -203,35 +193,25 @@ class LocalRun:
             if not self._planned_gates:
                 raise PolicyEvalError("early_stop stops once the gates are decided, and there is none. Add gates=.")
             readers = dict.fromkeys(names, frozenset([_GATES]))
-        suites = {}
-        if request.is_suite:
-            if SUITE_NAME in names:
-                raise PolicyEvalError(f"the name {SUITE_NAME} stands for all the tasks together. Rename that task.")
-            suites[SUITE_NAME] = names
+        if request.is_suite and SUITE_NAME in names:
+            raise PolicyEvalError(f"the name {SUITE_NAME} stands for all the tasks together. Rename that task.")
         return RunPlan(plans, readers=readers, suites=suites)
 
-    def _plan_gates(self) -> None:
+    def _plan_gates(self, run: RunPlan) -> list[PlannedGate]:
         request = self._request
-        pooled = request.asked.gate_suite(len(self._contexts))
-        for context in self._contexts:
-            may_have_margins = request.tasks[context.plan.task]._may_have_margins
-            asked = request.asked.for_evaluation(context.plan, may_have_margins=may_have_margins, pooled=pooled)
-            self._planned_gates += [_PlannedGate(name, gate, context.plan) for name, gate in asked.items()]
-        if pooled:
-            self._planned_gates.append(_PlannedGate(SUITE_GATE, methodcaller("require_not_worse"), None))
+        first = run.evaluations[0].name
+        may_have_margins = {plan.name: request.tasks[plan.task]._may_have_margins for plan in run.evaluations}
+        gates = plan_asked_gates(request.asked, run, may_have_margins)
         if isinstance(self._choice, Bisection):
-            gate = partial(require_no_fall, self._choice)
-            self._planned_gates.append(_PlannedGate(BISECT_GATE, gate, self._contexts[0].plan))
+            gates.append(PlannedGate(BISECT_GATE, partial(require_no_fall, self._choice), first))
         if request.cases is not None:
-            plans = {context.plan.name: context.plan for context in self._contexts}
-            for case in read_cases(request.cases, {name: plan.conditions for name, plan in plans.items()}):
-                plan = plans[case.evaluation]
-                refuse_other_adversary(case, [plan.adversary.label if plan.adversary else None])
-                self._planned_gates.append(_PlannedGate(case.gate_name, methodcaller("_require_case", case), plan))
-        subject = None
-        if not request.is_suite:
-            subject = self._contexts[0].plan
-        self._planned_gates += [_PlannedGate(name, gate, subject) for name, gate in request.gates.items()]
+            gates += _plan_case_gates(request.cases, run)
+        for name, function in request.gates.items():
+            if request.is_suite:
+                gates.append(PlannedGate(name, function, SUITE_NAME, is_on_suite=True))
+            else:
+                gates.append(PlannedGate(name, function, first))
+        return gates
 
     def _make_worker(self, stack: ExitStack) -> Worker:
         seconds = self._request.job_options.timeout
@@ -247,22 +227,16 @@ class LocalRun:
         self._connection.send(Fail(reason))
         self._connection.stopped = reason
 
-    def _run_gates(self, worker: Worker) -> LocalGates:
-        gates = LocalGates()
-        plans = [context.plan for context in self._contexts]
+    def _run_gates(self, run: RunPlan, worker: Worker) -> LocalGates:
+        gates = LocalGates(run, WorkerEpisodeSource(worker, self._contexts, known={}))
         if self._request.asked.verify:
             for context in self._contexts:
                 # Rank 0's verdict holds for all, so that they go on alike.
                 verdicts = self._ranks.gather("verifying", partial(worker.verify, context))
                 gates.note_verdict(context.plan.name, VERIFY_GATE, verdicts[0])
-        source = WorkerEpisodeSource(worker, self._contexts, known={})
         for gate in self._planned_gates:
-            if gate.evaluation is None:
-                pool = EpisodePool(SUITE_NAME, plans, source, plans, is_suite=True)
-            else:
-                pool = EpisodePool(gate.evaluation.name, [gate.evaluation], source, plans)
-            gates.run(gate.name, gate.function, pool)
-        for plan in plans:
+            gates.run(gate)
+        for plan in run.evaluations:
             self._connection.send(Reading(plan.name, None, running=False))
         return gates
 
@@ -306,3 +280,14 @@ class LocalRun:
         if self._request.tools:
             return ["The run stopped early, so it was not scored."]
         return []
+
+
+def _plan_case_gates(cases_file: Path, run: RunPlan) -> list[PlannedGate]:
+    """Return a gate for each pinned case."""
+    plans = {plan.name: plan for plan in run.evaluations}
+    gates = []
+    for case in read_cases(cases_file, {name: plan.conditions for name, plan in plans.items()}):
+        adversary = plans[case.evaluation].adversary
+        refuse_other_adversary(case, [adversary.label if adversary else None])
+        gates.append(PlannedGate(case.gate_name, methodcaller("_require_case", case), case.evaluation))
+    return gates

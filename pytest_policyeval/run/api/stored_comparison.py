@@ -1,30 +1,28 @@
 """Compares two stored runs, as the first would have been compared with the second as its baseline."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from operator import methodcaller
 
 from pytest_policyeval.base.errors import PolicyEvalError, some_choices
-from pytest_policyeval.gates.pool import EpisodePool
 from pytest_policyeval.history.stored.baseline import StoredBaseline
 from pytest_policyeval.history.stored.read import StoredEvaluation, StoredRun
 from pytest_policyeval.history.stored.rebuild import plan_of, setup_of, sweep_plan_of
 from pytest_policyeval.results.result import Result
 from pytest_policyeval.results.summary import EvaluationSummary, RunSummary, SuiteSummary
 from pytest_policyeval.results.sweeps.result import SweepResult
-from pytest_policyeval.run.asked_gates import SUITE_GATE, AskedGates
+from pytest_policyeval.run.asked_gates import AskedGates
 from pytest_policyeval.run.planning import with_stored_baseline
 from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.conditions.sweep import USUAL_ENVELOPE_RATE, EnvelopeRate
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.origin import Origin
-from pytest_policyeval.schema.plan import BASELINE, POLICY, EvaluationPlan
+from pytest_policyeval.schema.plan import BASELINE, POLICY, EvaluationPlan, RunPlan
 from pytest_policyeval.schema.setup import Notice
 from pytest_policyeval.schema.significance import shared_levels
 
 from .finished import FinishedEpisodes
-from .local_gates import LocalGates
+from .local_gates import LocalGates, plan_asked_gates
 
 
 def compare_runs(new: StoredRun, old: StoredRun, asked: AskedGates) -> RunSummary:
@@ -32,7 +30,7 @@ def compare_runs(new: StoredRun, old: StoredRun, asked: AskedGates) -> RunSummar
     report = new.report
     levels = shared_levels(len(new.evaluations), sum(len(suite.evaluations) > 1 for suite in report.suites))
     by_name = {each.record.name: _paired(new, each, old, levels) for each in new.evaluations}
-    suites = {suite.name: suite.evaluations for suite in report.suites}
+    suites = {suite.name: tuple(suite.evaluations) for suite in report.suites}
     if not by_name or any(name not in by_name for members in suites.values() for name in members):
         raise PolicyEvalError(f"{new.path} lacks an evaluation. Restore it, or run it again.")
     _refuse_left_out(new, old, by_name.values())
@@ -110,20 +108,12 @@ def _swept_rows(
     return rows
 
 
-def _run_gates(evaluations: Sequence[EvaluationSummary], suites: dict[str, list[str]], asked: AskedGates) -> LocalGates:
-    source = FinishedEpisodes(RunSummary(evaluations, passed=True))
-    plans = {each.name: each.plan for each in evaluations}
-    gates = LocalGates()
-    for each in evaluations:
-        members = next((members for members in suites.values() if each.name in members), [each.name])
-        pool = EpisodePool(each.name, [each.plan], source, [plans[name] for name in members])
-        has_margins = each.setup.task.has_margins
-        own = asked.for_evaluation(each.plan, may_have_margins=has_margins, pooled=asked.gate_suite(len(members)))
-        for name, gate in own.items():
-            gates.run(name, gate, pool)
-    for name, members in suites.items():
-        if asked.gate_suite(len(members)):
-            pooled = [plans[member] for member in members]
-            pool = EpisodePool(name, pooled, source, pooled, is_suite=True)
-            gates.run(SUITE_GATE, methodcaller("require_not_worse"), pool)
+def _run_gates(
+    evaluations: Sequence[EvaluationSummary], suites: Mapping[str, tuple[str, ...]], asked: AskedGates
+) -> LocalGates:
+    run = RunPlan(tuple(each.plan for each in evaluations), suites=suites)
+    gates = LocalGates(run, FinishedEpisodes(RunSummary(evaluations, passed=True)))
+    has_margins = {each.name: each.setup.task.has_margins for each in evaluations}
+    for gate in plan_asked_gates(asked, run, has_margins):
+        gates.run(gate)
     return gates
