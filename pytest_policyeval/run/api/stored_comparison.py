@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError, some_choices
 from pytest_policyeval.history.stored.baseline import StoredBaseline
@@ -25,15 +26,24 @@ from .finished import FinishedEpisodes
 from .local_gates import LocalGates, plan_asked_gates
 
 
+class _Pair(NamedTuple):
+    """A pair is one evaluation of the new run, with the old run's episodes as its baseline."""
+
+    summary: EvaluationSummary
+    # What the old run calls the evaluation.
+    baseline_name: str
+
+
 def compare_runs(new: StoredRun, old: StoredRun, asked: AskedGates) -> RunSummary:
     """Return the summary of the first run's policy against the second's, with the gates that are asked for."""
     report = new.report
     levels = shared_levels(len(new.evaluations), sum(len(suite.evaluations) > 1 for suite in report.suites))
-    by_name = {each.record.name: _paired(new, each, old, levels) for each in new.evaluations}
+    pairs = [_paired(new, each, old, levels) for each in new.evaluations]
+    by_name = {pair.summary.name: pair.summary for pair in pairs}
     suites = {suite.name: tuple(suite.evaluations) for suite in report.suites}
     if not by_name or any(name not in by_name for members in suites.values() for name in members):
         raise PolicyEvalError(f"{new.path} lacks an evaluation. Restore it, or run it again.")
-    _refuse_left_out(new, old, by_name.values())
+    _refuse_left_out(new, old, pairs)
     gates = _run_gates(list(by_name.values()), suites, asked)
     for name, each in by_name.items():
         in_gated_suite = any(name in members and suite in gates.gates for suite, members in suites.items())
@@ -48,9 +58,9 @@ def compare_runs(new: StoredRun, old: StoredRun, asked: AskedGates) -> RunSummar
     )
 
 
-def _refuse_left_out(new: StoredRun, old: StoredRun, compared: Iterable[EvaluationSummary]) -> None:
+def _refuse_left_out(new: StoredRun, old: StoredRun, pairs: Iterable[_Pair]) -> None:
     """Raise if the new run lacks an evaluation. No test selects here, so a part of a run would pass for all of it."""
-    used = {StoredBaseline(old, each.plan).evaluation.record.name for each in compared}
+    used = {pair.baseline_name for pair in pairs}
     if left_out := [each.record.name for each in old.evaluations if each.record.name not in used]:
         raise PolicyEvalError(
             f"{new.path} lacks {some_choices(left_out)} of {old.path}, which would go uncompared. Run all of them, "
@@ -58,7 +68,7 @@ def _refuse_left_out(new: StoredRun, old: StoredRun, compared: Iterable[Evaluati
         )
 
 
-def _paired(new: StoredRun, stored: StoredEvaluation, old: StoredRun, levels: tuple[float, float]) -> EvaluationSummary:
+def _paired(new: StoredRun, stored: StoredEvaluation, old: StoredRun, levels: tuple[float, float]) -> _Pair:
     record = stored.record
     if record.stopped_early:
         raise PolicyEvalError(
@@ -78,7 +88,7 @@ def _paired(new: StoredRun, stored: StoredEvaluation, old: StoredRun, levels: tu
     loaded = replace(loaded, notices=(*loaded.notices, *notices))
     results = {POLICY: Result(stored.rows, plan.rules), BASELINE: Result(baseline.runs_of(stored.rows), plan.rules)}
     setup = replace(setup, policies={**setup.policies, BASELINE: loaded})
-    return EvaluationSummary(plan, setup, results, [], sweeps=sweeps)
+    return _Pair(EvaluationSummary(plan, setup, results, [], sweeps=sweeps), baseline.evaluation.record.name)
 
 
 def _sweeps(
