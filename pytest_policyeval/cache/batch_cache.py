@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from pytest_policyeval.arrays.seeding import seeded_globals
-from pytest_policyeval.cache.inputs.access_log import Watch
+from pytest_policyeval.cache.inputs.access_log import AccessLog
 from pytest_policyeval.cache.inputs.files import Files, NotCached, digest, signature
 from pytest_policyeval.cache.inputs.modules import imported_modules
 from pytest_policyeval.policies.calling.driver import Driver
@@ -35,8 +35,8 @@ class BatchCache:
         self._caching = caching
         self._files = Files(caching.root, caching.since)
         # One for the runner's whole life: code may read a file in one batch, and remember it for the others.
-        self._running = Watch()
-        self._loading = {role: Watch(imports=False) for role in job.sources}
+        self._running = AccessLog()
+        self._loading = {role: AccessLog(imports=False) for role in job.sources}
         # By role: its key, or why it has none.
         self._keys: dict[str, list[KeyPart] | str] = {}
         # The roles whose policy may hold code other than a library's.
@@ -195,11 +195,11 @@ class BatchCache:
         environment: Mapping[str, str],
     ) -> CacheEntry:
         running = self._running
-        if running.task_left:
-            raise NotCached(f"the task or a rule {running.task_left}")
+        if running.task_external_call:
+            raise NotCached(f"the task or a rule {running.task_external_call}")
         # Two policies may share one connection, so it does not matter which of them made it.
-        if running.policy_left and self._custom & {role, ADVERSARY}:
-            raise NotCached(f"a policy {running.policy_left}")
+        if running.policy_external_call and self._custom & {role, ADVERSARY}:
+            raise NotCached(f"a policy {running.policy_external_call}")
         for module in self._late_modules:
             self._files.as_imported(module)
         files = sorted({*running.read, *self._late_modules})

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import FunctionType
 from typing import NamedTuple
 
-from pytest_policyeval.cache.inputs.access_log import Watch
+from pytest_policyeval.cache.inputs.access_log import AccessLog
 from pytest_policyeval.cache.inputs.files import Files, NotCached, Signature, Unhashable, digest, process_start
 from pytest_policyeval.cache.inputs.machine import accelerator, machine
 from pytest_policyeval.cache.inputs.modules import files_of_name
@@ -116,10 +116,10 @@ def is_custom(job: Job, source: Source, setup: PolicySetup) -> bool:
 
 
 def policy_part(
-    job: Job, caching: Caching, source: Source, driver: Driver, setup: PolicySetup, loading: Watch, files: Files
+    job: Job, caching: Caching, source: Source, driver: Driver, setup: PolicySetup, loading: AccessLog, files: Files
 ) -> KeyPart:
     """Return one player's part, which holds neither its role nor where its files lie."""
-    if how := loading.policy_left or loading.task_left:
+    if how := loading.policy_external_call or loading.task_external_call:
         raise NotCached(f"loading it {how}")
     hasher = Hasher(files)
     checkpoint = source.checkpoint

@@ -3,7 +3,7 @@
 Every process that runs tests makes the same choice from the same batches, which the ledger shares among them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -60,18 +60,21 @@ class Choosing:
         """Make the choice. `players` has what `players()` gave for each of the evaluations."""
         if len(set(map(len, players))) > 1:
             raise PolicyEvalError("only some of the evaluations have a baseline. Give one to all of them, or to none.")
+        # A bisection's own reference comes last, and has no training step.
         steps = [*self._found.steps, None]
-        entrants = [
-            Entrant(sources[0].typed, step, [source.plan for source in sources])
-            for sources, step in zip(zip(*players, strict=True), steps, strict=False)
-        ]
+        entrants = []
+        for index, sources in enumerate(zip(*players, strict=True)):
+            entrants.append(Entrant(sources[0].typed, steps[index], [source.plan for source in sources]))
         contest = Contest(plans, entrants, simulate)
         if self._asked.kind != BISECT:
             winner, selection = select(contest, self._asked.budget)
             return Chosen(self.sources[winner], None, selection)
-        pair, bisection = bisect(contest, self._asked, len(entrants) > len(self.sources), self._found.left_out)
-        baselines: Mapping[int, Source] = dict(enumerate(self.sources))
-        return Chosen(self.sources[pair.policy], baselines.get(pair.baseline), bisection)
+        has_own_reference = len(entrants) > len(self.sources)
+        pair, bisection = bisect(contest, self._asked, has_own_reference, self._found.left_out)
+        baseline = None
+        if pair.baseline in range(len(self.sources)):
+            baseline = self.sources[pair.baseline]
+        return Chosen(self.sources[pair.policy], baseline, bisection)
 
 
 def choosing_plan(plan: EvaluationPlan) -> EvaluationPlan:

@@ -49,9 +49,10 @@ class GateRecord(NamedTuple):
     @classmethod
     def _of(cls, owner: str, name: str, status: str, message: str, verdicts: Sequence[Verdict]) -> GateRecord:
         """Return a record with the rates that the verdicts required."""
+        rates = [verdict.rate for verdict in verdicts if verdict.rate is not None]
         safe_rates = tuple(verdict.safe_rate for verdict in verdicts if verdict.safe_rate is not None)
         precisions = tuple(verdict.precision for verdict in verdicts if verdict.precision is not None)
-        return cls(owner, name, status, message, _rates(verdicts), safe_rates=safe_rates, precisions=precisions)
+        return cls(owner, name, status, message, rates, safe_rates=safe_rates, precisions=precisions)
 
     def as_gate(self) -> Gate:
         from pytest_policyeval.results.summary import Gate
@@ -70,7 +71,3 @@ class GateRecord(NamedTuple):
 
 def are_all_skipped(verdicts: Sequence[Verdict]) -> bool:
     return bool(verdicts) and all(verdict.status == "skipped" for verdict in verdicts)
-
-
-def _rates(verdicts: Sequence[Verdict]) -> list[float]:
-    return [verdict.rate for verdict in verdicts if verdict.rate is not None]

@@ -120,7 +120,8 @@ class _Checks:
         # So each runs once with nothing before it, and once after the other.
         with closing(open_runner(self._job)) as runner:
             trials = {role: self._record_two_batches(runner, role) for role in self._roles or [POLICY]}
-        with closing(open_runner(self._job)) as self._runner:
+        self._runner = open_runner(self._job)
+        with closing(self._runner):
             repeatable = {}
             for role, recorded in trials.items():
                 result = self._check_replay(recorded)

@@ -63,7 +63,7 @@ class Trial:
     """The record of one run of a batch.
 
     Attributes:
-        batch: The batch.
+        spec: The batch.
         numbers: The episodes of it that ran.
         starts: The digest of each episode's start, by episode number.
         calls: The players' calls, by (step, role).

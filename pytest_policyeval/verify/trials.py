@@ -71,7 +71,7 @@ class TrialRunner:
         """Run and record some episodes of a batch.
 
         Args:
-            batch: The batch.
+            spec: The batch.
             numbers: The episodes to run.
             substitutes: Policies that take the place of players.
             judged: Whether the job's rules run.

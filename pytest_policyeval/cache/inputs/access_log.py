@@ -54,10 +54,10 @@ _HARMLESS = (
 )
 
 # An audit hook cannot be removed, so the process has one, which reports to these logs.
-_active: "list[Watch]" = []
+_active: "list[AccessLog]" = []
 
 
-class Watch:
+class AccessLog:
     """A log of what the code inside `watching()` accessed.
 
     Args:
@@ -66,8 +66,8 @@ class Watch:
     Attributes:
         read: The files and folders that were read, in order, with their signatures at the time.
         variables: The environment variables that were read.
-        policy_left: How a policy got answers from outside the process, if it did.
-        task_left: How any other code did.
+        policy_external_call: How a policy got answers from outside the process, if it did.
+        task_external_call: How any other code did.
     """
 
     def __init__(self, *, imports: bool = True) -> None:
@@ -77,8 +77,8 @@ class Watch:
         self._written: set[str] = set()
         self.read: dict[str, Signature] = {}
         self.variables: set[str] = set()
-        self.policy_left: str | None = None
-        self.task_left: str | None = None
+        self.policy_external_call: str | None = None
+        self.task_external_call: str | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -107,9 +107,9 @@ class Watch:
             return
         if event in _EXTERNAL_EVENTS:
             if in_policy:
-                self.policy_left = _EXTERNAL_EVENTS[event]
+                self.policy_external_call = _EXTERNAL_EVENTS[event]
             else:
-                self.task_left = _EXTERNAL_EVENTS[event]
+                self.task_external_call = _EXTERNAL_EVENTS[event]
         elif event == _VARIABLE_EVENT:
             if _is_input_variable(arguments[0], callers):
                 self.variables.add(arguments[0])
@@ -188,10 +188,10 @@ def _audit_hook(event: str, arguments: tuple[Any, ...]) -> None:
         frame = sys._getframe(1).f_back
     else:
         return
-    for watch in list(_active):
+    for log in list(_active):
         # The call that is being watched reports its own bad arguments.
         with suppress(TypeError, ValueError, OSError):
-            watch._log(event, arguments, frame)
+            log._log(event, arguments, frame)
 
 
 @cache

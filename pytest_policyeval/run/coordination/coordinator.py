@@ -31,7 +31,7 @@ from pytest_policyeval.schema.recordings import RecordingResult
 from .explorations import Explorations
 from .ledger import Ledger
 from .recording_queue import RecordingQueue
-from .stored_sides import StoredSides
+from .stored_baselines import StoredBaselines
 
 # These import numpy, which a run that evaluates nothing must not pay for.
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class Coordinator:
     def __init__(
         self, record: int | Sequence[int], check_report: Callable[[Path], None], videos: int | None = None
     ) -> None:
-        self.ledger = Ledger(StoredSides(check_report))
+        self.ledger = Ledger(StoredBaselines(check_report))
         self.origin = Origin()
         self._choice: Selection | Bisection | None = None
         self._recordings = RecordingQueue(record, videos)

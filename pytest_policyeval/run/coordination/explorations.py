@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Explorations:
-    """Keeps them by evaluation, and has their failures recorded."""
+    """Keeps each evaluation's searches and pinned cases, and has their failures recorded."""
 
     def __init__(self, ledger: Ledger, recordings: RecordingQueue) -> None:
         self._ledger = ledger

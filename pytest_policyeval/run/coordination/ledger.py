@@ -41,7 +41,7 @@ from pytest_policyeval.schema.plan import EvaluationPlan, RunPlan
 from pytest_policyeval.schema.setup import Notice, Setup
 
 from .early_stop import EarlyStopState
-from .stored_sides import StoredSides
+from .stored_baselines import StoredBaselines
 
 
 class _Claim(NamedTuple):
@@ -99,8 +99,8 @@ class Ledger:
     worker that waits is running no batch, so no two wait on each other.
     """
 
-    def __init__(self, stored: StoredSides | None = None) -> None:
-        self.stored = stored or StoredSides(lambda report: None)
+    def __init__(self, stored: StoredBaselines | None = None) -> None:
+        self.stored = stored or StoredBaselines(lambda report: None)
         self.plan: RunPlan | None = None
         self.setups: dict[str, Setup] = {}
         #: The first reason why the run cannot be trusted.
@@ -237,7 +237,7 @@ class Ledger:
         return diagnostics.start_of(row)
 
     def diagnostics(self, plan: EvaluationPlan) -> dict[str, list[BatchDiagnostics]]:
-        """Return those of the reported batches, by role and in order."""
+        """Return the diagnostics of the reported batches, by role and in order."""
         by_role: dict[str, list[BatchDiagnostics]] = {role: [] for role in plan.checkpoints if not plan.is_stored(role)}
         for batch in plan.batches(self._reported(plan)):
             if (diagnostics := self._done[batch].diagnostics) is not None:

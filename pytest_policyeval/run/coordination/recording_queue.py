@@ -138,8 +138,12 @@ class RecordingQueue:
         others: list[_EpisodeKey] = []
         for role, row, reason in self._choose(plan, rows_of).episodes:
             episode = _EpisodeKey(plan.name, role, row.number)
-            if episode not in self._taken:
-                (others if reason == LOWEST_REWARD else failures).append(episode)
+            if episode in self._taken:
+                continue
+            if reason == LOWEST_REWARD:
+                others.append(episode)
+            else:
+                failures.append(episode)
         return Candidates(failures, others)
 
     def _filmed(self, job: RecordingJob) -> frozenset[int]:

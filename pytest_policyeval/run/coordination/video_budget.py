@@ -15,7 +15,7 @@ class Candidates(NamedTuple, Generic[Key]):
 
 
 class VideoBudget(Generic[Key]):
-    """`limit` is how many recordings of the run get frames, or None for all."""
+    """Chooses the recordings that get camera frames. `limit` is how many in the run do, or None for all."""
 
     def __init__(self, limit: int | None) -> None:
         self._limit = limit

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from pytest_policyeval.history.stored.read import StoredRun
 
 
-class StoredSides:
-    """Keeps them by evaluation. `check_report` may refuse a report before it is read."""
+class StoredBaselines:
+    """Keeps each evaluation's stored baseline. `check_report` may refuse a report before it is read."""
 
     def __init__(self, check_report: Callable[[Path], None]) -> None:
         self._check_report = check_report
