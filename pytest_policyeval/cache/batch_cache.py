@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from pytest_policyeval.arrays.seeding import seeded_globals
@@ -22,6 +22,14 @@ from pytest_policyeval.tasks.protocol import Simulation
 
 from .entries import CacheEntry, drop_entries, mark_used, read_entry, read_generation, write_entry
 from .keys import Caching, KeyPart, fixtures_part, is_custom, policy_part, refuse_unkeyable, task_part
+
+
+@dataclass(frozen=True)
+class _NoKey:
+    """This says why a side has no key, and whether that cause is permanent."""
+
+    text: str
+    lasting: bool
 
 
 class BatchCache:
@@ -80,7 +88,7 @@ class BatchCache:
                 policies[role] = replace(policies[role], notices=(*policies[role].notices, notice))
         return replace(setup, policies=policies)
 
-    def _set_key(self, role: str, parts: Sequence[tuple[str, "KeyPart | _NoKey"]]) -> Notice | None:
+    def _set_key(self, role: str, parts: Sequence[tuple[str, KeyPart | _NoKey]]) -> Notice | None:
         """Note a side's key, or why it has none. Return a notice if it can never have one.
 
         Each part comes with the role to blame if it could not be made.
@@ -125,6 +133,18 @@ class BatchCache:
         mark_used(self._caching.folder, key)
         if replay is None or spec.role in self._replayed:
             return entry.rows, entry.diagnostics
+        return self._check_entry(spec, entry, simulate, replay, parts, environment)
+
+    def _check_entry(
+        self,
+        spec: BatchSpec,
+        entry: CacheEntry,
+        simulate: Callable[[], Finished],
+        replay: ReplayCheck,
+        parts: Sequence[KeyPart],
+        environment: Mapping[str, str],
+    ) -> Finished:
+        """Return a cached batch if it replays. If not, drop its side's entries and return the batch as it runs now."""
         self._replayed.add(spec.role)
         with self._watching():
             if check := replay(entry.rows, entry.diagnostics):
@@ -233,20 +253,11 @@ def _side_digest(parts: Sequence[KeyPart]) -> str:
     return digest([part.sha256 for part in parts])
 
 
-class _NoKey:
-    """This says why a side has no key."""
-
-    def __init__(self, error: Exception) -> None:
-        self.text = f"its key could not be made ({type(error).__name__}: {error})"
-        self.lasting = False
-        if isinstance(error, NotCached):
-            self.text = str(error)
-            self.lasting = error.lasting
-
-
 def _attempt(make: Callable[[], KeyPart]) -> KeyPart | _NoKey:
-    # Hashing calls into the user's objects, which may raise anything.
     try:
         return make()
+    except NotCached as error:
+        return _NoKey(str(error), error.lasting)
     except Exception as error:
-        return _NoKey(error)
+        # Hashing calls into the user's objects, which may raise anything.
+        return _NoKey(f"its key could not be made ({type(error).__name__}: {error})", lasting=False)
