@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.reports.write import REPORT
+from pytest_policyeval.reports.write import EPISODES, REPORT, REPORTS
 from pytest_policyeval.schema.conditions.base import Condition
 from pytest_policyeval.schema.conditions.declared import fixed_values
 from pytest_policyeval.schema.conditions.sweep import AskedSweep
 from pytest_policyeval.schema.plan import ADVERSARY, BASELINE, SHARED, CheckpointPlan, EvaluationPlan
+from pytest_policyeval.schema.recordings import RECORDINGS
 
 if TYPE_CHECKING:
     from pytest_policyeval.cache.keys import Caching
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
     from pytest_policyeval.rollout.job import Job
     from pytest_policyeval.rollout.rules import Rule
     from pytest_policyeval.tasks.protocol import Task
+
+# All that a run writes at the top of its results folder.
+_RESULT_NAMES = {RECORDINGS, "traces", *(report.file_name for report in REPORTS)}
 
 
 class WouldOverwrite(PolicyEvalError):
@@ -101,13 +105,32 @@ def plan_evaluation(
 
 
 def stored_report(given: object, base: Path, task: str) -> Path | None:
-    """Return the report.json that a baseline names, or None if it is a policy. A relative path starts from `base`."""
+    """Return the report.json that a baseline names, or None if it is a policy. A relative path starts from `base`.
+
+    Raises:
+        PolicyEvalError: It names a results folder, which no loader could read as a policy.
+    """
     if not isinstance(given, str | os.PathLike):
         return None
-    path = Path(os.fspath(given).replace("{task}", task))
-    if path.name != REPORT:
-        return None
-    return base / path.expanduser()
+    named = Path(os.fspath(given).replace("{task}", task))
+    path = base / os.path.expanduser(named)
+    if named.name == REPORT:
+        return path
+    if _holds_only_results(path):
+        raise PolicyEvalError(
+            f"the baseline {named} is a results folder, with no checkpoint in it. To compare with that stored run, "
+            f"write {named / REPORT}."
+        )
+    return None
+
+
+def _holds_only_results(folder: Path) -> bool:
+    """Say whether a folder holds a run's results and nothing else. Any other file might be a checkpoint."""
+    try:
+        names = {name for name in os.listdir(folder) if not name.startswith(".")}
+    except (OSError, ValueError):
+        return False
+    return {REPORT, EPISODES} <= names <= _RESULT_NAMES
 
 
 def with_stored_baseline(plan: EvaluationPlan, given: object, report: Path) -> EvaluationPlan:

@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 import sys
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
@@ -214,6 +215,24 @@ def test_compare_refuses_a_run_that_lacks_an_evaluation(main_run, capsys):
     store({"Reach": Reach(), "far": Reach()}, out="both")
     assert main(["compare", "main", "both"]) == 2
     assert "lacks 'far' of both/report.json" in capsys.readouterr().err
+
+
+def test_a_results_folder_as_the_baseline_is_told_to_name_its_report(stored):
+    run = stored.run("--policy=new.pt", "--compare=main")
+    assert (run.code, run.says("write main/report.json")) == (2, True)
+
+
+def test_a_results_folder_is_loaded_only_if_it_holds_a_checkpoint_too(main_run):
+    def load(file):
+        return Constant(SimpleNamespace(path=file.path / "old.pt"))
+
+    expected = store(record=1, traces=True).success
+    before = (main_run / "report.json").read_bytes()
+    with pytest.raises(PolicyEvalError, match=r"write main/report\.json"):
+        store(policy="new.pt", compare="main")
+    assert (main_run / "report.json").read_bytes() == before
+    shutil.copy("old.pt", main_run)
+    assert store(policy="main", compare="main", load=load, out="now").baseline.success == expected
 
 
 def test_a_changed_signal_of_an_environment_is_refused():
