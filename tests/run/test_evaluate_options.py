@@ -61,6 +61,13 @@ def test_no_gate_can_be_added_after_an_early_stop():
             gate()
 
 
+def test_out_is_below_the_home_folder_as_the_other_paths_are(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    run(out="~/results")
+    assert report(tmp_path / "home" / "results")["evaluations"][0]["result"]["succeeded"] == 70
+    assert not (tmp_path / "~").exists()
+
+
 def test_verify_is_a_gate():
     run(verify=True)
     with pytest.raises(GateFailed, match="doing nothing succeeded"):

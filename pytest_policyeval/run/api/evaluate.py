@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from pytest_policyeval.base.validation import (
@@ -209,7 +208,7 @@ def evaluate(
                 require_success, fail_if_worse, tolerance, verify, arguments.search(search, by_task)
             ),
             gates=arguments.named_gates(gates),
-            out=arguments.optional(lambda folder, _: Path(folder).absolute(), out, "out"),
+            out=arguments.path(out),
             record=arguments.recorded(record),
             traces=switch(traces, "traces"),
             cache=arguments.path(cache),
