@@ -3,11 +3,11 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from pytest_policyeval.arrays.seeding import seeded_globals
-from pytest_policyeval.cache.inputs.access_log import Watch
+from pytest_policyeval.cache.inputs.access_log import AccessLog
 from pytest_policyeval.cache.inputs.files import Files, NotCached, digest, signature
 from pytest_policyeval.cache.inputs.modules import imported_modules
 from pytest_policyeval.policies.calling.driver import Driver
@@ -24,6 +24,14 @@ from .entries import CacheEntry, drop_entries, mark_used, read_entry, read_gener
 from .keys import Caching, KeyPart, fixtures_part, is_custom, policy_part, refuse_unkeyable, task_part
 
 
+@dataclass(frozen=True)
+class _NoKey:
+    """This says why a side has no key, and whether that cause is permanent."""
+
+    text: str
+    lasting: bool
+
+
 class BatchCache:
     """This is the `ResultStore` of `--policy-cache`.
 
@@ -35,8 +43,8 @@ class BatchCache:
         self._caching = caching
         self._files = Files(caching.root, caching.since)
         # One for the runner's whole life: code may read a file in one batch, and remember it for the others.
-        self._running = Watch()
-        self._loading = {role: Watch(imports=False) for role in job.sources}
+        self._running = AccessLog()
+        self._loading = {role: AccessLog(imports=False) for role in job.sources}
         # By role: its key, or why it has none.
         self._keys: dict[str, list[KeyPart] | str] = {}
         # The roles whose policy may hold code other than a library's.
@@ -80,7 +88,7 @@ class BatchCache:
                 policies[role] = replace(policies[role], notices=(*policies[role].notices, notice))
         return replace(setup, policies=policies)
 
-    def _set_key(self, role: str, parts: Sequence[tuple[str, "KeyPart | _NoKey"]]) -> Notice | None:
+    def _set_key(self, role: str, parts: Sequence[tuple[str, KeyPart | _NoKey]]) -> Notice | None:
         """Note a side's key, or why it has none. Return a notice if it can never have one.
 
         Each part comes with the role to blame if it could not be made.
@@ -125,6 +133,18 @@ class BatchCache:
         mark_used(self._caching.folder, key)
         if replay is None or spec.role in self._replayed:
             return entry.rows, entry.diagnostics
+        return self._check_entry(spec, entry, simulate, replay, parts, environment)
+
+    def _check_entry(
+        self,
+        spec: BatchSpec,
+        entry: CacheEntry,
+        simulate: Callable[[], Finished],
+        replay: ReplayCheck,
+        parts: Sequence[KeyPart],
+        environment: Mapping[str, str],
+    ) -> Finished:
+        """Return a cached batch if it replays. If not, drop its side's entries and return the batch as it runs now."""
         self._replayed.add(spec.role)
         with self._watching():
             if check := replay(entry.rows, entry.diagnostics):
@@ -195,11 +215,11 @@ class BatchCache:
         environment: Mapping[str, str],
     ) -> CacheEntry:
         running = self._running
-        if running.task_left:
-            raise NotCached(f"the task or a rule {running.task_left}")
+        if running.task_external_call:
+            raise NotCached(f"the task or a rule {running.task_external_call}")
         # Two policies may share one connection, so it does not matter which of them made it.
-        if running.policy_left and self._custom & {role, ADVERSARY}:
-            raise NotCached(f"a policy {running.policy_left}")
+        if running.policy_external_call and self._custom & {role, ADVERSARY}:
+            raise NotCached(f"a policy {running.policy_external_call}")
         for module in self._late_modules:
             self._files.as_imported(module)
         files = sorted({*running.read, *self._late_modules})
@@ -233,20 +253,11 @@ def _side_digest(parts: Sequence[KeyPart]) -> str:
     return digest([part.sha256 for part in parts])
 
 
-class _NoKey:
-    """This says why a side has no key."""
-
-    def __init__(self, error: Exception) -> None:
-        self.text = f"its key could not be made ({type(error).__name__}: {error})"
-        self.lasting = False
-        if isinstance(error, NotCached):
-            self.text = str(error)
-            self.lasting = error.lasting
-
-
 def _attempt(make: Callable[[], KeyPart]) -> KeyPart | _NoKey:
-    # Hashing calls into the user's objects, which may raise anything.
     try:
         return make()
+    except NotCached as error:
+        return _NoKey(str(error), error.lasting)
     except Exception as error:
-        return _NoKey(error)
+        # Hashing calls into the user's objects, which may raise anything.
+        return _NoKey(f"its key could not be made ({type(error).__name__}: {error})", lasting=False)

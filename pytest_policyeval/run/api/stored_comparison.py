@@ -1,41 +1,49 @@
 """Compares two stored runs, as the first would have been compared with the second as its baseline."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from operator import methodcaller
+from typing import NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError, some_choices
-from pytest_policyeval.gates.pool import EpisodePool
 from pytest_policyeval.history.stored.baseline import StoredBaseline
 from pytest_policyeval.history.stored.read import StoredEvaluation, StoredRun
 from pytest_policyeval.history.stored.rebuild import plan_of, setup_of, sweep_plan_of
 from pytest_policyeval.results.result import Result
 from pytest_policyeval.results.summary import EvaluationSummary, RunSummary, SuiteSummary
 from pytest_policyeval.results.sweeps.result import SweepResult
-from pytest_policyeval.run.asked_gates import SUITE_GATE, AskedGates
+from pytest_policyeval.run.asked_gates import AskedGates
 from pytest_policyeval.run.planning import with_stored_baseline
 from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.conditions.sweep import USUAL_ENVELOPE_RATE, EnvelopeRate
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.origin import Origin
-from pytest_policyeval.schema.plan import BASELINE, POLICY, EvaluationPlan
+from pytest_policyeval.schema.plan import BASELINE, POLICY, EvaluationPlan, RunPlan
 from pytest_policyeval.schema.setup import Notice
 from pytest_policyeval.schema.significance import shared_levels
 
 from .finished import FinishedEpisodes
-from .local_gates import LocalGates
+from .local_gates import LocalGates, plan_asked_gates
+
+
+class _Pair(NamedTuple):
+    """A pair is one evaluation of the new run, with the old run's episodes as its baseline."""
+
+    summary: EvaluationSummary
+    # What the old run calls the evaluation.
+    baseline_name: str
 
 
 def compare_runs(new: StoredRun, old: StoredRun, asked: AskedGates) -> RunSummary:
     """Return the summary of the first run's policy against the second's, with the gates that are asked for."""
     report = new.report
     levels = shared_levels(len(new.evaluations), sum(len(suite.evaluations) > 1 for suite in report.suites))
-    by_name = {each.record.name: _paired(new, each, old, levels) for each in new.evaluations}
-    suites = {suite.name: suite.evaluations for suite in report.suites}
+    pairs = [_paired(new, each, old, levels) for each in new.evaluations]
+    by_name = {pair.summary.name: pair.summary for pair in pairs}
+    suites = {suite.name: tuple(suite.evaluations) for suite in report.suites}
     if not by_name or any(name not in by_name for members in suites.values() for name in members):
         raise PolicyEvalError(f"{new.path} lacks an evaluation. Restore it, or run it again.")
-    _refuse_left_out(new, old, by_name.values())
+    _refuse_left_out(new, old, pairs)
     gates = _run_gates(list(by_name.values()), suites, asked)
     for name, each in by_name.items():
         in_gated_suite = any(name in members and suite in gates.gates for suite, members in suites.items())
@@ -50,9 +58,9 @@ def compare_runs(new: StoredRun, old: StoredRun, asked: AskedGates) -> RunSummar
     )
 
 
-def _refuse_left_out(new: StoredRun, old: StoredRun, compared: Iterable[EvaluationSummary]) -> None:
+def _refuse_left_out(new: StoredRun, old: StoredRun, pairs: Iterable[_Pair]) -> None:
     """Raise if the new run lacks an evaluation. No test selects here, so a part of a run would pass for all of it."""
-    used = {StoredBaseline(old, each.plan).evaluation.record.name for each in compared}
+    used = {pair.baseline_name for pair in pairs}
     if left_out := [each.record.name for each in old.evaluations if each.record.name not in used]:
         raise PolicyEvalError(
             f"{new.path} lacks {some_choices(left_out)} of {old.path}, which would go uncompared. Run all of them, "
@@ -60,7 +68,7 @@ def _refuse_left_out(new: StoredRun, old: StoredRun, compared: Iterable[Evaluati
         )
 
 
-def _paired(new: StoredRun, stored: StoredEvaluation, old: StoredRun, levels: tuple[float, float]) -> EvaluationSummary:
+def _paired(new: StoredRun, stored: StoredEvaluation, old: StoredRun, levels: tuple[float, float]) -> _Pair:
     record = stored.record
     if record.stopped_early:
         raise PolicyEvalError(
@@ -80,7 +88,7 @@ def _paired(new: StoredRun, stored: StoredEvaluation, old: StoredRun, levels: tu
     loaded = replace(loaded, notices=(*loaded.notices, *notices))
     results = {POLICY: Result(stored.rows, plan.rules), BASELINE: Result(baseline.runs_of(stored.rows), plan.rules)}
     setup = replace(setup, policies={**setup.policies, BASELINE: loaded})
-    return EvaluationSummary(plan, setup, results, [], sweeps=sweeps)
+    return _Pair(EvaluationSummary(plan, setup, results, [], sweeps=sweeps), baseline.evaluation.record.name)
 
 
 def _sweeps(
@@ -110,20 +118,12 @@ def _swept_rows(
     return rows
 
 
-def _run_gates(evaluations: Sequence[EvaluationSummary], suites: dict[str, list[str]], asked: AskedGates) -> LocalGates:
-    source = FinishedEpisodes(RunSummary(evaluations, passed=True))
-    plans = {each.name: each.plan for each in evaluations}
-    gates = LocalGates()
-    for each in evaluations:
-        members = next((members for members in suites.values() if each.name in members), [each.name])
-        pool = EpisodePool(each.name, [each.plan], source, [plans[name] for name in members])
-        has_margins = each.setup.task.has_margins
-        own = asked.for_evaluation(each.plan, may_have_margins=has_margins, pooled=asked.gate_suite(len(members)))
-        for name, gate in own.items():
-            gates.run(name, gate, pool)
-    for name, members in suites.items():
-        if asked.gate_suite(len(members)):
-            pooled = [plans[member] for member in members]
-            pool = EpisodePool(name, pooled, source, pooled, is_suite=True)
-            gates.run(SUITE_GATE, methodcaller("require_not_worse"), pool)
+def _run_gates(
+    evaluations: Sequence[EvaluationSummary], suites: Mapping[str, tuple[str, ...]], asked: AskedGates
+) -> LocalGates:
+    run = RunPlan(tuple(each.plan for each in evaluations), suites=suites)
+    gates = LocalGates(run, FinishedEpisodes(RunSummary(evaluations, passed=True)))
+    has_margins = {each.name: each.setup.task.has_margins for each in evaluations}
+    for gate in plan_asked_gates(asked, run, has_margins):
+        gates.run(gate)
     return gates
