@@ -15,6 +15,8 @@ _FRESH_SEEDS = range(100, 429)
 # With a larger share of copies, the task is running out of starts, and more episodes would bring few new ones.
 _MOST_COPIES_TO_PLAN = 0.05
 
+NO_NUMBER_WOULD_SHOW = "If these numbers hold, no number of episodes would show it."
+
 
 def about_copies(sample: Sample) -> str:
     """Return a sentence, with a space before it, if some episodes did not count."""
@@ -47,7 +49,7 @@ def advice(pool: EpisodePool, sample: Sample, needed: int | None) -> str:
     if reason := why_more_would_not_help(pool.plans, sample):
         text = reason
     elif needed is None:
-        text = "If these numbers hold, no number of episodes would show it."
+        text = NO_NUMBER_WOULD_SHOW
     else:
         text = _fresh_run(pool, round(needed * sample.values.size / episodes))
     return text + about_seeds(sample)

@@ -19,6 +19,9 @@ BROKEN_REWARD = "the reward was not finite"
 # How the note of a check that must always hold begins. The step follows.
 FIRST_FAILED_AT = "first failed at step"
 
+# The cure in an error about episodes whose `success` is None.
+ADD_SUCCESS_RULE = "Add a test marked @pytest.mark.success_rule, or give rules= to evaluate()."
+
 
 @dataclass(frozen=True, slots=True)
 class EpisodeResult:

@@ -104,9 +104,7 @@ class ReplayCommands:
 
     def whole(self, *changed: str) -> tuple[str, ...]:
         """Return the command for the whole evaluation, with some flags changed."""
-        replaced = {flag.partition("=")[0] for flag in changed}
-        kept = (flag for flag in (*self.flags, *self.run_flags) if flag.partition("=")[0] not in replaced)
-        return ("pytest", self.owner, *kept, *changed)
+        return ("pytest", self.owner, *_overridden([*self.flags, *self.run_flags], changed))
 
     def command(self, number: int, rule: str | None = None) -> tuple[str, ...]:
         """Return the command for one episode, under this rule or else the first."""
@@ -119,9 +117,15 @@ class ReplayCommands:
 
     def changed(self, number: int, rule: str | None, flags: Sequence[str]) -> tuple[str, ...]:
         """Return the command for one episode, with some flags in place of the run's."""
-        replaced = {flag.partition("=")[0] for flag in flags}
         program, node_id, *own = self.command(number, rule)
-        return (program, node_id, *(flag for flag in own if flag.partition("=")[0] not in replaced), *flags)
+        return (program, node_id, *_overridden(own, flags))
+
+
+def _overridden(flags: Sequence[str], changed: Sequence[str]) -> list[str]:
+    """Return the flags without those of the same name as a changed one, and then the changed ones."""
+    changed_names = {flag.partition("=")[0] for flag in changed}
+    kept = [flag for flag in flags if flag.partition("=")[0] not in changed_names]
+    return [*kept, *changed]
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from pytest_policyeval.schema.searches import CONFIRMING, FoundCase, SearchPlan,
 
 from .cases import case_of
 from .rounds import Failure, Rounds
+from .simulate import Simulate
 from .space import Point, Space
-from .trials import Simulate, Trials, is_worse
+from .trials import Trials, is_worse
 
 _MOST_CASES = 3
 # Once this many failures have shrunk to causes that it knew, it shrinks only those that failed all of their

@@ -1,20 +1,18 @@
 """Runs a search's episodes, each on a seed that none before it had."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.results.searches.replay import how_to_replay
 from pytest_policyeval.schema.batch import BatchSpec, Seeded
-from pytest_policyeval.schema.episode_result import BROKEN_ACTION, EpisodeResult
+from pytest_policyeval.schema.episode_result import ADD_SUCCESS_RULE, BROKEN_ACTION, EpisodeResult
 from pytest_policyeval.schema.plan import BASELINE, POLICY, EvaluationPlan
 from pytest_policyeval.schema.searches import SHRINKING, SearchedBatch, Tally, Trial
 from pytest_policyeval.stats.paired.mcnemar import p_at_most
 
+from .simulate import Simulate
 from .space import Point
-
-# Runs batches, at once where it can, and returns the episodes of each.
-Simulate = Callable[[Sequence[BatchSpec]], Mapping[BatchSpec, Sequence[EpisodeResult]]]
 
 # A search numbers its episodes from about here, and they have the seeds of those numbers. So they do not depend on
 # how many episodes the evaluation has, and each can be replayed as any other.
@@ -96,8 +94,7 @@ class Trials:
         for row in rows:
             if row.success is None:
                 raise PolicyEvalError(
-                    f"{plan.name} has no success rule, so a search cannot tell a failure. Add a test marked "
-                    "@pytest.mark.success_rule, or give rules= to evaluate()."
+                    f"{plan.name} has no success rule, so a search cannot tell a failure. {ADD_SUCCESS_RULE}"
                 )
             # An action that is not finite is a failure of the policy.
             if row.problem and row.problem != BROKEN_ACTION:

@@ -7,7 +7,7 @@ from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.formatting import bound, counted, one_sided, percent, possible_drop
 from pytest_policyeval.gates.comparison.wording import baseline_of, refuse_too_few
 from pytest_policyeval.gates.pool import FAILED, PASSED, EpisodePool, Verdict
-from pytest_policyeval.gates.undecided import about_copies, fresh_seed, why_more_would_not_help
+from pytest_policyeval.gates.undecided import NO_NUMBER_WOULD_SHOW, about_copies, fresh_seed, why_more_would_not_help
 from pytest_policyeval.results.comparison import NOT_PAIRED, WORSE_ON_COPIES
 from pytest_policyeval.results.sweeps.comparison import CurveComparison
 from pytest_policyeval.results.sweeps.replay import how_to_replay
@@ -63,7 +63,7 @@ def _advice(pool: EpisodePool, sweep: SweepResult, value: Value, rate: float) ->
         return reason
     needed = episodes_to_prove(curve.success[value].rate, rate)
     if needed is None:
-        return "If these numbers hold, no number of episodes would show it."
+        return NO_NUMBER_WOULD_SHOW
     return (
         "If these numbers hold, a fresh run has an 80% chance to settle this value: give the sweep "
         f"episodes={max(needed, sweep.plan.episodes + 1)}, and run it with --policy-seed={fresh_seed(pool)}."

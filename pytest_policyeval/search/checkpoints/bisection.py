@@ -14,10 +14,11 @@ from pytest_policyeval.base.formatting import in_points
 from pytest_policyeval.results.comparison import compare_success
 from pytest_policyeval.results.result import Result
 from pytest_policyeval.schema.choices import USUAL_FALL, AskedChoice, Bisection, Confirmation
+from pytest_policyeval.schema.episode_result import ADD_SUCCESS_RULE
 from pytest_policyeval.schema.significance import LEVEL
 from pytest_policyeval.stats.paired.mcnemar import WORSE
 
-from .contest import Contest
+from .contest import Contest, successes_in
 
 # The seeds of the scan, for the usual fall. A second look has twice as many, and a confirmation four times.
 _SCAN_SEEDS = 128
@@ -89,8 +90,7 @@ class _Scan:
         rates = [result.success for result in self.results.values()]
         if None in rates:
             raise PolicyEvalError(
-                "a bisection looks for a fall in the success rate, and there is no success rule. Add a test marked "
-                "@pytest.mark.success_rule, or give rules= to evaluate()."
+                f"a bisection looks for a fall in the success rate, and there is no success rule. {ADD_SUCCESS_RULE}"
             )
         if not any(rate and rate.count for rate in rates):
             raise PolicyEvalError(
@@ -114,10 +114,10 @@ class _Scan:
     def _reference_of(self, checkpoint: int) -> int | None:
         if self._given_reference is not None:
             return self._given_reference
-        return max(range(checkpoint), key=lambda each: (_successes(self.results[each]), each), default=None)
+        return max(range(checkpoint), key=lambda each: (successes_in(self.results[each]), each), default=None)
 
     def _is_far_below(self, pair: Pair, results: Mapping[int, Result]) -> bool:
-        gap = _successes(results[pair.baseline]) - _successes(results[pair.policy])
+        gap = successes_in(results[pair.baseline]) - successes_in(results[pair.policy])
         return gap >= _SUSPECT_SHARE * self._asked.fall * len(results[pair.policy].rows)
 
     def _confirmed(self, pair: Pair) -> tuple[Pair, Confirmation] | None:
@@ -147,8 +147,8 @@ class _Scan:
         return Confirmation(
             reference=self._contest.entrants[pair.baseline].reference,
             episodes=len(policy.rows),
-            succeeded=_successes(policy),
-            reference_succeeded=_successes(baseline),
+            succeeded=successes_in(policy),
+            reference_succeeded=successes_in(baseline),
             p_value=comparison.p_value,
             approximate=comparison.approximate,
         )
@@ -164,7 +164,3 @@ class _Scan:
             f"the bisection is undecided: {why}. Give it a larger budget or another seed, or a pattern with fewer "
             "checkpoints."
         )
-
-
-def _successes(result: Result) -> int:
-    return result.success.count if result.success else 0

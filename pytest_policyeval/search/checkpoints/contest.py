@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,11 +11,8 @@ from pytest_policyeval.base.validation import MAX_EPISODES
 from pytest_policyeval.results.result import Result, pooled
 from pytest_policyeval.schema.batch import BatchSpec, Seeded
 from pytest_policyeval.schema.choices import Candidate
-from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import POLICY, CheckpointPlan, EvaluationPlan
-
-# Runs batches of one evaluation, at once where it can, and returns the episodes of each.
-Simulate = Callable[[Sequence[BatchSpec]], Mapping[BatchSpec, Sequence[EpisodeResult]]]
+from pytest_policyeval.search.simulate import Simulate as Simulate
 
 # These episodes are numbered from about here, and have the seeds of those numbers. The run that follows has lower ones.
 FIRST_EPISODE = MAX_EPISODES // 2
@@ -90,3 +87,10 @@ class Contest:
         score, low, high = estimate
         reference, step, _ = self.entrants[entrant]
         return Candidate(reference, step, score, low, high, self._episodes[entrant])
+
+
+def successes_in(result: Result) -> int:
+    """Return how many episodes succeeded. Without a success rule, none did."""
+    if result.success is None:
+        return 0
+    return result.success.count

@@ -7,7 +7,7 @@ from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.results.result import Result
 from pytest_policyeval.schema.choices import BY_REWARD, BY_SUCCESS, Selection
 
-from .contest import Contest
+from .contest import Contest, successes_in
 
 _USUAL_FIRST_SEEDS = 64
 _FEWEST_FIRST_SEEDS = 2
@@ -28,9 +28,12 @@ class _Totals(NamedTuple):
     reward: float = 0.0
 
     def plus(self, result: Result) -> "_Totals":
-        sound = [row.total_reward for row in result.rows if not row.problem]
-        successes = result.success.count if result.success else 0
-        return _Totals(self.successes + successes, self.without_problem + len(sound), self.reward + math.fsum(sound))
+        rewards = [row.total_reward for row in result.rows if not row.problem]
+        return _Totals(
+            successes=self.successes + successes_in(result),
+            without_problem=self.without_problem + len(rewards),
+            reward=self.reward + math.fsum(rewards),
+        )
 
 
 def select(contest: Contest, budget: int | None) -> tuple[int, Selection]:
