@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import NamedTuple, Protocol
@@ -143,7 +144,7 @@ class Seeded:
     is_sample = True
 
     def batches(self, width: int) -> Iterator[BatchSeeds]:
-        for number in range(-(-self.count // width)):
+        for number in range(math.ceil(self.count / width)):
             yield self.batch(number, width)
 
     def batch(self, number: int, width: int) -> BatchSeeds:

@@ -73,12 +73,12 @@ def read_bounds(given: object, metric: str) -> Bounds:
     low, high = ends
     if not low < high:
         raise problem
-    return Bounds(_finite_or_none(low), _finite_or_none(high))
+    return Bounds(finite_or_none(low), finite_or_none(high))
 
 
-def _finite_or_none(end: float) -> float | None:
-    if math.isfinite(end):
-        return end
+def finite_or_none(value: float) -> float | None:
+    if math.isfinite(value):
+        return value
     return None
 
 

@@ -10,7 +10,7 @@ from pytest_policyeval.schema.searches import SHRINKING, FoundCase, Trial
 from pytest_policyeval.schema.significance import LEVEL
 from pytest_policyeval.stats.fisher import is_more_frequent
 
-from .shrink import KEPT, shrink
+from .shrink import RATE_TO_KEEP, shrink
 from .space import Point, Space
 from .trials import Trials, failures_in, is_worse, tally_of
 
@@ -40,32 +40,32 @@ def _measured(point: Point, space: Space, trials: Trials) -> FoundCase | None:
     """Return the case at a point, without any cause that it is not shown to need, or None if it does not repeat."""
     causes = space.departed(point)
     points = [point, *(space.reset(point, [name]) for name in causes)]
-    whole, *others = trials.apart(points, _FINAL_SEEDS, SHRINKING)
+    at_point, *others = trials.in_own_batches(points, _FINAL_SEEDS, SHRINKING)
     without = dict(zip(causes, others, strict=True))
-    failures = failures_in(whole)
-    if failures < _FEWEST_FAILURES or (whole[0].baseline is not None and not is_worse(whole, LEVEL)):
+    failures = failures_in(at_point)
+    if failures < _FEWEST_FAILURES or (at_point[0].baseline is not None and not is_worse(at_point, LEVEL)):
         return None
     counts = {name: failures_in(each) for name, each in without.items()}
     if unproven := [name for name in causes if not _is_needed(failures, counts[name])]:
         simpler = _measured(space.reset(point, [max(unproven, key=counts.__getitem__)]), space, trials)
         if simpler is not None:
             return simpler
-    example = _typical_failure(whole)
+    example = _typical_failure(at_point)
     repeats = trials.repeats(example)
     can_be_pinned = repeats or failures >= _UNSEEDED_RATE * _FINAL_SEEDS
     return FoundCase(
         name=_name(point, causes),
         causes=tuple(causes),
         example=example,
-        tally=tally_of(whole),
-        seeds=_seeds_to_pin(example, whole) if can_be_pinned else (),
+        tally=tally_of(at_point),
+        seeds=_seeds_to_pin(example, at_point) if can_be_pinned else (),
         repeats=repeats,
         without={name: tally_of(each) for name, each in without.items()},
     )
 
 
 def _is_needed(failures: int, failures_without: int) -> bool:
-    return failures_without < KEPT * failures and is_more_frequent(failures, failures_without, _FINAL_SEEDS)
+    return failures_without < RATE_TO_KEEP * failures and is_more_frequent(failures, failures_without, _FINAL_SEEDS)
 
 
 def _typical_failure(trials: Sequence[Trial]) -> Trial:
@@ -92,7 +92,7 @@ def _of_one_seed(failure: Trial, point: Point, space: Space, trials: Trials) -> 
     repeats = example.is_failure and trials.repeats(example)
     if not example.is_failure:
         example = failure
-    (fresh,) = trials.apart([point], _FINAL_SEEDS, SHRINKING)
+    (fresh,) = trials.in_own_batches([point], _FINAL_SEEDS, SHRINKING)
     return FoundCase(
         name=f"seed-{example.row.seed}",
         causes=(),

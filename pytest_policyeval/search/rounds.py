@@ -1,5 +1,6 @@
 """Spends a search's budget, a round at a time."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from .strategies.mixture import Mixture
 from .strategies.protocol import Strategy
 from .trials import Trials
 
-_ROUND = 256
+_EPISODES_PER_ROUND = 256
 
 
 class Failure(NamedTuple):
@@ -35,12 +36,15 @@ class _Round(NamedTuple):
 
 
 class Rounds:
-    """A round depends only on the results of those before it, in their order, so it is the same on any workers."""
+    """The rounds of one search.
+
+    A round depends only on the results of those before it, in their order, so it is the same on any workers.
+    """
 
     def __init__(self, plan: EvaluationPlan, search: SearchPlan, space: Space, trials: Trials) -> None:
         self._budget = search.budget
         # A wider batch costs no less for being partly empty.
-        self._size = max(_ROUND, plan.batch)
+        self._size = max(_EPISODES_PER_ROUND, plan.batch)
         self._space = space
         self._trials = trials
         rng = Stream.SEARCH.generator(episode_seed(plan.seed, 0, plan.seed_offset))
@@ -53,7 +57,7 @@ class Rounds:
     @property
     def count(self) -> int:
         """How many rounds the budget allows."""
-        return -(-self._budget // self._size)
+        return math.ceil(self._budget / self._size)
 
     @property
     def left(self) -> int:

@@ -16,9 +16,9 @@ from .space import Point, Space
 from .trials import Trials, is_worse
 
 _MOST_CASES = 3
-# Once this many failures have shrunk to causes that it knew, it shrinks only those that failed all of their
-# screening. After twice as many, it ends.
-_MOST_KNOWN = 3
+# A duplicate is a failure that shrinks to known causes. After this many, a search shrinks only the failures that
+# repeated on all their screening seeds. After twice as many, it ends.
+_MOST_DUPLICATES = 3
 _MOST_SCREENED = 48
 _SCREENING_SEEDS = 4
 _CONFIRMING_SEEDS = 64
@@ -50,7 +50,8 @@ def run_search(
     unconfirmed = 0
     while rounds.left and not cases.are_enough:
         on_round(rounds.left)
-        failures = [each for each in rounds.run_next(cases.explain) if not cases.explain(each.trial.row.conditions)]
+        found = rounds.run_next(cases.is_explained)
+        failures = [failure for failure in found if not cases.is_explained(failure.trial.row.conditions)]
         suspects = _most_repeating_first(failures[:_MOST_SCREENED], space, trials)
         if search.regression:
             unconfirmed += len(failures)
@@ -81,7 +82,7 @@ def _most_repeating_first(failures: Sequence[Failure], space: Space, trials: Tri
 
 
 def _is_confirmed(suspect: _Suspect, trials: Trials, level: float) -> bool:
-    (pairs,) = trials.apart([suspect.point], _CONFIRMING_SEEDS, CONFIRMING)
+    (pairs,) = trials.in_own_batches([suspect.point], _CONFIRMING_SEEDS, CONFIRMING)
     return is_worse(pairs, level)
 
 
@@ -93,30 +94,30 @@ class _Cases:
         self._space = space
         # Each holds values of some causes. A failure like one of these is taken to be known.
         self._regions: list[Point] = []
-        self._known_again = 0
+        self._duplicates = 0
 
     @property
     def are_enough(self) -> bool:
         # Where every seed fails at nominal values, no condition can be a cause.
         always_fails = any(not case.causes and case.tally.failed == case.tally.episodes for case in self.found)
-        return always_fails or len(self.found) == _MOST_CASES or self._known_again == 2 * _MOST_KNOWN
+        return always_fails or len(self.found) == _MOST_CASES or self._duplicates == 2 * _MOST_DUPLICATES
 
-    def explain(self, point: Point) -> bool:
+    def is_explained(self, point: Point) -> bool:
         """Return whether a failure at this point would probably shrink to a known case."""
         return any(self._space.is_like(point, region) for region in self._regions)
 
     def may_gain_from(self, suspect: _Suspect) -> bool:
         """Return whether a failure is worth shrinking."""
-        if self.are_enough or self.explain(suspect.point):
+        if self.are_enough or self.is_explained(suspect.point):
             return False
-        return self._known_again < _MOST_KNOWN or suspect.repeats == _SCREENING_SEEDS
+        return self._duplicates < _MOST_DUPLICATES or suspect.repeats == _SCREENING_SEEDS
 
     def add(self, case: FoundCase, found_at: Point) -> None:
         """Keep the case that a failure shrank to, if its causes are new."""
         if case.causes:
             self._regions.append({name: case.conditions[name] for name in case.causes})
         if any(self._covers(known, case) for known in self.found):
-            self._known_again += 1
+            self._duplicates += 1
             if case.causes:
                 self._regions.append({name: found_at[name] for name in case.causes})
             return
@@ -125,7 +126,7 @@ class _Cases:
         self.found.append(replace(case, name=name))
 
     def _covers(self, simpler: FoundCase, other: FoundCase) -> bool:
-        """Return whether a case has nothing to add to a simpler one."""
+        """Return whether `other` has nothing to add to `simpler`."""
         if not simpler.causes:
             return not other.causes
         if other.is_rare:

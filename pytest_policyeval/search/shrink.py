@@ -24,12 +24,13 @@ _EXPECTED_FAILURES = 14
 _FEWEST_SEEDS = 16
 _MOST_SEEDS = 96
 # The other causes may have to grow a little to make up for one that goes.
-_MAKING_UP = 1.25
-# As shares of the first rate: what a condition's reset must keep to be tried with others, and what they must keep.
-_PROMISING = 0.5
-KEPT = 0.75
+_COMPENSATING_FACTOR = 1.25
+# Both are shares of the first failure rate. A condition whose reset keeps this much is tried together with others.
+_RATE_TO_COMBINE = 0.5
+# Any step towards nominal must keep this much.
+RATE_TO_KEEP = 0.75
 # Below this rate, a few seeds cannot tell one value from the next.
-_RESCALED_RATE = 0.5
+_LEAST_RATE_TO_RESCALE = 0.5
 # Values are made smaller only while the failure is nearly certain.
 _CERTAIN_FAILURES = 15
 _FACTORS_TOGETHER = [step / 20 for step in range(1, 21)]
@@ -47,7 +48,7 @@ def shrink(point: Point, space: Space, trials: Trials) -> Point | None:
     if start is None:
         return None
     fewest = _with_fewest_conditions(start, space, trials)
-    if fewest.rate < _RESCALED_RATE:
+    if fewest.rate < _LEAST_RATE_TO_RESCALE:
         return fewest.point
     return _with_least_values(fewest, space, trials)
 
@@ -80,17 +81,17 @@ def _with_fewest_conditions(start: _Scored, space: Space, trials: Trials) -> _Sc
 
     def scored(resets: Sequence[Sequence[str]]) -> list[_Scored]:
         points = [space.reset(current.point, names) for names in resets]
-        pairs = [(point, space.scaled(point, _MAKING_UP)) for point in points]
+        pairs = [(point, space.scaled(point, _COMPENSATING_FACTOR)) for point in points]
         counts = trials.failures([point for pair in pairs for point in pair], seeds)
         return [_best(pair, counts[2 * index : 2 * index + 2], seeds) for index, pair in enumerate(pairs)]
 
     current = start
     while names := space.departed(current.point):
         alone = dict(zip(names, scored([[name] for name in names]), strict=True))
-        order = [name for name in names if alone[name].rate >= _PROMISING * start.rate]
+        order = [name for name in names if alone[name].rate >= _RATE_TO_COMBINE * start.rate]
         order.sort(key=lambda name: (-alone[name].rate, space.departure(current.point, name)))
         together = scored([order[: count + 1] for count in range(len(order))])
-        kept = [each for each in together if each.rate >= KEPT * start.rate]
+        kept = [each for each in together if each.rate >= RATE_TO_KEEP * start.rate]
         if not kept:
             break
         current = kept[-1]
@@ -107,7 +108,7 @@ def _with_least_values(start: _Scored, space: Space, trials: Trials) -> Point:
         scaled = [space.scaled(point, factor, moved) for factor in factors]
         candidates = [candidate for candidate, _ in groupby(scaled)]
         if candidates != [point]:
-            point = _least_or_surest(candidates, KEPT * start.rate, trials) or point
+            point = _least_or_surest(candidates, RATE_TO_KEEP * start.rate, trials) or point
     return point
 
 

@@ -1,5 +1,6 @@
 """Runs a search's episodes, each on a seed that none before it had."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -26,7 +27,7 @@ class Trials:
         self._plan = plan
         self._simulate = simulate
         self._paired = paired
-        self._next_number = -(-FIRST_EPISODE // plan.batch)
+        self._next_number = math.ceil(FIRST_EPISODE / plan.batch)
         #: All that have run, in order.
         self.batches: list[SearchedBatch] = []
 
@@ -38,7 +39,8 @@ class Trials:
             rows = list(points[start : start + width])
             batch = self._new_batch(len(rows), {})
             rows += rows[-1:] * (width - len(rows))
-            batches.append(batch.choosing({name: dict(enumerate(row[name] for row in rows)) for name in rows[0]}))
+            values = {name: {row: point[name] for row, point in enumerate(rows)} for name in rows[0]}
+            batches.append(batch.choosing(values))
         return self._run(batches, source)
 
     def failures(self, points: Sequence[Point], seeds: int, source: str = SHRINKING) -> list[int]:
@@ -47,10 +49,10 @@ class Trials:
         trials = self.each_once([point for point in distinct.values() for _ in range(seeds)], source)
         counts = {}
         for index, values in enumerate(distinct):
-            counts[values] = sum(trial.is_failure for trial in trials[index * seeds : (index + 1) * seeds])
+            counts[values] = failures_in(trials[index * seeds : (index + 1) * seeds])
         return [counts[tuple(point.values())] for point in points]
 
-    def apart(self, points: Sequence[Point], seeds: int, source: str) -> list[list[Trial]]:
+    def in_own_batches(self, points: Sequence[Point], seeds: int, source: str) -> list[list[Trial]]:
         """Run each point on this many seeds, in batches of its own. A replay or a pinned case runs them so."""
         width = self._plan.batch
         sizes = [min(width, seeds - start) for start in range(0, seeds, width)]
@@ -77,17 +79,21 @@ class Trials:
         return plan.batch_of(POLICY, number, episodes.batch(number, plan.batch), {**plan.fixed, **point})
 
     def _run(self, batches: Sequence[BatchSpec], source: str) -> list[Trial]:
-        twins = {}
+        baseline_batches = {}
         if self._paired:
-            twins = {batch: self._plan.as_played_by(batch, BASELINE) for batch in batches}
-        both_sides = [*batches, *twins.values()]
+            baseline_batches = {batch: self._plan.as_played_by(batch, BASELINE) for batch in batches}
+        both_sides = [*batches, *baseline_batches.values()]
         rows = self._simulate(both_sides)
         self.batches += [SearchedBatch(source, batch) for batch in both_sides]
         for batch in both_sides:
             self._refuse_unjudged(batch, rows[batch])
         if not self._paired:
             return [Trial(batch, row) for batch in batches for row in rows[batch]]
-        return [Trial(batch, *pair) for batch in batches for pair in zip(rows[batch], rows[twins[batch]], strict=True)]
+        trials = []
+        for batch in batches:
+            for row, baseline_row in zip(rows[batch], rows[baseline_batches[batch]], strict=True):
+                trials.append(Trial(batch, row, baseline_row))
+        return trials
 
     def _refuse_unjudged(self, batch: BatchSpec, rows: Sequence[EpisodeResult]) -> None:
         plan = self._plan

@@ -20,8 +20,11 @@ from pytest_policyeval.stats.paired.mcnemar import WORSE
 
 from .contest import Contest, successes_in
 
-# The seeds of the scan, for the usual fall. A second look has twice as many, and a confirmation four times.
+# The seeds of the scan, for the usual fall.
 _SCAN_SEEDS = 128
+# A second look at a suspect, and its confirmation, have this many times the seeds of the scan.
+_SECOND_LOOK_FACTOR = 2
+_CONFIRMATION_FACTOR = 4
 # A checkpoint is suspected if it lies this share of the fall below its reference.
 _SUSPECT_SHARE = 0.75
 _MOST_CONFIRMATIONS = 4
@@ -63,6 +66,8 @@ def bisect(
 
 
 class _Scan:
+    """Runs every checkpoint on the same seeds, and then looks closer at those that seem worse."""
+
     def __init__(self, contest: Contest, asked: AskedChoice, has_reference: bool) -> None:
         self._contest = contest
         self._asked = asked
@@ -72,11 +77,11 @@ class _Scan:
         # A fall of half the size needs four times the seeds.
         self._seeds = max(_SCAN_SEEDS, math.ceil(_SCAN_SEEDS * (USUAL_FALL / asked.fall) ** 2 - 1e-9))
         self._failed_confirmations: list[str] = []
-        least = (
-            contest.cost(len(everyone), self._seeds)
-            + contest.cost(2, 2 * self._seeds)
-            + contest.cost(3, 4 * self._seeds)
-        )
+        scan = contest.cost(len(everyone), self._seeds)
+        second_look = contest.cost(2, _SECOND_LOOK_FACTOR * self._seeds)
+        # A confirmation also runs the checkpoint before the suspect.
+        confirmation = contest.cost(3, _CONFIRMATION_FACTOR * self._seeds)
+        least = scan + second_look + confirmation
         if asked.budget is not None and asked.budget < least:
             raise PolicyEvalError(
                 f"a budget of {asked.budget:,} episodes is too small to find a fall of {in_points(asked.fall)} among "
@@ -106,8 +111,10 @@ class _Scan:
             if reference is None:
                 continue
             pair = Pair(checkpoint, reference)
-            is_suspect = self._is_far_below(pair, self.results) and self._is_far_below(pair, self._run(pair, 2))
-            if is_suspect and (found := self._confirmed(pair)):
+            if not self._is_far_below(pair, self.results):
+                continue
+            second_look = self._run(pair, _SECOND_LOOK_FACTOR)
+            if self._is_far_below(pair, second_look) and (found := self._confirmed(pair)):
                 return found
         return pair, None
 
@@ -127,7 +134,7 @@ class _Scan:
             earlier = ", ".join(self._failed_confirmations)
             raise self._undecided(f"{earlier} seemed worse but were not shown to be, and {name} seems so too")
         previous = max(pair.policy - 1, 0)
-        results = self._run(sorted({*pair, previous}), 4)
+        results = self._run(sorted({*pair, previous}), _CONFIRMATION_FACTOR)
         confirmation = self._test(pair, results)
         if confirmation is None:
             self._failed_confirmations.append(name)

@@ -10,6 +10,7 @@ from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import MAX_EPISODES
 from pytest_policyeval.results.result import Result, pooled
 from pytest_policyeval.schema.batch import BatchSpec, Seeded
+from pytest_policyeval.schema.bounds import finite_or_none
 from pytest_policyeval.schema.choices import Candidate
 from pytest_policyeval.schema.plan import POLICY, CheckpointPlan, EvaluationPlan
 from pytest_policyeval.search.simulate import Simulate as Simulate
@@ -40,7 +41,7 @@ class Contest:
         self.entrants = entrants
         self._simulate = simulate
         self._width = plans[0].batch
-        self._next_number = -(-FIRST_EPISODE // self._width)
+        self._next_number = math.ceil(FIRST_EPISODE / self._width)
         self._episodes: Counter[int] = Counter()
 
     @property
@@ -55,7 +56,7 @@ class Contest:
     def run(self, entrants: Sequence[int], seeds: int) -> dict[int, Result]:
         """Run each of these on the same fresh seeds of every evaluation, and return each one's pooled result."""
         first = self._next_number
-        self._next_number += -(-seeds // self._width)
+        self._next_number += math.ceil(seeds / self._width)
         if self._next_number * self._width > MAX_EPISODES:
             raise PolicyEvalError(
                 "choosing would take over five million seeds. Ask for a smaller budget, or a larger fall."
@@ -79,12 +80,11 @@ class Contest:
 
     def candidate(self, entrant: int, result: Result) -> Candidate:
         """Return what a report says of one checkpoint, whose first result this is."""
-        estimate: list[float | None] = [None] * 3
+        score = low = high = None
         if result.success is not None:
-            estimate = [result.success.rate, result.success.low, result.success.high]
+            score, low, high = result.success.rate, result.success.low, result.success.high
         elif (reward := result.metrics.get("total_reward")) is not None:
-            estimate = [each if math.isfinite(each) else None for each in (reward.mean, reward.low, reward.high)]
-        score, low, high = estimate
+            score, low, high = map(finite_or_none, (reward.mean, reward.low, reward.high))
         reference, step, _ = self.entrants[entrant]
         return Candidate(reference, step, score, low, high, self._episodes[entrant])
 

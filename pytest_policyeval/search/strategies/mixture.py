@@ -1,5 +1,7 @@
 """Shares each round among the other strategies."""
 
+import math
+
 import numpy as np
 
 from pytest_policyeval.arrays.trees import Array
@@ -12,7 +14,10 @@ from .uniform import Uniform
 
 
 class Mixture:
-    """At least a quarter of a round is uniform, so it needs at most about four times as many episodes as that."""
+    """Mixes uniform, edge and guided draws.
+
+    At least a quarter of a round is uniform, so it needs at most about four times the episodes of uniform draws alone.
+    """
 
     is_ready = True
 
@@ -23,7 +28,7 @@ class Mixture:
     def ask(self, count: int) -> Array:
         ready = {strategy: weight for strategy, weight in self._weights.items() if strategy.is_ready}
         total = sum(ready.values())
-        parts = [strategy.ask(-(-count * weight // total)) for strategy, weight in ready.items()]
+        parts = [strategy.ask(math.ceil(count * weight / total)) for strategy, weight in ready.items()]
         # Any first few of the round are then a fair part of it.
         return self._rng.permutation(np.concatenate(parts))[:count]
 
