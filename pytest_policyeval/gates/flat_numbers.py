@@ -19,7 +19,9 @@ def flat_numbers(pool: EpisodePool) -> dict[str, float]:
         numbers |= {f"baseline/{name}": value for name, value in _of_side(baseline)}
         if pool.result.success is not None:
             comparison = compare_success(pool.result, baseline, pool.plans)
-            numbers |= {f"comparison/{name}": getattr(comparison, name) for name in ("difference", "low", "high")}
+            numbers["comparison/difference"] = comparison.difference
+            numbers["comparison/low"] = comparison.low
+            numbers["comparison/high"] = comparison.high
             numbers["comparison/p_value"] = comparison.p_value
             numbers["comparison/improved"] = len(comparison.improved)
             numbers["comparison/regressed"] = len(comparison.regressed)

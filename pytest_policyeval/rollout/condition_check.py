@@ -78,8 +78,9 @@ class ConditionCheck:
                 f"{condition.text(condition.nominal)}. Give it a range."
             )
         effects = {value: self._has_effect(name, value) for value in values}
-        is_unread = condition.is_applied_by_task and name not in self._read
-        if is_unread or all(effect is False for effect in effects.values()):
+        if condition.is_applied_by_task and name not in self._read:
+            raise self._never_read(name)
+        if all(effect is False for effect in effects.values()):
             raise self._no_effect(name, condition)
         if idle := [condition.text(value) for value, effect in effects.items() if effect is False]:
             yield Notice(
@@ -161,12 +162,13 @@ class ConditionCheck:
         self._read |= observer.conditions.read
         return observer.hash.digest()
 
+    def _never_read(self, name: str) -> PolicyEvalError:
+        return PolicyEvalError(
+            f"the task {self.plan.task} never reads the condition {name!r}. Apply sim.conditions[{name!r}] in a "
+            f"MujocoTask, or conditions[{name!r}] in the configure function of a GymTask or a TensorTask."
+        )
+
     def _no_effect(self, name: str, condition: Condition) -> PolicyEvalError:
-        if condition.is_applied_by_task and name not in self._read:
-            return PolicyEvalError(
-                f"the task {self.plan.task} never reads the condition {name!r}. Apply sim.conditions[{name!r}] in a "
-                f"MujocoTask, or conditions[{name!r}] in the configure function of a GymTask or a TensorTask."
-            )
         return PolicyEvalError(
             f"the condition {name!r} changes nothing in {self.plan.task}: at {condition.range_text()}, its first "
             f"batch went exactly as at {condition.text(condition.nominal)}. {_CURES.get(type(condition), _TASK_CURE)}"

@@ -74,7 +74,7 @@ class Runner:
             setups = {role: _with_arithmetic(setup) for role, setup in loaded.items()}
             self.setup = self._store.open(self.simulation, self.drivers, Setup(self.simulation.setup, setups))
             undo.pop_all()
-        # Those of all checks and metrics so far.
+        # The names of all checks and metrics so far.
         self._names: set[str] = set()
         self._untried_files = [role for role, source in job.sources.items() if source.path and role != ADVERSARY]
         self._adversary_untried = checks and ADVERSARY in job.sources

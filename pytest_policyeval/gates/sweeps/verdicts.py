@@ -44,7 +44,8 @@ def gate_rate(pool: EpisodePool, sweep: SweepResult, asked: EnvelopeRate, values
             message += f" {how_to_replay(sweep, value, curve.results[value].failure_groups[0].rows[0])}"
         return Verdict(FAILED, message)
     if not asked.proven:
-        return Verdict(PASSED, f"{facts(min(values, key=lambda value: curve.success[value].rate))} That is its lowest.")
+        lowest = min(values, key=lambda value: curve.success[value].rate)
+        return Verdict(PASSED, f"{facts(lowest)} That is its lowest.")
 
     lower_bounds = {value: rate_lower_bound(curve.sample(value)) for value in values}
     weakest = min(values, key=lower_bounds.__getitem__)
@@ -92,13 +93,14 @@ def gate_not_worse(pool: EpisodePool, sweep: SweepResult) -> Verdict:
         )
 
     value = min(comparison.worse_at or comparison.changes, key=lambda value: comparison.changes[value].gain)
-    new, old = (sweep.curves[role].results[value] for role in (POLICY, BASELINE))
-    counts = [curve.success[value].count for curve in sweep.curves.values()]
-    regressed = next(row for row, other in zip(new.rows, old.rows, strict=True) if other.success and not row.success)
+    new, old = sweep.curves[POLICY], sweep.curves[BASELINE]
+    pairs = zip(new.results[value].rows, old.results[value].rows, strict=True)
+    regressed = next(row for row, baseline_row in pairs if baseline_row.success and not row.success)
+    totals = f"{new.success[value].count:,} successes against {old.success[value].count:,}"
     return Verdict(
         FAILED,
         f"{subject} is worse than {baseline.label} {places}, {level}. The largest drop is at "
-        f"{sweep.condition.text(value)}: {counts[0]:,} successes against {counts[1]:,}, in "
+        f"{sweep.condition.text(value)}: {totals}, in "
         f"{counted(sweep.plan.episodes, 'episode')}.{_caveat(comparison)} {how_to_replay(sweep, value, regressed)}",
     )
 

@@ -177,8 +177,8 @@ def _object(value: Any, what: str, keys: Sequence[str] | None = None) -> dict[st
     """Return a JSON object that has no key twice, and with `keys`, no others."""
     if not isinstance(value, dict):
         raise PolicyEvalError(f"{what} must be an object in braces, not {_shown(value)}.")
-    for key in getattr(value, "repeated", ()):
-        raise PolicyEvalError(f"{what} has {_shown(key)} twice. Keep one.")
+    if isinstance(value, _Object) and value.repeated:
+        raise PolicyEvalError(f"{what} has {_shown(value.repeated[0])} twice. Keep one.")
     for key in value:
         if keys is not None and key not in keys:
             near = get_close_matches(key.lower(), keys, 1)

@@ -88,8 +88,7 @@ class Range(Condition):
 
     def checked(self, value: object, name: str) -> float:
         least, most = self.limits
-        is_valid = is_number(value) and math.isfinite(value) and least <= value <= most
-        if is_number(value) and is_valid:
+        if is_number(value) and math.isfinite(value) and least <= value <= most:
             if not self.is_whole:
                 # Adding 0 turns -0 into 0.
                 return float(value) + 0.0

@@ -76,10 +76,11 @@ class Playback:
         episode_log = EpisodeLog(rows, steps)
         draws = _GeneratorObserver()
         only = None
+        idle = np.zeros(plan.batch, bool)
         if alone:
             only = [spec.numbers[row] for row in rows]
-        # The other rows get zeros for actions too, so that a sum over the batch shows.
-        idle = ~np.isin(np.arange(plan.batch), rows) & alone
+            # The other rows get zeros for actions too, so that a sum over the batch shows.
+            idle = ~np.isin(np.arange(plan.batch), rows)
         policy = self._driver([each.action for each in self.player_log.actions], simulation.actions, idle)
         adversary = None
         if plan.adversary is not None and simulation.disturbances is not None:
