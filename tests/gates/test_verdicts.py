@@ -183,3 +183,11 @@ def test_a_gate_that_the_level_leaves_no_way_to_fail_is_not_a_pass(project):
     project.write("test_eval.py", tasks(4, 8, "8"), "def test_gate(evaluation): evaluation.require_not_worse()")
     run = project.run()
     assert (run.code, run.says("can never show a difference at this run's level", "at least 9")) == (2, True)
+
+
+@pytest.mark.parametrize("limits", [{"at_least": 3, "at_most": 2}, {"at_least": 4, "at_most": 3}])
+def test_a_mean_that_lies_on_one_limit_must_still_meet_the_other(limits):
+    evaluation = evaluate(Solves(4), Slider(), rules=lambda episode: episode.metric("bumps", 3), episodes=4, batch=4)
+    evaluation.require_metric("bumps", at_least=3, at_most=3)
+    with pytest.raises(GateFailed, match="The mean bumps of .* is 3"):
+        evaluation.require_metric("bumps", **limits)

@@ -88,10 +88,13 @@ def _is_finite(limit: object) -> bool:
 
 
 def _is_within(mean: float, limits: Bounds) -> bool:
-    for limit in (limits.low, limits.high):
-        if limit is not None and math.isclose(mean, limit, rel_tol=_ROUNDING):
-            return True
-    return limits.contains(mean)
+    too_low = limits.low is not None and _is_clearly_below(mean, limits.low)
+    too_high = limits.high is not None and _is_clearly_below(limits.high, mean)
+    return not (too_low or too_high)
+
+
+def _is_clearly_below(value: float, other: float) -> bool:
+    return value < other and not math.isclose(value, other, rel_tol=_ROUNDING)
 
 
 def _missed(pool: EpisodePool, mean: Mean, limits: Bounds, message: str) -> Verdict:
