@@ -13,7 +13,7 @@ SOLVED = "solved"
 FAILURES = "failures"
 # A motion metric may be undefined for a valid trajectory. It counts as missing only if no
 # trajectory was recorded.
-MOTION = "sound"
+MOTION = "motion"
 
 SHARE = Bounds(0, 1)
 _NEVER_NEGATIVE = Bounds(low=0)

@@ -23,9 +23,8 @@ _ROUNDING = 1e-12
 
 def sign_flip_test(
     differences: Floats,
-    higher_is_better: bool = True,
-    worse_level: float = LEVEL,
     *,
+    worse_level: float = LEVEL,
     level: float = LEVEL,
     counts: Floats | None = None,
 ) -> PairedTest:
@@ -36,8 +35,7 @@ def sign_flip_test(
     and is infinite if there are too few pairs for that level.
 
     Args:
-        differences: The policy's value minus the baseline's, for each independent unit.
-        higher_is_better: Whether a positive difference is a gain.
+        differences: The policy's value minus the baseline's, for each independent unit. Above 0 is a gain.
         worse_level: The one-sided significance level of `worse`.
         level: The one-sided significance level of `better`.
         counts: How many values each difference is the sum of. Their signs flip together.
@@ -51,16 +49,10 @@ def sign_flip_test(
     outcomes = len(means) + 1
     p_up = (1 + int((means <= 0).sum())) / outcomes
     p_down = (1 + int((means >= 0).sum())) / outcomes
-    if higher_is_better:
-        low = _lower_end(means, level)
-        high = _upper_end(means, worse_level)
-        verdict = verdict_of(low, high)
-    else:
-        low = _lower_end(means, worse_level)
-        high = _upper_end(means, level)
-        verdict = verdict_of(-high, -low)
+    low = _lower_end(means, level)
+    high = _upper_end(means, worse_level)
     difference = float(differences.sum() / counts.sum())
-    return PairedTest(verdict, difference, low, high, min(1.0, 2 * min(p_up, p_down)))
+    return PairedTest(verdict_of(low, high), difference, low, high, min(1.0, 2 * min(p_up, p_down)))
 
 
 def _lower_end(sorted_means: Floats, level: float) -> float:
