@@ -189,5 +189,5 @@ def test_a_gate_that_the_level_leaves_no_way_to_fail_is_not_a_pass(project):
 def test_a_mean_that_lies_on_one_limit_must_still_meet_the_other(limits):
     evaluation = evaluate(Solves(4), Slider(), rules=lambda episode: episode.metric("bumps", 3), episodes=4, batch=4)
     evaluation.require_metric("bumps", at_least=3, at_most=3)
-    with pytest.raises(GateFailed, match="The mean bumps of .* is 3"):
+    with pytest.raises(GateFailed, match=r"The mean bumps of .* is 3"):
         evaluation.require_metric("bumps", **limits)
