@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,12 +10,10 @@ from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import MAX_EPISODES
 from pytest_policyeval.results.result import Result, pooled
 from pytest_policyeval.schema.batch import BatchSpec, Seeded
+from pytest_policyeval.schema.bounds import finite_or_none
 from pytest_policyeval.schema.choices import Candidate
-from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import POLICY, CheckpointPlan, EvaluationPlan
-
-# Runs batches of one evaluation, at once where it can, and returns the episodes of each.
-Simulate = Callable[[Sequence[BatchSpec]], Mapping[BatchSpec, Sequence[EpisodeResult]]]
+from pytest_policyeval.search.simulate import Simulate as Simulate
 
 # These episodes are numbered from about here, and have the seeds of those numbers. The run that follows has lower ones.
 FIRST_EPISODE = MAX_EPISODES // 2
@@ -43,7 +41,7 @@ class Contest:
         self.entrants = entrants
         self._simulate = simulate
         self._width = plans[0].batch
-        self._next_number = -(-FIRST_EPISODE // self._width)
+        self._next_number = math.ceil(FIRST_EPISODE / self._width)
         self._episodes: Counter[int] = Counter()
 
     @property
@@ -58,7 +56,7 @@ class Contest:
     def run(self, entrants: Sequence[int], seeds: int) -> dict[int, Result]:
         """Run each of these on the same fresh seeds of every evaluation, and return each one's pooled result."""
         first = self._next_number
-        self._next_number += -(-seeds // self._width)
+        self._next_number += math.ceil(seeds / self._width)
         if self._next_number * self._width > MAX_EPISODES:
             raise PolicyEvalError(
                 "choosing would take over five million seeds. Ask for a smaller budget, or a larger fall."
@@ -82,11 +80,17 @@ class Contest:
 
     def candidate(self, entrant: int, result: Result) -> Candidate:
         """Return what a report says of one checkpoint, whose first result this is."""
-        estimate: list[float | None] = [None] * 3
+        score = low = high = None
         if result.success is not None:
-            estimate = [result.success.rate, result.success.low, result.success.high]
+            score, low, high = result.success.rate, result.success.low, result.success.high
         elif (reward := result.metrics.get("total_reward")) is not None:
-            estimate = [each if math.isfinite(each) else None for each in (reward.mean, reward.low, reward.high)]
-        score, low, high = estimate
+            score, low, high = map(finite_or_none, (reward.mean, reward.low, reward.high))
         reference, step, _ = self.entrants[entrant]
         return Candidate(reference, step, score, low, high, self._episodes[entrant])
+
+
+def successes_in(result: Result) -> int:
+    """Return how many episodes succeeded. Without a success rule, none did."""
+    if result.success is None:
+        return 0
+    return result.success.count
