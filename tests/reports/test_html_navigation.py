@@ -122,3 +122,11 @@ def test_130_evaluations(visit):
     choose(last, outcome="failed")
     assert listed(last) == [2, 3]
     assert address(page) == "#Task%20129/episode-3?outcome=failed"
+
+
+def test_unpaired_episodes_are_not_counted_as_outcomes_of_both_sides(visit):
+    page = visit(run_of(evaluation_of(solving(4, 10), solving(10, 10, start="elsewhere"))))
+    expect(page.locator(".legend button")).to_have_text(["✕Failed 6", "Succeeded 4"])
+    expect(page.locator(".viewer h4")).not_to_contain_text("both")
+    expect(page.locator(".episode-table").get_by_role("button", name="Change")).to_have_count(0)
+    expect(page.locator(".episode-table .roles th")).to_have_text(["policy", "baseline"])

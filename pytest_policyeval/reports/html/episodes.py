@@ -39,6 +39,7 @@ def episode_data(evaluation: EvaluationSummary) -> dict[str, Any]:
         "anchor": anchor(evaluation),
         "seeds": [row.seed for row in rows],
         "marks": _dictionary_encode(marks, str),
+        "paired": evaluation.comparison is not None and evaluation.comparison.paired,
         "problems": problems,
         "counts": {name: f"{count:,}" for name, count in counts.items() if count},
         "checkNames": [printable(name) for name in evaluation.check_names],

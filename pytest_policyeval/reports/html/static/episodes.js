@@ -33,7 +33,7 @@ class Episodes extends EventTarget {
     Object.assign(this, data);
     this.name = decodeURIComponent(data.anchor);
     this.length = data.seeds.length;
-    this.paired = data.sides.length > 1;
+    this.hasBaseline = data.sides.length > 1;
     this.judged = !("ran" in data.counts);
     this.problems = new Set(data.problems);
     this.recorded = new Map();
@@ -63,6 +63,7 @@ class Episodes extends EventTarget {
     return Object.keys(MARKS).filter((mark) => mark in this.counts);
   }
 
+  /** The marks describe both sides only where the episodes are paired. Otherwise they describe the policy. */
   title(mark) {
     return (this.paired && MARKS[mark].paired) || MARKS[mark].title;
   }

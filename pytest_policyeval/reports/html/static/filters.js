@@ -13,7 +13,7 @@ function outcomeChoices(episodes) {
     choice("failed", "Failed", outcomeIs("failed")),
     choice("succeeded", "Succeeded", outcomeIs("succeeded")),
   ];
-  if (episodes.paired) {
+  if (episodes.hasBaseline) {
     const [, baseline] = episodes.sides;
     const both = (outcome) => (episode) =>
       outcomeIs(outcome)(episode) && valueAt(baseline.outcomes, episode) === outcome;

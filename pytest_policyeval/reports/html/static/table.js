@@ -67,7 +67,7 @@ class EpisodeTable extends EventTarget {
     const spans = sides.map(({ role, columns }) => element("th", { colspan: columns.length, class: role }, role));
     const gap = (colspan) => element("td", { colspan });
     const groups = element("tr", { class: "roles" }, gap(leading.length), spans, gap(2));
-    const head = element("thead", {}, episodes.paired && groups, element("tr", {}, this.headers));
+    const head = element("thead", {}, episodes.hasBaseline && groups, element("tr", {}, this.headers));
     this.body = element("tbody");
 
     this.filters = new Filters(episodes, (isNewStep) => {
@@ -93,7 +93,7 @@ class EpisodeTable extends EventTarget {
     const changes = wordColumn("Change", { values, codes }, (mark) => mark && badge(mark));
     return [
       numberColumn("Episode", (episode) => episode, (episode) => episodes.link(episode, this.query())),
-      episodes.paired && episodes.judged && { ...changes, key: (episode) => codes[episode] },
+      episodes.paired && { ...changes, key: (episode) => codes[episode] },
     ].filter(Boolean);
   }
 

@@ -43,7 +43,7 @@ class Viewer {
       this.heading,
       `Episode ${episode} `,
       element("small", {}, `seed ${episodes.seeds[episode]} `),
-      episodes.paired && mark !== "ran" && badge(mark, episodes.title(mark).toLowerCase()),
+      episodes.paired && badge(mark, episodes.title(mark).toLowerCase()),
     );
     for (const each of this.shortcuts) each.setAttribute("aria-current", Number(each.dataset.episode) === episode);
     const command = episodes.command(episode);
