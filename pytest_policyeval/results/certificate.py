@@ -74,8 +74,16 @@ def grade(result: Result) -> Certificate | None:
 
 def certified_failures(result: Result) -> list[EpisodeResult]:
     """Return the episodes that were certified and failed, whether or not they stayed safe."""
-    failures = [row for row in result.rows if row.success is False]
-    return [row for row in failures if row.value is not None and 0 <= row.value < math.inf]
+    return [row for row in result.rows if row.success is False and _is_certified(row)]
+
+
+def certified_unsafe(result: Result) -> list[EpisodeResult]:
+    """Return the episodes that were certified and became unsafe. A user's rule may still pass them."""
+    return [row for row in result.rows if row.safe is False and _is_certified(row)]
+
+
+def _is_certified(row: EpisodeResult) -> bool:
+    return row.value is not None and 0 <= row.value < math.inf
 
 
 def _bin_edges(values: np.ndarray) -> Sequence[float]:

@@ -130,3 +130,13 @@ def test_unpaired_episodes_are_not_counted_as_outcomes_of_both_sides(visit):
     expect(page.locator(".viewer h4")).not_to_contain_text("both")
     expect(page.locator(".episode-table").get_by_role("button", name="Change")).to_have_count(0)
     expect(page.locator(".episode-table .roles th")).to_have_text(["policy", "baseline"])
+
+
+def test_a_certified_episode_that_was_unsafe_is_listed_even_if_its_rule_passed(visit):
+    # The rule ignores the margins. Episodes 0 and 1 succeed, 1 and 2 are unsafe, and all were certified.
+    rows = [row(number, number < 2, metrics={"safe": float(number in (0, 3))}, value=1.0) for number in range(4)]
+    page = visit(run_of(evaluation_of(rows)))
+    expect(page.locator(".safety li", has_text="Certified, but unsafe").locator("a")).to_have_text(["1", "2"])
+    for safety, episodes in {"certified-unsafe": [1, 2], "certified-failed": [2, 3]}.items():
+        choose(page, safety=safety)
+        assert listed(page) == episodes

@@ -12,7 +12,7 @@ import numpy as np
 from pytest_policyeval.base.formatting import number, printable
 from pytest_policyeval.reports.advice import replay_command
 from pytest_policyeval.reports.wording import conditions_phrase
-from pytest_policyeval.results.certificate import certified_failures
+from pytest_policyeval.results.certificate import certified_failures, certified_unsafe
 from pytest_policyeval.results.result import Result
 from pytest_policyeval.results.summary import EvaluationSummary
 from pytest_policyeval.schema.episode_result import EpisodeResult
@@ -106,6 +106,7 @@ def _safety(result: Result) -> dict[str, Any]:
     return {
         "safety": _dictionary_encode(("safe" if row.safe else "unsafe" for row in result.rows), str),
         "certifiedFailures": [row.number for row in certified_failures(result)],
+        "certifiedUnsafe": [row.number for row in certified_unsafe(result)],
     }
 
 

@@ -45,13 +45,13 @@ function safetyChoices(episodes) {
   const [policy] = episodes.sides;
   if (!policy.safety) return [];
   const certifiedFailures = new Set(policy.certifiedFailures);
+  const certifiedUnsafe = new Set(policy.certifiedUnsafe);
   const isUnsafe = (episode) => valueAt(policy.safety, episode) === "unsafe";
-  const isCertifiedFailure = (episode) => certifiedFailures.has(episode);
   return [
     choice("unsafe", "Unsafe", isUnsafe),
     choice("safe", "Safe", (episode) => !isUnsafe(episode)),
-    choice("certified-unsafe", "Certified, but unsafe", (episode) => isCertifiedFailure(episode) && isUnsafe(episode)),
-    choice("certified-failed", "Certified, but failed", isCertifiedFailure),
+    choice("certified-unsafe", "Certified, but unsafe", (episode) => certifiedUnsafe.has(episode)),
+    choice("certified-failed", "Certified, but failed", (episode) => certifiedFailures.has(episode)),
   ];
 }
 
