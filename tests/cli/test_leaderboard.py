@@ -267,6 +267,22 @@ def test_runs_append_their_pooled_success_rate(project, shown):
     assert section[4] == "Caution: these runs differ in their seed."
 
 
+@pytest.mark.parametrize(
+    ("setting", "name"),
+    [
+        ({"conditions": {"push": {"fixed": 0}}}, "conditions"),
+        ({"adversary": "0a1b"}, "adversary"),
+        ({"seed_offset": 7}, "seed offset"),
+        ({"clip": False}, "clipping of actions"),
+        ({"allow_infinite": True}, "allow_infinite"),
+    ],
+)
+def test_runs_that_differ_in_an_optional_setting_get_a_caution(shown, setting, name):
+    meta = {"better": "higher", "evaluations": ["walk"]}
+    (section,) = shown([entry("a", 1, tested={"walk": setting}, **meta), entry("b", 0, tested={"walk": {}}, **meta)])
+    assert section[-1] == f"Caution: these runs differ in their {name}."
+
+
 def test_a_run_with_no_rule_and_no_tool_adds_nothing_and_says_so(project):
     project.write("test_it.py", "import pytest\nfrom toys import Slider", UNJUDGED)
     outcome = project.run("--policy=noop", "--policy-leaderboard=board.json")

@@ -23,6 +23,11 @@ _SETTING_NAMES = {
     "episodes": "number of episodes",
     "seed": "seed",
     "actions": "actions (deterministic or sampled)",
+    "conditions": "conditions",
+    "adversary": "adversary",
+    "seed_offset": "seed offset",
+    "clip": "clipping of actions",
+    "allow_infinite": "allow_infinite",
 }
 _MIN_DIGITS = 6
 # This many significant digits tell any two floats apart.
