@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -229,6 +230,38 @@ def compare_metric(name: str, policy: Result, baseline: Result, bounds: Bounds, 
         approximate=test.approximate,
     )
     return _marked_if_unpaired(comparison, policy, baseline)
+
+
+class MetricVerdict(NamedTuple):
+    """A metric's verdict is the two fields of a `Comparison` that say whether a change is clear."""
+
+    verdict: str
+    approximate: bool
+
+
+def metric_verdict(name: str, policy: Result, baseline: Result, bounds: Bounds, level: float) -> MetricVerdict:
+    """Return the verdict of `compare_metric`, which takes the same arguments, without its interval.
+
+    The interval at the strict level of a large suite takes many resamples. The verdict seldom does.
+    """
+    gains = metric_gains(name, policy, baseline)
+    if bounds.span is None and not gains.is_correlated and _loss_p_value_bound(gains) < level:
+        # Without bounds, no verdict about a mean has a guarantee.
+        return MetricVerdict(WORSE, approximate=True)
+    # A stricter level matters only if the usual one finds a loss.
+    comparison = compare_metric(name, policy, baseline, bounds, max(level, LEVEL))
+    if comparison.verdict == WORSE and level < LEVEL:
+        comparison = compare_metric(name, policy, baseline, bounds, level)
+    return MetricVerdict(comparison.verdict, comparison.approximate)
+
+
+def _loss_p_value_bound(gains: Sample) -> float:
+    """Return Hoeffding's upper bound on the sign-flip test's one-sided p-value for a loss."""
+    values = gains.present
+    if values.sum() >= 0:
+        return 1.0
+    scaled = values / np.abs(values).max()
+    return math.exp(-(scaled.sum() ** 2) / (2 * (scaled**2).sum()))
 
 
 def _changed(gains: Sample) -> tuple[tuple[int, ...], tuple[int, ...]]:

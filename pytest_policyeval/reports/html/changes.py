@@ -10,12 +10,11 @@ import numpy as np
 
 from pytest_policyeval.base.formatting import number, points
 from pytest_policyeval.reports.wording import shown_metrics
-from pytest_policyeval.results.comparison import are_paired, compare_metric
+from pytest_policyeval.results.comparison import are_paired, metric_verdict
 from pytest_policyeval.results.result import Result
 from pytest_policyeval.results.summary import EvaluationSummary
 from pytest_policyeval.schema.bounds import Bounds
 from pytest_policyeval.schema.metric_kinds import BUILT_IN_METRICS, HIGHER
-from pytest_policyeval.schema.significance import LEVEL
 from pytest_policyeval.stats.bootstrap import exact_mean
 from pytest_policyeval.stats.paired.choice import compare_gains
 from pytest_policyeval.stats.paired.mcnemar import BETTER, WORSE
@@ -131,24 +130,9 @@ def _metric_change(name: str, policy: Result, baseline: Result, level: float) ->
     if direction is None or policy.stopped or pairs > _MOST_PAIRS_TESTED or largest > _LARGEST_VALUE:
         return Change(difference, amount, pairs, direction)
 
-    bounds = _bounds(name, policy, baseline)
-    if direction == WORSE and bounds.span is None and _sign_flip_bound(new.values[both] - old.values[both]) < level:
-        return Change(difference, amount, pairs, direction, tested=True, clear=True, approximate=True)
-    # A stricter level takes many more resamples, and matters only if the usual one finds a loss.
-    test = compare_metric(name, policy, baseline, bounds, max(level, LEVEL))
-    if test.verdict == WORSE and level < LEVEL:
-        test = compare_metric(name, policy, baseline, bounds, level)
-    clear = test.verdict == direction
-    return Change(difference, amount, pairs, direction, tested=True, clear=clear, approximate=test.approximate)
-
-
-def _sign_flip_bound(differences: Floats) -> float:
-    """Return Hoeffding's upper bound on the sign-flip test's one-sided p-value.
-
-    It settles a large loss without resampling, which is slow at the strict level of a large suite.
-    """
-    scaled = differences / np.abs(differences).max()
-    return math.exp(-(scaled.sum() ** 2) / (2 * (scaled**2).sum()))
+    verdict, approximate = metric_verdict(name, policy, baseline, _bounds(name, policy, baseline), level)
+    clear = verdict == direction
+    return Change(difference, amount, pairs, direction, tested=True, clear=clear, approximate=approximate)
 
 
 def _bounds(name: str, policy: Result, baseline: Result) -> Bounds:
