@@ -13,7 +13,15 @@ from pytest_policyeval.tasks.mujoco_common.poses import apply_pose
 from .arrows import PushArrow
 from .capture import Capture, evenly_spaced
 from .page_meshes import PackedMesh, packed_mesh
-from .shapes import NO_ASSET, VisibleShape, first_outside_camera, mesh_triangles, terrain, visible_shapes
+from .shapes import (
+    NO_ASSET,
+    VisibleShape,
+    first_outside_camera,
+    mesh_triangles,
+    shifted_position,
+    terrain,
+    visible_shapes,
+)
 
 _GEOM = mujoco.mjtGeom
 _MOST_POSE_BYTES = 300_000
@@ -80,9 +88,7 @@ def _shapes_of(visible: VisibleShape, packer: _MeshPacker) -> Iterator[Shape]:
     size = shape.size.tolist()
 
     def placed(form: str, scale: list[float], along_z: float = 0.0) -> Shape:
-        offset = np.zeros(3)
-        mujoco.mju_rotVecQuat(offset, np.array([0.0, 0.0, along_z]), shape.quat)
-        pose = [*(shape.pos + offset).tolist(), *shape.quat.tolist()]
+        pose = [*shifted_position(shape, along_z).tolist(), *shape.quat.tolist()]
         return Shape(int(shape.bodyid[0]), form, scale, pose, colour.tolist())
 
     if kind == _GEOM.mjGEOM_PLANE:

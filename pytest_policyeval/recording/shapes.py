@@ -17,6 +17,8 @@ _MAX_GRID_LINES = 128
 
 
 class VisibleShape(NamedTuple):
+    """A visible shape is a geom or a site that is drawn, with its RGBA colour."""
+
     # A geom or a site.
     shape: Any
     # The id of its mesh or height field.
@@ -34,6 +36,7 @@ def copy_to_show(model: Any) -> Any:
 
 
 def visible_shapes(model: Any) -> Iterator[VisibleShape]:
+    """Yield the geoms and sites that are neither in a hidden group nor transparent."""
     first_hidden = _FIRST_HIDDEN_GROUP
     if model.nskin:
         # A skin is not drawn, so the collision shapes under it stand for it.
@@ -42,6 +45,14 @@ def visible_shapes(model: Any) -> Iterator[VisibleShape]:
         colour = _colour(model, shape)
         if shape.group[0] < first_hidden and colour[3] > 0:
             yield VisibleShape(shape, asset, colour)
+
+
+def shifted_position(shape: Any, along_z: float) -> Array:
+    """Return the point `along_z` metres along a geom's or a site's own z axis, in its body's frame."""
+    offset = np.zeros(3)
+    mujoco.mju_rotVecQuat(offset, np.array([0.0, 0.0, along_z]), shape.quat)
+    position: Array = shape.pos + offset
+    return position
 
 
 def mesh_triangles(model: Any, mesh_id: int) -> tuple[Array, Array]:

@@ -30,6 +30,12 @@ def titled_sections(sections: Mapping[str, Sequence[Line]]) -> Iterator[Line]:
             yield from lines
 
 
+def command_lines(command: str | None) -> Iterator[Line]:
+    """Yield the line of a shell command, if there is one. It is never wrapped, so that it can be copied."""
+    if command:
+        yield Line(f"    {printable(command)}", "cyan")
+
+
 def wrap(text: str, width: int, *, indent: int = 2, hanging: int = 2, style: str | None = None) -> list[Line]:
     """Wrap a paragraph. Its later lines are indented by `hanging` more spaces than its first."""
     lines = textwrap.wrap(

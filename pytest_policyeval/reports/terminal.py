@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from pytest_policyeval.base.formatting import counted, episode_list, percent, printable
 from pytest_policyeval.gates.pool import FAILED, PASSED
-from pytest_policyeval.results.result import Result
+from pytest_policyeval.results.result import Result, interleaved_failures
 from pytest_policyeval.results.summary import AdversarySet, EvaluationSummary, Gated, RunSummary, SuiteSummary
 from pytest_policyeval.results.sweeps.replay import split_off_command
 from pytest_policyeval.schema.episode_result import EpisodeResult
@@ -15,7 +15,7 @@ from .cases import CaseLines, failed_case_lines, search_lines
 from .choices import choice_lines
 from .columns import aligned_lines
 from .headline import gate_outcome, gate_reason
-from .lines import BLANK, VERDICT_STYLES, Line, titled_sections, wrap
+from .lines import BLANK, VERDICT_STYLES, Line, command_lines, titled_sections, wrap
 from .overview.sections import is_shortened, overview
 from .sweeps import sweep_lines
 from .wording import (
@@ -216,8 +216,7 @@ def _gates(evaluation: Gated, width: int) -> Iterator[Line]:
         if reason:
             text += f": {reason}"
         yield from wrap(text, width, style=_GATE_STYLES.get(gate.status, "yellow"))
-        if command:
-            yield Line(f"    {printable(command)}", "cyan")
+        yield from command_lines(command)
 
 
 def _checks_and_metrics(evaluation: EvaluationSummary) -> list[Line]:
@@ -263,17 +262,13 @@ def _went_wrong(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
             yield Line(f"    {recording.files['mcap']}")
         else:
             yield Line(f"    {NOT_RECORDED}")
-        if command := replay_command(evaluation, row):
-            yield Line(f"    {command}", "cyan")
+        yield from command_lines(replay_command(evaluation, row))
 
 
 def _failures_to_show(result: Result) -> list[EpisodeResult]:
     """Return the worst failure of each kind, then the second worst of each, while there is room."""
-    groups = result.failure_groups[:_GROUPS_SHOWN]
-    ranked = []
-    for rank in range(_FAILURES_SHOWN):
-        ranked += [group.rows[rank] for group in groups if rank < len(group.rows)]
-    return ranked[: max(_FAILURES_SHOWN, len(groups))]
+    groups_shown = min(len(result.failure_groups), _GROUPS_SHOWN)
+    return interleaved_failures(result)[: max(_FAILURES_SHOWN, groups_shown)]
 
 
 def _check_outcomes(row: EpisodeResult) -> str:
@@ -319,16 +314,14 @@ def _files_and_commands(case: CaseLines) -> Iterator[Line]:
         yield Line(f"    {each.recording.files['mcap']}")
     if not case.recordings:
         yield Line(f"    {NOT_RECORDED}")
-    for command in (case.replay, case.pin):
-        if command:
-            yield Line(f"    {command}", "cyan")
+    yield from command_lines(case.replay)
+    yield from command_lines(case.pin)
 
 
 def _next_steps(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
     for step in next_steps(evaluation):
         yield from wrap(step.text, width, hanging=0)
-        if step.command:
-            yield Line(f"    {step.command}", "cyan")
+        yield from command_lines(step.command)
 
 
 def _table(rows: Sequence[Sequence[str]], right_from: int | None = None) -> list[Line]:

@@ -4,12 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import mujoco
-import numpy as np
 from foxglove_schemas_protobuf.FrameTransforms_pb2 import FrameTransforms
 from foxglove_schemas_protobuf.SceneUpdate_pb2 import SceneUpdate
 
 from pytest_policyeval.arrays.trees import Array
-from pytest_policyeval.recording.shapes import NO_ASSET, mesh_triangles, terrain, visible_shapes
+from pytest_policyeval.recording.shapes import NO_ASSET, mesh_triangles, shifted_position, terrain, visible_shapes
 from pytest_policyeval.tasks.mujoco_common.poses import apply_pose
 
 from .glb import glb
@@ -72,9 +71,7 @@ def _draw(entity: Any, model: Any, shape: Any, asset: int, colour: Array) -> Non
 
     def placed(along_z: float = 0.0) -> dict[str, Any]:
         """Return the pose and colour of a primitive, shifted along the shape's own z axis."""
-        offset = np.zeros(3)
-        mujoco.mju_rotVecQuat(offset, np.array([0.0, 0.0, along_z]), shape.quat)
-        pose = {"position": _xyz(shape.pos + offset), "orientation": _wxyz(shape.quat)}
+        pose = {"position": _xyz(shifted_position(shape, along_z)), "orientation": _wxyz(shape.quat)}
         return {"pose": pose, "color": rgba}
 
     if kind == _GEOM.mjGEOM_PLANE:

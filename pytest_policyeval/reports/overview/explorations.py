@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from pytest_policyeval.base.formatting import counted
 from pytest_policyeval.reports.cases import CaseLines, failed_case_lines, search_lines
-from pytest_policyeval.reports.lines import Line, wrap
+from pytest_policyeval.reports.lines import Line, command_lines, wrap
 from pytest_policyeval.reports.sweeps import sweep_lines
 from pytest_policyeval.results.summary import EvaluationSummary
 
-from .lists import DETAILS_SHOWN, command_line, first_entries, names_of, short_list
+from .lists import DETAILS_SHOWN, first_entries, names_of, short_list
 
 
 def pinned_case_section(evaluations: Sequence[EvaluationSummary], width: int) -> Iterator[Line]:
@@ -23,7 +23,7 @@ def _pinned_entry(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
     cases = failed_case_lines(evaluation)
     for case in cases[:DETAILS_SHOWN]:
         yield from wrap(f"{evaluation.name}: {case.name}", width, style="red")
-        yield from command_line(case.replay)
+        yield from command_lines(case.replay)
     yield from _cases_left_out(cases, width)
 
 
@@ -46,8 +46,8 @@ def _search_entry(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
         yield from wrap(f"{evaluation.name}: {outcome}", width)
         for case in cases[:DETAILS_SHOWN]:
             yield from wrap(case.headline, width, indent=4, style="red")
-            yield from command_line(case.replay)
-            yield from command_line(case.pin)
+            yield from command_lines(case.replay)
+            yield from command_lines(case.pin)
         yield from _cases_left_out(cases, width)
 
 

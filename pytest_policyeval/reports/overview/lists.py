@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from pytest_policyeval.base.formatting import counted, printable
+from pytest_policyeval.base.formatting import counted
 from pytest_policyeval.reports.lines import Line, wrap
 from pytest_policyeval.results.summary import Gated
 
@@ -38,11 +38,6 @@ def short_list(names: Sequence[str]) -> str:
     if len(names) > _NAMES_SHOWN:
         text += f" and {len(names) - _NAMES_SHOWN:,} more"
     return text
-
-
-def command_line(command: str | None) -> Iterator[Line]:
-    if command:
-        yield Line(f"    {printable(command)}", "cyan")
 
 
 def rate_phrase(owner: Gated) -> str:

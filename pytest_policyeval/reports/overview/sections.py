@@ -11,7 +11,7 @@ from pytest_policyeval.base.formatting import counted
 from pytest_policyeval.gates.pool import FAILED, PASSED
 from pytest_policyeval.reports.advice import replay_command
 from pytest_policyeval.reports.headline import heading, verdict_reason
-from pytest_policyeval.reports.lines import BLANK, VERDICT_STYLES, Line, titled_sections, wrap
+from pytest_policyeval.reports.lines import BLANK, VERDICT_STYLES, Line, command_lines, titled_sections, wrap
 from pytest_policyeval.reports.wording import (
     comparison_caveat,
     comparison_headline,
@@ -29,7 +29,6 @@ from .explorations import pinned_case_section, search_section, sweep_section
 from .lists import (
     DETAILS_SHOWN,
     ENTRIES_SHOWN,
-    command_line,
     first_entries,
     left_out_line,
     names_of,
@@ -132,7 +131,7 @@ def _failed_gate_lines(owner: Gated, width: int) -> Iterator[Line]:
     for gate in gates[:DETAILS_SHOWN]:
         reason, command = split_off_command(gate.message)
         yield from wrap(f"{gate.name}: {reason}", width, indent=4, style="red")
-        yield from command_line(command)
+        yield from command_lines(command)
     left_out = gates[DETAILS_SHOWN:]
     if left_out:
         text = f"and {counted(len(left_out), 'more failed gate')}"
@@ -150,7 +149,7 @@ def _worse_entry(evaluation: EvaluationSummary, width: int) -> Iterator[Line]:
 def _replay(evaluation: EvaluationSummary) -> Iterator[Line]:
     row = _failure_to_replay(evaluation)
     if row is not None:
-        yield from command_line(replay_command(evaluation, row))
+        yield from command_lines(replay_command(evaluation, row))
 
 
 def _failure_to_replay(evaluation: EvaluationSummary) -> EpisodeResult | None:
