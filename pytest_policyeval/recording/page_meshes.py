@@ -13,10 +13,13 @@ _MOST_TRIANGLES = 33_000
 _MOST_POINTS = 20_000
 # The cells along a mesh's longest side, in each try at making it coarser.
 _GRIDS = (96, 48, 24, 12)
-_UNIT = 32_767
+# Points are stored as 16-bit integers. static/forms.js divides by the same number.
+_INT16_MAX = 32_767
 
 
 class PackedMesh(NamedTuple):
+    """A packed mesh reaches from -1 to 1, and `scale` gives it back its size in metres along each axis."""
+
     # Equal meshes have equal keys.
     key: str
     mesh: Mesh
@@ -24,15 +27,20 @@ class PackedMesh(NamedTuple):
 
 
 def packed_mesh(points: Array, triangles: Array) -> PackedMesh:
-    coarse = points, triangles
-    for cells in _GRIDS:
-        if len(coarse[0]) <= _MOST_POINTS and len(coarse[1]) <= _MOST_TRIANGLES:
-            break
-        coarse = _merged_in_cells(points, triangles, cells)
-    points, triangles = coarse
+    """Return a mesh in the form that the page stores, made coarser if it is too large."""
+    points, triangles = _small_enough(points, triangles)
     scale = np.maximum(np.abs(points).max(axis=0), 1e-9)
-    mesh = Mesh(np.round(points / scale * _UNIT).astype("<i2").tobytes(), triangles.astype("<u2").tobytes())
+    mesh = Mesh(np.round(points / scale * _INT16_MAX).astype("<i2").tobytes(), triangles.astype("<u2").tobytes())
     return PackedMesh(short_hash(mesh.points + mesh.triangles), mesh, scale.tolist())
+
+
+def _small_enough(points: Array, triangles: Array) -> tuple[Array, Array]:
+    coarse_points, coarse_triangles = points, triangles
+    for cells in _GRIDS:
+        if len(coarse_points) <= _MOST_POINTS and len(coarse_triangles) <= _MOST_TRIANGLES:
+            break
+        coarse_points, coarse_triangles = _merged_in_cells(points, triangles, cells)
+    return coarse_points, coarse_triangles
 
 
 def _merged_in_cells(points: Array, triangles: Array, cells: int) -> tuple[Array, Array]:

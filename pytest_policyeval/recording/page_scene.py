@@ -43,13 +43,17 @@ def scene_of(capture: Capture) -> Scene | None:
         # A simulation that diverged may lie beyond the range of 32 bits.
         poses[index] = np.clip(np.hstack([data.xpos, data.xquat]), -1e9, 1e9)
     moving = np.flatnonzero((poses != poses[0]).any(axis=(0, 2)))
-    kept = evenly_spaced(len(poses), max(_FEWEST_STEPS, _MOST_POSE_BYTES // max(1, poses[0, moving].nbytes)))
+    bytes_per_step = max(1, poses[0, moving].nbytes)
+    steps_that_fit = _MOST_POSE_BYTES // bytes_per_step
+    kept = evenly_spaced(len(poses), max(_FEWEST_STEPS, steps_that_fit))
 
     packer = _MeshPacker(model)
     shapes = [shape for visible in visible_shapes(model) for shape in _shapes_of(visible, packer)]
     apply_pose(model, data, capture.poses[0])
     view = _first_view(model, data)
-    numbers: list[Any] = [view[:3], poses.ravel(), *([*each.scale, *each.pose, *each.rgba] for each in shapes)]
+    numbers: list[Any] = [[view.azimuth, view.elevation, view.distance], poses.ravel()]
+    for shape in shapes:
+        numbers += [shape.scale, shape.pose, shape.rgba]
     if not np.isfinite(np.concatenate(numbers)).all():
         return None
     return Scene(
@@ -65,7 +69,7 @@ def scene_of(capture: Capture) -> Scene | None:
 
 
 class _MeshPacker:
-    """Packs each of a model's meshes and height fields once."""
+    """A mesh packer packs each of a model's meshes and height fields once."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -73,8 +77,11 @@ class _MeshPacker:
 
     def packed(self, asset: int, *, is_terrain: bool) -> PackedMesh:
         if (is_terrain, asset) not in self._packed:
-            triangles = terrain(self._model.hfield(asset)) if is_terrain else mesh_triangles(self._model, asset)
-            self._packed[is_terrain, asset] = packed_mesh(*triangles)
+            if is_terrain:
+                points, triangles = terrain(self._model.hfield(asset))
+            else:
+                points, triangles = mesh_triangles(self._model, asset)
+            self._packed[is_terrain, asset] = packed_mesh(points, triangles)
         return self._packed[is_terrain, asset]
 
     def meshes(self) -> dict[str, Mesh]:

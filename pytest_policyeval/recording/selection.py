@@ -57,7 +57,9 @@ def choose(results: Mapping[str, Result], limit: int | Sequence[int]) -> list[Ch
     regressions = [row for row in failures if row.number in solved_by_baseline]
     finer_kinds: dict[object, EpisodeResult] = {}
     for row in chain(regressions, failures, unsafe):
-        finer_kinds.setdefault((frozenset(row.missed), row.ending, row.safe, row.number in solved_by_baseline), row)
+        is_regression = row.number in solved_by_baseline
+        kind = (frozenset(row.missed), row.ending, row.safe, is_regression)
+        finer_kinds.setdefault(kind, row)
     ranked = chain(false_safe, worst_of_each_kind, finer_kinds.values(), regressions, failures, unsafe)
     # An episode keeps the first place at which it appears.
     ordered = {row.number: row for row in ranked}

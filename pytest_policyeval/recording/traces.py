@@ -28,7 +28,7 @@ def traces_of(spec: BatchSpec, episodes: Sequence[Episode], rows: Sequence[Episo
     """Return result.json and physics.jsonl for each episode of a batch.
 
     Args:
-        batch: The batch that ran.
+        spec: The batch that ran.
         episodes: Its episodes.
         rows: Their results, in the same order.
         dt: The control period in seconds, or None if the task has none.

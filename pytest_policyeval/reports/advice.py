@@ -313,7 +313,10 @@ def _failing_condition(evaluation: EvaluationSummary) -> NextStep | None:
     name, choice = region.quantity
     condition = evaluation.plan.conditions[name]
     if choice is None:
-        where = f"{region.side} {'+/-' * (region.side == BEYOND)}{condition.text(region.threshold)}"
+        threshold = condition.text(region.threshold)
+        if region.side == BEYOND:
+            threshold = f"+/-{threshold}"
+        where = f"{region.side} {threshold}"
     elif region.side == BELOW:
         where = f"other than {condition.text(choice)}"
     else:

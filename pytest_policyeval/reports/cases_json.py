@@ -16,7 +16,7 @@ from .json_values import rate_json
 
 
 def cases_json(evaluation: EvaluationSummary) -> dict[str, Any]:
-    """Return those keys of an evaluation."""
+    """Return an evaluation's `searches`, `cases` and `failures`."""
     failures = offered_cases.of_failures(evaluation)
     return {
         "searches": [_search(evaluation, search) for search in evaluation.searches],

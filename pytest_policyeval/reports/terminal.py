@@ -90,7 +90,9 @@ def terminal_report(evaluation: EvaluationSummary, width: int) -> Iterator[Line]
     }
     body = list(titled_sections(sections))
     # The report does not begin with a blank line.
-    yield from body if notices else body[1:]
+    if not notices:
+        body = body[1:]
+    yield from body
     for reason in dict.fromkeys(each.no_video for each in evaluation.all_recordings if each.has_failed_video):
         yield BLANK
         yield from wrap(f"Recordings have no video: {reason}", width, indent=0)

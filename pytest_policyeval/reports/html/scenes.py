@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from pytest_policyeval.schema.scene import Scene, Vector
+from pytest_policyeval.schema.scene import Scene, Shape, Vector
 
 # This limits the meshes and the poses of the whole page.
 _SCENE_BYTES = 24_000_000
@@ -23,7 +23,8 @@ class SceneStore:
     def admit(self, scenes: Sequence[Scene]) -> bool:
         """Take room for all of these scenes, or return False if the page has none left."""
         new = {key: mesh for scene in scenes for key, mesh in scene.meshes.items() if key not in self.meshes}
-        size = sum(len(scene.poses) for scene in scenes) + sum(len(part) for mesh in new.values() for part in mesh)
+        size = sum(len(scene.poses) for scene in scenes)
+        size += sum(len(mesh.points) + len(mesh.triangles) for mesh in new.values())
         if size > self._bytes_left:
             return False
         self._bytes_left -= size
@@ -33,10 +34,7 @@ class SceneStore:
 
     def data_of(self, scene: Scene) -> dict[str, Any]:
         """Return the data of a scene that was admitted."""
-        shapes = [
-            each._replace(scale=_rounded(each.scale), pose=_rounded(each.pose), rgba=_rounded(each.rgba))._asdict()
-            for each in scene.shapes
-        ]
+        shapes = [_shape_data(shape) for shape in scene.shapes]
         key = self._model_keys.setdefault(json.dumps(shapes), str(len(self._model_keys)))
         self.models[key] = shapes
         return {
@@ -48,6 +46,11 @@ class SceneStore:
             "arrows": [arrow._asdict() for arrow in scene.arrows],
             "view": scene.view._asdict(),
         }
+
+
+def _shape_data(shape: Shape) -> dict[str, Any]:
+    rounded = shape._replace(scale=_rounded(shape.scale), pose=_rounded(shape.pose), rgba=_rounded(shape.rgba))
+    return rounded._asdict()
 
 
 def _encoded(content: bytes) -> str:

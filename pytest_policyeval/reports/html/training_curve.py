@@ -1,6 +1,6 @@
 """This module computes the geometry of report.html's chart of a selection's or a bisection's checkpoints."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,38 +43,54 @@ class TrainingCurve:
 
 
 def training_curve(choice: Selection | Bisection) -> TrainingCurve:
-    by_reward = isinstance(choice, Selection) and choice.by == BY_REWARD
-    text = number if by_reward else percent
+    """Return the chart of the checkpoints that a selection or a bisection scored."""
     scored = [each for each in choice.candidates if each.score is not None]
-    values = [value for each in scored for value in (each.score, each.low, each.high) if value is not None]
-    scale = Axis(min(values, default=0), max(values, default=1), []) if by_reward else Axis(0, 1, [])
+    as_text: Callable[[float], str]
+    if isinstance(choice, Selection) and choice.by == BY_REWARD:
+        measure, as_text, y_axis = "mean reward", number, _reward_axis(scored)
+    else:
+        measure, as_text, y_axis = "success rate", percent, Axis(0, 1, [])
 
-    def height(value: float | None, otherwise: float | None = None) -> float:
-        shown = otherwise if value is None else value
-        return round(_BOTTOM_Y + (_TOP_Y - _BOTTOM_Y) * scale.share(shown or 0), 1)
-
-    places, axis = _places(scored)
+    places, x_axis = _places(scored)
     marks = _marks(choice)
-    points = [
-        CurvePoint(
-            each,
-            axis.x(place),
-            height(each.score),
-            height(each.low, each.score),
-            height(each.high, each.score),
-            marks.get(each.checkpoint),
-        )
-        for each, place in zip(scored, places, strict=True)
-    ]
-    levels = [(height(value), text(value)) for value in (scale.low, scale.low / 2 + scale.high / 2, scale.high)]
-    rows = []
-    for each in choice.candidates:
-        score = "-" if each.score is None else text(each.score)
-        if each.low is not None and each.high is not None:
-            score += f" [{text(each.low)}, {text(each.high)}]"
-        rows.append((each, score))
-    axis_name = "training step" if any(each.step is not None for each in scored) else "checkpoint"
-    return TrainingCurve(axis, axis_name, "mean reward" if by_reward else "success rate", points, levels, rows)
+    points = []
+    for candidate, place in zip(scored, places, strict=True):
+        assert candidate.score is not None
+        y = low_y = high_y = _y(y_axis, candidate.score)
+        if candidate.low is not None:
+            low_y = _y(y_axis, candidate.low)
+        if candidate.high is not None:
+            high_y = _y(y_axis, candidate.high)
+        points.append(CurvePoint(candidate, x_axis.x(place), y, low_y, high_y, marks.get(candidate.checkpoint)))
+
+    middle = y_axis.low / 2 + y_axis.high / 2
+    levels = [(_y(y_axis, value), as_text(value)) for value in (y_axis.low, middle, y_axis.high)]
+    rows = [(each, _score_text(each, as_text)) for each in choice.candidates]
+    axis_name = "checkpoint"
+    if any(each.step is not None for each in scored):
+        axis_name = "training step"
+    return TrainingCurve(x_axis, axis_name, measure, points, levels, rows)
+
+
+def _reward_axis(candidates: Sequence[Candidate]) -> Axis:
+    """Return the axis that holds every mean reward and its confidence interval."""
+    values = []
+    for each in candidates:
+        values += [value for value in (each.score, each.low, each.high) if value is not None]
+    return Axis(min(values, default=0), max(values, default=1), [])
+
+
+def _y(axis: Axis, value: float) -> float:
+    return round(_BOTTOM_Y + (_TOP_Y - _BOTTOM_Y) * axis.share(value), 1)
+
+
+def _score_text(candidate: Candidate, as_text: Callable[[float], str]) -> str:
+    text = "-"
+    if candidate.score is not None:
+        text = as_text(candidate.score)
+    if candidate.low is not None and candidate.high is not None:
+        text += f" [{as_text(candidate.low)}, {as_text(candidate.high)}]"
+    return text
 
 
 def _places(candidates: Sequence[Candidate]) -> tuple[list[float], Axis]:

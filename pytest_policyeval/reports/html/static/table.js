@@ -19,6 +19,18 @@ function numberColumn(title, key, cell) {
   return { title, name: title.toLowerCase(), key, cell, numeric: true };
 }
 
+/** Whether each episode regressed or improved. Regressions sort first, and unchanged episodes last. */
+function changeColumn(episodes) {
+  const changes = ["regressed", "improved"];
+  const hasChanged = (episode) => changes.includes(episodes.mark(episode));
+  return {
+    title: "Change",
+    name: "change",
+    cell: (episode) => hasChanged(episode) && badge(episodes.mark(episode)),
+    key: (episode) => (hasChanged(episode) ? changes.indexOf(episodes.mark(episode)) : changes.length),
+  };
+}
+
 function cellOf(tag, column, content) {
   return element(tag, column.numeric ? { class: "numeric" } : {}, content);
 }
@@ -88,13 +100,10 @@ class EpisodeTable extends EventTarget {
 
   leadingColumns() {
     const { episodes } = this;
-    const codes = episodes.seeds.map((_, episode) => ({ regressed: 0, improved: 1 })[episodes.mark(episode)] ?? 2);
-    const values = ["regressed", "improved", ""];
-    const changes = wordColumn("Change", { values, codes }, (mark) => mark && badge(mark));
-    return [
-      numberColumn("Episode", (episode) => episode, (episode) => episodes.link(episode, this.query())),
-      episodes.paired && { ...changes, key: (episode) => codes[episode] },
-    ].filter(Boolean);
+    const link = (episode) => episodes.link(episode, this.query());
+    const columns = [numberColumn("Episode", (episode) => episode, link)];
+    if (episodes.paired) columns.push(changeColumn(episodes));
+    return columns;
   }
 
   announce(isNewStep) {
