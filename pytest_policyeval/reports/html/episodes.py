@@ -12,7 +12,7 @@ import numpy as np
 from pytest_policyeval.base.formatting import number, printable
 from pytest_policyeval.reports.advice import replay_command
 from pytest_policyeval.reports.wording import conditions_phrase
-from pytest_policyeval.results.certificate import certified_failures
+from pytest_policyeval.results.certificate import certified_failures, certified_unsafe
 from pytest_policyeval.results.result import Result
 from pytest_policyeval.results.summary import EvaluationSummary
 from pytest_policyeval.schema.episode_result import EpisodeResult
@@ -39,6 +39,7 @@ def episode_data(evaluation: EvaluationSummary) -> dict[str, Any]:
         "anchor": anchor(evaluation),
         "seeds": [row.seed for row in rows],
         "marks": _dictionary_encode(marks, str),
+        "paired": evaluation.comparison is not None and evaluation.comparison.paired,
         "problems": problems,
         "counts": {name: f"{count:,}" for name, count in counts.items() if count},
         "checkNames": [printable(name) for name in evaluation.check_names],
@@ -105,6 +106,7 @@ def _safety(result: Result) -> dict[str, Any]:
     return {
         "safety": _dictionary_encode(("safe" if row.safe else "unsafe" for row in result.rows), str),
         "certifiedFailures": [row.number for row in certified_failures(result)],
+        "certifiedUnsafe": [row.number for row in certified_unsafe(result)],
     }
 
 
