@@ -7,6 +7,7 @@ import inspect
 import zipfile
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 import safetensors.torch
@@ -222,6 +223,16 @@ def test_observation_statistics_that_load_did_not_read_are_noticed(model):
     torch.save({"model_state_dict": model.state_dict(), "obs_norm_state_dict": {"_mean": torch.ones(2)}}, "run.pt")
     with pytest.warns(UserWarning, match="observation statistics, obs_norm_state_dict"):
         evaluate("run.pt", Slider(), load=load, episodes=2)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [np.array(["hip", "knee"]), np.str_("hip"), torch.eye(2).to_sparse(), gymnasium.spaces.Box(-1, 1, (2,))],
+    ids=["array of text", "numpy string", "sparse tensor", "space"],
+)
+def test_an_entry_with_a_shape_but_no_plain_numbers_does_not_stop_the_load(model, entry):
+    torch.save({"model": model.state_dict(), "joints": entry}, "run.pt")
+    assert_acts_like("run.pt", model, trust=True)
 
 
 def test_a_checkpoint_that_is_overwritten_during_the_run_is_refused(model):

@@ -70,9 +70,17 @@ def _unused_entries(contents: Any, returned: Mapping[str, bytes], in_policy: set
     for key, value in contents.items():
         if any(name.startswith(f"{key}.") or name == f"{_NO_KEY}{key}" for name in returned):
             continue
-        if isinstance(value, Mapping) or (hasattr(value, "shape") and _signature(value) not in in_policy):
+        if isinstance(value, Mapping) or (hasattr(value, "shape") and not _is_among(value, in_policy)):
             unused.append(str(key))
     return unused
+
+
+def _is_among(value: Any, signatures: set[bytes]) -> bool:
+    """Tell whether an entry has one of these signatures. Text, a sparse tensor or a Gymnasium space has none."""
+    try:
+        return _signature(value) in signatures
+    except (TypeError, ValueError, RuntimeError):
+        return False
 
 
 def _is_plain(value: Any) -> bool:
