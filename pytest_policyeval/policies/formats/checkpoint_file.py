@@ -82,8 +82,8 @@ class CheckpointFile:
         self._gpu: GpuArithmetic | None = None
         # An option that the loader never read must not be reported as applied.
         self._options_read: set[str] = set()
-        # What state_dict() has returned, by "KEY.NAME". KEY is "None" if none was given.
-        self._returned_weights: dict[str, Any] = {}
+        # What state_dict() has returned, by its `key` argument.
+        self._returned_weights: dict[str | None, dict[str, Any]] = {}
 
     def __repr__(self) -> str:
         return f"CheckpointFile({str(self.path)!r})"
@@ -109,8 +109,8 @@ class CheckpointFile:
         if format_name is not None:
             raise WholePolicyError(f"it is a whole policy ({format_name}) and needs no load function.")
         weights = select_weights(self._contents, self.weights, key)
-        for name, value in weights.items():
-            self._returned_weights[f"{key}.{name}"] = value
+        # A load function may rename or remove entries of the dict that it gets.
+        self._returned_weights[key] = dict(weights)
         return weights
 
     def depends_on(self, path: str | os.PathLike[str]) -> Path:

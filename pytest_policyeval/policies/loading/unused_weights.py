@@ -10,8 +10,6 @@ from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
 
 _STATISTICS = re.compile(r"obs.*(norm|rms|mean|std|var)|(?<![a-z])norm(ali[sz]er)?(?![a-z])|running_mean_std")
 _TRAINING_ONLY = re.compile(r"privileged|critic|value|reward|return|grad")
-# The names of weights from a state_dict() call without a key start with this.
-_NO_KEY = "None."
 
 
 def notice_unused_weights(file: CheckpointFile, modules: Sequence[torch.nn.Module]) -> None:
@@ -23,12 +21,14 @@ def notice_unused_weights(file: CheckpointFile, modules: Sequence[torch.nn.Modul
     """
     if not file._returned_weights or not modules:
         return
-    returned = {name: _signature(value) for name, value in file._returned_weights.items() if _is_plain(value)}
-    not_loaded = _parameters_not_among(set(returned.values()), modules)
+    from_file: set[bytes] = set()
+    for weights in file._returned_weights.values():
+        from_file.update(_signature(value) for value in weights.values() if _is_plain(value))
+    not_loaded = _parameters_not_among(from_file, modules)
     if not_loaded:
         text = f"load returned a policy whose {_first_few(not_loaded)} did not come from the file."
         file._notice("parameters not loaded", text)
-    unused = _unused_entries(file._contents, returned, _signatures_in(modules))
+    unused = _unused_entries(file, _signatures_in(modules))
     statistics = [name for name in unused if _STATISTICS.search(name) and not _TRAINING_ONLY.search(name)]
     if statistics:
         text = (
@@ -58,17 +58,17 @@ def _signatures_in(modules: Sequence[torch.nn.Module]) -> set[bytes]:
     return signatures
 
 
-def _unused_entries(contents: Any, returned: Mapping[str, bytes], in_policy: set[bytes]) -> list[str]:
+def _unused_entries(file: CheckpointFile, in_policy: set[bytes]) -> list[str]:
     """Name the file's tensors and mappings that did not end up in the policy."""
-    unused = []
-    for name, signature in returned.items():
-        # Weights that were asked for by key may well be applied outside any module.
-        if name.startswith(_NO_KEY) and signature not in in_policy:
-            unused.append(name.removeprefix(_NO_KEY))
-    if not isinstance(contents, Mapping):
+    # Weights that were asked for by key may well be applied outside any module, so they count as used.
+    asked_keys = [key for key in file._returned_weights if key is not None]
+    main_weights = file._returned_weights.get(None, {})
+    unused = [name for name, value in main_weights.items() if _is_plain(value) and _signature(value) not in in_policy]
+    if not isinstance(file._contents, Mapping):
         return unused
-    for key, value in contents.items():
-        if any(name.startswith(f"{key}.") or name == f"{_NO_KEY}{key}" for name in returned):
+    for key, value in file._contents.items():
+        was_asked_for = any(asked == key or asked.startswith(f"{key}.") for asked in asked_keys)
+        if was_asked_for or key in main_weights:
             continue
         if isinstance(value, Mapping) or (hasattr(value, "shape") and not _is_among(value, in_policy)):
             unused.append(str(key))
