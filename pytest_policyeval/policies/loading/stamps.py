@@ -7,18 +7,13 @@ from pathlib import Path
 
 from pytest_policyeval.base.atomic_write import replacing
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.policies.references.resolve import Source, path_sha256
+from pytest_policyeval.policies.references.resolve import Source, path_sha256, stamp_path
 from pytest_policyeval.schema.setup import Notice
 from pytest_policyeval.tasks.fingerprint.parts import differences, fingerprint
 from pytest_policyeval.tasks.open import as_task, open_simulation
 from pytest_policyeval.tasks.protocol import Simulation, SimulationOptions
 
 STAMP_VERSION = 1
-
-
-def stamp_path(checkpoint: Path) -> Path:
-    """Return the path of a checkpoint's stamp, whether or not it exists."""
-    return checkpoint.with_name(checkpoint.name + ".stamp.json")
 
 
 def stamp(checkpoint: str | os.PathLike[str], task: object) -> Path:

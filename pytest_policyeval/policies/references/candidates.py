@@ -14,7 +14,7 @@ from pytest_policyeval.base.errors import PolicyEvalError, error_context, some_c
 from pytest_policyeval.policies.known_formats import CHECKPOINT_SUFFIXES
 
 from .checkpoint import Checkpoint, parse_checkpoint
-from .resolve import AgreeOnValue
+from .resolve import STAMP_SUFFIX, AgreeOnValue
 from .run_folders import RunCheckpoint, checkpoints_below, in_training_order, refuse_several_runs
 
 MAX_CANDIDATES = 1_000
@@ -81,7 +81,7 @@ def _matching(run: str, base: Path) -> list[RunCheckpoint]:
             paths += below
             for folder in {each.parent for each in below if each != path}:
                 _refuse_unfinished(folder.iterdir())
-        elif path.suffix in CHECKPOINT_SUFFIXES or (spells_suffix and not path.name.endswith(".stamp.json")):
+        elif path.suffix in CHECKPOINT_SUFFIXES or (spells_suffix and not path.name.endswith(STAMP_SUFFIX)):
             paths.append(path)
     if not paths:
         return []

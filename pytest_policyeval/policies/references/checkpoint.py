@@ -10,6 +10,7 @@ from pytest_policyeval.base.errors import PolicyEvalError, choices
 from pytest_policyeval.base.validation import MAX_STEPS, whole_number
 from pytest_policyeval.policies.holder import PolicyHolder
 
+SERVER_SCHEMES = ("ws://", "wss://")
 TRANSFORMS = ("observe", "act")
 _OPTIONS = ("weights", "load", "normalize", "chunk", *TRANSFORMS, "protocol", "concurrency")
 _WHOLE_NUMBERS = ("chunk", "concurrency")
@@ -83,7 +84,7 @@ def parse_checkpoint(text: str, base: Path) -> Checkpoint:
         if not (comma and equals):
             break
         if key not in _OPTIONS:
-            if ("." in value or "/" in value) and not reference.startswith(("ws://", "wss://")):
+            if ("." in value or "/" in value) and not reference.startswith(SERVER_SCHEMES):
                 # This looks like the rest of a path.
                 break
             raise PolicyEvalError(f"{text} has the unknown option {key!r}. The options are {choices(_OPTIONS)}.")

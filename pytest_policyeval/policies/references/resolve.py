@@ -15,7 +15,15 @@ from typing import Any
 from pytest_policyeval.base.errors import PolicyEvalError, error_context
 from pytest_policyeval.schema.plan import CheckpointPlan
 
-from .checkpoint import TRANSFORMS, Checkpoint, can_be_typed, given_options, parse_checkpoint, typed_options
+from .checkpoint import (
+    SERVER_SCHEMES,
+    TRANSFORMS,
+    Checkpoint,
+    can_be_typed,
+    given_options,
+    parse_checkpoint,
+    typed_options,
+)
 from .run_folders import pick_from_run
 from .weights_hash import weights_sha256
 
@@ -24,7 +32,7 @@ BUILT_IN = ("noop", "random")
 HASH = "sha256:"
 # Set on a Ray worker, to two lines: the folder that holds its copy of the sender's paths, and the sender's home.
 SHIPPED = "POLICYEVAL_SHIPPED"
-_STAMP = ".stamp.json"
+STAMP_SUFFIX = ".stamp.json"
 # Stands for the hash of a stamp that does not exist.
 _ABSENT = "none"
 _IMPORT = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
@@ -84,7 +92,7 @@ def _locate_policy(checkpoint: Checkpoint, base: Path, task: str, agree: AgreeOn
         return Source(checkpoint, _plan(checkpoint, name, weights_sha256(policy)), base, policy=policy)
 
     reference = os.fspath(checkpoint.reference).replace("{task}", task)
-    if reference in BUILT_IN or reference.startswith(("ws://", "wss://")):
+    if reference in BUILT_IN or reference.startswith(SERVER_SCHEMES):
         return Source(checkpoint, _plan(checkpoint, reference, None), base)
 
     path = _on_disk(reference, base)
@@ -173,7 +181,7 @@ def _plan(checkpoint: Checkpoint, reference: str, sha256: str | None) -> Checkpo
 def _file_source(checkpoint: Checkpoint, reference: str, path: Path, base: Path, agree: AgreeOnValue) -> Source:
     """Hash a checkpoint and its stamp, and check that all workers have the same ones."""
     with error_context(f"the checkpoint {reference} could not be read"):
-        hashes = {path: path_sha256(path), Path(f"{path}{_STAMP}"): _stamp_sha256(path)}
+        hashes = {path: path_sha256(path), stamp_path(path): _stamp_sha256(path)}
     for file, mine in hashes.items():
         first = agree(f"{HASH}{file}", mine)
         if first != mine:
@@ -187,7 +195,7 @@ def _file_source(checkpoint: Checkpoint, reference: str, path: Path, base: Path,
 def own_answer(key: str) -> str | None:
     """Return what `locate` would answer for a key on this machine, or None if the checkpoint is not here."""
     which, _, name = key.partition(":")
-    checkpoint = Path(name.removesuffix(_STAMP))
+    checkpoint = Path(name.removesuffix(STAMP_SUFFIX))
     if not os.path.exists(checkpoint):
         return None
     with error_context(f"the checkpoint {name} could not be read"):
@@ -195,7 +203,7 @@ def own_answer(key: str) -> str | None:
             return _pick(checkpoint, which)
         if not key.startswith(HASH):
             return None
-        if name.endswith(_STAMP):
+        if name.endswith(STAMP_SUFFIX):
             return _stamp_sha256(checkpoint)
         return path_sha256(checkpoint)
 
@@ -204,8 +212,13 @@ def _pick(run: Path, which: str) -> str:
     return pick_from_run(run, which).relative_to(run).as_posix()
 
 
+def stamp_path(checkpoint: Path) -> Path:
+    """Return the path of a checkpoint's stamp, whether or not it exists."""
+    return Path(f"{checkpoint}{STAMP_SUFFIX}")
+
+
 def _stamp_sha256(checkpoint: Path) -> str:
-    stamp = Path(f"{checkpoint}{_STAMP}")
+    stamp = stamp_path(checkpoint)
     if os.path.isfile(stamp) and os.access(stamp, os.R_OK):
         return path_sha256(stamp)
     return _ABSENT

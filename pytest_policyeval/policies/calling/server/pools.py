@@ -72,7 +72,7 @@ class SharedConnections:
 
     async def _connect(self, wanted: int) -> None:
         tried = len(self._replicas) + len(self._attempts)
-        replicas = [self._replicas[index % len(self._replicas)] for index in range(tried, wanted)]
+        replicas = _round_robin(self._replicas, tried, wanted)
         attempts = [asyncio.create_task(self._try_to_connect(replica)) for replica in replicas]
         self._attempts += attempts
         if attempts:
@@ -151,7 +151,7 @@ class ConnectionPerEpisode:
     async def _connect(self, wanted: int) -> None:
         if wanted <= self._opened:
             return
-        replicas = [self._replicas[index % len(self._replicas)] for index in range(self._opened, wanted)]
+        replicas = _round_robin(self._replicas, self._opened, wanted)
         try:
             connections = await all_results([self._connect_to(replica) for replica in replicas])
         except NotServed as error:
@@ -170,3 +170,8 @@ class ConnectionPerEpisode:
         replica, connection = self._by_row[request.row]
         async with self._may_send:
             return await replica.ask(connection, request.observation, request.task)
+
+
+def _round_robin(replicas: Sequence[Replica], start: int, stop: int) -> list[Replica]:
+    """Return the replica of each connection whose number is in `range(start, stop)`."""
+    return [replicas[index % len(replicas)] for index in range(start, stop)]
