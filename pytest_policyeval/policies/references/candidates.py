@@ -60,10 +60,15 @@ def find_candidates(given: object, base: Path, agree: AgreeOnValue, *, need_orde
         )
 
     def reference(each: RunCheckpoint) -> str:
-        return str(each.path) if os.path.isabs(run) else os.path.relpath(each.path, base)
+        if os.path.isabs(run):
+            return str(each.path)
+        return os.path.relpath(each.path, base)
 
-    own = [[reference(each) for each in found], [each.step for each in found], [reference(each) for each in left_out]]
-    references, steps, unplaced = json.loads(agree(f"the checkpoints to choose from in {run}", json.dumps(own)))
+    references = [reference(each) for each in found]
+    steps = [each.step for each in found]
+    unplaced = [reference(each) for each in left_out]
+    agreed = agree(f"the checkpoints to choose from in {run}", json.dumps([references, steps, unplaced]))
+    references, steps, unplaced = json.loads(agreed)
     return Candidates([replace(template, reference=each) for each in references], steps, unplaced)
 
 
@@ -71,7 +76,8 @@ def _matching(run: str, base: Path) -> list[RunCheckpoint]:
     names = [run]
     if not (base / run).exists():
         names = glob.glob(run, root_dir=base, recursive=True)
-    # A pattern that spells its suffix may name files of any format. One that does not would also match companions.
+    # A pattern that spells its suffix may name files of any format. One that does not would also match configs and
+    # logs, so only the known suffixes count there.
     spells_suffix = bool(Path(run).suffix) and not glob.has_magic(Path(run).suffix)
     _refuse_unfinished(map(Path, names))
     paths = []
@@ -98,17 +104,25 @@ def _refuse_unfinished(paths: Iterable[Path]) -> None:
 
 
 def _refuse_mixed_names(run: str, found: list[RunCheckpoint]) -> None:
-    """Raise unless the steps in the names rise, and all that stands before them is alike or rises with them."""
+    """Raise unless the steps in the names rise, and their prefixes differ only in numbers that never fall."""
     named = [each for each in found if each.prefix is not None and not each.is_final]
     for earlier, later in pairwise(named):
-        words = [re.sub(r"[\d.]+", "", each.prefix or "") for each in (earlier, later)]
-        numbers = [list(map(int, re.findall(r"\d+", each.prefix or ""))) for each in (earlier, later)]
-        if earlier.step == later.step or words[0] != words[1] or numbers[0] > numbers[1]:
+        words_differ = _prefix_words(earlier) != _prefix_words(later)
+        numbers_fall = _prefix_numbers(earlier) > _prefix_numbers(later)
+        if earlier.step == later.step or words_differ or numbers_fall:
             raise PolicyEvalError(
                 f"a bisection needs one run in the order of training, and the names in {run} do not show that "
                 f"{earlier.path.name} came before {later.path.name}. Name one run's checkpoints with a pattern, or "
                 "name them alike, as in model_step500.pt."
             )
+
+
+def _prefix_words(checkpoint: RunCheckpoint) -> str:
+    return re.sub(r"[\d.]+", "", checkpoint.prefix or "")
+
+
+def _prefix_numbers(checkpoint: RunCheckpoint) -> list[int]:
+    return [int(digits) for digits in re.findall(r"\d+", checkpoint.prefix or "")]
 
 
 def _refuse_unordered(run: str, found: list[RunCheckpoint]) -> None:

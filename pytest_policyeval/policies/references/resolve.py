@@ -225,11 +225,15 @@ def _stamp_sha256(checkpoint: Path) -> str:
 
 
 def _on_disk(name: str, base: Path) -> Path:
+    """Return where a path that the user wrote is on this machine. On a Ray worker, that is in the shipped copy."""
     if SHIPPED not in os.environ:
         return base / os.path.expanduser(name)
-    copy, _, home = os.environ[SHIPPED].partition("\n")
-    name = re.sub(r"^~(?=/|$)", lambda _: home, name)
-    return Path(copy + name) if os.path.isabs(name) and not name.startswith(copy) else base / name
+    copy_root, _, senders_home = os.environ[SHIPPED].partition("\n")
+    if name == "~" or name.startswith("~/"):
+        name = senders_home + name.removeprefix("~")
+    if os.path.isabs(name) and not name.startswith(copy_root):
+        return Path(copy_root + name)
+    return base / name
 
 
 def import_attribute(reference: str, base: Path) -> Any:

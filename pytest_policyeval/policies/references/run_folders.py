@@ -16,7 +16,7 @@ _LEROBOT_MODEL = "pretrained_model"
 _MAX_DEPTH = 4
 # As in 150, 1.5M or 2e5.
 _COUNT = r"(\d+(?:\.\d+)?(?:[kKM]|e\d\d?)(?![A-Za-z\d])|\d+)"
-_FACTORS = {"k": "e3", "K": "e3", "M": "e6"}
+_SUFFIX_TO_EXPONENT = str.maketrans({"k": "e3", "K": "e3", "M": "e6"})
 # Lightning's step=150, and the 150_steps of Stable-Baselines3's callback.
 _LABELLED_STEP = (re.compile(rf"step[=_-]?{_COUNT}"), re.compile(rf"{_COUNT}_steps"))
 # The number that ends a name, as in rsl_rl's model_150.pt.
@@ -68,14 +68,14 @@ def checkpoints_below(folder: Path) -> list[Path]:
 
 def in_training_order(paths: Sequence[Path]) -> list[RunCheckpoint]:
     """Return some checkpoints by their steps, each once. Those without a step follow, the final one last."""
-    # A link such as `last` names a checkpoint that is there already.
-    distinct = {path.resolve(): path for path in sorted(paths, key=lambda path: (_is_link(path), path), reverse=True)}
-    kept = sorted(distinct.values())
-    states = read_trainer_states(Path(os.path.commonpath([path.parent for path in kept])), kept)
+    kept = _without_duplicates(paths)
+    run = Path(os.path.commonpath([path.parent for path in kept]))
+    states = read_trainer_states(run, kept)
     is_ambiguous = _has_ambiguous_steps(path for path in kept if _step_in_name(path) is not None)
     found = []
     for path in kept:
-        is_best, is_final = "best" in _words(path), _is_final(path)
+        is_best = _is_named_best(path)
+        is_final = _is_final(path)
         step, prefix = None, None
         match = _step_match(path)
         if path in states:
@@ -93,7 +93,7 @@ def refuse_several_runs(run: Path, checkpoints: Iterable[RunCheckpoint]) -> None
 
 def _best(run: Path, checkpoints: list[Path]) -> list[Path]:
     """Return the checkpoints that may be the best, by their names or by Lightning's records."""
-    named_best = [path for path in checkpoints if "best" in _words(path)]
+    named_best = [path for path in checkpoints if _is_named_best(path)]
     if len(named_best) == 1:
         return named_best
     states = read_trainer_states(run, checkpoints)
@@ -136,7 +136,7 @@ def _latest(run: Path, checkpoints: list[Path]) -> list[Path]:
     steps = {}
     for path in checkpoints:
         step = _step_in_name(path)
-        if step is not None and "best" not in _words(path):
+        if step is not None and not _is_named_best(path):
             steps[path] = step
     _refuse_several_folders(run, steps)
     if _has_ambiguous_steps(steps):
@@ -168,6 +168,14 @@ def _find_checkpoints(folder: Path, depth: int = _MAX_DEPTH) -> list[Path]:
     return checkpoints
 
 
+def _without_duplicates(paths: Sequence[Path]) -> list[Path]:
+    """Return one path for each checkpoint, sorted. Its own name is preferred to a link such as `last`."""
+    by_target: dict[Path, Path] = {}
+    for path in sorted(paths, key=lambda path: (_is_link(path), path)):
+        by_target.setdefault(path.resolve(), path)
+    return sorted(by_target.values())
+
+
 def _is_link(path: Path) -> bool:
     return path.is_symlink() or path.parent.is_symlink()
 
@@ -193,7 +201,7 @@ def _step_in_name(path: Path) -> int | None:
     match = _step_match(path)
     if match is None:
         return None
-    return int(Decimal(match[1].translate(str.maketrans(_FACTORS))))
+    return int(Decimal(match[1].translate(_SUFFIX_TO_EXPONENT)))
 
 
 def _step_match(path: Path) -> re.Match[str] | None:
@@ -220,6 +228,10 @@ def _has_ambiguous_steps(checkpoints: Iterable[Path]) -> bool:
             numbers = re.findall(_COUNT, re.sub(r"-v\d+$", "", name))
             earlier_numbers.add(tuple(numbers[:-1]))
     return len(earlier_numbers) > 1
+
+
+def _is_named_best(path: Path) -> bool:
+    return "best" in _words(path)
 
 
 def _is_final(path: Path) -> bool:

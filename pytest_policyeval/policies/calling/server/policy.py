@@ -114,7 +114,8 @@ class ServerPolicy(RowPolicy):
         for answer in answers:
             if answer.content.get("usage") is not None:
                 self._usage.update(read_usage(answer.content["usage"]))
-        batch = gather(live, dict(zip(rows, actions, strict=True)).__getitem__)
+        by_row = dict(zip(rows, actions, strict=True))
+        batch = gather(live, lambda row: by_row[row])
         if self._log is not None:
             self._log.add(observation, live, batch)
         return batch

@@ -82,7 +82,7 @@ def _run_config(file: CheckpointFile) -> Section:
 
 def _actor_groups(root: Section, observed: tuple[str, ...]) -> tuple[str, ...]:
     sets = root.section("obs_groups")
-    model = next((name for section in (root, sets) for name in _MODELS if section.get(name)), None)
+    model = _acting_model(root) or _acting_model(sets)
     if model is not None:
         if listed := listed_groups(sets, model):
             return listed
@@ -96,6 +96,11 @@ def _actor_groups(root: Section, observed: tuple[str, ...]) -> tuple[str, ...]:
         f"it was trained on. Keep it in its run's folder, or list them in order in {root.path}:\n"
         "    obs_groups: {actor: [NAME]}"
     )
+
+
+def _acting_model(section: Section) -> str | None:
+    """Return the name under which a section has the model that acts, if it has one."""
+    return next((name for name in _MODELS if section.get(name)), None)
 
 
 class _GroupedExport(RowPolicy):
