@@ -83,7 +83,7 @@ class Driver:
         self._policy: RowPolicy = policy
 
     def with_policy(self, policy: RowPolicy) -> "Driver":
-        """Return a driver of another policy, with this one's chunks and its very `observe` and `act`."""
+        """Return a driver of another policy, which shares this one's chunk size, `observe` and `act`."""
         driver = copy.copy(self)
         driver._policy = policy
         driver.given = (policy, *self.given[1:])
@@ -121,10 +121,10 @@ class Driver:
         action = self._next_action(observation, live)
         if self._act is None:
             return self._space.accept(action, live)
-        answer = map_leaves(to_numpy, action)
-        # It is read first, because `act` may write into its argument.
-        broken = nan_rows(answer)
-        action = self._act(answer)
+        policy_action = map_leaves(to_numpy, action)
+        # NaNs are looked for first, because `act` may write into its argument.
+        broken = nan_rows(policy_action)
+        action = self._act(policy_action)
         try:
             action = self._space.accept(action, live)
             if broken is not None and (broken & live).any():
@@ -134,7 +134,7 @@ class Driver:
             raise PolicyEvalError(f"through its act function, {error}") from None
 
     def act_on_device(self, observation: Tree) -> Tree | None:
-        """Return unchecked actions as tensors, or None if the policy needs arrays and so `act`."""
+        """Return unchecked actions as tensors, or None if arrays are needed and `act()` must be called instead."""
         if not self._stays_on_device:
             return None
         if self._observe is not None:

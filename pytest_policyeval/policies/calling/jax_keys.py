@@ -38,7 +38,7 @@ class JaxKeys:
     """Makes a new key for each row at each call, from nothing but the row's seed and the call's number.
 
     Args:
-        stream: The player's random stream.
+        stream: The policy's or the adversary's random stream.
         part: 0 for the policy. Its `observe` and `act` have other numbers, and so other keys.
     """
 
@@ -48,6 +48,7 @@ class JaxKeys:
 
     def reset(self, seeds: Any) -> None:
         """Start a batch. `seeds` is an array with one for each row, or one number for a single episode."""
+        # A key is two 32-bit words, and each part takes the next two of the stream.
         words = [self._stream.words(seed, 2 * (self._part + 1))[-2:] for seed in np.ravel(seeds)]
         self._words = np.reshape(words, (*np.shape(seeds), 2))
 

@@ -25,7 +25,7 @@ class Transform:
     Args:
         option: `"observe"` or `"act"`.
         function: The user's callable, or a class of one.
-        key_stream: The player's stream of JAX keys.
+        key_stream: The policy's or the adversary's stream of JAX keys.
     """
 
     def __init__(self, option: str, function: Callable[..., Any], key_stream: Stream) -> None:
@@ -112,10 +112,10 @@ def with_nan_in(actions: Tree, rows: Mask) -> Tree:
     if not any(leaf.dtype.kind == "f" for leaf in leaves(actions)):
         raise PolicyEvalError("a NaN that the policy returned became an action. Look at its weights and its inputs.")
 
-    def spoil(leaf: Array) -> Array:
-        spoiled = leaf.copy()
+    def with_nan(leaf: Array) -> Array:
+        copy = leaf.copy()
         if leaf.dtype.kind == "f":
-            spoiled[rows] = np.nan
-        return spoiled
+            copy[rows] = np.nan
+        return copy
 
-    return map_leaves(spoil, actions)
+    return map_leaves(with_nan, actions)

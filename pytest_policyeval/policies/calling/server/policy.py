@@ -1,4 +1,4 @@
-"""A policy that runs on servers. Each request is one episode's observation, and a step's requests fly together."""
+"""A policy that runs on servers. Each request is one episode's observation, and a step's are sent concurrently."""
 
 import asyncio
 import re
@@ -134,6 +134,7 @@ class ServerPolicy(RowPolicy):
         return self._pool
 
     def _run(self, coroutine: Coroutine[Any, Any, _Result]) -> _Result:
+        # If the batch times out, its error finds this variable on the stack, by its name.
         _waiting = WaitingFor(self._unanswered)
         try:
             return self._loop.run(coroutine)

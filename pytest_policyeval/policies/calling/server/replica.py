@@ -17,7 +17,7 @@ from .time_limits import TimeLimits
 from .vla_eval import VlaEval
 from .wire import WireProtocol
 
-API_KEY = "POLICYEVAL_API_KEY"
+_API_KEY_VARIABLE = "POLICYEVAL_API_KEY"
 
 # All times are in seconds.
 _POLL = 0.25
@@ -73,7 +73,7 @@ class Replica:
         self._protocol = protocol
         self._limits = limits
         self._headers = {}
-        if key := os.environ.get(API_KEY):
+        if key := os.environ.get(_API_KEY_VARIABLE):
             self._headers["Authorization"] = f"Api-Key {key}"
         self._last_answer = -math.inf
         self._slowest_answer = 0.0
@@ -84,8 +84,8 @@ class Replica:
             self.metadata = await self._wait(self._open_first(), first=True)
         except NotServed as error:
             raise PolicyEvalError(
-                f"no policy server answers: {error} Start it first. If it wants a key, set {API_KEY}. If it takes "
-                "only one connection, leave it to one policy and one worker."
+                f"no policy server answers: {error} Start it first. If it wants a key, set {_API_KEY_VARIABLE}. "
+                "If it takes only one connection, leave it to one policy and one worker."
             ) from None
 
     async def connect_another(self, *, patiently: bool) -> Connection:

@@ -82,7 +82,7 @@ def read_saved_policy(folder: Path) -> SavedPolicy:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    """Return the one safetensors file, or the batches that an index lists."""
+    """Return the one safetensors file, or the shards that an index lists."""
     names = [_WEIGHTS]
     index = folder / f"{_WEIGHTS}.index.json"
     if not (folder / _WEIGHTS).is_file() and index.is_file():

@@ -15,7 +15,7 @@ from pytest_policyeval.schema.setup import Notice, PolicySetup
 from pytest_policyeval.tasks.protocol import Simulation
 
 from .policy import Preprocessing, Sb3Policy
-from .training_wrappers import PASSIVE_WRAPPERS, TASK_NORMALISES, task_normalises, unscaled_actions, wrapper_names
+from .training_wrappers import PASSIVE_WRAPPERS, TASK_NORMALISES, action_scale_warning, task_normalises, wrapper_names
 
 
 @dataclass
@@ -45,7 +45,7 @@ def open_live_model(model: Any, simulation: Simulation) -> tuple[Sb3Policy, Poli
     if not wrappers.has_normaliser:
         _refuse_lost_statistics(model, simulation)
     notices = list(wrappers.notices)
-    if getattr(model, "_tensor_path", False) and (text := unscaled_actions(model.policy)):
+    if getattr(model, "_tensor_path", False) and (text := action_scale_warning(model.policy)):
         notices.append(Notice("other action bounds", text))
     hint = ""
     if missing:

@@ -14,10 +14,10 @@ from pytest_policyeval.policies.formats.checkpoint_file import CheckpointFile
 
 from .archive import SHARED_LAYERS, Sb3Archive
 from .policy import Preprocessing, Sb3Policy
-from .training_wrappers import unscaled_actions
+from .training_wrappers import action_scale_warning
 from .vecnormalize import normaliser
 from .zoo import zoo_config
-from .zoo_notices import missing_wrappers, notice_differences
+from .zoo_notices import missing_wrappers_warning, notice_differences
 
 FORMAT = "Stable-Baselines3"
 WHOLE_POLICY = True
@@ -39,10 +39,10 @@ def load(file: CheckpointFile) -> Any:
     )
     if zoo is not None:
         notice_differences(zoo, file)
-        hint = missing_wrappers(zoo, file)
+        hint = missing_wrappers_warning(zoo, file)
     network = _network(archive)
     _compare_actions(file, network.action_space)
-    if archive.trained_on_tensors and (text := unscaled_actions(network)):
+    if archive.trained_on_tensors and (text := action_scale_warning(network)):
         file._notice("other action bounds", text)
     normalise = normaliser(file, archive, zoo)
     if zoo is None:

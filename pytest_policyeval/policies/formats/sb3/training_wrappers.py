@@ -38,7 +38,7 @@ def task_normalises(simulation: Simulation) -> bool:
     return getattr(simulation, "normalises", False) or "NormalizeObservation" in wrapper_names(simulation)
 
 
-def unscaled_actions(network: Any) -> str:
+def action_scale_warning(network: Any) -> str:
     """Return a warning if training on a tensor environment scaled actions otherwise, or else empty text."""
     space = network.action_space
     if not network.squash_output:

@@ -14,7 +14,7 @@ from .zoo import ZooConfig
 
 def notice_differences(config: ZooConfig, file: CheckpointFile) -> None:
     """Add a notice for each difference in wrappers, their settings, keywords or the environment's id."""
-    if lacking := missing_wrappers(config, file):
+    if lacking := missing_wrappers_warning(config, file):
         file._notice("missing wrapper", lacking)
     if settings := _other_settings(config, file):
         file._notice(
@@ -36,7 +36,7 @@ def notice_differences(config: ZooConfig, file: CheckpointFile) -> None:
         )
 
 
-def missing_wrappers(config: ZooConfig, file: CheckpointFile) -> str:
+def missing_wrappers_warning(config: ZooConfig, file: CheckpointFile) -> str:
     """Return a sentence on the wrappers that training had and the task lacks. It is empty if there are none."""
     present = {*wrapper_names(file._simulation), *PASSIVE_WRAPPERS}
     missing = [wrapper.name for wrapper in config.wrappers if wrapper.name not in present]
