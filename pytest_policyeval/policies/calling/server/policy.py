@@ -1,4 +1,4 @@
-"""A policy that runs on servers. Each request is one episode's observation, and a step's requests fly together."""
+"""A policy that runs on servers. Each request is one episode's observation, and a step's are sent concurrently."""
 
 import asyncio
 import re
@@ -114,7 +114,8 @@ class ServerPolicy(RowPolicy):
         for answer in answers:
             if answer.content.get("usage") is not None:
                 self._usage.update(read_usage(answer.content["usage"]))
-        batch = gather(live, dict(zip(rows, actions, strict=True)).__getitem__)
+        by_row = dict(zip(rows, actions, strict=True))
+        batch = gather(live, lambda row: by_row[row])
         if self._log is not None:
             self._log.add(observation, live, batch)
         return batch
@@ -133,6 +134,7 @@ class ServerPolicy(RowPolicy):
         return self._pool
 
     def _run(self, coroutine: Coroutine[Any, Any, _Result]) -> _Result:
+        # If the batch times out, its error finds this variable on the stack, by its name.
         _waiting = WaitingFor(self._unanswered)
         try:
             return self._loop.run(coroutine)
