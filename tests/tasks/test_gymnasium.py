@@ -138,6 +138,22 @@ def test_environments_that_share_a_buffer_keep_their_own_observations():
     assert [row.total_reward for row in rows] == pytest.approx([0, 0.5, 1])
 
 
+@pytest.mark.parametrize("library", [np, torch])
+def test_a_flag_that_is_overwritten_in_place_keeps_the_value_of_each_step(library):
+    class Bumps(Counter):
+        def __init__(self):
+            super().__init__()
+            self.is_bumping = library.asarray(False)
+
+        def outcome(self, action):
+            self.is_bumping[...] = self.t == 2
+            return 0.0, False, self.t == 5, {}
+
+    task = GymTask(Bumps, safety_events=lambda env, info: {"bump": env.is_bumping})
+    rows = evaluate("noop", task, episodes=2).episodes
+    assert [row.metrics["safety_events"] for row in rows] == [1, 1]
+
+
 SHARED = Counter()
 
 

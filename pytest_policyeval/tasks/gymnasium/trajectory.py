@@ -28,7 +28,7 @@ class GymTrajectoryRecorder:
         self._tracked = options.tracked
         self._flag_callbacks = options.flag_callbacks
         self._margins_callback = options.margins
-        self._flags: dict[str, list[dict[str, Any]]] = {name: [] for name in options.flag_callbacks}
+        self._flags: dict[str, list[dict[str, bool]]] = {name: [] for name in options.flag_callbacks}
         self._margins: dict[str, list[float]] = {}
         self._positions: list[Array] = []
         #: Whether a margin of the last step was not finite.
@@ -61,16 +61,18 @@ class GymTrajectoryRecorder:
         self.broken_margin = not all(map(math.isfinite, margins.values()))
 
     def _record_flags(self, callback: str, value: Any) -> None:
+        flags: Mapping[str, Any]
         if callback == "vetoed":
             flags = {_UNNAMED: value}
         else:
-            flags = dict(named_values(value, callback))
+            flags = named_values(value, callback)
         if not all(np.shape(flag) == () and flag in (0, 1) for flag in flags.values()):
             raise PolicyEvalError(f"{callback} must give True or False, not {value!r}. Write a comparison.")
         steps = self._flags[callback]
         if steps and list(flags) != list(steps[0]):
             raise PolicyEvalError(f"{callback} must give the same names at every step.")
-        steps.append(flags)
+        # A flag may be an array or a tensor that the environment overwrites in its next step.
+        steps.append({name: bool(flag) for name, flag in flags.items()})
 
     def _position(self, info: Mapping[str, Any]) -> Array:
         if callable(self._tracked):
