@@ -2,6 +2,7 @@
 
 import dataclasses
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -204,6 +205,16 @@ def test_it_gives_the_episodes_of_the_single_environment(mode, wrapper):
 def test_a_truncation_before_max_steps_is_cut_short():
     evaluation = evaluate("noop", TensorTask(Looping, max_steps=60), rules=survives, episodes=2, batch=2)
     assert [row.ending for row in evaluation.episodes] == ["terminated", "cut short"]
+
+
+def test_an_environment_whose_inner_simulator_points_back_at_it_runs():
+    def make(num_envs, seed, device):
+        env = Looping(num_envs, seed, device)
+        env.env = SimpleNamespace(env=env)
+        return env
+
+    evaluation = evaluate("noop", TensorTask(make), episodes=2, batch=2)
+    assert [row.steps for row in evaluation.episodes] == [2, 50]
 
 
 class Hiding(gymnasium.vector.VectorWrapper):

@@ -14,9 +14,15 @@ def _own_attributes(env: Any) -> Mapping[str, Any]:
     return getattr(env, "__dict__", {})
 
 
-def _inner_env(env: Any) -> Any:
-    attributes = _own_attributes(env)
-    return attributes.get("venv", attributes.get("env"))
+def _layers(env: Any) -> list[Any]:
+    """Return the wrappers, the outermost first, and then the environment. They need not have Gymnasium's methods."""
+    layers: list[Any] = []
+    # A simulator that an environment holds as `env` may point back at it.
+    while env is not None and not any(env is layer for layer in layers):
+        layers.append(env)
+        attributes = _own_attributes(env)
+        env = attributes.get("venv", attributes.get("env"))
+    return layers
 
 
 def _has_statistics(env: Any) -> bool:
@@ -26,20 +32,17 @@ def _has_statistics(env: Any) -> bool:
 
 def has_normalising_wrapper(env: Any) -> bool:
     """Return whether one of the environment's wrappers keeps observation statistics."""
-    inner = _inner_env(env)
-    if inner is None:
-        return False
-    return _has_statistics(env) or has_normalising_wrapper(inner)
+    wrappers = _layers(env)[:-1]
+    return any(map(_has_statistics, wrappers))
 
 
 def refuse_learning_statistics(env: Any) -> None:
     """Raise if one of the environment's wrappers is still updating its observation statistics."""
-    while env is not None:
+    for layer in filter(_has_statistics, _layers(env)):
         for attribute in ("training", "_update_running_mean"):
-            if _has_statistics(env) and _own_attributes(env).get(attribute):
+            if _own_attributes(layer).get(attribute):
                 raise PolicyEvalError(
-                    f"{type(env).__name__} is still updating its observation statistics, so the policy "
+                    f"{type(layer).__name__} is still updating its observation statistics, so the policy "
                     "would not see what it was trained on. Load the statistics from training, and set "
                     f"its {attribute.removeprefix('_')} to False."
                 )
-        env = _inner_env(env)
