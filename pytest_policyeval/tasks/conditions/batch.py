@@ -53,7 +53,7 @@ class BatchConditions:
         for name, condition in spec.conditions:
             given = chosen.get(name, [fixed.get(name)] * spec.width)
             values[name] = [
-                condition.at(_share(seed, name)) if value is None else value
+                condition.at(_quantile(seed, name)) if value is None else value
                 for seed, value in zip(spec.seeds, given, strict=True)
             ]
         return cls(dict(spec.conditions), values, spec.seeds)
@@ -97,7 +97,7 @@ class BatchConditions:
 
 # A draw costs as much as a step of a small model, and both sides, the checks and the sweeps ask for the same ones.
 @lru_cache(maxsize=1 << 14)
-def _share(seed: int, name: str) -> float:
+def _quantile(seed: int, name: str) -> float:
     return Stream.CONDITION_VALUES.share(seed, name)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_policyeval.tasks.mujoco_common.model_fields import written_fields
+from pytest_policyeval.tasks.mujoco_common.model_fields import authored_fields
 from pytest_policyeval.tasks.protocol import TaskDefinition
 
 from .code import CodeReader, short_hash
@@ -64,7 +64,7 @@ def _describe_change(name: str, then: Mapping[str, str], now: Mapping[str, str])
 
 def _model_hashes(model: Any) -> dict[str, str]:
     hashes = {}
-    for name, values in written_fields(model).items():
+    for name, values in authored_fields(model).items():
         # Compilers differ in the last bits. Adding 0 turns -0 into 0.
         rounded = np.round(np.asarray(values, np.float64), 9).astype("<f4") + np.float32(0)
         hashes[name] = short_hash(rounded.tobytes())

@@ -88,7 +88,7 @@ class Sim(_Fields):
     xp: Any
     _shared: SharedModel
     _peaks: Peaks
-    _lent_model: bool
+    _read_model: bool
     _numbers: Array
     _read_numbers: bool
 
@@ -109,7 +109,7 @@ class Sim(_Fields):
             _shared=shared,
             _engine=engine,
             _peaks=Peaks(engine.arrays, len(seeds)),
-            _lent_model=False,
+            _read_model=False,
             _numbers=numbers,
             _read_numbers=False,
         )
@@ -117,7 +117,7 @@ class Sim(_Fields):
     @property
     def model(self) -> Any:
         """The `MjModel` that all episodes start from. It is for reading."""
-        vars(self)["_lent_model"] = True
+        vars(self)["_read_model"] = True
         return self._shared.model
 
     @property
@@ -248,6 +248,6 @@ def has_read_numbers(sim: Sim) -> bool:
     return sim._read_numbers
 
 
-def has_lent_model(sim: Sim) -> bool:
+def has_read_model(sim: Sim) -> bool:
     """Return whether the task has read `sim.model`, and so could have written to it."""
-    return sim._lent_model
+    return sim._read_model

@@ -41,7 +41,7 @@ from .hardware.robot import Robot, find_robot
 from .model import compile_model, keyframe_index, with_contact_sensor
 from .named_views import NamedViews
 from .rng import draw_count
-from .sim import SharedModel, Sim, count_step, has_lent_model, has_read_numbers, peaks_of, set_last_action
+from .sim import SharedModel, Sim, count_step, has_read_model, has_read_numbers, peaks_of, set_last_action
 from .task import MujocoTask, overrides
 from .task_copies import TaskCopies, attributes
 from .trajectory import TrajectoryRecorder
@@ -85,9 +85,10 @@ class MujocoSimulation(ABC, Generic[E]):
         self._shared = SharedModel(self._model, NamedViews(self._model), self._dt, options.split)
         self.actions = _action_space(task, self._model)
         self.disturbances = _disturbance_space(task, self.actions)
+        self._has_own_act = overrides(task, "act")
         # With the default act, actions are clipped before they become controls.
         self._control_range = None
-        if overrides(task, "act"):
+        if self._has_own_act:
             self._control_range = [arrays.constant(bound) for bound in control_range(self._model)]
         self.parts = _definition(task, task_model)
         self.setup = TaskSetup(
@@ -220,7 +221,7 @@ class MujocoSimulation(ABC, Generic[E]):
         if self._newest_action is not None:
             action = self._newest_action
         # The task's own act may write into its argument.
-        if self._control_range is not None:
+        if self._has_own_act:
             action = map_leaves(self._arrays.copy, action)
         set_last_action(self._sim, action)
 
@@ -313,7 +314,7 @@ class MujocoSimulation(ABC, Generic[E]):
         )
 
     def _check_model(self) -> None:
-        if has_lent_model(self._sim) and model_sha256(self._model) != self._model_sha256:
+        if has_read_model(self._sim) and model_sha256(self._model) != self._model_sha256:
             raise PolicyEvalError(
                 "the task wrote to sim.model, which the running episodes do not see. "
                 'Write the field on sim instead, as in sim.body("pole").mass = 2 or sim.opt.gravity[:, 2] = -3.7.'

@@ -29,7 +29,7 @@ _MODEL_FIELDS = {
 }
 
 
-def written_fields(model: Any) -> dict[str, Any]:
+def authored_fields(model: Any) -> dict[str, Any]:
     """Return the fields that a modeller writes, by name."""
     fields = {}
     for prefix, names in _MODEL_FIELDS.items():
@@ -45,7 +45,7 @@ def written_fields(model: Any) -> dict[str, Any]:
 
 def world_hash(data: Any) -> str:
     """Return a hash of what a task may draw for an episode, beyond its positions and velocities."""
-    fields = written_fields(data.model)
+    fields = authored_fields(data.model)
     # Meshes can take megabytes, and another mesh shows in its geom's size and its body's inertia.
     del fields["mesh_vert"]
     # Colours matter only to a camera, and then they show in the first observation.

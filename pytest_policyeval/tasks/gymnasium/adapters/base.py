@@ -33,7 +33,7 @@ class EnvAdapter(ABC):
 
     @staticmethod
     @abstractmethod
-    def takes(env: object) -> bool:
+    def recognises(env: object) -> bool:
         """Return whether this adapter is the one for an environment."""
 
     @staticmethod

@@ -28,7 +28,7 @@ class DmEnvAdapter(EnvAdapter):
     _timed_out = False
 
     @staticmethod
-    def takes(env: object) -> bool:
+    def recognises(env: object) -> bool:
         return _is_dm_env(env)
 
     @staticmethod

@@ -36,7 +36,7 @@ class GymnasiumAdapter(EnvAdapter):
     engine = "gymnasium"
 
     @staticmethod
-    def takes(env: object) -> bool:
+    def recognises(env: object) -> bool:
         return isinstance(env, gymnasium.Env)
 
     @staticmethod
@@ -108,7 +108,7 @@ class AlohaAdapter(GymnasiumAdapter):
     ignores_bounds = True
 
     @staticmethod
-    def takes(env: object) -> bool:
+    def recognises(env: object) -> bool:
         return isinstance(env, gymnasium.Env) and derives_from(env.unwrapped, "gym_aloha", "AlohaEnv")
 
     def step_seconds(self) -> float:
@@ -119,7 +119,7 @@ class PushTAdapter(GymnasiumAdapter):
     """The `dt` of gym-pusht is that of its physics, of which one step takes ten."""
 
     @staticmethod
-    def takes(env: object) -> bool:
+    def recognises(env: object) -> bool:
         return isinstance(env, gymnasium.Env) and derives_from(env.unwrapped, "gym_pusht", "PushTEnv")
 
     def step_seconds(self) -> float:

@@ -7,7 +7,7 @@ from .dm_env import DmEnvAdapter
 from .gymnasium_env import AlohaAdapter, GymnasiumAdapter, PushTAdapter
 from .robosuite import LiberoAdapter, RobosuiteAdapter, RobosuiteGymAdapter
 
-#: The first that takes an environment gets it. A new library is a file beside these, and a line here.
+#: The first that recognises an environment gets it. A new library is a file beside these, and a line here.
 ADAPTERS: tuple[type[EnvAdapter], ...] = (
     RobosuiteGymAdapter,
     AlohaAdapter,
@@ -22,7 +22,7 @@ ADAPTERS: tuple[type[EnvAdapter], ...] = (
 def adapt(env: object) -> EnvAdapter:
     """Return the environment in its library's adapter."""
     for adapter in ADAPTERS:
-        if adapter.takes(env):
+        if adapter.recognises(env):
             return adapter(env)
     raise PolicyEvalError(
         f"GymTask's function returned a {type(env).__name__}. It must return a single gymnasium.Env, or an "

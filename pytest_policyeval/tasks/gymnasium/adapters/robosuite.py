@@ -26,7 +26,7 @@ class RobosuiteAdapter(EnvAdapter):
     engine = "robosuite"
 
     @staticmethod
-    def takes(env: object) -> bool:
+    def recognises(env: object) -> bool:
         return _is_robosuite(env) or derives_from(env, "robosuite", "Wrapper")
 
     @staticmethod
@@ -105,7 +105,7 @@ class RobosuiteGymAdapter(RobosuiteAdapter):
     engine = "gymnasium"
 
     @staticmethod
-    def takes(env: object) -> bool:
+    def recognises(env: object) -> bool:
         return isinstance(env, gymnasium.Env) and _is_robosuite(env.unwrapped)
 
     def action_space(self) -> Any:
@@ -140,7 +140,7 @@ class LiberoAdapter(RobosuiteAdapter):
     """
 
     @staticmethod
-    def takes(env: object) -> bool:
+    def recognises(env: object) -> bool:
         return derives_from(env, "libero", "ControlEnv")
 
     @staticmethod

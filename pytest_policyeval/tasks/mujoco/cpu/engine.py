@@ -108,7 +108,7 @@ class CpuEngine:
         self._outputs: dict[str, Array] = {}
         self._parameters: dict[str, _Parameter] = {}
         # Those of them that have been handed out, and so may be written at any time.
-        self._lent: dict[str, _Parameter] = {}
+        self._handed_out: dict[str, _Parameter] = {}
         self._written: set[str] = set()
         self._on_demand: dict[str, Array] = {}
         # The last stage of MuJoCo's pipeline that a field in `_outputs` needs.
@@ -124,7 +124,7 @@ class CpuEngine:
                 self._expand(name)
         if name in self._inputs:
             if name in self._parameters:
-                self._lent[name] = self._parameters[name]
+                self._handed_out[name] = self._parameters[name]
                 self._apply_model_writes()
             return self._inputs[name]
         self.refresh()
@@ -292,7 +292,7 @@ class CpuEngine:
 
     def _apply_model_writes(self) -> None:
         """Derive the model's constants again in the rows whose model fields the task has changed."""
-        names = [name for name, (new, old) in self._lent.items() if new.tobytes() != old.tobytes()]
+        names = [name for name, (new, old) in self._handed_out.items() if new.tobytes() != old.tobytes()]
         if not names:
             return
         self._written.update(names)
