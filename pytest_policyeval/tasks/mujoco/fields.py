@@ -35,13 +35,17 @@ def normal_force_readings(model: Any, sensor: int) -> slice:
     return slice(start, start + int(model.sensor_dim[sensor]), 3)
 
 
+def clamps_controls(model: Any) -> bool:
+    """Return whether MuJoCo clamps the controls that have a range."""
+    return not model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_CLAMPCTRL)
+
+
 def control_range(model: Any) -> tuple[Array, Array]:
     """Return the lowest and highest value of each control.
 
     They are infinite if MuJoCo does not clamp it.
     """
-    clamps = not model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_CLAMPCTRL)
-    limited = model.actuator_ctrllimited.astype(bool) & clamps
+    limited = model.actuator_ctrllimited.astype(bool) & clamps_controls(model)
     low, high = model.actuator_ctrlrange.T
     return np.where(limited, low, -np.inf), np.where(limited, high, np.inf)
 

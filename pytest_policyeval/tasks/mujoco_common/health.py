@@ -13,6 +13,9 @@ import numpy as np
 
 from pytest_policyeval.arrays.trees import Array
 
+#: MuJoCo's mjMAXVAL. It takes a state with a larger number for diverged.
+LARGEST_SOUND_VALUE = 1e10
+
 _MEANINGS = {
     "mjWARN_INERTIA": "a singular inertia matrix",
     "mjWARN_CONTACTFULL": "too many contacts for the model's memory",

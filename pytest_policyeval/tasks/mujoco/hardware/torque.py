@@ -12,6 +12,7 @@ import numpy as np
 
 from pytest_policyeval.arrays.trees import Array
 from pytest_policyeval.tasks.mujoco.engine import Engine, row_values
+from pytest_policyeval.tasks.mujoco.fields import clamps_controls
 
 from .robot import Robot
 
@@ -70,13 +71,12 @@ class TorqueRatios:
     def _init_limits(self, robot: Robot) -> None:
         model, xp = self._model, self._xp
         controls = model.actuator_ctrladr[robot.actuators]
-        clamps = not model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_CLAMPCTRL)
         is_limited = self._field("actuator_ctrllimited", controls) != 0
         control_ranges = self._field("actuator_ctrlrange", controls)
         self._control_limits = self._limits(is_limited & self._arrays.constant(robot.is_motor), control_ranges)
         self._has_motors = bool(robot.is_motor.any())
         # A set point beyond its range is clamped, and only then asks for a torque.
-        is_set_point = is_limited & self._arrays.constant(~robot.is_motor & clamps)
+        is_set_point = is_limited & self._arrays.constant(~robot.is_motor & clamps_controls(model))
         self._lowest_input = xp.where(is_set_point, control_ranges[..., 0], -np.inf)
         self._highest_input = xp.where(is_set_point, control_ranges[..., 1], np.inf)
 

@@ -16,6 +16,7 @@ from pytest_policyeval.arrays.trees import Tree, map_leaves
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import MAX_STEPS_WITHOUT_LIMIT
 from pytest_policyeval.schema.setup import Notice
+from pytest_policyeval.tasks.mujoco_common.health import LARGEST_SOUND_VALUE
 from pytest_policyeval.tasks.vector.adapter import VectorAdapter, VectorStep
 from pytest_policyeval.tasks.vector.backend import copy_array, where_rows, zeros_like
 from pytest_policyeval.tasks.vector.info import InfoReader
@@ -23,8 +24,6 @@ from pytest_policyeval.tasks.vector.task import TensorOptions
 
 from .managers import manager_notices, refuse_lasting_terms, termination_terms
 
-# MuJoCo's mjMAXVAL, beyond which it takes a state for diverged.
-_HUGE = 1e10
 # Curricula and events are scheduled by these, and no reset clears them.
 _STEP_COUNTERS = ("common_step_counter", "_sim_step_counter")
 
@@ -218,5 +217,5 @@ def _takes_seed(reset: Callable[..., Any]) -> bool:
 def diverged_rows(values: torch.Tensor) -> torch.Tensor:
     """Return the rows that hold a huge or non-finite number."""
     # No comparison holds for a NaN.
-    is_sound = values.abs() <= _HUGE
+    is_sound = values.abs() <= LARGEST_SOUND_VALUE
     return ~is_sound.unsqueeze(-1).flatten(1).all(dim=1)

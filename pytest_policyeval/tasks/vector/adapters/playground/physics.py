@@ -7,10 +7,8 @@ import numpy as np
 
 from pytest_policyeval.arrays.trees import Array, Mask
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.tasks.mujoco_common.health import complaint
+from pytest_policyeval.tasks.mujoco_common.health import LARGEST_SOUND_VALUE, complaint
 
-# MuJoCo's mjMAXVAL.
-_LARGEST = 1e10
 # For each size in Playground's configs, the flags by which MuJoCo Warp says that it was too small.
 _OVERFLOWS = {"naconmax": ("BROADPHASE", "NARROWPHASE"), "naccdmax": ("CCD",), "njmax": ("NEFC", "NJMAX_NNZ")}
 
@@ -29,7 +27,7 @@ def problems(state: Any) -> dict[str, Mask]:
     found: dict[str, Any] = {}
     for name, values in coordinates(state).items():
         # A NaN fails the comparison too.
-        found[name] = ~(np.abs(values) <= _LARGEST).all(axis=1)
+        found[name] = ~(np.abs(values) <= LARGEST_SOUND_VALUE).all(axis=1)
     if (flagged := _flagged_rows(state, "BADQACC")) is not None:
         found["qacc"] = flagged
     return {complaint(f"mjWARN_BAD{name.upper()}"): rows for name, rows in found.items()}
