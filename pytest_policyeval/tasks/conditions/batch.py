@@ -89,7 +89,7 @@ class BatchConditions:
 
     def start_bytes(self, row: int) -> bytes:
         """Return a row's values that are not nominal, for the hash of its start."""
-        unusual = [pair for pair in self.of_row(row).items() if pair[1] != self.declared[pair[0]].nominal]
+        unusual = [(name, value) for name, value in self.of_row(row).items() if value != self.declared[name].nominal]
         if not unusual:
             return b""
         return ascii(sorted(unusual)).encode()

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -54,9 +54,8 @@ def mujoco_data(core: Any) -> Any:
 
 def other_mujoco_data(core: Any, main: Any) -> list[Any]:
     """Return every `MjData` that the environment holds besides `main`. Any of them may be what it steps."""
-    return [
-        value for level in _levels_below(core) for value in level if type(value) is type(main) and value is not main
-    ]
+    held = chain.from_iterable(_levels_below(core))
+    return [value for value in held if type(value) is type(main) and value is not main]
 
 
 def _levels_below(root: Any) -> Iterator[list[Any]]:
@@ -102,7 +101,7 @@ def has_simulator(core: Any) -> bool:
     module_file = getattr(sys.modules.get(cls.__module__), "__file__", None)
     if module_file is not None and not is_project_file(module_file):
         return True
-    used = [value for level in _levels_below(core) for value in level]
+    used = list(chain.from_iterable(_levels_below(core)))
     for base in cls.__mro__:
         for method in vars(base).values():
             if isinstance(method, FunctionType):

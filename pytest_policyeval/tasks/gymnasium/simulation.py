@@ -182,7 +182,9 @@ class GymSimulation:
             raise PolicyEvalError(
                 f"an episode has not ended after {MAX_STEPS_WITHOUT_LIMIT:,} steps. Give GymTask a max_steps."
             )
-        with nullcontext() if self._calls is None else self._calls.for_step(self._steps - 1):
+        if self._calls is None:
+            return self._step_rows(action, live, disturbance)
+        with self._calls.for_step(self._steps - 1):
             return self._step_rows(action, live, disturbance)
 
     def _step_rows(self, action: Tree, live: Mask, disturbance: Tree | None) -> Step:

@@ -7,11 +7,7 @@ from typing import Any
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import MAX_STEPS, seconds, whole_number
 from pytest_policyeval.schema.setup import Bank
-from pytest_policyeval.tasks.protocol import (
-    Task,
-    check_callbacks,
-    factory_name,
-)
+from pytest_policyeval.tasks.protocol import Task, check_callbacks, factory_name
 
 from .lifecycle import Lifecycle, check_seed_argument, read_lifecycle
 

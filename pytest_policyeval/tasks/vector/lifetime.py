@@ -37,11 +37,11 @@ class EnvHolder:
         """Return the environment for a batch, with the global generators seeded. It is still to be reset."""
         if not self._options.reuse:
             self._make(seed)
-        else:
-            if self._adapter is None:
-                # Every worker must have the same environment, whichever batch it is handed first.
-                self._make(0)
-            seed_globals(seed)
+            return self.adapter
+        if self._adapter is None:
+            # Every worker must have the same environment, whichever batch it is handed first.
+            self._make(0)
+        seed_globals(seed)
         return self.adapter
 
     @property

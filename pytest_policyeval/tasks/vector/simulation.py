@@ -141,8 +141,7 @@ class TensorSimulation:
         return first
 
     def step(self, action: Tree, live: torch.Tensor, disturbance: Tree | None) -> DeviceStep:
-        limit = self._options.max_steps
-        if limit is None and self._steps >= MAX_STEPS_WITHOUT_LIMIT:
+        if self._options.max_steps is None and self._steps >= MAX_STEPS_WITHOUT_LIMIT:
             raise PolicyEvalError(
                 f"an episode has not ended after {MAX_STEPS_WITHOUT_LIMIT:,} steps. Give TensorTask a max_steps."
             )
@@ -159,7 +158,16 @@ class TensorSimulation:
             problems |= self._read_margins(step, live)
         self._budget.spend(self._step_bytes)
         self._steps += 1
-        endings = self._tensors({**step.endings, TERMINATED: step.terminated})
+        endings = self._endings(step, live)
+        result = DeviceStep(self._tensors(step.observation), self._tensors(step.reward), endings, problems)
+        if adapter.plays_ended_rows:
+            return result._replace(all_rows_observation=self._tensors(step.all_rows_observation))
+        return result
+
+    def _endings(self, step: VectorStep, live: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Return the rows in which each ending holds. With `max_steps`, an earlier truncation is cut short."""
+        limit = self._options.max_steps
+        endings: dict[str, torch.Tensor] = self._tensors({**step.endings, TERMINATED: step.terminated})
         if self._steps == limit:
             endings[TIME_LIMIT] = torch.ones_like(live)
         elif limit is None:
@@ -169,10 +177,7 @@ class TensorSimulation:
                 endings[TIME_LIMIT] = endings[TIME_LIMIT] & ~endings[CUT_SHORT]
         else:
             endings[CUT_SHORT] = self._tensors(step.truncated)
-        result = DeviceStep(self._tensors(step.observation), self._tensors(step.reward), endings, problems)
-        if adapter.plays_ended_rows:
-            return result._replace(all_rows_observation=self._tensors(step.all_rows_observation))
-        return result
+        return endings
 
     def _read_signals(self, step: VectorStep) -> None:
         for name, values in step.info.items():

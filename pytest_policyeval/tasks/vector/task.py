@@ -6,11 +6,7 @@ from typing import Any
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import MAX_STEPS, seconds, switch, whole_number
-from pytest_policyeval.tasks.protocol import (
-    Task,
-    check_callbacks,
-    factory_name,
-)
+from pytest_policyeval.tasks.protocol import Task, check_callbacks, factory_name
 
 Callback = Callable[[Any, Mapping[str, Any]], Any]
 Measure = Callable[[Any], Mapping[str, Any]]

@@ -7,7 +7,7 @@ only place between the two, so MuJoCo's functions are replaced for that time.
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import mujoco
 
@@ -25,6 +25,14 @@ _READING = (
 _READING_FORCES = "mj_rnePostConstraint"
 
 
+class _Patch(NamedTuple):
+    """The functions of MuJoCo that one module holds, and their replacements, by name."""
+
+    namespace: dict[str, Any]
+    real: dict[str, _Function]
+    replacements: dict[str, _Function]
+
+
 class ConditionedCalls:
     """The context in which MuJoCo's functions apply each episode's conditions to its `MjData`, and to no other."""
 
@@ -32,8 +40,7 @@ class ConditionedCalls:
         self._models = list(models)
         # Those that calls are run under, by the id of their data.
         self._by_data = {id(each.data): each for each in self._models}
-        # Each holds a module's namespace, with its real functions and then their replacements, by name.
-        self._patches: list[tuple[dict[str, Any], dict[str, Any], dict[str, Any]]] = []
+        self._patches: list[_Patch] = []
         wrappers = dict.fromkeys(_READING, self._reading) | dict.fromkeys(_STEPPING, self._stepping)
         wrappers |= {_READING_FORCES: self._reading_forces, "mj_setConst": self._setting_constants}
         # The environments' own modules may have imported the functions by name.
@@ -41,7 +48,8 @@ class ConditionedCalls:
         for namespace in map(vars, dict.fromkeys([mujoco, *modules])):
             real = {name: namespace[name] for name in wrappers if namespace.get(name) is getattr(mujoco, name)}
             if real:
-                self._patches.append((namespace, real, {name: wrappers[name](real[name]) for name in real}))
+                replacements = {name: wrappers[name](function) for name, function in real.items()}
+                self._patches.append(_Patch(namespace, real, replacements))
 
     def for_step(self, step: int) -> AbstractContextManager[None]:
         """Return the context of one step, which leaves out the episodes that need nothing in it. The first is 0."""
@@ -51,12 +59,12 @@ class ConditionedCalls:
         return self
 
     def __enter__(self) -> None:
-        for namespace, _, replacements in self._patches:
-            namespace.update(replacements)
+        for patch in self._patches:
+            patch.namespace.update(patch.replacements)
 
     def __exit__(self, *error: object) -> None:
-        for namespace, real, _ in self._patches:
-            namespace.update(real)
+        for patch in self._patches:
+            patch.namespace.update(patch.real)
 
     # The replacements name their first parameters as MuJoCo does, since callers may give them as keywords.
 

@@ -98,7 +98,8 @@ class ConditionedModel:
         for push, steps in self._pushes:
             if step in steps:
                 force = self.data.xfrc_applied[self.model.body(push.body).id, :3]
-                self._force_swaps.append(Swap([Entries(force, np.arange(3), np.ones(3), push.forces_during(step)[0])]))
+                pushed = Entries(force, places=np.arange(3), factors=np.ones(3), offsets=push.forces_during(step)[0])
+                self._force_swaps.append(Swap([pushed]))
         self.is_pushed = bool(self._force_swaps)
 
     def refuse_unseen_step(self) -> None:

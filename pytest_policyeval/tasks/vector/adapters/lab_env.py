@@ -184,8 +184,8 @@ class LabAdapter(VectorAdapter):
                 setattr(owner, name, own_attribute)
 
     def _read(self) -> _BeforeReset:
-        endings = {name: self.core.termination_manager.get_term(name).clone() for name in self.ending_names}
         core = self.core
+        endings = {name: core.termination_manager.get_term(name).clone() for name in self.ending_names}
         # Isaac Lab's direct environments often time out one step before max_episode_length.
         is_early = core.episode_length_buf < core.max_episode_length - 1
         cut_short = is_early & core.reset_time_outs.bool()
