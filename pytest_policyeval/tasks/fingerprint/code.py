@@ -122,6 +122,7 @@ class CodeReader:
 
 
 def has_source(function: Any) -> bool:
+    """Return whether the function's source can be read."""
     return _syntax(function) is not None
 
 

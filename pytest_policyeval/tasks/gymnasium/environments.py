@@ -16,7 +16,7 @@ from .task import GymOptions
 # These environments keep nothing across a reset. Any other is made anew for each batch unless the task says
 # reuse=True, because what it carried over would depend on which batches its worker happened to run before.
 _RESET_COMPLETELY = ("gymnasium.envs.mujoco.", "gymnasium.envs.classic_control.")
-# These work out their centre of mass in each step.
+# These read the bodies' masses in each step, to work out their centre of mass.
 _READS_MASSES = "gymnasium.envs.mujoco.humanoid_"
 
 

@@ -60,6 +60,7 @@ class GymEpisode:
         self._max_steps = max_steps
         # The signals of each step.
         self._history: list[dict[str, Any]] = []
+        # The keys are an ordered set.
         self._ending_names = {TERMINATED: None}
         self._info: Mapping[str, Any] = {}
         self.ended = False

@@ -31,7 +31,7 @@ class EpisodeId(NamedTuple):
     number: int
     # As a batch of one row.
     conditions: BatchConditions
-    # Pushes are timed by it. Only an environment with no MuJoCo model can do without.
+    # Pushes are timed by it. It may be None only if the episode has no physical conditions.
     setup: TaskSetup | None = None
 
 

@@ -48,6 +48,7 @@ class _TaskField:
         """Move what the task has written into `own`, and return whether there was anything."""
         if self._arrays.version(self.shown) == self._version:
             return False
+        # An entry that the task left alone still shows its condition, which must not be applied again.
         still_conditioned = (self.shown == self._unwritten) & (self._unwritten != self.own)
         self.own = self._arrays.xp.where(still_conditioned, self.own, self.shown)
         return True

@@ -83,10 +83,7 @@ class MujocoTask(Task):
         )
 
     def endings(self, sim: Sim) -> Mapping[str, Any]:
-        """Return a dict that maps each ending's name to a boolean for each episode.
-
-        True ends it.
-        """
+        """Return a dict that maps each ending's name to a boolean for each episode. True ends that episode."""
         return {}
 
     def reward(self, sim: Sim) -> Any:

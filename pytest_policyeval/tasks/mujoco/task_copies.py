@@ -67,9 +67,7 @@ class TaskCopies:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Within the block, the original has the attributes of the current copy.
-
-        Afterwards it has its own again.
+        """Within the block, the original has the attributes of the current copy. Afterwards it has its own again.
 
         A rule, a policy or a method may hold the original in a global, a fixture or a closure.
         Without this, it would read the values from before `reset`.

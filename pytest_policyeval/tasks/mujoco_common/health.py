@@ -36,7 +36,7 @@ def warning_text(counts: Array) -> str:
 
 
 def complaint(*warnings: str) -> str:
-    """Describe warnings, given by their names in `mjtWarning`."""
+    """Return the text of a simulation problem, from the names of its warnings in `mjtWarning`."""
     meanings = [_MEANINGS.get(name, name) for name in warnings]
     return "MuJoCo met " + " and ".join(meanings)
 

@@ -15,7 +15,7 @@ _NEGLIGIBLE = 1e-9
 
 
 def planar_axes(conditions: Mapping[str, Condition], model: Any) -> dict[str, tuple[float, float]]:
-    """Return, by body, the `(x, y)` direction of that line. Its joints would take up a push in any other."""
+    """Return the `(x, y)` direction of each pushed body that has only one. Its joints would absorb any other push."""
     bodies = [each.body for each in conditions.values() if isinstance(each, Push) and each.direction is None]
     return {body: axis for body in bodies if (axis := _only_axis(model, model.body(body).id))}
 
@@ -34,6 +34,6 @@ def _only_axis(model: Any, body: int) -> tuple[float, float] | None:
     directions, sizes, _ = np.linalg.svd(np.hstack(motions), full_matrices=False)
     if not sizes[1] < _NEGLIGIBLE * sizes[0]:
         return None
-    # Rounding makes the axis the same on every machine.
+    # Rounding makes the axis the same on every machine. Adding 0.0 turns -0.0 into 0.0.
     x, y = np.round(directions[:, 0], 9).tolist()
     return x + 0.0, y + 0.0

@@ -69,7 +69,7 @@ class EnvAdapter(ABC):
 
     @abstractmethod
     def reached_time_limit(self, at_least: int) -> bool:
-        """Return whether it has just run out of time, under a limit of at least so many steps."""
+        """Return whether its own time limit has just run out, and is `at_least` steps or more. 0 accepts any limit."""
 
     def seed(self, seed: int) -> None:  # noqa: B027
         """Seed the generators that `reset` does not."""
