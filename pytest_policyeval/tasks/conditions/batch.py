@@ -53,7 +53,7 @@ class BatchConditions:
         for name, condition in spec.conditions:
             given = chosen.get(name, [fixed.get(name)] * spec.width)
             values[name] = [
-                condition.at(_share(seed, name)) if value is None else value
+                condition.at(_quantile(seed, name)) if value is None else value
                 for seed, value in zip(spec.seeds, given, strict=True)
             ]
         return cls(dict(spec.conditions), values, spec.seeds)
@@ -89,7 +89,7 @@ class BatchConditions:
 
     def start_bytes(self, row: int) -> bytes:
         """Return a row's values that are not nominal, for the hash of its start."""
-        unusual = [pair for pair in self.of_row(row).items() if pair[1] != self.declared[pair[0]].nominal]
+        unusual = [(name, value) for name, value in self.of_row(row).items() if value != self.declared[name].nominal]
         if not unusual:
             return b""
         return ascii(sorted(unusual)).encode()
@@ -97,7 +97,7 @@ class BatchConditions:
 
 # A draw costs as much as a step of a small model, and both sides, the checks and the sweeps ask for the same ones.
 @lru_cache(maxsize=1 << 14)
-def _share(seed: int, name: str) -> float:
+def _quantile(seed: int, name: str) -> float:
     return Stream.CONDITION_VALUES.share(seed, name)
 
 

@@ -13,6 +13,9 @@ import numpy as np
 
 from pytest_policyeval.arrays.trees import Array
 
+#: MuJoCo's mjMAXVAL. It takes a state with a larger number for diverged.
+LARGEST_SOUND_VALUE = 1e10
+
 _MEANINGS = {
     "mjWARN_INERTIA": "a singular inertia matrix",
     "mjWARN_CONTACTFULL": "too many contacts for the model's memory",
@@ -33,7 +36,7 @@ def warning_text(counts: Array) -> str:
 
 
 def complaint(*warnings: str) -> str:
-    """Describe warnings, given by their names in `mjtWarning`."""
+    """Return the text of a simulation problem, from the names of its warnings in `mjtWarning`."""
     meanings = [_MEANINGS.get(name, name) for name in warnings]
     return "MuJoCo met " + " and ".join(meanings)
 
