@@ -8,7 +8,7 @@ import pytest
 import torch
 from toys import Counter, Slider
 
-from pytest_policyeval import GymTask, evaluate
+from pytest_policyeval import GymTask, PolicyEvalError, evaluate
 
 
 class Holding(Counter):
@@ -111,3 +111,23 @@ def test_the_episodes_own_attributes():
 
     (row,) = evaluate("noop", GymTask(Holding), rules=[spoils, reads], episodes=1).episodes
     assert (row.success, row.ending, row.metrics["first"], row.metrics["second"]) == (True, "time limit", 1, 2)
+
+
+def test_an_episode_that_a_rule_keeps_has_its_own_signals_during_and_after_later_batches():
+    kept, starts = [], []
+
+    def keeps(episode):
+        kept.append(episode)
+        if episode.number == 3:
+            starts.append(kept[0].final["x"])
+
+    evaluate("noop", Slider(), rules=keeps, episodes=4, batch=2)
+    starts.append(kept[1].final["x"])
+    assert starts == [np.random.default_rng(seed).uniform(0, 1) for seed in (0, 1)]
+
+
+def test_a_kept_episode_never_shows_the_state_of_the_next_in_its_environment():
+    kept = []
+    evaluate("noop", GymTask("HalfCheetah-v5", max_steps=2), rules=kept.append, episodes=4, batch=2)
+    with pytest.raises(PolicyEvalError, match="has run another since"):
+        _ = kept[0].mj_data

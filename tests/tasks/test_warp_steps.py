@@ -70,6 +70,13 @@ def test_a_batch_is_as_it_would_be_with_none_before_it(batch, warp):
     assert after_mess == expected
 
 
+def test_an_episode_that_a_rule_keeps_still_has_its_own_state_after_later_batches(warp):
+    episodes = read(Measured(), lambda episode: episode, episodes=8, **warp)
+    for episode in episodes:
+        assert episode.mj_data.qpos.tolist() == episode.final["qpos"].tolist()
+    assert len({episode.mj_data.qpos[0] for episode in episodes}) == 8
+
+
 def test_an_engine_is_freed_before_the_next_and_the_worlds_at_the_end_without_a_collection(warp, monkeypatch):
     from pytest_policyeval.tasks.mujoco.warp.engine import WarpEngine
 

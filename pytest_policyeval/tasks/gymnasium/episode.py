@@ -64,6 +64,8 @@ class GymEpisode:
         self._ending_names = {TERMINATED: None}
         self._info: Mapping[str, Any] = {}
         self.ended = False
+        #: Whether its environment has been handed to a later episode.
+        self.is_replaced = False
         #: Whether the environment was seen to step `data`. It is known once the episode has ended.
         self.has_checked_state = False
         self.start = EpisodeStart(options, env, episode)
@@ -237,6 +239,11 @@ class GymEpisode:
     def _ended_data(self) -> Any:
         import mujoco
 
+        if self.is_replaced:
+            raise PolicyEvalError(
+                "this episode's environment has run another since, so its mj_data is gone. "
+                "Read episode.mj_data in the rule, and keep that."
+            )
         # A deep copy has a model of its own, which a rule can reach as data.model.
         with self.start.conditioned or nullcontext():
             data = copy.deepcopy(self.data)

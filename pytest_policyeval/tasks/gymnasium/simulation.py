@@ -150,6 +150,8 @@ class GymSimulation:
         # An interrupted episode leaves `env.reset` patched, so rebuild the environments.
         if not all(episode.ended for episode in self._episodes.values()):
             self.close()
+        for episode in self._episodes.values():
+            episode.is_replaced = self._envs.are_kept
         # This frees the last batch's models before the next are made.
         self._episodes = {}
         self._writes_checked = False

@@ -254,19 +254,14 @@ class MujocoSimulation(ABC, Generic[E]):
         return Evidence(
             ending_names=self._ending_names,
             signals=self._traces.keys,
-            trace=partial(self._trace, row, steps),
+            # A rule may keep its episode, so this must not lead to whichever batch runs later.
+            trace=partial(_trace, self._arrays, self._traces, self._stacked, row, steps),
             at_end=self._traces.keys,
             info=None,
             mj_data=partial(self._engine.ended_data, row),
             trajectory=self._recorder.trajectory(row, steps),
             running=self._copies.running,
         )
-
-    def _trace(self, row: int, steps: int, name: str) -> Array:
-        if name not in self._stacked:
-            self._stacked[name] = self._arrays.stack_on_host(self._traces[name])
-            self._traces[name] = []
-        return self._stacked[name][:steps, row]
 
     def _reward(self) -> Any:
         value = self._task.reward(self._sim)
@@ -319,6 +314,16 @@ class MujocoSimulation(ABC, Generic[E]):
                 "the task wrote to sim.model, which the running episodes do not see. "
                 'Write the field on sim instead, as in sim.body("pole").mass = 2 or sim.opt.gravity[:, 2] = -3.7.'
             )
+
+
+def _trace(
+    arrays: Arrays, traces: dict[str, list[Any]], stacked: dict[str, Array], row: int, steps: int, name: str
+) -> Array:
+    """Return one row of a signal, which moves from `traces` to `stacked` when it is first read."""
+    if name not in stacked:
+        stacked[name] = arrays.stack_on_host(traces[name])
+        traces[name] = []
+    return stacked[name][:steps, row]
 
 
 def _measured_robot(task: MujocoTask, model: Any) -> Robot:

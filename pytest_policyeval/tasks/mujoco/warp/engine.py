@@ -217,7 +217,9 @@ class WarpEngine:
         return computed_row(self._model, *self._row_on_host(row))
 
     def ended_data(self, row: int) -> Any:
-        return ended_row(self._model, *self._row_on_host(row))
+        # A rule may keep its episode, and by then the device holds a later batch.
+        state, parameters = self._checked
+        return ended_row(self._model, state[row], {name: values[row] for name, values in parameters.items()})
 
     def write_parameters(self, values: Mapping[str, Tensor], new_masses: Mask) -> None:
         targets = {name: self.field(name) for name in values}
@@ -242,13 +244,14 @@ class WarpEngine:
         return [name for name, field in self._parameters.items() if field.writes]
 
     def checked_states(self) -> list[bytes]:
-        """Return each row's state for hashing.
+        """Return each row's state for hashing, and keep it for `ended_data`.
 
         Raise if Warp dropped physics in a row that counts.
         """
         refuse_overflow(self.rows.overflows(), self._worlds.sizes)
         state, parameters = self._rows_on_host(slice(None))
         refuse_lost_writes(self._model, self._warp_model, parameters)
+        self._checked = state, parameters
         return [state_bytes(self._model, state, parameters, row) for row in range(self.width)]
 
     def _rows_on_host(self, rows: slice) -> tuple[Array, Mapping[str, Array]]:
