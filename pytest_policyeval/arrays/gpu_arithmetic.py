@@ -6,6 +6,7 @@ for cuDNN's convolutions and recurrent layers.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -14,11 +15,9 @@ from pytest_policyeval.schema.setup import GpuArithmetic
 
 def asked_arithmetic() -> GpuArithmetic:
     """Return the settings that are in force inside `without_unasked_tf32`."""
-    cudnn = torch.backends.cudnn
-    tf32 = _has_tf32_products()
-    if _cudnn_allows_tf32() is None:
-        tf32 |= "tf32" in (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision)  # type: ignore[attr-defined]
-    return GpuArithmetic(tf32=tf32, kernel_search=bool(cudnn.benchmark))
+    with without_unasked_tf32():
+        tf32 = _has_tf32_products() or _has_tf32_in_cudnn()
+    return GpuArithmetic(tf32=tf32, kernel_search=bool(torch.backends.cudnn.benchmark))
 
 
 @contextmanager
@@ -40,6 +39,13 @@ def _has_tf32_products() -> bool:
     if hasattr(products, "fp32_precision"):
         return bool(products.fp32_precision == "tf32")
     return bool(products.allow_tf32)
+
+
+def _has_tf32_in_cudnn() -> bool:
+    cudnn: Any = torch.backends.cudnn
+    if hasattr(cudnn, "conv"):
+        return "tf32" in (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision)
+    return bool(cudnn.allow_tf32)
 
 
 def _cudnn_allows_tf32() -> bool | None:

@@ -29,6 +29,8 @@ def from_loading(setup: Setup) -> Iterator[Notice]:
     """Pass on what was noticed as the policies were loaded."""
     for policy in setup.policies.values():
         yield from policy.notices
+        if policy.device_notice is not None:
+            yield policy.device_notice
 
 
 def from_batches(batches: _Batches) -> Iterator[Notice]:

@@ -6,6 +6,8 @@ from typing import Any
 
 # The kind of the notices about values of a condition that may have changed nothing.
 IDLE_CONDITION = "idle condition"
+# The device of a user's function that holds no torch module, on a machine with a GPU.
+UNKNOWN_DEVICE = "an unknown device"
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,8 @@ class PolicySetup:
     stored: Mapping[str, Any] | None = None
     # It is None unless the policy runs on CUDA.
     gpu: GpuArithmetic | None = field(default=None, compare=False)
+    # Why it runs on another device than the one that was chosen. As with the device, workers may differ.
+    device_notice: Notice | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from pytest_policyeval.rollout.loop import Heartbeat
 from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.episode_result import EpisodeResult
 from pytest_policyeval.schema.plan import ADVERSARY, POLICY
+from pytest_policyeval.schema.setup import UNKNOWN_DEVICE
 from pytest_policyeval.tasks.open import kind_of
 
 from . import messages
@@ -340,7 +341,7 @@ def _are_copies(episodes: Sequence[Hashable], batch_size: int) -> bool:
 
 
 def _on_gpu(device: str | None) -> bool:
-    return device is not None and device.partition(":")[0] != "cpu"
+    return device is not None and device.partition(":")[0] not in ("cpu", UNKNOWN_DEVICE)
 
 
 def _comes_from_user_code(error: PolicyEvalError) -> bool:

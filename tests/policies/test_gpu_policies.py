@@ -5,6 +5,7 @@ import subprocess
 import sys
 import warnings
 import zipfile
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,14 @@ import pytest
 import torch
 from toys import Slider
 
-from pytest_policyeval import PolicyEvalError, evaluate, load_policy
+from pytest_policyeval import GateFailed, PolicyEvalError, evaluate, load_policy
+from pytest_policyeval.policies.formats.checkpoint_file import LoadSettings
 from pytest_policyeval.policies.formats.torch.policy import ExportedPolicy
 from pytest_policyeval.policies.formats.torch.torchscript import move_constants
 from pytest_policyeval.policies.loading import open as opening
+from pytest_policyeval.policies.references.resolve import locate
+from pytest_policyeval.tasks.open import open_simulation
+from pytest_policyeval.tasks.protocol import SimulationOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 OBSERVATIONS = np.array([[0.25, 0.5], [0.125, -0.5]], np.float32)
@@ -46,6 +51,10 @@ for setting, undo in [
         print(backends.cudnn.allow_tf32, asked.tf32, asked.kernel_search, end=" ")
     print(backends.cudnn.allow_tf32)
     exec(undo)
+if hasattr(backends, "fp32_precision"):
+    backends.fp32_precision = "tf32"
+    backends.cuda.matmul.fp32_precision = "ieee"
+    assert asked_arithmetic().tf32
 """
 
 
@@ -81,14 +90,24 @@ def test_the_report_names_the_device_of_a_module_that_a_function_holds(monkeypat
     module = torch.nn.Linear(2, 1)
     monkeypatch.setattr(opening, "device_of", lambda found: "cuda:1" if found is module else "cpu")
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
 
     def policy(observation):
         return module(torch.tensor(observation).float())
 
-    evaluate(policy, Slider(), episodes=2, out="out", record=0)
+    evaluate(policy, Slider(), episodes=2, device="cpu", out="out", record=0)
     checkpoint = checkpoint_in("out")
     assert (checkpoint["device"], checkpoint["gpu"]) == ("cuda:1", {"tf32": False, "kernel_search": True})
     assert "on cuda:1, TF32 off, kernel search on" in Path("out/report.html").read_text()
+
+
+def test_a_gpu_in_the_machine_does_not_excuse_a_numpy_policy_that_does_not_repeat(monkeypatch):
+    def noisy(observation):
+        return 0.5 + np.random.default_rng().uniform(0, 1e-6, (len(observation), 1))
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with pytest.raises(GateFailed, match="replay"):
+        evaluate(noisy, Slider(), episodes=4, device="cpu", verify=True, spot_check=False)
 
 
 def test_a_full_gpu_is_an_error_with_the_cure():
@@ -119,6 +138,7 @@ def test_onnx_says_when_it_runs_on_the_cpu(listed, cure, onnx_file, monkeypatch)
         return session(path, options, providers=providers)
 
     monkeypatch.setattr(opening, "choose_device", lambda device: "cuda:0")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [*listed, "CPUExecutionProvider"])
     monkeypatch.setattr(onnxruntime, "InferenceSession", watched)
     with pytest.warns(UserWarning, match=f"policy.onnx: it ran on the CPU, and not on cuda:0. .*{cure}"):
@@ -126,6 +146,17 @@ def test_onnx_says_when_it_runs_on_the_cpu(listed, cure, onnx_file, monkeypatch)
     assert (checkpoint_in("out")["device"], checkpoint_in("out")["gpu"]) == ("cpu", None)
     options = {"device_id": "0", "use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
     assert asked == [(name, options) for name in listed]
+
+
+def test_workers_with_and_without_a_gpu_agree_on_an_onnx_policy(onnx_file, monkeypatch):
+    monkeypatch.setattr(opening, "choose_device", lambda device: device)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    source, task = locate(onnx_file, Path.cwd(), "Slider"), Slider()
+    with closing(open_simulation(task, SimulationOptions())) as simulation:
+        first, second = (
+            opening.open_policy(source, task, simulation, LoadSettings(device)).setup for device in ("cuda:1", "cpu")
+        )
+    assert (first, first.device_notice.kind, second.device_notice) == (second, "ONNX on the CPU", None)
 
 
 @pytest.mark.gpu
@@ -162,6 +193,18 @@ def test_a_file_that_was_traced_on_a_gpu_runs_on_the_cpu():
     assert b"cuda:0" in Path("from_gpu.pt").read_bytes()
     policy = load_policy("from_gpu.pt", Slider(), device="cpu")
     assert policy(OBSERVATIONS).tolist() == [[1.75], [0.625]]
+
+
+class Branches(torch.nn.Module):
+    def forward(self, observation):
+        if observation.device == torch.device("cuda:0"):
+            observation = observation * 0
+        return observation.sum(dim=1, keepdim=True)
+
+
+def test_a_device_that_the_code_compares_with_stays():
+    torch.jit.script(Branches()).save("branches.pt")
+    assert load_policy("branches.pt", Slider(), device="cpu")(OBSERVATIONS).tolist() == [[0.75], [-0.375]]
 
 
 def test_code_that_cannot_be_moved_is_refused_with_the_cure():

@@ -96,9 +96,13 @@ class MarkedNode:
         batch = self._asked("batch", settings) or default_batch(self.tasks)
         return batch or int(OPTIONS["batch"].default)
 
+    def has_gpu_default(self, settings: Settings) -> bool:
+        """Say whether the width depends on the machine's GPU."""
+        return settings.get("engine") == "warp" and not self._asked("batch", settings)
+
     def planned_batch(self, settings: Settings, agree: AgreeOnValue) -> int:
         """Return how many rows each batch has. `agree` gives workers with different GPUs the first one's width."""
-        if settings.get("engine") != "warp" or self._asked("batch", settings):
+        if not self.has_gpu_default(settings):
             return self.batch(settings)
         asked = (self.episodes(settings), settings.get("device"), settings.get("warp_deterministic"))
         if asked not in self._gpu_batches:

@@ -60,7 +60,7 @@ def plan_target(
     tools = describe_tools(marked.keywords.get("tools"), marked.node.path)
     bank = bank_of(marked.tasks[target.task])
     replay = _replay(target, settings, sources[POLICY])
-    if plan.batch != marked.batch(settings):
+    if marked.has_gpu_default(settings):
         # On another GPU, or on none, the default is another width.
         replay = replace(replay, flags=(*replay.flags, f"--policy-batch={plan.batch}"))
     plan = replace(plan, bank=bank, tools=tools, replay=replay)
@@ -149,4 +149,6 @@ def _whole_run_flags(config: pytest.Config, settings: Settings) -> list[str]:
             flags.append(f"{OPTIONS[key].flag}={config.getoption(f'policyeval_{key}')}")
     if config.getoption("policyeval_fail_if_worse"):
         flags.append("--fail-if-worse")
+    if config.getoption("policyeval_verify"):
+        flags.append("--policy-verify")
     return flags

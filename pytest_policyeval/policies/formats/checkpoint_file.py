@@ -80,6 +80,7 @@ class CheckpointFile:
         self._notices: list[Notice] = []
         # It is set by a loader that fixes these settings itself. Other policies follow torch's.
         self._gpu: GpuArithmetic | None = None
+        self._device_notice: Notice | None = None
         # An option that the loader never read must not be reported as applied.
         self._options_read: set[str] = set()
         # What state_dict() has returned, by its `key` argument.

@@ -6,7 +6,7 @@ from pytest_policyeval.arrays.devices import cuda_index
 from pytest_policyeval.arrays.gpu_arithmetic import asked_arithmetic
 from pytest_policyeval.base.errors import import_extra
 from pytest_policyeval.base.formatting import utf8_path
-from pytest_policyeval.schema.setup import GpuArithmetic
+from pytest_policyeval.schema.setup import GpuArithmetic, Notice
 
 from .checkpoint_file import CheckpointFile
 
@@ -31,7 +31,8 @@ def open_session(file: CheckpointFile) -> Any:
     if _CUDA in session.get_providers():
         file._gpu = arithmetic
     elif file.device != "cpu":
-        file._notice("ONNX on the CPU", f"it ran on the CPU, and not on {file.device}. {_cause(file.device, has_cuda)}")
+        found = f"{file._source.plan.reference}: it ran on the CPU, and not on {file.device}."
+        file._device_notice = Notice("ONNX on the CPU", f"{found} {_cause(file.device, has_cuda)}")
         file.device = "cpu"
     return session
 

@@ -25,7 +25,7 @@ from pytest_policyeval.policies.formats.registry import loader_for, whole_policy
 from pytest_policyeval.policies.formats.sb3.live_model import is_live_model, open_live_model
 from pytest_policyeval.policies.references.checkpoint import given_options
 from pytest_policyeval.policies.references.resolve import Source, import_attribute, path_sha256
-from pytest_policyeval.schema.setup import PolicySetup
+from pytest_policyeval.schema.setup import UNKNOWN_DEVICE, PolicySetup
 from pytest_policyeval.tasks.protocol import Simulation, Task
 
 from .stamps import stamp_notices
@@ -183,14 +183,15 @@ def _from_file(file: CheckpointFile, load: Load | None, settings: LoadSettings) 
     device = file.device
     if not isinstance(policy, torch.nn.Module | RowPolicy):
         device = _device_in_use(policy)
-    return _Loaded(policy, PolicySetup(format_name, device, file._dependencies, notices, gpu=file._gpu))
+    setup = PolicySetup(format_name, device, file._dependencies, notices)
+    return _Loaded(policy, replace(setup, gpu=file._gpu, device_notice=file._device_notice))
 
 
 def _device_in_use(policy: object) -> str:
     """Return where a user's function or object computes, going by the torch modules that it can reach."""
     devices = [device_of(module) for module in modules_in(policy)]
     if not devices and torch.cuda.is_available():
-        return "a device of its own choice"
+        return UNKNOWN_DEVICE
     return next((device for device in devices if device != "cpu"), "cpu")
 
 

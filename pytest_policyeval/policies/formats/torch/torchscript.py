@@ -1,5 +1,6 @@
 """The loader of TorchScript archives."""
 
+import re
 import warnings
 from typing import Any
 
@@ -13,6 +14,8 @@ from .policy import ExportedPolicy
 
 FORMAT = "TorchScript"
 WHOLE_POLICY = True
+
+_DEVICE_ARGUMENT = re.compile(r"Device\?? device\b")
 
 
 def recognises(file: CheckpointFile) -> bool:
@@ -42,8 +45,15 @@ def move_constants(module: Any, device: str) -> None:
     for part in module.modules():
         for name in part._c._method_names():
             for node in part._c._get_method(name).graph.findAllNodes("prim::Constant"):
-                if node.output().type().kind() == "DeviceObjType":
+                if _only_places_tensors(node.output()):
                     node.s_("value", device)
+
+
+def _only_places_tensors(constant: Any) -> bool:
+    """Tell whether a constant is a device that only says where tensors go. One that is compared must stay."""
+    if constant.type().kind() != "DeviceObjType":
+        return False
+    return all(_DEVICE_ARGUMENT.search(use.user.schema()) for use in constant.uses())
 
 
 def _takes_tensor(module: Any) -> bool:
