@@ -7,6 +7,7 @@ from typing import Any
 
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.schema.choices import BISECT_GATE
+from pytest_policyeval.schema.episode_result import ADD_SUCCESS_RULE
 from pytest_policyeval.schema.plan import BASELINE, VERIFY_GATE, EvaluationPlan
 from pytest_policyeval.schema.searches import plan_search
 from pytest_policyeval.schema.significance import fewest_pairs
@@ -74,10 +75,7 @@ class AskedGates:
             )
         searches = self.searches(plan.conditions)
         if (self.judge_the_policy or searches) and not plan.rules and not may_have_margins:
-            raise PolicyEvalError(
-                f"{plan.name} has no success rule to gate on. Add a test marked @pytest.mark.success_rule, "
-                "or give rules= to evaluate()."
-            )
+            raise PolicyEvalError(f"{plan.name} has no success rule to gate on. {ADD_SUCCESS_RULE}")
         gates: dict[str, GateFunction] = {}
         if self.require_success is not None:
             gates[_REQUIRE_SUCCESS] = methodcaller("require_success", self.require_success)

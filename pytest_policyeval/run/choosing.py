@@ -14,8 +14,9 @@ from pytest_policyeval.policies.references.resolve import AgreeOnValue, Source, 
 from pytest_policyeval.schema.choices import BISECT, AskedChoice, Bisection, Selection
 from pytest_policyeval.schema.plan import POLICY, EvaluationPlan
 from pytest_policyeval.search.checkpoints.bisection import bisect
-from pytest_policyeval.search.checkpoints.contest import Contest, Entrant, Simulate
+from pytest_policyeval.search.checkpoints.contest import Contest, Entrant
 from pytest_policyeval.search.checkpoints.selection import select
+from pytest_policyeval.search.simulate import Simulate
 
 from .planning import stored_report
 

@@ -222,6 +222,12 @@ def test_a_results_folder_as_the_baseline_is_told_to_name_its_report(stored):
     assert (run.code, run.says("write main/report.json")) == (2, True)
 
 
+def test_a_results_folder_as_the_baseline_and_as_the_output_stays_as_it_is(stored):
+    before = (stored.path / "main/report.json").read_bytes()
+    run = stored.run("--policy=new.pt", "--compare=main", "--policy-out=main")
+    assert (run.code, (stored.path / "main/report.json").read_bytes()) == (2, before)
+
+
 def test_a_results_folder_is_loaded_only_if_it_holds_a_checkpoint_too(main_run):
     def load(file):
         return Constant(SimpleNamespace(path=file.path / "old.pt"))

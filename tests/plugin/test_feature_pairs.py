@@ -11,7 +11,13 @@ from policy_server import packed, server
 from ramp import STRONG, WEAK
 
 # What the message of each refused pair must say.
-REFUSED = {}
+REFUSED = {
+    ("stored", "bisect"): "fresh seeds, which a stored run lacks",
+    ("select", "bisect"): "either selects a checkpoint or bisects them",
+    ("select", "ray"): "does not run on Ray",
+    ("bisect", "ray"): "does not run on Ray",
+    ("xdist", "ray"): "two ways to spread the same batches",
+}
 
 
 def quick_pairs():

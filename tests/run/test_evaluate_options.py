@@ -211,3 +211,14 @@ def test_a_task_whose_name_cannot_be_set_and_a_policy_that_is_a_dict_still_run()
 
     evaluation = evaluate(Table(gain=1), Named(), rules=moves, episodes=4)
     assert (evaluation.task, evaluation.success.rate) == ("named", 1)
+
+
+def test_trust_as_text_is_refused():
+    with pytest.raises(PolicyEvalError, match="trust must be True or False, not 'false'"):
+        evaluate("noop", Slider(), trust="false")
+
+
+def test_video_limits_the_recordings_that_get_frames(tmp_path):
+    evaluate("noop", Slider(), episodes=2, record=2, video=1, out=tmp_path / "out")
+    suffixes = [path.suffix for path in (tmp_path / "out" / "recordings").iterdir()]
+    assert (suffixes.count(".mcap"), suffixes.count(".mp4")) == (2, 1)

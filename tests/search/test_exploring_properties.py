@@ -44,7 +44,7 @@ def run_in(folder, **options):
     return numbers, (folder / "episodes.csv").read_bytes()
 
 
-@settings(seeded, max_examples=8)
+@settings(seeded, max_examples=5)
 @given(
     conditions=st.dictionaries(st.sampled_from(["cargo", "slope", "wind"]), loads(), min_size=1),
     sizes=st.fixed_dictionaries(

@@ -8,9 +8,12 @@ from harness import ROOT
 
 import pytest_policyeval
 from pytest_policyeval.cli.main import _parser
+from pytest_policyeval.gates.search import Case, Search
 from pytest_policyeval.gates.sweeps.sweep import Sweep
 from pytest_policyeval.plugin import hooks, hookspecs
 from pytest_policyeval.plugin.collection import marker
+from pytest_policyeval.policies.loading.load_policy import LoadedPolicy
+from pytest_policyeval.tasks.mujoco.sim import Sim
 
 # Users are handed these, and never make one.
 _HANDED_OUT = ("CheckpointFile", "Episode", "Evaluation", "Suite")
@@ -26,10 +29,26 @@ def signature(name, function):
         yield f"{name}({where}{each.name}{default})"
 
 
+def _instance_attributes(cls):
+    """Return the names that a class annotates, and those that its constructor sets."""
+    names = list(inspect.get_annotations(cls))
+    if inspect.isfunction(constructor := vars(cls).get("__init__")):
+        names += re.findall(r"\bself\.(\w+)(?::[^=\n]+)? = ", _source(constructor))
+    return names
+
+
+def _source(function):
+    # A dataclass's constructor has no source.
+    if function.__code__.co_filename.startswith("<"):
+        return ""
+    return inspect.getsource(function)
+
+
 def members(name, cls):
     own = [base for base in cls.__mro__ if base.__module__.startswith("pytest_policyeval")]
-    for member in sorted({member for base in own for member in vars(base) if not member.startswith("_")}):
-        value = inspect.getattr_static(cls, member)
+    names = {member for base in own for member in (*vars(base), *_instance_attributes(base))}
+    for member in sorted(name for name in names if not name.startswith("_")):
+        value = inspect.getattr_static(cls, member, ...)
         if inspect.isfunction(value):
             yield from signature(f"{name}.{member}", value)
         else:
@@ -65,7 +84,8 @@ def surface():
         yield from [name] if name in _HANDED_OUT else signature(name, thing)
         if inspect.isclass(thing):
             yield from members(name, thing)
-    yield from members("Sweep", Sweep)
+    for cls in (Sweep, Search, Case, Sim, LoadedPolicy):
+        yield from members(cls.__name__, cls)
     hooks.pytest_addoption(options := Options())
     yield from options.lines
     yield from (f"marker {name}" for name in hooks._MARKERS)

@@ -203,8 +203,13 @@ class Controller:
     def _check_stored_baseline(self) -> None:
         """Protect one that a flag or a setting names. A marker's is known only once the tests are collected."""
         report = read_settings(self._config, ("compare",)).path("compare")
-        if report is not None and report.name == REPORT:
+        if report is None:
+            return
+        if report.name == REPORT:
             self._refuse_overwriting(report)
+        elif (report / REPORT).is_file():
+            # Its folder was named in its place. That is refused later, and must not cost the stored run.
+            self._refuse_overwriting(report / REPORT)
 
     def _refuse_overwriting(self, report: Path) -> None:
         from pytest_policyeval.run.planning import WouldOverwrite, refuse_overwriting

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.cases.case import CaseEpisode, PinnedCase
-from pytest_policyeval.schema.episode_result import EpisodeResult
+from pytest_policyeval.schema.episode_result import ADD_SUCCESS_RULE, EpisodeResult
 from pytest_policyeval.schema.searches import Trial
 
 
@@ -26,8 +26,7 @@ class CaseResult:
         result = cls(case, [Trial(batch, rows[batch][row]) for batch, row in episodes])
         if any(each.row.success is None for each in result.episodes):
             raise PolicyEvalError(
-                f"the case {case.name} must succeed, but {case.evaluation} has no success rule. Add a test marked "
-                "@pytest.mark.success_rule, or give rules= to evaluate()."
+                f"the case {case.name} must succeed, but {case.evaluation} has no success rule. {ADD_SUCCESS_RULE}"
             )
         return result
 

@@ -14,7 +14,7 @@ _TASK_SHARE = 0.02
 _MIN_STEPS = 2
 _MIN_STEPS_OF_ONE_ROW = 32
 _MAX_ROWS = 8
-# A leak counts as proven after this many runs that have it, and as many that do not. Chance does that once in 512.
+# A leak counts as proven after this many runs that have it, and as many that do not. Chance does that once in 256.
 REPEATS = 4
 
 

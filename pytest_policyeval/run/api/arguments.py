@@ -53,6 +53,8 @@ class Request:
     gates: Mapping[str, GateFunction]
     out: Path | None
     record: int | Sequence[int]
+    # How many recordings get camera frames, or None for all.
+    videos: int | None
     traces: bool
     cache: Path | None
     prices: Path | None
@@ -149,6 +151,19 @@ def recorded(record: object) -> int | Sequence[int]:
         return whole_number(record, "record", 0, MAX_RECORDED)
     whole_number(len(record), "the number of episodes in record", 0, MAX_RECORDED)
     return [whole_number(number, "an episode in record", 0, MAX_EPISODES) for number in dict.fromkeys(record)]
+
+
+def videos(video: object) -> int | None:
+    if video == "all":
+        return None
+    return whole_number(video, 'video, unless it is "all",', 0, MAX_RECORDED)
+
+
+def trusted(trust: object) -> bool:
+    # Text from a variable or a settings file would count as true even where it says "false".
+    if isinstance(trust, str):
+        return switch(trust, "trust")
+    return bool(trust)
 
 
 def asked_gates(

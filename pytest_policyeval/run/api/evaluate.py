@@ -90,6 +90,7 @@ def evaluate(
     budget: int | None = None,
     tag: Mapping[str, str | float] | None = None,
     warp_deterministic: bool | str = "auto",
+    video: int | str = "all",
 ) -> Any:
     """Run a policy through seeded episodes, and judge each one.
 
@@ -146,6 +147,7 @@ def evaluate(
         budget: The most episodes that `select` or `bisect` may simulate.
         tag: Text or numbers by key, which the report stores with the time and the git commit.
         warp_deterministic: Whether the warp engine sums in a fixed order. "auto" leaves it off where that is costly.
+        video: How many of the recordings get camera frames, or "all".
 
     Returns:
         An `Evaluation`, or for a dict of tasks or for `splits`, a `Suite`.
@@ -181,7 +183,7 @@ def evaluate(
             episode_options = replace(episode_options, batch=ranks.gather("sizing", choose)[0] or batch)
         job_options = JobOptions(
             device=device,
-            trust=trust,
+            trust=arguments.trusted(trust),
             timeout=arguments.timeout(timeout),
             threads=arguments.threads(threads, ranks.on_this_machine),
             verify=switch(verify, "verify"),
@@ -210,6 +212,7 @@ def evaluate(
             gates=arguments.named_gates(gates),
             out=arguments.path(out),
             record=arguments.recorded(record),
+            videos=arguments.videos(video),
             traces=switch(traces, "traces"),
             cache=arguments.path(cache),
             prices=arguments.path(prices),

@@ -77,7 +77,7 @@ class LocalRun:
         if request.out is not None and ranks.rank == 0:
             self._folder = ResultsFolder(request.out)
             record = request.record
-        self._coordinator = Coordinator(record, check_report=lambda report: None)
+        self._coordinator = Coordinator(record, check_report=lambda report: None, videos=request.videos)
         self._connection = local_connection(self._coordinator.handle, "main")
         self._contexts: list[LocalContext] = []
         self._planned_gates: list[PlannedGate] = []

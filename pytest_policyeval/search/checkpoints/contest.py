@@ -13,7 +13,7 @@ from pytest_policyeval.schema.batch import BatchSpec, Seeded
 from pytest_policyeval.schema.bounds import finite_or_none
 from pytest_policyeval.schema.choices import Candidate
 from pytest_policyeval.schema.plan import POLICY, CheckpointPlan, EvaluationPlan
-from pytest_policyeval.search.simulate import Simulate as Simulate
+from pytest_policyeval.search.simulate import Simulate
 
 # These episodes are numbered from about here, and have the seeds of those numbers. The run that follows has lower ones.
 FIRST_EPISODE = MAX_EPISODES // 2

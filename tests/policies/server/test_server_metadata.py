@@ -78,7 +78,7 @@ def test_servers_of_different_checkpoints_are_not_one_policy(first, second):
             episodes(f"{a}+{b}")
 
 
-@pytest.mark.parametrize("key", ["aws_secret_access_key", "api_keys", "Authorization", "db_passwd"])
+@pytest.mark.parametrize("key", ["accessToken", "aws_secret_access_key", "api_keys", "Authorization", "db_passwd"])
 def test_secrets_are_hidden(key):
     assert as_json({key: ["hunter2"], "tokenizer": "paligemma"}) == {key: "(hidden)", "tokenizer": "paligemma"}
 

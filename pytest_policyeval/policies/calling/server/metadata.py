@@ -19,7 +19,7 @@ _ABOUT_THE_PROCESS = re.compile(
 )
 # Reports get posted on pull requests.
 _SECRET = re.compile(
-    r".*(api[_-]?key|access[_-]?key|private[_-]?key|secret|passw|credential|authorization).*|(.*[_-])?token",
+    r".*(api[_-]?key|access[_-]?key|private[_-]?key|secret|passw|credential|authorization).*|.*token",
     re.IGNORECASE,
 )
 _MAX_DEPTH = 16
