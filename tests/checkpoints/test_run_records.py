@@ -4,10 +4,12 @@ import json
 import shutil
 import subprocess
 from datetime import UTC, datetime
+from xml.etree import ElementTree
 
 import pytest
 from harness import SUPPORT
-from toys import Solves
+from summaries import HOSTILE, MARKDOWN
+from toys import Slider, Solves
 from training_runs import MARKED, Constant, Reach, reaches
 
 from pytest_policyeval import PolicyEvalError, evaluate
@@ -76,3 +78,14 @@ def test_to_dict_has_each_known_number_under_a_flat_name(tmp_path):
     assert {name: numbers[name] for name in expected} == pytest.approx(expected)
     assert {type(value) for value in numbers.values()} == {float}
     assert not any(name.startswith("safe/") for name in numbers)
+
+
+def test_a_tag_stays_text_in_every_report(tmp_path):
+    text = " ".join(HOSTILE)
+    tags = {text.replace(",", "").strip(): text}
+    evaluate("noop", Slider(), episodes=2, tag=tags, out="out", record=0)
+    assert json.loads((tmp_path / "out/report.json").read_text())["tags"] == tags
+    assert HOSTILE[0] not in (tmp_path / "out/report.html").read_text()
+    rendered = MARKDOWN.render((tmp_path / "out/summary.md").read_text())
+    assert ("<script" in rendered, "<img" in rendered, "<a " in rendered) == (False, False, False)
+    assert ElementTree.parse(tmp_path / "out/junit.xml").find(".//img") is None

@@ -269,6 +269,25 @@ def test_a_stored_sweep_serves_and_one_that_it_lacks_is_refused(tmp_path, monkey
         against_stored(policy=weak, **options | {"sweep": "load=0:20:2"})
 
 
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: ("\ufeff" + text).replace(",", ";").replace(";true;", ";TRUE;").replace(";false;", ";FALSE;"),
+        lambda text: text.partition("\n")[0].upper() + "\n" + text.partition("\n")[2],
+    ],
+    ids=["by a spreadsheet", "with its header in capitals"],
+)
+def test_an_explored_csv_that_was_saved_again_gives_the_same_sweep(saved, tmp_path):
+    options = {"task": LIFT, "rules": [lifted], "load": None, "conditions": ALL_THREE, "sweep": "load=0:30:3"}
+    store(policy=strong, **options)
+    against_stored(policy=weak, **options)
+    expected = (tmp_path / "now/explored.csv").read_bytes()
+    stored = tmp_path / "main/explored.csv"
+    stored.write_text(saved(stored.read_text(encoding="utf-8")), encoding="utf-8")
+    against_stored(policy=weak, **options)
+    assert (tmp_path / "now/explored.csv").read_bytes() == expected
+
+
 def test_a_search_for_a_regression_needs_the_checkpoint():
     options = {"task": Ledge(), "policy": mended, "rules": [stays_on], "load": None, "conditions": CONDITIONS}
     store(**options)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import mujoco
 import pytest
 import torch
-from harness import ROOT
+from harness import ROOT, slow
 from warp_toys import QUICK_COMPILING, Measured, Yard, push, variant, yard
 
 from pytest_policyeval import PolicyEvalError, evaluate
@@ -44,7 +44,7 @@ def test_auto_leaves_deterministic_mode_off_where_warp_is_sparse(links, asked, r
     assert footprint(chain(links), asked).deterministic is ran
 
 
-@pytest.mark.parametrize(("asked", "ran"), [("auto", True), (False, False)])
+@pytest.mark.parametrize(("asked", "ran"), [("auto", True), slow(False, False)])
 def test_the_report_names_the_mode_that_warp_was_given(asked, ran, warp, monkeypatch):
     given, step = set(), mjw.step
     monkeypatch.setattr(mjw, "step", lambda model, data: given.add(model.opt.deterministic) or step(model, data))

@@ -100,9 +100,8 @@ class _Table:
 
     def episodes(self, lines: Sequence[CsvRow], side: Side, record: StoredRecord) -> list[EpisodeResult]:
         sheet = self.sheet
-        # A swept episode may have a check or a metric that none of the evaluation's own has.
-        checks = columns_by_name(sheet, "check:", [*sheet.columns("check:"), *side.checks])
-        metrics = columns_by_name(sheet, "metric:", [*sheet.columns("metric:"), *side.metrics])
+        checks = _all_columns(sheet, "check:", list(side.checks))
+        metrics = _all_columns(sheet, "metric:", list(side.metrics))
         conditions = columns_by_name(sheet, "condition:", list(record.conditions))
         if missing := [name for name in record.conditions if name not in conditions]:
             raise PolicyEvalError(f"{sheet.path} has no column condition:{missing[0]}. {RESTORE}")
@@ -192,6 +191,16 @@ def _own_rows(table: _Table, side: Side, record: StoredRecord) -> list[EpisodeRe
         rows[index] = replace(row, missed=() if row.problem else missed.get(index, ()), clipped_steps=clipped[index])
     _refuse_lost_detail(table.sheet, side, Result(rows, ()))
     return rows
+
+
+def _all_columns(sheet: Sheet, prefix: str, stated: Sequence[str]) -> dict[str, str]:
+    """Return every column with a prefix, by report.json's name for it or else by its own.
+
+    A swept episode may have a check or a metric that none of the evaluation's own has.
+    """
+    known = columns_by_name(sheet, prefix, stated)
+    others = {name: column for name, column in sheet.columns(prefix).items() if column not in known.values()}
+    return known | others
 
 
 def _refuse_lost_detail(sheet: Sheet, side: Side, result: Result) -> None:
