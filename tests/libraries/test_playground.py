@@ -45,9 +45,7 @@ def total_reward(states):
 
 
 def test_the_recipe_gives_the_episodes_of_a_plain_loop(project):
-    # Few steps, since an untrained policy soon drops the pole in every episode.
-    overrides = {"impl": "jax", "episode_length": 60}
-    env = registry.load("CartpoleBalance", config_overrides=overrides)
+    env = registry.load("CartpoleBalance", config_overrides={"impl": "jax"})
     sizes = {"num_envs": 4, "batch_size": 4, "num_minibatches": 1, "unroll_length": 8, "num_updates_per_batch": 1}
     make_policy, parameters, _ = train.train(
         env,
@@ -60,7 +58,12 @@ def test_the_recipe_gives_the_episodes_of_a_plain_loop(project):
         **sizes,
     )
     trained = jax.jit(make_policy(parameters, deterministic=True))
-    expected = list(plain_loop(env, lambda seen: trained(seen, jax.random.PRNGKey(0))[0], range(12), 60))
+    longer = list(plain_loop(env, lambda seen: trained(seen, jax.random.PRNGKey(0))[0], range(12), 200))
+    # A barely trained policy soon drops the pole. The episodes end when it has in about half of them.
+    drops = [next(step for step, state in enumerate(states) if abs(state.data.qpos[1]) >= 0.2) for states in longer]
+    length = sorted(drops)[6]
+    overrides = {"impl": "jax", "episode_length": length}
+    expected = [states[:length] for states in longer]
     upright = [all(abs(state.data.qpos[1]) < 0.2 for state in states) for states in expected]
     assert 0 < sum(upright) < 12
 
@@ -68,7 +71,7 @@ def test_the_recipe_gives_the_episodes_of_a_plain_loop(project):
     arguments = ("--policy=run/000000000128", "--episodes=12", "--policy-batch=5", "--policy-cache=cache")
     assert project.run(*arguments).code == 0
     rows = project.rows()
-    assert [int(row["steps"]) for row in rows] == [60] * 12
+    assert [int(row["steps"]) for row in rows] == [length] * 12
     assert [float(row["total_reward"]) for row in rows] == pytest.approx(list(map(total_reward, expected)), rel=1e-4)
     assert [row["success"] == "true" for row in rows] == upright
     assert project.evaluation()["notices"] == []
