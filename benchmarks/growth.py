@@ -14,6 +14,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
+from typing import NamedTuple
 
 from turns import print_head, print_row
 
@@ -22,10 +23,18 @@ from pytest_policyeval import evaluate, vary
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from ramp import Constant, Ramp, climbs
 
-# Ten times the job, with room for noise.
-_MOST_GROWTH = 12
+# The machine's speed drifts between two runs.
+_ROOM_FOR_NOISE = 1.33
 # Less memory than this is lost in what the allocator keeps.
 _LEAST_MEGABYTES = 5
+
+
+class Cost(NamedTuple):
+    # Of the processor.
+    seconds: float
+    # By how much the peak rose.
+    megabytes: float
+    job: int
 
 
 def loads(count):
@@ -96,13 +105,16 @@ def store(folder, episodes):
 
 
 def measure(folder, feature, size):
-    """Return the processor's seconds, and by how many megabytes the peak rose, after a small run has warmed up."""
+    """Return what a run costs, after a small one has warmed up."""
     enter(folder)
     run(episodes=8, conditions=loads(1), compare="strong.pt")
     options = FEATURES[feature][1](size)
     memory, started = peak_megabytes(), time.process_time()
     run(threads=1, **options)
-    return time.process_time() - started, peak_megabytes() - memory
+    seconds = time.process_time() - started
+    # Halving takes more rounds with more checkpoints, so a selection's job is its episodes.
+    selection = json.loads(Path("out/report.json").read_text())["selection"]
+    return Cost(seconds, peak_megabytes() - memory, selection["episodes"] if selection else size)
 
 
 def in_new_process(function, *arguments):
@@ -118,13 +130,16 @@ def measured(feature, size):
 
 
 def main():
-    print_head("what grows", ["sizes", "seconds", "times as long", "added memory, MB"])
+    print_head("what grows", ["sizes", "times the job", "seconds", "times as long", "added memory, MB"])
     holds = True
-    for feature, (usual, _) in FEATURES.items():
-        (seconds, memory), (more_seconds, more_memory) = (measured(feature, size) for size in (usual, 10 * usual))
-        cells = [f"{usual:,} and {10 * usual:,}", f"{seconds:.1f} and {more_seconds:.1f}"]
-        print_row(feature, [*cells, f"{more_seconds / seconds:.1f}", f"{memory:.0f} and {more_memory:.0f}"])
-        holds &= more_seconds <= _MOST_GROWTH * seconds and more_memory <= _MOST_GROWTH * max(memory, _LEAST_MEGABYTES)
+    for feature, (size, _) in FEATURES.items():
+        usual, large = measured(feature, size), measured(feature, 10 * size)
+        job, slower = large.job / usual.job, large.seconds / usual.seconds
+        seconds = f"{usual.seconds:.1f} and {large.seconds:.1f}"
+        memory = f"{usual.megabytes:.0f} and {large.megabytes:.0f}"
+        print_row(feature, [f"{size:,} and {10 * size:,}", f"{job:.1f}", seconds, f"{slower:.1f}", memory])
+        larger = large.megabytes / max(usual.megabytes, _LEAST_MEGABYTES)
+        holds &= max(slower, larger) <= _ROOM_FOR_NOISE * job
     return holds
 
 

@@ -64,6 +64,7 @@ def test_aloha_equals_a_plain_loop_whose_actions_are_beyond_its_bounds():
             total += reward
         assert (row.success, row.total_reward, row.duration, row.clipped_steps) == (info["is_success"], total, 0.06, 0)
         assert np.array_equal(final[seed], env.unwrapped._env.physics.data.qpos)
+        env.unwrapped._env.physics.free()
 
 
 def test_aloha_that_diverges_is_a_simulation_problem():

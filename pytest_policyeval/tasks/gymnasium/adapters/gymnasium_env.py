@@ -114,6 +114,11 @@ class AlohaAdapter(GymnasiumAdapter):
     def step_seconds(self) -> float:
         return float(self.core._env.control_timestep())
 
+    def close(self) -> None:
+        super().close()
+        # Its own close() does nothing, and dm_control can hang if the garbage collector frees a renderer.
+        self.core._env.physics.free()
+
 
 class PushTAdapter(GymnasiumAdapter):
     """The `dt` of gym-pusht is that of its physics, of which one step takes ten."""
