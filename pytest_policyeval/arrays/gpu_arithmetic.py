@@ -48,9 +48,9 @@ def _has_tf32_in_cudnn() -> bool:
     return bool(cudnn.allow_tf32)
 
 
-def _cudnn_allows_tf32() -> bool | None:
-    """Return None if the user has chosen cuDNN's precision by its new names."""
+def _cudnn_allows_tf32() -> bool:
     try:
         return bool(torch.backends.cudnn.allow_tf32)
     except RuntimeError:
-        return None
+        # The user has chosen cuDNN's precision by its new names, and that choice stays.
+        return False

@@ -6,9 +6,8 @@ import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from importlib import metadata
 
-from pytest_policyeval.base.libraries import REPORTED_LIBRARIES
+from pytest_policyeval.base.libraries import REPORTED_LIBRARIES, versions_of
 from pytest_policyeval.schema.choices import Bisection, Selection
 from pytest_policyeval.schema.diagnostics import BatchDiagnostics
 from pytest_policyeval.schema.episode_result import EpisodeResult
@@ -302,13 +301,7 @@ def _policy_score(evaluation: EvaluationSummary) -> list[float]:
 @cache
 def installed_versions() -> Mapping[str, str]:
     """Return the versions of Python, and of those libraries that a report records and that are installed."""
-    versions = {"python": platform.python_version()}
-    for library in REPORTED_LIBRARIES:
-        try:
-            versions[library] = metadata.version(library)
-        except metadata.PackageNotFoundError:
-            continue
-    return versions
+    return {"python": platform.python_version(), **versions_of(REPORTED_LIBRARIES)}
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,11 @@
 import argparse
 import platform
 from collections.abc import Iterator
-from importlib import metadata
 from importlib.util import find_spec
 
 from pytest_policyeval.base.errors import PolicyEvalError, import_extra
 from pytest_policyeval.base.formatting import counted
-from pytest_policyeval.base.libraries import EPISODE_LIBRARIES
+from pytest_policyeval.base.libraries import EPISODE_LIBRARIES, versions_of
 from pytest_policyeval.cli.output import write_output
 from pytest_policyeval.tasks.mujoco_common.opengl import working_backend
 
@@ -25,7 +24,7 @@ def main(arguments: argparse.Namespace) -> int:
     import torch
 
     _show("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
-    for name, version in _versions():
+    for name, version in versions_of(("pytest", *EPISODE_LIBRARIES, "onnxruntime-gpu")).items():
         _show(name, version)
     _show("OpenGL", _opengl())
     for name, found in _devices():
@@ -61,14 +60,6 @@ def check_warp(device: str, batch: int) -> int:
 
 def _show(name: str, text: str) -> None:
     write_output(f"{name:<20}{text}\n")
-
-
-def _versions() -> Iterator[tuple[str, str]]:
-    for name in ("pytest", *EPISODE_LIBRARIES, "onnxruntime-gpu"):
-        try:
-            yield name, metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
 
 
 def _opengl() -> str:

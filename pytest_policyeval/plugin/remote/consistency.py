@@ -4,13 +4,11 @@ import os
 import platform
 import threading
 from collections.abc import Mapping
-from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.base.libraries import EPISODE_LIBRARIES
+from pytest_policyeval.base.libraries import EPISODE_LIBRARIES, versions_of
 from pytest_policyeval.policies.references.resolve import HASH, own_answer, path_sha256
 from pytest_policyeval.schema.messages import Agree, Describe
 from pytest_policyeval.schema.plan import RunPlan
@@ -37,10 +35,7 @@ def installed(root: Path | None = None) -> Installed:
         root: The folder whose imported modules are hashed. With None, no module is.
     """
     major, minor, _ = platform.python_version_tuple()
-    versions = {"Python": f"{major}.{minor}"}
-    for library in EPISODE_LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[library] = metadata.version(library)
+    versions = {"Python": f"{major}.{minor}", **versions_of(EPISODE_LIBRARIES)}
 
     code = {}
     if root is not None:
