@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from pytest_policyeval.base.validation import MAX_EPISODES
 
@@ -116,21 +116,10 @@ class BatchSpec:
 
 
 class BatchSeeds(NamedTuple):
-    """The seeds of one batch of an `EpisodeSet`."""
+    """The seeds of one batch, and how many of its first rows count."""
 
     seeds: Sequence[int]
     counted: int
-
-
-class EpisodeSet(Protocol):
-    """Some episodes, in order."""
-
-    @property
-    def is_sample(self) -> bool:
-        """Whether they are independent draws. Only then may a rate have a confidence interval."""
-
-    def batches(self, width: int) -> Iterator[BatchSeeds]:
-        """Yield them in batches of `width` rows, the last one padded."""
 
 
 @dataclass(frozen=True)
@@ -141,9 +130,9 @@ class Seeded:
     count: int
     # Where an evaluation's own seeds start.
     offset: int = 0
-    is_sample = True
 
     def batches(self, width: int) -> Iterator[BatchSeeds]:
+        """Yield the episodes in batches of `width` rows, the last one padded."""
         for number in range(math.ceil(self.count / width)):
             yield self.batch(number, width)
 
@@ -154,20 +143,6 @@ class Seeded:
         if seeds[-1] >= SEED_LIMIT:
             seeds = [seed % SEED_LIMIT for seed in seeds]
         return BatchSeeds(seeds, counted=max(0, min(width, self.count - start)))
-
-
-@dataclass(frozen=True)
-class Chosen:
-    """Episodes whose seeds were picked, perhaps from earlier results."""
-
-    seeds: tuple[int, ...]
-    is_sample = False
-
-    def batches(self, width: int) -> Iterator[BatchSeeds]:
-        for start in range(0, len(self.seeds), width):
-            seeds = self.seeds[start : start + width]
-            padding = seeds[-1:] * (width - len(seeds))
-            yield BatchSeeds(seeds + padding, counted=len(seeds))
 
 
 def episode_seed(run_seed: int, number: int, offset: int = 0) -> int:

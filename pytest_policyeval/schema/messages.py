@@ -46,12 +46,6 @@ class Describe(NamedTuple):
     setup: Setup
 
 
-class Submit(NamedTuple):
-    """Adds batches to the work, at any time. Those that are known already are not added again."""
-
-    batches: tuple[BatchSpec, ...]
-
-
 class Swept(NamedTuple):
     """Says that the report is to hold a sweep, and with a rate, to give its envelope at that rate."""
 
@@ -201,7 +195,6 @@ Message = (
     | DeclareChoice
     | Chose
     | Describe
-    | Submit
     | Swept
     | Searching
     | Searched

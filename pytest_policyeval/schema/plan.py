@@ -10,7 +10,7 @@ from typing import Any
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import MAX_EPISODES
 
-from .batch import BatchSeeds, BatchSpec, EpisodeSet, PolicyRef, Seeded, TaskRef
+from .batch import BatchSeeds, BatchSpec, PolicyRef, Seeded, TaskRef
 from .conditions.base import Condition, Value
 from .conditions.sweep import NOMINAL, SweepPlan
 from .setup import Bank
@@ -220,16 +220,6 @@ class EvaluationPlan:
         planned = Seeded(self.seed, self.episodes, self.seed_offset)
         return self.batch_of(role, number, planned.batch(number, self.batch), self.fixed)
 
-    def batches_of(self, role: str, episodes: EpisodeSet, fixed: Mapping[str, Value] | None = None) -> list[BatchSpec]:
-        """Return the batches in which one side runs any set of episodes.
-
-        `fixed` replaces the plan's own. Its values must have come from their conditions' `checked`.
-        """
-        if fixed is None:
-            fixed = self.fixed
-        numbered = enumerate(episodes.batches(self.batch))
-        return [self.batch_of(role, number, seeds, fixed) for number, seeds in numbered]
-
     def fixed_at(self, sweep: SweepPlan, value: Value) -> dict[str, Value]:
         """Return the conditions that all episodes have at one value of a sweep."""
         fixed: dict[str, Value] = {}
@@ -239,7 +229,9 @@ class EvaluationPlan:
 
     def batches_at(self, sweep: SweepPlan, value: Value, role: str) -> list[BatchSpec]:
         """Return the batches in which one side runs one value of a sweep."""
-        return self.batches_of(role, Seeded(self.seed, sweep.episodes, self.seed_offset), self.fixed_at(sweep, value))
+        fixed = self.fixed_at(sweep, value)
+        batches = Seeded(self.seed, sweep.episodes, self.seed_offset).batches(self.batch)
+        return [self.batch_of(role, number, seeds, fixed) for number, seeds in enumerate(batches)]
 
     def swept_batches(self, sweep: SweepPlan) -> list[BatchSpec]:
         """Return all the batches of a sweep."""
@@ -253,14 +245,6 @@ class EvaluationPlan:
     def contains(self, batch: BatchSpec) -> bool:
         """Say whether a batch is one of the planned ones."""
         return batch == self.batch_spec(batch.role, batch.number)
-
-    def can_run(self, batch: BatchSpec) -> bool:
-        """Say whether a batch needs only what this evaluation builds and loads."""
-        if batch.role not in self.checkpoints:
-            return False
-        own = self.batch_spec(batch.role, 0)
-        names = ("task", "policy", "adversary", "actions", "width", "conditions")
-        return all(getattr(batch, name) == getattr(own, name) for name in names)
 
     def batch_of(self, role: str, number: int, seeds: BatchSeeds, fixed: Mapping[str, Value]) -> BatchSpec:
         """Return a batch of any seeds, which give it its width."""

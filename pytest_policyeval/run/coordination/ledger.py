@@ -32,7 +32,6 @@ from pytest_policyeval.schema.messages import (
     Run,
     Searching,
     Start,
-    Submit,
     Swept,
     TestsDone,
     Unclaimed,
@@ -164,8 +163,6 @@ class Ledger:
                     self._queues[evaluation].early_stop.finish(test)
             case Keep(evaluation, episodes):
                 self._queues[evaluation].early_stop.keep(episodes)
-            case Submit(batches):
-                self._submit(batches)
             case Swept():
                 self._add_sweep(message)
             case Need(_, batches):

@@ -1,19 +1,17 @@
-"""Episodes for gates, and batches beyond the plan, through this process's worker."""
+"""Gives gates their episodes, sweeps, searches and cases, through this process's worker."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 
-from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.results.cases.result import CaseResult, refuse_moved_start
 from pytest_policyeval.results.result import Result
 from pytest_policyeval.results.sweeps.result import SweepResult
 from pytest_policyeval.run.connection import RunStopped
-from pytest_policyeval.schema.batch import BatchSpec, EpisodeSet
+from pytest_policyeval.schema.batch import BatchSpec
 from pytest_policyeval.schema.cases.case import PinnedCase, episodes_of
 from pytest_policyeval.schema.conditions.sweep import EnvelopeRate, SweepPlan
 from pytest_policyeval.schema.episode_result import EpisodeResult
-from pytest_policyeval.schema.messages import CaseRan, Keep, NeedStart, Searched, Searching, Start, Submit, Swept
+from pytest_policyeval.schema.messages import CaseRan, Keep, NeedStart, Searched, Searching, Start, Swept
 from pytest_policyeval.schema.plan import POLICY, EvaluationPlan
 from pytest_policyeval.schema.searches import SearchPlan, SearchResult
 from pytest_policyeval.search.run import run_search
@@ -22,19 +20,6 @@ from .worker import EvaluationContext, Worker
 
 # By (evaluation, role).
 KnownResults = dict[tuple[str, str], Result]
-
-
-@dataclass(frozen=True)
-class PendingBatch:
-    """A batch that was submitted. Any worker may be simulating it."""
-
-    spec: BatchSpec
-    _worker: Worker
-    _context: EvaluationContext
-
-    def result(self) -> list[EpisodeResult]:
-        """Wait for the batch's episodes. This worker simulates batches meanwhile."""
-        return self._worker.rows(self._context, [self.spec], self.spec.role)
 
 
 class WorkerEpisodeSource:
@@ -91,20 +76,6 @@ class WorkerEpisodeSource:
             refuse_moved_start(case, start.values)
         self._worker.connection.send(CaseRan(plan.name, case))
         return CaseResult.of(case, episodes, rows.__getitem__)
-
-    def submit(self, batches: Sequence[BatchSpec]) -> list[PendingBatch]:
-        """Add batches to the run, at any time. One that equals an earlier one is not simulated again."""
-        for batch in batches:
-            if not self._contexts[batch.evaluation].plan.can_run(batch):
-                raise PolicyEvalError(f"{batch.label} need another task, policy or width than the evaluation has.")
-        self._worker.connection.send(Submit(tuple(batches)))
-        return [PendingBatch(batch, self._worker, self._contexts[batch.evaluation]) for batch in batches]
-
-    def run(self, plan: EvaluationPlan, role: str, episodes: EpisodeSet) -> Result:
-        """Return one side's result on any set of episodes. It has intervals only if the set is a sample."""
-        batches = plan.batches_of(role, episodes)
-        self.submit(batches)
-        return Result(self._rows(plan, batches, role), plan.rules, stopped=not episodes.is_sample)
 
     def _rows(self, plan: EvaluationPlan, batches: Sequence[BatchSpec], role: str) -> list[EpisodeResult]:
         return self._worker.rows(self._contexts[plan.name], batches, role)
