@@ -143,7 +143,7 @@ def _add_signals(capture: Capture, episode: Episode) -> None:
 def _recorded(
     job: RecordEpisodes, reason: str, episode: CapturedEpisode, video: Video, step_seconds: float
 ) -> Recorded:
-    """Return an episode's files and its clip."""
+    """Return an episode's files, and its clip if it goes on the page."""
     row, capture = episode
     name, role = job.evaluation, job.batch.role
     subject = file_name(name)
@@ -167,4 +167,7 @@ def _recorded(
         paths["mp4"] = f"{stem}.mp4"
         contents[paths["mp4"]] = video.mp4
     recording = Recording(role, row.number, reason, paths, video.why_missing)
-    return Recorded(name, recording, clip_of(row, capture, video.frames, step_seconds), contents, job.case)
+    clip = None
+    if row.number in job.on_page:
+        clip = clip_of(row, capture, video.frames, step_seconds)
+    return Recorded(name, recording, clip, contents, job.case)

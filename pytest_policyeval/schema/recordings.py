@@ -72,6 +72,8 @@ class RecordEpisodes(NamedTuple):
     filmed: frozenset[int] = frozenset()
     # Whether few frames will do.
     brief: bool = False
+    # The numbers of those that report.html plays, and that so need a clip.
+    on_page: frozenset[int] = frozenset()
 
     @property
     def evaluation(self) -> str:
@@ -92,7 +94,8 @@ class Recorded(NamedTuple):
 
     evaluation: str
     recording: Recording
-    clip: Clip
+    # None unless the episode goes on the page.
+    clip: Clip | None
     # By path within the results folder.
     contents: Mapping[str, bytes]
     case: str | None = None

@@ -120,7 +120,7 @@ class RecordingQueue:
             if jobs and take:
                 # Frames are rendered while later jobs run, so those that have any go first.
                 first = next((index for index, job in enumerate(jobs) if self._filmed(job)), 0)
-                return self._with_videos(jobs.pop(first))
+                return self._handed_out(jobs.pop(first))
             return bool(jobs)
 
     @property
@@ -149,11 +149,12 @@ class RecordingQueue:
     def _filmed(self, job: RecordingJob) -> frozenset[int]:
         return frozenset(each.number for each in _episodes_of(job) if self._videos.allows(each))
 
-    def _with_videos(self, job: RecordingJob) -> RecordingJob:
+    def _handed_out(self, job: RecordingJob) -> RecordingJob:
         if not isinstance(job, RecordEpisodes):
             return job
         self._taken.update(_episodes_of(job))
-        return job._replace(filmed=self._filmed(job), brief=self._videos.is_limited)
+        on_page = frozenset(each.number for each in _episodes_of(job) if self._on_page[each])
+        return job._replace(filmed=self._filmed(job), brief=self._videos.is_limited, on_page=on_page)
 
     def _choose(self, plan: EvaluationPlan, rows_of: RowsOf) -> _Choices:
         from pytest_policyeval.recording.selection import choose
@@ -207,7 +208,7 @@ class RecordingQueue:
             self._outcomes[episode] = episode.not_recorded(f"its files could not be stored ({error.strerror}).")
             return
         self._outcomes[episode] = result.recording
-        if self._on_page[episode]:
+        if result.clip is not None:
             self._clips[episode] = self._sharing_meshes(result.clip)
 
     def _sharing_meshes(self, clip: Clip) -> Clip:
