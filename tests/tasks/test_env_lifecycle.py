@@ -375,6 +375,14 @@ def test_banks_of_files_with_equal_names_are_two_banks():
     assert len(evaluate(push, {"a": task("a"), "b": task("bb")}, seeds="independent").episodes) == 2
 
 
+def test_banks_that_differ_only_deep_inside_are_two_banks():
+    def task(x):
+        start = {"scene": {"objects": {"cube": {"pose": [x]}}}}
+        return banked([start], set_start=lambda env, start: place(env, start["scene"]["objects"]["cube"]["pose"]))
+
+    assert len(evaluate(push, {"a": task(1.0), "b": task(2.0)}, seeds="independent").episodes) == 2
+
+
 def test_choosing_the_best_checkpoint_on_a_bank_gets_a_warning():
     with pytest.warns(UserWarning, match="overstated"):
         SB3Callback(banked(), rules=earns, best_path="best")

@@ -10,7 +10,7 @@ from typing import Any
 from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.base.validation import MAX_EPISODES, switch
 from pytest_policyeval.schema.setup import Bank
-from pytest_policyeval.tasks.fingerprint.code import CodeReader
+from pytest_policyeval.tasks.fingerprint.thorough import ThoroughReader
 from pytest_policyeval.tasks.objects.copies import copy_data
 
 
@@ -49,7 +49,7 @@ def read_lifecycle(
     copies = _copied_starts(starts)
     # The reader shortens a path to its file's name, which two banks may well share.
     described = [f"path {start}" if isinstance(start, str | os.PathLike) else start for start in copies]
-    content = CodeReader().describe(described).encode(errors="replace")
+    content = ThoroughReader().describe(described).encode(errors="replace")
     bank = Bank(len(copies), hashlib.sha256(content).hexdigest())
     return Lifecycle(seed_argument, reuse, copies, set_start, bank)
 
