@@ -13,6 +13,7 @@ _HIDDEN_FILES = ("/contextlib.py", "/torch/nn/modules/module.py", "/importlib/__
 _FRAMES_SHOWN = 8
 _CHOICES_SHOWN = 4
 
+FULL_GPU_CURE = "Lower --policy-batch, or run fewer workers on each GPU"
 NO_VALUE = (
     "the policy has no value function. Give it a method value(observation) that returns a number for each episode; "
     "in TorchScript, mark it @torch.jit.export."
@@ -52,7 +53,7 @@ def explain(error: BaseException, doing: str) -> PolicyEvalError:
         cause = f"{type(error).__name__}: {error}"
     # This is torch's error for a full GPU.
     if type(error).__name__ == "OutOfMemoryError":
-        cause += "\nLower --policy-batch, or run fewer workers on each GPU."
+        cause += f"\n{FULL_GPU_CURE}."
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_shown(frame)]
     lines = [f"{doing}: {cause}"]
     for frame in frames[-_FRAMES_SHOWN:]:

@@ -10,7 +10,7 @@ import mujoco_warp as mjw
 import numpy as np
 import torch
 
-from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.base.errors import FULL_GPU_CURE, PolicyEvalError
 from pytest_policyeval.base.validation import MAX_TRACE_BYTES
 
 from .runtime import building_on
@@ -79,7 +79,7 @@ class Footprint:
         except (RuntimeError, MemoryError) as error:
             if not _NO_ROOM.search(str(error)):
                 raise
-            cure = "Lower --policy-batch, or run fewer workers on each GPU"
+            cure = FULL_GPU_CURE
             if self._sorting_bytes > self._physics_bytes:
                 cure = "Most of it is for deterministic mode: give --policy-warp-deterministic=off, or a lower batch"
             needed = width * self.row_bytes / _GIB

@@ -97,6 +97,6 @@ def _run_all(works: tuple[Work, ...], model: Any, data: Any) -> None:
 def _restorer(array: Any) -> Callable[[], object]:
     """Return a function that gives the array its present values again."""
     # Nearly all of the memory is zeros, and a copy of those would double it.
-    if not np.frombuffer(array.numpy().tobytes(), np.uint8).any():
+    if not np.ravel(array.numpy()).view(np.uint8).any():
         return partial(wp.array.zero_, array)
     return partial(wp.copy, array, wp.clone(array))
