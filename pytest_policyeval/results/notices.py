@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from pytest_policyeval.base.errors import choices
 from pytest_policyeval.base.formatting import counted, episode_list, one_sided
 from pytest_policyeval.schema.diagnostics import NOT_CACHED, BatchDiagnostics
 from pytest_policyeval.schema.episode_result import BROKEN_OBSERVATION
@@ -38,6 +39,19 @@ def from_batches(batches: _Batches) -> Iterator[Notice]:
     for side in batches.values():
         for batch in side:
             yield from batch.notices
+
+
+def about_settings(plan: EvaluationPlan) -> Iterator[Notice]:
+    """Warn of ini settings that had no effect, and may be misspelled."""
+    # A part of the project that has no conditions is not what such a setting was meant for.
+    if not plan.conditions:
+        return
+    for setting, name in plan.unused_settings:
+        yield Notice(
+            "unused setting",
+            f"{setting} names {name!r}, which is no condition in this run, so it had no effect. "
+            f"{plan.name} has: {choices(plan.conditions)}.",
+        )
 
 
 def about_device(setup: Setup) -> Iterator[Notice]:

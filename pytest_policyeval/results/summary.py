@@ -212,6 +212,7 @@ class EvaluationSummary(_Summary):
         found = [
             *notices.from_loading(self.setup),
             *notices.from_batches(self.diagnostics),
+            *notices.about_settings(self.plan),
             *notices.about_device(self.setup),
             *notices.about_episodes(self.plan, self.results, self.setup.task.bank),
             *notices.about_bank(self.setup.task.bank, self.episodes),

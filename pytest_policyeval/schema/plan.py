@@ -172,6 +172,8 @@ class EvaluationPlan:
     replay: ReplayCommands | None = field(default=None, compare=False)
     # The report.json whose policy is the baseline, if that is stored. Only the coordinator reads it.
     stored_baseline: str | None = field(default=None, compare=False)
+    # Each ini setting that names a condition which no collected evaluation has, as (setting, name).
+    unused_settings: tuple[tuple[str, str], ...] = field(default=(), compare=False)
     # The marker's EvalTools, as the controller can load them.
     tools: tuple[bytes, ...] = field(default=(), compare=False)
 

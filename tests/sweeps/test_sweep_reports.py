@@ -70,9 +70,14 @@ def test_explored_episodes_are_the_same_bytes_however_the_run_is_spread(lifting,
 
 
 def test_a_setting_adds_a_sweep_and_a_flag_must_name_a_condition(lifting):
-    lifting.write("pytest.ini", "[pytest]\npolicyeval_sweep =\n  extra\n  of another file")
+    lifting.write("pytest.ini", "[pytest]\npolicyeval_sweep =\n  extra\n  of another file\npolicyeval_set = lode=3")
     run = lifting.run("-k", "lifts", "--require-success=0.1")
     assert (run.code, run.says("extra: holds 10% up to 4")) == (0, True)
+    unused = [each["text"] for each in lifting.evaluation()["notices"] if each["kind"] == "unused setting"]
+    assert [text.partition(",")[0] for text in unused] == [
+        "policyeval_set names 'lode'",
+        "policyeval_sweep names 'of another file'",
+    ]
     run = lifting.run("--policy-sweep=lode")
     assert (run.code, run.says("--policy-sweep names 'lode', which is no condition")) == (2, True)
 

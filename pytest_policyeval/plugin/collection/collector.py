@@ -1,6 +1,7 @@
 """Which items there are: those of rules, those of gates, and the gates that flags add."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import pytest
 
@@ -8,11 +9,12 @@ from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.plugin.keys import NO_POLICY
 from pytest_policyeval.plugin.options import Settings
 from pytest_policyeval.policies.references.resolve import AgreeOnValue
-from pytest_policyeval.run.asked_gates import AskedGates, refuse_search_without_conditions
-from pytest_policyeval.schema.conditions.declared import refuse_unknown_names
+from pytest_policyeval.run.asked_gates import AskedGates
+from pytest_policyeval.schema.conditions.base import Condition
 from pytest_policyeval.schema.plan import BASELINE, POLICY, RunPlan, refuse_overlapping_seeds
 
 from .cases import CaseItem, case_items
+from .condition_names import refuse_unknown_flags, unused_settings
 from .fixture_scopes import refuse_overrides
 from .flag_gates import AddedItem, evaluation_gates, failed_last_time, suite_gate, verify_gate
 from .marker import MarkedNode, id_text, names_cases, owner_of, read_marker
@@ -192,14 +194,7 @@ class Collection:
         for item in deselected_cases:
             _insert_last(item, items)
         wanted = self._wanted(items)
-        declared = [conditions for marked in self._collected for conditions in marked.conditions.values()]
-        # An ini setting is a default for the whole project, of which this run may have collected a part.
-        if "set" in self._settings.flags:
-            refuse_unknown_names(self._settings.fixed, declared, "--policy-set")
-        if "sweep" in self._settings.flags:
-            refuse_unknown_names([each.name for each in self._settings.sweeps], declared, "--policy-sweep")
-        if "search" in self._settings.flags:
-            refuse_search_without_conditions(declared, "--policy-search")
+        refuse_unknown_flags(self._settings, self._declared_conditions)
         gates = [*self._plan_evaluations(wanted), *self._plan_suites(items, wanted), *more_gates]
         for gate in gates:
             _insert_last(gate, items)
@@ -218,6 +213,10 @@ class Collection:
         )
         return plan, [*deselected_cases, *gates]
 
+    @property
+    def _declared_conditions(self) -> list[Mapping[str, Condition]]:
+        return [conditions for marked in self._collected for conditions in marked.conditions.values()]
+
     def _asked(self, targets: Iterable[Target], wanted: _Wanted) -> AskedGates:
         """A flag gates every evaluation that was collected. An ini setting gates only those that run anyway."""
         if all(map(wanted.get, targets)):
@@ -226,12 +225,14 @@ class Collection:
 
     def _plan_evaluations(self, wanted: _Wanted) -> list[AddedItem]:
         levels = run_levels(self._collected, self._settings)
+        unused = unused_settings(self._settings, self._declared_conditions)
         gates: list[AddedItem] = []
         for target, name in evaluation_names(self._collected).items():
             asked = self._asked([target], wanted)
             searches = asked.searches(target.marked.conditions[target.task])
             if asked.judge_the_policy or asked.verify or searches or wanted.get(target, False):
                 planned = plan_target(target, name, (POLICY, BASELINE), levels, self._settings, self._agree)
+                planned = replace(planned, plan=replace(planned.plan, unused_settings=unused))
                 self.planned[target] = planned
                 self.reported.append(planned)
                 siblings = target.group.targets
