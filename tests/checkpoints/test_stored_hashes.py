@@ -1,5 +1,6 @@
 """A stored baseline is refused wherever its rule or task has changed, or else says what it could not check."""
 
+import runpy
 import shutil
 import time
 import warnings
@@ -110,6 +111,18 @@ def typed_at_a_prompt(limit):
     namespace = {}
     exec(f"def is_above(episode): assert episode.total_reward > {limit}", namespace)
     return {"rules": [namespace["is_above"]]}
+
+
+def test_a_class_from_a_file_that_was_run_by_its_path_is_read_by_its_methods(tmp_path):
+    def make(scale):
+        file = tmp_path / f"task{scale}.py"
+        lines = ["from training_runs import Reach", "class Scaled(Reach):", "    def observe(self, sim):"]
+        file.write_text("\n".join([*lines, f"        return {scale} * super().observe(sim)"]))
+        return {"task": runpy.run_path(str(file))["Scaled"]()}
+
+    assert "in the task, the source of Scaled" in notices_after(make, 2, 2)
+    with pytest.raises(PolicyEvalError, match=r"changed in code \(observe\)"):
+        notices_after(make, 2, 3)
 
 
 def timed_env():

@@ -24,6 +24,7 @@ class ThoroughReader(CodeReader):
         # Each container is read once. Holding it keeps its id from being used again.
         self._containers: dict[int, tuple[object, str]] = {}
         self._functions: set[object] = set()
+        self._classes: set[type] = set()
 
     def keep(self, name: str, value: Any) -> None:
         """Keep every value of a name, since two modules or two closures may each have their own."""
@@ -34,9 +35,24 @@ class ThoroughReader(CodeReader):
 
     def read(self, thing: Any) -> None:
         super().read(thing)
-        members = vars(thing).values() if inspect.isclass(thing) else [thing]
-        for member in members:
+        if not inspect.isclass(thing):
+            self._read_bound_values(thing)
+            return
+        for member in vars(thing).values():
             self._read_bound_values(member)
+        if thing not in self._classes:
+            self._classes.add(thing)
+            self._read_methods_if_sourceless(thing)
+
+    def _read_methods_if_sourceless(self, cls: type) -> None:
+        """Read a class from a notebook, or from a module loaded by its path, whose methods still know their source."""
+        members = [getattr(member, "__func__", member) for member in vars(cls).values()]
+        methods = [member for member in members if inspect.isfunction(member)]
+        if not methods or cls.__name__ in self.code:
+            return
+        self.unseen.add(f"the source of {cls.__name__}")
+        for method in methods:
+            super().read(method)
 
     def _read_bound_values(self, member: Any) -> None:
         """Keep the values that a function was given when it was made, which its source does not show."""
