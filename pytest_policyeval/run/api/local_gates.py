@@ -89,7 +89,9 @@ class LocalGates:
             call()
         except AssertionError as error:
             failure = _as_gate_failure(name, error)
-            self.first_failure = self.first_failure or failure
+            if self.first_failure is None:
+                failure.add_note(f"This is the gate {name} of {owner}.")
+                self.first_failure = failure
             record = GateRecord.of_error(owner, name, "failed", str(failure), verdicts)
         else:
             record = GateRecord.of_return(owner, name, verdicts)
