@@ -11,7 +11,7 @@ from operator import attrgetter
 import jsonschema
 import pytest
 from harness import ROOT
-from public_surface import PINNED, surface
+from public_surface import PINNED, keys, surface
 
 from pytest_policyeval import evaluate
 from pytest_policyeval.cache.entries import read_entry
@@ -96,12 +96,6 @@ def test_a_stored_stamp_is_read():
     task.time_limit = 0.4
     with pytest.warns(UserWarning, match=r"time_limit from 0\.3 to 0\.4"):
         evaluate(FIRST / "new.txt", task, load=stored["Solves"], episodes=2)
-
-
-def keys(value, path=""):
-    if isinstance(value, dict):
-        return {key for name, inner in value.items() for key in {f"{path}.{name}"} | keys(inner, f"{path}.{name}")}
-    return {key for inner in value for key in keys(inner, f"{path}[]")} if isinstance(value, list) else set()
 
 
 def test_the_same_run_today_has_every_key_and_column_and_keeps_the_leaderboard(project, capsys):

@@ -101,5 +101,13 @@ def surface():
 
 PINNED = ROOT / "tests" / "released" / "public_surface.txt"
 
+
+def keys(value, path=""):
+    """Return the path of every key in some JSON."""
+    if isinstance(value, dict):
+        return {key for name, inner in value.items() for key in {f"{path}.{name}"} | keys(inner, f"{path}.{name}")}
+    return {key for inner in value for key in keys(inner, f"{path}[]")} if isinstance(value, list) else set()
+
+
 if __name__ == "__main__":
     print("\n".join(surface()))
