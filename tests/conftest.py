@@ -1,5 +1,6 @@
 """Fixtures that every test may use, and the marks that `make test-fast` leaves out."""
 
+from importlib.util import find_spec
 import os
 import shutil
 from pathlib import Path
@@ -48,6 +49,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("warp") and find_spec("mujoco_warp") is None:
+        pytest.skip("needs MuJoCo Warp")
     if item.get_closest_marker("gpu"):
         import torch
 

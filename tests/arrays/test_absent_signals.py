@@ -1,5 +1,6 @@
 """A signal that some steps lack is never read as true or false there."""
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium.vector import SyncVectorEnv
@@ -139,6 +140,7 @@ def test_always_and_eventually():
             judged(check)
 
 
+@pytest.mark.skipif(not hasattr(gymnasium.vector, "AutoresetMode"), reason="needs Gymnasium 1.1")
 def test_a_vector_environments_flag_does_not_outlive_its_step():
     class Bumps(LastStep):
         def outcome(self, action):

@@ -303,6 +303,10 @@ def test_a_run_of_the_first_release_is_compared_with_a_notice(tmp_path, monkeypa
 
     report = json.loads((first / "results" / "report.json").read_text())
     del report["versions"]["mujoco"]
+    # Another MuJoCo may compile the model otherwise.
+    evaluate("noop", Block(), episodes=1, out="today", record=0)
+    (today,) = json.loads((tmp_path / "today" / "report.json").read_text())["evaluations"]
+    report["evaluations"][0]["tested"]["model_sha256"] = today["tested"]["model_sha256"]
     (first / "results" / "report.json").write_text(json.dumps(report))
     with pytest.warns(UserWarning, match="Not everything could be checked.*the rules' code"):
         evaluation = evaluate(

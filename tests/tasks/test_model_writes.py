@@ -50,6 +50,8 @@ def xml(**parts):
 
 def run(code, parts, method="reset"):
     """Return the notices, and the last positions and readings."""
+    if "fricmix" in parts.get("option", "") and not hasattr(mujoco.MjOption, "fricmix"):
+        pytest.skip("needs a MuJoCo with fricmix")
 
     class Task(MujocoTask):
         model, substeps, time_limit = mujoco.MjSpec.from_string(xml(**parts)), 50, 0.5

@@ -151,9 +151,15 @@ class VectorCentred(gymnasium.vector.VectorObservationWrapper):
     observations = Centred.observation
 
 
+def as_tensors(env):
+    return wrappers.vector.NumpyToTorch(env)
+
+
 @pytest.mark.parametrize(("wrap", "said"), [(VectorCentred, LEARNS), (wrappers.vector.NormalizeReward, REWARDS)])
-@pytest.mark.parametrize("outer", [lambda env: env, lambda env: wrappers.vector.NumpyToTorch(env)])
+@pytest.mark.parametrize("outer", [lambda env: env, as_tensors])
 def test_a_vector_wrapper(wrap, said, outer):
+    if outer is as_tensors and gymnasium.__version__ == "1.0.0":
+        pytest.skip("this Gymnasium's NumpyToTorch needs JAX")
     (notice,), _ = noticed(TensorTask(lambda num_envs, seed, device: outer(wrap(SyncVectorEnv([pendulum] * num_envs)))))
     assert re.search(said, notice), notice
 

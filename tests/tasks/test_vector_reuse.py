@@ -43,7 +43,13 @@ def test_reuse_makes_one_environment_and_changes_no_episode(factory):
     def run(reuse):
         def logged(num_envs, seed, device):
             env = factory(num_envs, seed, device)
-            env.close = lambda: log.append("closed")
+
+            def close():
+                log.append("closed")
+                # Gymnasium 1.0 closes again, as it is freed, an environment that is not marked so.
+                env.closed = True
+
+            env.close = close
             log.append(seed)
             return env
 
