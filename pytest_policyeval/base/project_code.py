@@ -48,6 +48,15 @@ def is_project_module(module: object) -> bool:
     return file_of(module) is not None and not _is_test_runner(vars(module).get("__name__"))
 
 
+def is_project_package_or_module(module: object) -> bool:
+    """Also count a folder with no `__init__.py`, which has no file of its own."""
+    if is_project_module(module):
+        return True
+    if type(module) is not ModuleType or vars(module).get("__file__"):
+        return False
+    return any(is_project_file(os.path.join(folder, "")) for folder in vars(module).get("__path__", ()))
+
+
 def is_project_class(cls: type) -> bool:
     return is_project_module(sys.modules.get(cls.__module__))
 

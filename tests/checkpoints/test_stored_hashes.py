@@ -2,8 +2,10 @@
 
 import runpy
 import shutil
+import sys
 import time
 import warnings
+from importlib import import_module
 from types import SimpleNamespace
 
 import gymnasium
@@ -88,7 +90,42 @@ def registered(**keywords):
     return {"task": GymTask("Configured-v0")}
 
 
+class Slotted:
+    __slots__ = ("limit",)
+
+    def __init__(self, limit):
+        self.limit = limit
+
+
+def limits_made_here(value):
+    class Limits:
+        limit = value
+
+    return Limits
+
+
+def with_a_property(wind):
+    class Windy(Reach):
+        @property
+        def wind(self):
+            return wind
+
+    return Windy()
+
+
+def reduced_by(reduce):
+    def is_above(episode):
+        assert reduce([episode.total_reward]) > -9
+
+    return is_above
+
+
 CHANGES = {
+    "a slot": lambda x: {"task": Configured(Slotted(x))},
+    "an attribute of a class from a factory": lambda x: {"task": Configured(limits_made_here(x))},
+    "a property's closure": lambda x: {"task": with_a_property(x)},
+    "a library's function": lambda x: {"rules": [reduced_by({-2: np.min, -3: np.max}[x])]},
+    "a name with slashes": lambda x: {"task": Configured(f"/leg{x}/force")},
     "the first of two values with one name": lambda x: {"rules": [above(x), below(9)]},
     "a default": lambda x: {"rules": [by_default(x)]},
     "a method's object": lambda x: {"rules": [Judge(x).is_above]},
@@ -105,6 +142,34 @@ def test_a_change_is_refused_and_no_change_is_not(make):
     assert notices_after(make, -2, -2) == ""
     with pytest.raises(PolicyEvalError, match=r"changed in parameters"):
         notices_after(make, -2, -3)
+
+
+@pytest.mark.parametrize(
+    "read",
+    ["limits.rough.LEAST", "least_in(limits.rough)", 'getattr(limits.rough, "LEAST")'],
+)
+def test_a_change_in_a_module_of_settings_is_refused(tmp_path, monkeypatch, read):
+    # The folder has no __init__.py.
+    (tmp_path / "limits").mkdir()
+    (tmp_path / "limits" / "rough.py").write_text("LEAST = 0")
+    lines = ["import limits.rough", "def least_in(module): return module.LEAST"]
+    (tmp_path / "judging.py").write_text("\n".join([*lines, f"def is_above(e): assert e.total_reward > {read}"]))
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("limits", "limits.rough", "judging"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    judging = import_module("judging")
+
+    def make(least):
+        judging.limits.rough.LEAST = least
+        return {"rules": [judging.is_above]}
+
+    assert notices_after(make, -2, -2) == ""
+    with pytest.raises(PolicyEvalError, match=r"changed in parameters"):
+        notices_after(make, -2, -3)
+
+
+def test_a_path_may_have_other_folders():
+    assert notices_after(lambda folder: {"task": Configured(f"/{folder}/robot.xml")}, "laptop", "cluster") == ""
 
 
 def typed_at_a_prompt(limit):

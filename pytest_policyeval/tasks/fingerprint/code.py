@@ -8,14 +8,14 @@ import hashlib
 import inspect
 import os
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from importlib import import_module
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from pytest_policyeval.base.project_code import is_project_file
+
+from .names import named_values
 
 _DEPTH = 4
 _LONGEST_SHOWN = 40
@@ -54,11 +54,18 @@ class CodeReader:
         namespace = dict(getattr(thing, "__globals__", None) or vars(sys.modules[thing.__module__]))
         if inspect.isfunction(thing):
             namespace |= inspect.getclosurevars(thing).nonlocals
-        for name, value in _named_values(tree, namespace):
-            if _is_code(value):
-                self._read_code(value)
-            elif not inspect.ismodule(value):
-                self.keep(name, value)
+        for name, value in named_values(tree, namespace, self._is_project_module):
+            self._note(name, value)
+
+    def _is_project_module(self, value: Any) -> bool:
+        return inspect.ismodule(value) and _is_project_code(value)
+
+    def _note(self, name: str, value: Any) -> None:
+        """Take in a value that the code names."""
+        if is_code(value):
+            self._read_code(value)
+        elif not inspect.ismodule(value):
+            self.keep(name, value)
 
     def keep(self, name: str, value: Any) -> None:
         """Add a value to the constants."""
@@ -84,11 +91,11 @@ class CodeReader:
         """Return a text for `value` that looks `depth` levels into containers."""
         if isinstance(value, np.generic):
             value = value.item()
-        if isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.isabs(value)):
+        if isinstance(value, os.PathLike) or (isinstance(value, str) and self._is_path(value)):
             return os.path.basename(value)
         if value is None or isinstance(value, int | float | str | bytes | enum.Enum | range | slice):
             return repr(value)
-        if _is_code(value):
+        if is_code(value):
             return self._read_code(value)
         if isinstance(value, functools.partial):
             value = (value.func, value.args, value.keywords)
@@ -97,6 +104,12 @@ class CodeReader:
         if depth == 0:
             return type(value).__name__
         return self._container_text(value, depth)
+
+    def _is_path(self, text: str) -> bool:
+        return os.path.isabs(text)
+
+    def _attributes_of(self, value: Any) -> Mapping[str, Any]:
+        return getattr(value, "__dict__", {})
 
     def _container_text(self, value: Any, depth: int) -> str:
         if isinstance(value, Mapping):
@@ -108,10 +121,11 @@ class CodeReader:
                 items.sort()
             return "[" + ", ".join(items) + "]"
         cls = type(value)
+        attributes: Mapping[str, Any]
         if dataclasses.is_dataclass(value):
             attributes = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         elif _is_project_code(cls) or cls.__name__.endswith("Namespace"):
-            attributes = getattr(value, "__dict__", {})
+            attributes = self._attributes_of(value)
         else:
             return self._opaque_text(value)
         return self._text(cls, 0) + self._text(attributes, depth)
@@ -130,7 +144,8 @@ def _is_torchscript(value: Any) -> bool:
     return type(value).__name__ == "ScriptFunction"
 
 
-def _is_code(value: Any) -> bool:
+def is_code(value: Any) -> bool:
+    """Return whether a value is a class or a function."""
     is_wrapper = callable(value) and inspect.isfunction(getattr(value, "__wrapped__", None))
     return is_wrapper or inspect.isclass(value) or inspect.isroutine(value) or _is_torchscript(value)
 
@@ -181,47 +196,3 @@ def _remove_docstrings(tree: ast.AST) -> None:
 
 def _is_bare_constant(statement: ast.AST) -> bool:
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
-
-
-def _named_values(tree: ast.AST, namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Yield the module-level names that the code reads, and the members it reads of project modules."""
-    if isinstance(tree, ast.ClassDef):
-        # Each method has local names of its own, and the class body has none that hide the
-        # module's.
-        for part in (*tree.bases, *tree.body):
-            yield from _named_values(part, namespace)
-        return
-    nodes = list(ast.walk(tree))
-    local = {node.arg for node in nodes if isinstance(node, ast.arg)}
-    if not isinstance(tree, ast.Assign | ast.AnnAssign):
-        local |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    namespace = {**namespace, **_imported(nodes, namespace.get("__package__"))}
-
-    def resolve(node: ast.AST) -> Any:
-        if isinstance(node, ast.Name):
-            if node.id in local or node.id.startswith("__"):
-                return None
-            return namespace.get(node.id)
-        if isinstance(node, ast.Attribute):
-            owner = resolve(node.value)
-            if inspect.ismodule(owner) and _is_project_code(owner):
-                return getattr(owner, node.attr, None)
-        return None
-
-    for node in nodes:
-        if (value := resolve(node)) is not None:
-            yield ast.unparse(node), value
-
-
-def _imported(nodes: list[ast.AST], package: str | None) -> dict[str, Any]:
-    """Return the names that the import statements inside a function would bind."""
-    names: dict[str, Any] = {}
-    for node in nodes:
-        # An import in a branch that this task never takes may well fail.
-        with suppress(Exception):
-            if isinstance(node, ast.ImportFrom):
-                module = import_module("." * node.level + (node.module or ""), package)
-                names |= {alias.asname or alias.name: getattr(module, alias.name) for alias in node.names}
-            elif isinstance(node, ast.Import):
-                names |= {alias.asname or alias.name: import_module(alias.name) for alias in node.names}
-    return names

@@ -2,12 +2,19 @@
 
 import inspect
 import logging
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import PurePath
 from typing import Any
 
-from pytest_policyeval.base.package import PACKAGE_FOLDER
-from pytest_policyeval.base.project_code import is_project_file
+import numpy as np
 
-from .code import CodeReader, has_source, short_hash
+from pytest_policyeval.base.package import PACKAGE_FOLDER
+from pytest_policyeval.base.project_code import is_project_class, is_project_file, is_project_package_or_module
+from pytest_policyeval.tasks.objects.graph import CONTAINERS, SCALARS, slot_values
+
+from .code import CodeReader, has_source, is_code, short_hash
 
 _ANY_DEPTH = 1_000
 _LONGEST_KEPT = 200
@@ -25,6 +32,7 @@ class ThoroughReader(CodeReader):
         self._containers: dict[int, tuple[object, str]] = {}
         self._functions: set[object] = set()
         self._classes: set[type] = set()
+        self._named_classes: set[type] = set()
 
     def keep(self, name: str, value: Any) -> None:
         """Keep every value of a name, since two modules or two closures may each have their own."""
@@ -46,8 +54,7 @@ class ThoroughReader(CodeReader):
 
     def _read_methods_if_sourceless(self, cls: type) -> None:
         """Read a class from a notebook, or from a module loaded by its path, whose methods still know their source."""
-        members = [getattr(member, "__func__", member) for member in vars(cls).values()]
-        methods = [member for member in members if inspect.isfunction(member)]
+        methods = list(filter(inspect.isfunction, map(_function_of, vars(cls).values())))
         if not methods or cls.__name__ in self.code:
             return
         self.unseen.add(f"the source of {cls.__name__}")
@@ -56,7 +63,7 @@ class ThoroughReader(CodeReader):
 
     def _read_bound_values(self, member: Any) -> None:
         """Keep the values that a function was given when it was made, which its source does not show."""
-        function = getattr(member, "__func__", member)
+        function = _function_of(member)
         if not inspect.isfunction(function) or function in self._functions:
             return
         self._functions.add(function)
@@ -76,6 +83,8 @@ class ThoroughReader(CodeReader):
 
     def _read_code(self, value: Any) -> str:
         name = super()._read_code(value)
+        if inspect.isclass(value):
+            self._keep_class_attributes(value)
         if not inspect.isroutine(value):
             return name
         self._read_bound_values(value)
@@ -83,6 +92,37 @@ class ThoroughReader(CodeReader):
         if owner is not None and not inspect.ismodule(owner):
             self.keep(f"the object of {name}", owner)
         return name
+
+    def _keep_class_attributes(self, cls: type) -> None:
+        """Keep the data in a helper class, which a factory or a later line may have set."""
+        if cls in self._named_classes or not is_project_class(cls):
+            return
+        self._named_classes.add(cls)
+        for name, value in vars(cls).items():
+            is_data = isinstance(value, (*SCALARS, *CONTAINERS, np.ndarray)) or is_project_class(type(value))
+            if is_data and not name.startswith("_") and name != "pytestmark":
+                self.keep(f"{cls.__name__}.{name}", value)
+
+    def _note(self, name: str, value: Any) -> None:
+        """Also keep a module that is passed on, and which function a name such as REDUCE stands for."""
+        is_alias = is_code(value) and name.rpartition(".")[2] != getattr(value, "__name__", name)
+        if is_alias or is_project_package_or_module(value):
+            self.keep(name, value)
+        else:
+            super()._note(name, value)
+
+    def _is_project_module(self, value: Any) -> bool:
+        return super()._is_project_module(value) or is_project_package_or_module(value)
+
+    def _is_path(self, text: str) -> bool:
+        """Tell a file's path, whose folders differ between machines, from a name such as /left/force."""
+        if not os.path.isabs(text):
+            return False
+        path = PurePath(text)
+        return bool(path.suffix) or os.path.isdir(PurePath(*path.parts[:2]))
+
+    def _attributes_of(self, value: Any) -> Mapping[str, Any]:
+        return {**super()._attributes_of(value), **slot_values(value)}
 
     def _text(self, value: Any, depth: int) -> str:
         return super()._text(value, _ANY_DEPTH)
@@ -98,7 +138,19 @@ class ThoroughReader(CodeReader):
         return self._containers[id(value)][1]
 
     def _opaque_text(self, value: Any) -> str:
+        if is_project_package_or_module(value):
+            members = {name: member for name, member in vars(value).items() if not name.startswith("_")}
+            return self._text(members, _ANY_DEPTH)
         is_ours = type(value).__module__.partition(".")[0] == PACKAGE_FOLDER.name
         if not (is_ours or inspect.ismodule(value) or isinstance(value, logging.Logger)):
             self.unseen.add(f"the content of its {type(value).__name__}")
         return super()._opaque_text(value)
+
+
+def _function_of(member: Any) -> Any:
+    """Return the function behind a method or a property, and anything else as it is."""
+    if isinstance(member, property):
+        return member.fget
+    if isinstance(member, cached_property):
+        return member.func
+    return getattr(member, "__func__", member)
