@@ -35,6 +35,12 @@ def report_of(folder, task=None, **options):
     return json.loads((folder / "out" / "report.json").read_text())
 
 
+def test_the_markers_policy_beats_a_setting_that_chooses_one_and_not_a_flag(trained):
+    trained.write("test_a.py", MARKED.replace("episodes=64", 'episodes=64, policy="run/model_0.pt"'))
+    assert trained.run("-o", "policyeval_select=run", "--require-success=0.5").code == 1
+    assert trained.run("--policy-select=run", "--require-success=0.5").code == 0
+
+
 def test_a_selection_ends_as_a_run_of_its_winner_would_on_any_workers(trained):
     assert trained.run("--policy=run/model_600.pt").code == 0
     plain = trained.csv_bytes()

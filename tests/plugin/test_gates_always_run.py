@@ -48,10 +48,12 @@ def test_last_failed_keeps_a_marker_whose_file_has_another_failure(project):
     [
         "pytestmark = pytest.mark.policyeval(task=Unsafe())",
         "@pytest.mark.policyeval(task=Unsafe())\nclass TestUnsafe:\n    pass",
+        "pytestmark = pytest.mark.policyeval(task=Unsafe(), cases='none.json')",
     ],
 )
 @pytest.mark.parametrize("gate", ["--require-success=90%", "--override-ini=policyeval_require_success=90%"])
 def test_a_marker_with_no_test_is_gated(project, marked, gate):
+    project.write("none.json", '{"cases_version": 1, "cases": []}')
     project.write("test_a.py", RULE)
     project.write("test_b.py", UNSAFE, marked)
     assert project.run("--policy=toys:solves_100", gate).code == 1

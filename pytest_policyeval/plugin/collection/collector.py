@@ -42,6 +42,7 @@ class Collection:
         self._without_tests: list[MarkedNode] = []
         # Every marked module and class, with or without tests.
         self._owners: list[Owner] = []
+        self._owners_with_tests: set[Owner] = set()
         # Those that were collected, before any was deselected.
         self._cases: list[CaseItem] = []
         self.planned: dict[Target, Planned] = {}
@@ -74,6 +75,7 @@ class Collection:
                 f"{definition.nodeid} is a success rule with no task. "
                 "Add pytestmark = pytest.mark.policyeval(task=...) to its module."
             )
+        self._owners_with_tests.add(owner)
         targets = targets_of(self._marker(owner))
         groups = groups_of(self._marker(owner))
         if definition.get_closest_marker(RULE_MARKER):
@@ -102,12 +104,13 @@ class Collection:
     def _note_markers_without_tests(self) -> None:
         narrowed = narrowed_files(self._config)
         for owner in self._owners:
-            if owner in self._markers or (isinstance(owner, pytest.Module) and owner.path.resolve() in narrowed):
+            is_narrowed = isinstance(owner, pytest.Module) and owner.path.resolve() in narrowed
+            if owner in self._owners_with_tests or is_narrowed:
                 continue
             if isinstance(owner, pytest.Class) and owner.obj.__subclasses__():
                 # Its marker is there to be inherited.
                 continue
-            marked = self._markers[owner] = read_marker(owner, self._settings)
+            marked = self._marker(owner)
             overridden = any(owner in other.listchain()[:-1] for other in self._owners)
             if not overridden or marked.may_have_margins:
                 self._without_tests.append(marked)
@@ -180,6 +183,11 @@ class Collection:
     def use(self, settings: Settings) -> None:
         """Plan with other policies than the run began with."""
         self._settings = settings
+
+    def all_name_their_policy(self, items: Iterable[pytest.Item]) -> bool:
+        """Say whether these items read any evaluation, and only those whose marker has `policy=`."""
+        markers = {target.marked for item in items for target in self._read_by(item)} or self._collected
+        return bool(markers) and all(marked.keywords.get("policy") is not None for marked in markers)
 
     def selected_targets(self, items: Iterable[pytest.Item]) -> dict[Target, str]:
         """Return the evaluations of which these items ask more than a replay, with their names."""

@@ -3,7 +3,7 @@
 import inspect
 import types
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pytest
@@ -26,6 +26,8 @@ class RuleDefinition:
     # The module or class that defines it.
     holder: Any
     fixtures: tuple[str, ...]
+    # The classes between the marker's owner and the function that pytest sets up only for their own tests.
+    needs_setup_of: tuple[type, ...] = ()
 
     @property
     def name(self) -> str:
@@ -70,7 +72,7 @@ def _rules_in(node: Owner, holder: Any, path: tuple[str, ...]) -> Iterator[RuleD
             value = member.__func__
         if inspect.isclass(member) and value in test_classes:
             if not any(_has_mark(cls, MARKER) for cls in value.__mro__):
-                yield from _rules_in(node, value, (*path, name))
+                yield from _rules_in_inner_class(node, value, (*path, name))
         elif inspect.isclass(member):
             _refuse_uncollected_rules(name, value, [*test_classes, holder])
         elif inspect.isfunction(value) and _is_rule(member):
@@ -83,6 +85,24 @@ def _rules_in(node: Owner, holder: Any, path: tuple[str, ...]) -> Iterator[RuleD
                 f"{name} takes episode but is not a rule, so it would not count. Mark this test with "
                 "@pytest.mark.success_rule, and let any decorator on it use functools.wraps."
             )
+
+
+def _rules_in_inner_class(node: Owner, cls: type, path: tuple[str, ...]) -> Iterator[RuleDefinition]:
+    members = _members(cls)
+    has_setup = "setup_class" in members or any(map(_autouse_scope, members.values()))
+    for rule in _rules_in(node, cls, path):
+        if has_setup:
+            yield replace(rule, needs_setup_of=(cls, *rule.needs_setup_of))
+        else:
+            yield rule
+
+
+def _autouse_scope(member: Any) -> object:
+    """Return the scope of an autouse fixture, or None for anything else."""
+    fixture = getattr(member, "_fixture_function_marker", None)
+    if fixture is not None and fixture.autouse:
+        return fixture.scope
+    return None
 
 
 def _members(holder: Any) -> dict[str, Any]:
@@ -113,9 +133,7 @@ def _refuse_uncollected_rules(name: str, cls: type, collected: list[Any]) -> Non
 
 def _refuse_setup_of_self(rule: str, members: Mapping[str, Any]) -> None:
     for name, member in members.items():
-        fixture: Any = getattr(member, "_fixture_function_marker", None)
-        runs_for_each_test = fixture is not None and fixture.autouse and fixture.scope == "function"
-        if name == "setup_method" or runs_for_each_test:
+        if name == "setup_method" or _autouse_scope(member) == "function":
             raise PolicyEvalError(
                 f"{name} prepares self for each test, but the rule {rule} is judged outside any test and "
                 "would not see it. Use a class attribute, or a module-scoped fixture."

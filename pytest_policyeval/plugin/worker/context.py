@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.plugin.collection.fixture_scopes import SharedFixtures
 from pytest_policyeval.plugin.collection.targets import Planned
 from pytest_policyeval.plugin.options import Settings
@@ -30,6 +31,8 @@ class SessionState:
     changes: TaskChanges
     # Of the whole run.
     batch_count: int
+    # The test classes that pytest has set up in this process.
+    entered_classes: set[type] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,19 @@ class ItemContext:
     def job(self) -> Job:
         from .jobs import job_for
 
+        self._refuse_unprepared_rules()
         session = self.session
         return job_for(session.config, session.settings, self.planned, self.prepare(), session.batch_count)
+
+    def _refuse_unprepared_rules(self) -> None:
+        for rule in self.planned.target.marked.rules:
+            for cls in rule.needs_setup_of:
+                if cls not in self.session.entered_classes:
+                    raise PolicyEvalError(
+                        f"the rule {rule.name} is to judge episodes, but the setup of {cls.__name__} has not run, "
+                        "since none of its tests has. Use a class attribute or a module-scoped fixture, or move the "
+                        "marker to that class."
+                    )
 
     def confirm(self) -> None:
         self.session.changes.confirm(self.planned, self.prepare())

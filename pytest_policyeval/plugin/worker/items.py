@@ -126,6 +126,9 @@ class Items:
         asked = self._settings.choosing
         if asked is None:
             return []
+        if asked.kind not in self._settings.flags and self.collection.all_name_their_policy(items):
+            # As any setting does, this one gives way to the marker.
+            return []
         from .choice import Choice
 
         choice = Choice(asked, self._settings, self._connection.agree)
@@ -187,10 +190,20 @@ class Items:
         if self._session is None or fixturedef.argname == "episode":
             return (yield)
         if fixturedef.scope != "function":
-            with self._session.changes.shared_fixture():
+            with self._session.changes.shared_fixture(self._varied_by(request)):
                 return (yield)
         self._session.changes.test_starts(request.node, self.collection.planned_for(request.node))
         return (yield)
+
+    def _varied_by(self, request: pytest.FixtureRequest) -> list[Planned]:
+        """Return the evaluations whose tests do not all get this fixture alike: it is a class's, or parametrized."""
+        varied = []
+        for planned in self.collection.planned.values():
+            owner = planned.target.marked.node
+            is_inside = owner in request.node.listchain()[:-1]
+            if is_inside or (hasattr(request, "param") and request.node in owner.listchain()):
+                varied.append(planned)
+        return varied
 
     def episode(self, request: pytest.FixtureRequest) -> RuleView:
         view = view_of(request.node)
@@ -273,6 +286,10 @@ class Items:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
         __tracebackhide__ = True
+        if self._session is not None:
+            self._session.entered_classes.update(
+                node.obj for node in item.listchain() if isinstance(node, pytest.Class)
+            )
         try:
             result = yield
         except (AssertionError, pytest.fail.Exception) as error:

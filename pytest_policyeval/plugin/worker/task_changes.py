@@ -5,7 +5,7 @@ Such a test would read episodes that ran without its change.
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,6 +38,8 @@ class TaskChanges:
         self._fixtures: dict[str, dict[str, Any]] = {}
         # The values before the running test's own fixtures were set up.
         self._at_start: dict[Planned, _Values] = {}
+        # The values before a fixture that only some of the tests have changed them.
+        self._before_fixtures: dict[Planned, _Values] = {}
         # The names of the values that running the episodes changes, such as counters.
         self._volatile: set[str] = set()
 
@@ -59,13 +61,21 @@ class TaskChanges:
         self._at_start = {}
 
     @contextmanager
-    def shared_fixture(self) -> Iterator[None]:
-        """Do not hold the running test responsible for what a module's or a session's fixture changes."""
-        before = {planned: self._read(planned) for planned in self._at_start}
+    def shared_fixture(self, varied: Sequence[Planned]) -> Iterator[None]:
+        """Do not hold the running test responsible for what a fixture of wider scope changes.
+
+        Args:
+            varied: The evaluations in which only some tests get that change. For those it does count.
+        """
+        before = {planned: self._read(planned) for planned in (*self._at_start, *varied)}
         yield
         for planned, values in before.items():
             after = self._read(planned)
-            self._at_start[planned] |= {key: after[key] for key in self._differing(values, after)}
+            for key in self._differing(values, after):
+                if planned in varied:
+                    self._before_fixtures.setdefault(planned, {}).setdefault(key, values[key])
+                else:
+                    self._at_start[planned][key] = after[key]
 
     def confirm(self, planned: Planned, fixtures: Mapping[str, Any]) -> None:
         """Raise an error unless the values are those with which the episodes run."""
@@ -81,7 +91,7 @@ class TaskChanges:
     def _compare_with_other_processes(self, planned: Planned, now: _Values) -> None:
         """Raise unless this test made the same changes as the first test to read the evaluation."""
         name = planned.plan.name
-        at_start = self._at_start.get(planned, now)
+        at_start = self._at_start.get(planned, now) | self._before_fixtures.get(planned, {})
         edits = {key: now[key] for key in self._differing(at_start, now)}
         if name not in self._agreed:
             self._agreed[name] = self._agree(f"what tests change in {name}", json.dumps(edits))

@@ -8,15 +8,20 @@ import os
 import sys
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from pytest_policyeval.base.project_code import is_project_class, is_project_function, is_project_module
+from pytest_policyeval.base.project_code import (
+    is_project_class,
+    is_project_function,
+    is_project_module,
+    is_project_package_or_module,
+)
 from pytest_policyeval.tasks.gymnasium.task import GymTask, gym_options
-from pytest_policyeval.tasks.objects.graph import global_names, texts_in
+from pytest_policyeval.tasks.objects.graph import global_names, slot_values, texts_in
 from pytest_policyeval.tasks.protocol import Task
 
 # These keep one reading within a few milliseconds.
@@ -100,7 +105,11 @@ def _parts(name: str, value: Any) -> _NamedValues:
         yield from _attributes(name, kind, vars(value))
         yield from _registered(value)
     elif is_project_class(kind) or issubclass(kind, Task | types.SimpleNamespace):
-        yield from _attributes(name, kind, getattr(value, "__dict__", {}))
+        yield from _attributes(name, kind, {**getattr(value, "__dict__", {}), **slot_values(value)})
+    elif is_project_module(value):
+        # It is held as a configuration, so any of its plain values may be read.
+        plain = {key: part for key, part in vars(value).items() if isinstance(part, _PLAIN)}
+        yield from _attributes(value.__name__, object, plain)
 
 
 def _registered(task: GymTask) -> _NamedValues:
@@ -136,12 +145,39 @@ def _named_by(function: types.FunctionType) -> _NamedValues:
         with suppress(ValueError):
             yield f"{key} in {function.__qualname__}", cell.cell_contents
     names = dict.fromkeys(global_names(function))
+    modules = _imported_in(function, names)
     for name in names:
         if name in function.__globals__:
             value = function.__globals__[name]
-            yield f"{function.__module__}.{name}", value
-            if is_project_module(value):
-                yield from ((f"{value.__name__}.{key}", vars(value)[key]) for key in names if key in vars(value))
+            if is_project_package_or_module(value):
+                modules.append(value)
+            else:
+                yield f"{function.__module__}.{name}", value
+    yield from _members(modules, [*names, *texts_in(function.__code__)])
     if names.keys() & {"environ", "getenv"}:
         texts = texts_in(function.__code__)
         yield from ((f"the variable {text}", os.environ.get(text)) for text in texts if text.isidentifier())
+
+
+def _imported_in(function: types.FunctionType, names: Iterable[str]) -> list[Any]:
+    """Return the project's modules that an import inside the function may name."""
+    package = function.__globals__.get("__package__")
+    candidates = [sys.modules.get(full) for name in names for full in (name, f"{package}.{name}")]
+    return list(filter(is_project_package_or_module, candidates))
+
+
+def _members(modules: list[Any], names: Sequence[str]) -> _NamedValues:
+    """Yield the named members of these modules, and of the modules that are among those."""
+    waiting = deque(modules)
+    seen = set()
+    while waiting:
+        module = waiting.popleft()
+        if module in seen:
+            continue
+        seen.add(module)
+        for name in filter(vars(module).__contains__, names):
+            value = vars(module)[name]
+            if is_project_package_or_module(value):
+                waiting.append(value)
+            else:
+                yield f"{module.__name__}.{name}", value

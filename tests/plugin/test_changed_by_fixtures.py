@@ -1,0 +1,110 @@
+"""What a task or a rule reads cannot depend on which tests run, or where, without the run being refused."""
+
+import pytest
+from harness import slow
+
+HEAD = """
+import dataclasses
+import pytest
+import robot.config
+from toys import Slider
+
+@dataclasses.dataclass(slots=True)
+class Config:
+    wind: float = 0
+
+CONFIG = Config()
+
+class Windy(Slider):
+    def substep(self, sim):
+        READ
+        sim.qfrc_applied[:] = wind
+
+pytestmark = pytest.mark.policyeval(task=Windy(), episodes=8)
+
+@pytest.mark.success_rule
+def test_moves(episode):
+    episode.check("forward", episode.final["v"] > 0)
+"""
+DOTTED = "wind = robot.config.WIND"
+
+
+@pytest.fixture
+def windy(project):
+    """A project with a folder of settings that has no __init__.py."""
+    (project.path / "robot").mkdir()
+    project.write("robot/config.py", "WIND = 0")
+    return project
+
+
+@pytest.mark.parametrize(
+    ("read", "target"),
+    [
+        (DOTTED, '"robot.config.WIND"'),
+        ("from robot.config import WIND as wind", '"robot.config.WIND"'),
+        slow('wind = getattr(robot.config, "WIND")', '"robot.config.WIND"'),
+        ("wind = CONFIG.wind", 'CONFIG, "wind"'),
+    ],
+)
+def test_a_gate_cannot_vary_a_setting_however_the_task_reaches_it(windy, read, target):
+    gate = f"""
+    @pytest.mark.parametrize("wind", [0, -5])
+    def test_robust(evaluation, monkeypatch, wind):
+        monkeypatch.setattr({target}, wind)
+        evaluation.require_success(0.9)
+    """
+    windy.write("test_a.py", HEAD.replace("READ", read), gate)
+    run = windy.run("--policy=toys:solves_100")
+    assert (run.code, run.says("changed after its episodes ran", "was 0, and is now -5")) == (2, True)
+
+
+def test_a_classs_fixture_cannot_vary_the_task_on_a_worker_of_its_own(windy):
+    gates = """
+    def test_calm(evaluation):
+        evaluation.require_success(0.9)
+
+    class TestInWind:
+        @pytest.fixture(scope="class", autouse=True)
+        @classmethod
+        def storm(cls):
+            robot.config.WIND = -5
+            yield
+            robot.config.WIND = 0
+
+        def test_that_reads_nothing(self):
+            assert robot.config.WIND == -5
+
+        def test_windy(self, evaluation):
+            evaluation.require_success(0.9)
+    """
+    windy.write("test_a.py", HEAD.replace("READ", DOTTED), gates)
+    run = windy.run("--policy=toys:solves_100", "-n2", "--dist=loadscope")
+    assert (run.code, run.says("changed after its episodes ran", "robot.config.WIND")) == (2, True)
+
+
+def test_a_rule_is_not_judged_before_its_class_is_set_up(project):
+    source = """
+    import pytest
+    from toys import Slider
+
+    pytestmark = pytest.mark.policyeval(task=Slider(), episodes=100)
+
+    class TestRules:
+        least = -100
+
+        @classmethod
+        def setup_class(cls):
+            cls.least = 0
+
+        @pytest.mark.success_rule
+        def test_moves(self, episode):
+            assert episode.final["v"] > self.least
+
+    def test_gate(evaluation):
+        evaluation.require_success(0.9)
+    """
+    project.write("test_a.py", source)
+    assert project.run("--policy=toys:solves_70").code == 1
+    assert project.evaluation()["result"]["succeeded"] == 70
+    run = project.run("--policy=toys:solves_70", "--lf")
+    assert (run.code, run.says("the setup of TestRules has not run")) == (2, True)
