@@ -40,7 +40,7 @@ class _Search(msgspec.Struct):
 
 class _Evaluation(msgspec.Struct):
     name: str
-    # None in the report of a release that could not pin.
+    # None in the report of `policyeval compare`, or of a release that could not pin.
     failures: list[_Failure] | None = None
     searches: list[_Search] = []
 
@@ -76,7 +76,10 @@ def _evaluations(path: Path, name: str | None) -> list[_Evaluation]:
     except (ValueError, RecursionError) as error:
         raise PolicyEvalError(f"{path} is not a report of policyeval's: {error}.") from None
     if any(each.failures is None for each in evaluations):
-        raise PolicyEvalError(f"{path} is from a release that stored nothing to pin. Run the evaluation again.")
+        raise PolicyEvalError(
+            f"{path} is from policyeval compare, or from a release that stored nothing to pin. "
+            "Name the folder of the run itself, or run the evaluation again."
+        )
     named = [each for each in evaluations if name in (None, each.name)]
     if not named:
         raise PolicyEvalError(f"{path} has no evaluation {name!r}. It has {_names(evaluations)}.")

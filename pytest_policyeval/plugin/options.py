@@ -275,8 +275,9 @@ class Settings:
 
     @property
     def fixed(self) -> dict[str, str]:
-        """The typed value of each condition that is fixed for the run."""
-        return typed_values(self.get("set") or (), "--policy-set")
+        """The typed value of each condition that is fixed for the run. A flag wins for a name that both have."""
+        settings = typed_values(self.ini.get("set", ()), "policyeval_set")
+        return settings | typed_values(self.flags.get("set", ()), "--policy-set")
 
     @property
     def sweeps(self) -> list[AskedSweep]:
@@ -373,6 +374,9 @@ def _ini(config: pytest.Config, name: str) -> str:
         raise PolicyEvalError(f"{error}. Write numbers in {name} in quotes, and switches as true or false.") from None
     if value is None or value is False:
         return ""
+    if isinstance(value, list):
+        # This is how pyproject.toml gives a setting that has a line for each value.
+        return "\n".join(map(str, value))
     return str(value)
 
 

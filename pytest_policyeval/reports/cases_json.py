@@ -17,12 +17,15 @@ from .json_values import rate_json
 
 def cases_json(evaluation: EvaluationSummary) -> dict[str, Any]:
     """Return an evaluation's `searches`, `cases` and `failures`."""
-    failures = offered_cases.of_failures(evaluation)
-    return {
+    found: dict[str, Any] = {
         "searches": [_search(evaluation, search) for search in evaluation.searches],
         "cases": [_pinned(evaluation, result) for result in evaluation.cases],
-        "failures": [{"episode": number, "pin": as_json(case)} for number, case in failures.items()],
     }
+    # A comparison of two stored runs has no starting values, and a case without them would not notice a moved start.
+    if evaluation.diagnostics:
+        failures = offered_cases.of_failures(evaluation)
+        found["failures"] = [{"episode": number, "pin": as_json(case)} for number, case in failures.items()]
+    return found
 
 
 def _search(evaluation: EvaluationSummary, search: SearchSummary) -> dict[str, Any]:

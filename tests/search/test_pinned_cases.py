@@ -119,6 +119,21 @@ def test_a_case_runs_only_against_its_own_adversary(pinned):
     assert pinned.report()["evaluations"][-1]["failures"][0]["pin"]["adversary"] == "search_toys:mended"
 
 
+def test_a_case_runs_against_its_adversary_under_any_path(pinned):
+    torch.jit.script(torch.nn.Tanh()).save(pinned.path / "gust.pt")
+    disturbed = "Ledge.disturb = lambda self, sim, action: np.add(sim.qvel, action, out=sim.qvel)"
+    observed = "Ledge.observe = lambda self, sim: sim.qpos"
+    pinned.write("test_a.py", marked('cases="falls.json"'), disturbed, observed)
+    edit(pinned.path / "falls.json", lambda cases: [case.update(adversary="gust.pt", start={}) for case in cases])
+    assert pinned.run(f"--policy-adversary={pinned.path / 'gust.pt'}", "-k", "cases").says("2 failed")
+
+
+def test_a_comparison_has_no_starts_to_pin(finished, tmp_path, capsys):
+    assert main(["compare", str(finished.results), str(finished.results), f"--out={tmp_path / 'both'}"]) == 0
+    assert pin(tmp_path / "both", "--episode", last_failure(finished), "--to", tmp_path / "falls.json") == 2
+    assert "Name the folder of the run itself" in capsys.readouterr().err
+
+
 def test_a_case_keeps_its_action_mode():
     def timid(observation, deterministic):
         return np.full((len(observation), 1), 1 if deterministic else -1)

@@ -82,6 +82,13 @@ def test_a_setting_adds_a_sweep_and_a_flag_must_name_a_condition(lifting):
     assert (run.code, run.says("--policy-sweep names 'lode', which is no condition")) == (2, True)
 
 
+def test_a_list_in_pyproject_fixes_conditions_and_a_flag_wins_only_for_its_own(lifting):
+    (lifting.path / "pytest.ini").unlink(missing_ok=True)
+    lifting.write("pyproject.toml", '[tool.pytest.ini_options]\npolicyeval_set = ["load=3", "ground=stone"]')
+    assert lifting.run("-k", "lifts", "--policy-set=ground=sand").code == 0
+    assert {(row["condition:load"], row["condition:ground"]) for row in lifting.rows()} == {("3.0", "sand")}
+
+
 def test_cached_sweeps_keep_each_values_own_episodes(tmp_path):
     options = {"rules": lifted, "conditions": LOAD, "episodes": 20, "record": 0, "cache": tmp_path / "cache"}
     for span, counts in (("0:10:2", [20, 10]), ("0:10:3", [20, 15, 10])):

@@ -1,7 +1,10 @@
 """The items of a marker's pinned cases."""
 
+import os
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from operator import methodcaller
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -42,14 +45,32 @@ def case_items(marked: MarkedNode, settings: Settings, agree: AgreeOnValue) -> l
     without_flags = targets_of(read_marker(marked.node, replace(settings, flags={})))
     declared = {_name(target): marked.conditions[target.task] for target in (*without_flags, *targets_of(marked))}
     items: list[pytest.Item] = []
-    for case in read_cases(marked.cases_file, declared):
-        targets = running.get(case.evaluation, {})
+    for pinned in read_cases(marked.cases_file, declared):
+        targets = running.get(pinned.evaluation, {})
+        case = _with_spelling_of(pinned, targets, (settings.flag_base, settings.ini_base, marked.node.path.parent))
         if not targets or (case.adversary not in targets and "adversary" in settings.flags):
             items.append(_LeftOutCase.from_parent(marked.node, name=case.gate_name))
         else:
             refuse_other_adversary(case, list(targets))
             items.append(_gate_of(case, targets[case.adversary]))
     return items
+
+
+def _with_spelling_of(case: PinnedCase, adversaries: Collection[str | None], folders: Sequence[Path]) -> PinnedCase:
+    """Return the case with its adversary named as in this run, where that is another path to the same file.
+
+    A reference does not say where it was typed, so it may start from any of `folders`.
+    """
+    if case.adversary is None or case.adversary in adversaries:
+        return case
+
+    def paths(reference: str) -> set[str]:
+        return {os.path.realpath(folder / os.path.expanduser(reference)) for folder in folders}
+
+    for adversary in adversaries:
+        if adversary is not None and paths(adversary) & paths(case.adversary):
+            return replace(case, adversary=adversary)
+    return case
 
 
 def _name(target: Target) -> str:

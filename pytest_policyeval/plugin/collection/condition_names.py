@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pytest_policyeval.plugin.options import Settings
 from pytest_policyeval.run.asked_gates import refuse_search_without_conditions
 from pytest_policyeval.schema.conditions.base import Condition
-from pytest_policyeval.schema.conditions.declared import refuse_unknown_names
+from pytest_policyeval.schema.conditions.declared import refuse_unknown_names, typed_values
 
 _Declared = Sequence[Mapping[str, Condition]]
 
@@ -13,7 +13,7 @@ _Declared = Sequence[Mapping[str, Condition]]
 def refuse_unknown_flags(settings: Settings, declared: _Declared) -> None:
     """Raise if a flag asks for a condition that no evaluation has."""
     if "set" in settings.flags:
-        refuse_unknown_names(settings.fixed, declared, "--policy-set")
+        refuse_unknown_names(typed_values(settings.flags["set"], "--policy-set"), declared, "--policy-set")
     if "sweep" in settings.flags:
         refuse_unknown_names([each.name for each in settings.sweeps], declared, "--policy-sweep")
     if "search" in settings.flags:
