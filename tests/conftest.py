@@ -1,8 +1,8 @@
 """Fixtures that every test may use, and the marks that `make test-fast` leaves out."""
 
-from importlib.util import find_spec
 import os
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest

@@ -41,10 +41,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     # These are imported here, so that `run` does not wait for numpy and scipy.
+    from importlib.metadata import version
+
     from . import compare, init, leaderboard, pin, report
     from .doctor import command as doctor
 
     parser = argparse.ArgumentParser(prog="policyeval", description="Evaluate robot policies as tests.")
+    parser.add_argument("--version", action="version", version=version("pytest-policyeval"))
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help="run pytest with the arguments that follow, and exit with 2 even if it crashes")
     for name, module, purpose in (

@@ -28,6 +28,8 @@ def main(arguments: argparse.Namespace) -> int:
     case, is_new = pin(replace(offered, known=arguments.known), path)
     if is_new:
         text = f"Pinned {case.name} in {path}. It is a gate wherever a marker names that file in cases=."
+        if case.known:
+            text += " It is marked as known, so it may fail."
     else:
         text = f"{path} has this case already, as {case.name}. Nothing was added."
         if case.known != arguments.known:

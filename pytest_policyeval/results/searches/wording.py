@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from pytest_policyeval.base.formatting import counted
 from pytest_policyeval.results.result import Rate, rate_of
-from pytest_policyeval.schema.conditions.base import Value, exact_text, value_text
+from pytest_policyeval.schema.conditions.base import Condition, Value, exact_text, value_text
 from pytest_policyeval.schema.episode_result import SIMULATION_PROBLEM, EpisodeResult
 from pytest_policyeval.schema.plan import EvaluationPlan
 from pytest_policyeval.schema.searches import FoundCase, SearchResult, Tally
@@ -35,15 +35,20 @@ def conditions_text(plan: EvaluationPlan, conditions: Mapping[str, Value]) -> st
     settings = []
     for name, condition in plan.conditions.items():
         if conditions[name] != condition.nominal:
-            text = exact_text(conditions[name])
-            if len(text) > _LONGEST_EXACT:
-                text = value_text(conditions[name])
-            settings.append(f"{name} = {text} {condition.unit}".rstrip())
+            settings.append(f"{name} = {_exactly(condition, conditions[name])}")
     if not settings:
         return "all conditions nominal"
     if len(settings) == len(plan.conditions):
         return _listed(settings)
     return f"{_listed(settings)} (all else nominal)"
+
+
+def _exactly(condition: Condition, value: Value) -> str:
+    """Return a value with its unit, and with all its digits unless they are many."""
+    exact = exact_text(value)
+    if exact == value_text(value) or len(exact) > _LONGEST_EXACT:
+        return condition.text(value)
+    return f"{exact} {condition.unit}".rstrip()
 
 
 def case_headline(plan: EvaluationPlan, case: FoundCase) -> str:
