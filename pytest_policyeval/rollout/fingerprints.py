@@ -9,6 +9,7 @@ from typing import Any
 from pytest_policyeval.arrays.seeding import seeded_globals
 from pytest_policyeval.tasks.fingerprint.parts import UNSEEN, Fingerprint
 from pytest_policyeval.tasks.fingerprint.thorough import ThoroughReader
+from pytest_policyeval.tasks.objects.graph import slot_values
 from pytest_policyeval.tasks.protocol import Simulation, Task, TaskDefinition
 
 from .job import Job
@@ -50,13 +51,14 @@ def _fingerprint(code: Sequence[Any], values: Mapping[str, Any]) -> Fingerprint:
         reader.read(each)
     for name, value in values.items():
         reader.keep(name, value)
+    reader.finish()
     return {"code": reader.code, "parameters": reader.constants, UNSEEN: {each: each for each in sorted(reader.unseen)}}
 
 
 def _declared(task: Task) -> dict[str, Any]:
     """Return what a task was declared with. A stamp leaves out some of it, such as the signals that rules read."""
     values: dict[str, Any] = {}
-    for name, value in vars(task).items():
+    for name, value in (vars(task) | slot_values(task)).items():
         if name.startswith("_") and is_dataclass(value):
             values |= {each.name: getattr(value, each.name) for each in fields(value)}
         else:

@@ -5,6 +5,9 @@ import shutil
 import sys
 import time
 import warnings
+from collections import defaultdict
+from dataclasses import InitVar, dataclass
+from functools import wraps
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -97,11 +100,41 @@ class Slotted:
         self.limit = limit
 
 
-def limits_made_here(value):
+def limits_made_here(value=0, inner=0):
     class Limits:
         limit = value
 
-    return Limits
+    class Inner:
+        limit = 0
+
+    Limits.inner, Inner.limit = Inner, inner
+
+    def is_above(episode):
+        assert episode.total_reward > Limits.limit + Limits.inner.limit
+
+    return {"rules": [is_above]}
+
+
+@dataclass(slots=True)
+class Slim(Reach):
+    wind: float
+
+
+@dataclass
+class Derived:
+    given: InitVar[float]
+
+    def __post_init__(self, given):
+        self.limit = 2 * given
+
+
+def with_margin(rule, margin):
+    @wraps(rule)
+    def wrapper(episode):
+        assert episode.total_reward > margin
+        rule(episode)
+
+    return wrapper
 
 
 def with_a_property(wind):
@@ -122,7 +155,12 @@ def reduced_by(reduce):
 
 CHANGES = {
     "a slot": lambda x: {"task": Configured(Slotted(x))},
-    "an attribute of a class from a factory": lambda x: {"task": Configured(limits_made_here(x))},
+    "an attribute of a class from a factory": limits_made_here,
+    "an attribute of an inner class": lambda x: limits_made_here(inner=x),
+    "a slot of the task": lambda x: {"task": Slim(x)},
+    "an attribute that is no field": lambda x: {"task": Configured(Derived(x))},
+    "a dict's default": lambda x: {"task": Configured(defaultdict(lambda: x))},
+    "a decorator's argument": lambda x: {"rules": [with_margin(reaches, x)]},
     "a property's closure": lambda x: {"task": with_a_property(x)},
     "a library's function": lambda x: {"rules": [reduced_by({-2: np.min, -3: np.max}[x])]},
     "a name with slashes": lambda x: {"task": Configured(f"/leg{x}/force")},
@@ -146,13 +184,14 @@ def test_a_change_is_refused_and_no_change_is_not(make):
 
 @pytest.mark.parametrize(
     "read",
-    ["limits.rough.LEAST", "least_in(limits.rough)", 'getattr(limits.rough, "LEAST")'],
+    ["limits.rough.LEAST", "least()", "least_in(limits.rough)", 'getattr(limits.rough, "LEAST")'],
 )
 def test_a_change_in_a_module_of_settings_is_refused(tmp_path, monkeypatch, read):
     # The folder has no __init__.py.
     (tmp_path / "limits").mkdir()
     (tmp_path / "limits" / "rough.py").write_text("LEAST = 0")
     lines = ["import limits.rough", "def least_in(module): return module.LEAST"]
+    lines += ["def least():", "    import limits.rough", "    return limits.rough.LEAST"]
     (tmp_path / "judging.py").write_text("\n".join([*lines, f"def is_above(e): assert e.total_reward > {read}"]))
     monkeypatch.syspath_prepend(tmp_path)
     for name in ("limits", "limits.rough", "judging"):
@@ -166,6 +205,20 @@ def test_a_change_in_a_module_of_settings_is_refused(tmp_path, monkeypatch, read
     assert notices_after(make, -2, -2) == ""
     with pytest.raises(PolicyEvalError, match=r"changed in parameters"):
         notices_after(make, -2, -3)
+
+
+def test_a_counter_in_a_class_is_named_and_an_attribute_that_nothing_reads_is_no_change():
+    class Tally:
+        calls = 0
+
+    def counts(episode):
+        Tally.calls += 1
+
+    def make(started):
+        Tally.started = started
+        return {"rules": [counts]}
+
+    assert "Tally.calls, which the code changes" in notices_after(make, "Monday", "Tuesday")
 
 
 def test_a_path_may_have_other_folders():

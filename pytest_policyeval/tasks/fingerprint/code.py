@@ -13,9 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_policyeval.base.project_code import is_project_file
-
-from .names import named_values
+from .names import NameFinder, is_project_code
 
 _DEPTH = 4
 _LONGEST_SHOWN = 40
@@ -28,6 +26,8 @@ def short_hash(content: bytes) -> str:
 
 class CodeReader:
     """Collects classes and functions, and the project's own helpers and constants that they name."""
+
+    _names = NameFinder()
 
     def __init__(self) -> None:
         #: The hash of each class and function, by name.
@@ -49,16 +49,15 @@ class CodeReader:
         # Code with the same name shares one hash.
         text = self.code.get(thing.__name__, "") + ast.unparse(tree)
         self.code[thing.__name__] = short_hash(text.encode())
-        if not _is_project_code(thing):
-            return
+        if is_project_code(thing):
+            self._read_names(thing, tree)
+
+    def _read_names(self, thing: Any, tree: ast.AST) -> None:
         namespace = dict(getattr(thing, "__globals__", None) or vars(sys.modules[thing.__module__]))
         if inspect.isfunction(thing):
             namespace |= inspect.getclosurevars(thing).nonlocals
-        for name, value in named_values(tree, namespace, self._is_project_module):
+        for name, value in self._names.values(tree, namespace):
             self._note(name, value)
-
-    def _is_project_module(self, value: Any) -> bool:
-        return inspect.ismodule(value) and _is_project_code(value)
 
     def _note(self, name: str, value: Any) -> None:
         """Take in a value that the code names."""
@@ -83,7 +82,7 @@ class CodeReader:
         if _is_torchscript(value):
             self.code[value.name] = short_hash(value.code.encode())
             return str(value.name)
-        if _is_project_code(inspect.unwrap(value)):
+        if is_project_code(inspect.unwrap(value)):
             self.read(value)
         return str(value.__name__)
 
@@ -109,6 +108,8 @@ class CodeReader:
         return os.path.isabs(text)
 
     def _attributes_of(self, value: Any) -> Mapping[str, Any]:
+        if dataclasses.is_dataclass(value):
+            return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return getattr(value, "__dict__", {})
 
     def _container_text(self, value: Any, depth: int) -> str:
@@ -121,14 +122,9 @@ class CodeReader:
                 items.sort()
             return "[" + ", ".join(items) + "]"
         cls = type(value)
-        attributes: Mapping[str, Any]
-        if dataclasses.is_dataclass(value):
-            attributes = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        elif _is_project_code(cls) or cls.__name__.endswith("Namespace"):
-            attributes = self._attributes_of(value)
-        else:
-            return self._opaque_text(value)
-        return self._text(cls, 0) + self._text(attributes, depth)
+        if dataclasses.is_dataclass(value) or is_project_code(cls) or cls.__name__.endswith("Namespace"):
+            return self._text(cls, 0) + self._text(self._attributes_of(value), depth)
+        return self._opaque_text(value)
 
     def _opaque_text(self, value: Any) -> str:
         """Return a text for an object of a library, which is not looked into."""
@@ -148,14 +144,6 @@ def is_code(value: Any) -> bool:
     """Return whether a value is a class or a function."""
     is_wrapper = callable(value) and inspect.isfunction(getattr(value, "__wrapped__", None))
     return is_wrapper or inspect.isclass(value) or inspect.isroutine(value) or _is_torchscript(value)
-
-
-def _is_project_code(thing: Any) -> bool:
-    try:
-        file = inspect.getfile(thing)
-    except (TypeError, OSError):
-        return False
-    return is_project_file(file)
 
 
 def _syntax(thing: Any) -> ast.AST | None:

@@ -1,27 +1,37 @@
 """Hashes what a stamp leaves out. A stamp's hashes cannot change, but a stored baseline needs to miss less."""
 
+import ast
 import inspect
 import logging
 import os
+from collections import defaultdict
 from collections.abc import Mapping
+from enum import Enum
 from functools import cached_property
-from pathlib import PurePath
+from pathlib import Path, PurePath
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from pytest_policyeval.base.package import PACKAGE_FOLDER
 from pytest_policyeval.base.project_code import is_project_class, is_project_file, is_project_package_or_module
-from pytest_policyeval.tasks.objects.graph import CONTAINERS, SCALARS, slot_values
+from pytest_policyeval.tasks.objects.graph import CONTAINERS, SCALARS, is_tensor, slot_values
 
+from .attribute_uses import AttributeUses
 from .code import CodeReader, has_source, is_code, short_hash
+from .names import ThoroughNameFinder
 
 _ANY_DEPTH = 1_000
 _LONGEST_KEPT = 200
+# A task's model has a hash of its own.
+_NO_SETTINGS = ("model", "pytestmark")
 
 
 class ThoroughReader(CodeReader):
     """Also reads defaults, closures, methods' objects and containers of any depth, and notes what it cannot read."""
+
+    _names = ThoroughNameFinder()
 
     def __init__(self) -> None:
         super().__init__()
@@ -32,7 +42,9 @@ class ThoroughReader(CodeReader):
         self._containers: dict[int, tuple[object, str]] = {}
         self._functions: set[object] = set()
         self._classes: set[type] = set()
-        self._named_classes: set[type] = set()
+        self._uses = AttributeUses()
+        # The project's classes and functions, and its modules that are passed on whole, with their kept attributes.
+        self._holders: dict[Any, set[str]] = {}
 
     def keep(self, name: str, value: Any) -> None:
         """Keep every value of a name, since two modules or two closures may each have their own."""
@@ -48,6 +60,8 @@ class ThoroughReader(CodeReader):
             return
         for member in vars(thing).values():
             self._read_bound_values(member)
+        if is_project_class(thing):
+            self._holders.setdefault(thing, set())
         if thing not in self._classes:
             self._classes.add(thing)
             self._read_methods_if_sourceless(thing)
@@ -67,15 +81,14 @@ class ThoroughReader(CodeReader):
         if not inspect.isfunction(function) or function in self._functions:
             return
         self._functions.add(function)
-        function = inspect.unwrap(function)
-        if not inspect.isfunction(function):
-            return
+        self._read_bound_values(getattr(function, "__wrapped__", None))
         file = function.__code__.co_filename
         # A dataclass's own methods have no file either, and its class says what they do.
         if file.startswith("<") and not has_source(function) and not function.__name__.startswith("__"):
             self.unseen.add(f"the source of {function.__name__}")
         if not is_project_file(file):
             return
+        self._holders.setdefault(function, set())
         if function.__defaults__ or function.__kwdefaults__:
             self.keep(f"the defaults of {function.__name__}", (function.__defaults__, function.__kwdefaults__))
         for name, value in inspect.getclosurevars(function).nonlocals.items():
@@ -83,8 +96,6 @@ class ThoroughReader(CodeReader):
 
     def _read_code(self, value: Any) -> str:
         name = super()._read_code(value)
-        if inspect.isclass(value):
-            self._keep_class_attributes(value)
         if not inspect.isroutine(value):
             return name
         self._read_bound_values(value)
@@ -93,15 +104,35 @@ class ThoroughReader(CodeReader):
             self.keep(f"the object of {name}", owner)
         return name
 
-    def _keep_class_attributes(self, cls: type) -> None:
-        """Keep the data in a helper class, which a factory or a later line may have set."""
-        if cls in self._named_classes or not is_project_class(cls):
+    def finish(self) -> None:
+        """Keep the attributes of classes and modules that the code reads, which a later line may have set."""
+        # Keeping one can bring in more code, which reads more.
+        while waiting := self._unkept_attributes():
+            for holder, name in waiting:
+                self._holders[holder].add(name)
+                self._keep_attribute(holder, name)
+
+    def _unkept_attributes(self) -> list[tuple[Any, str]]:
+        found = []
+        for holder, kept in self._holders.items():
+            names = [name for name in vars(holder) if not name.startswith("__") and name not in _NO_SETTINGS]
+            found += [(holder, name) for name in names if name not in kept and self._uses.reads(name)]
+        return found
+
+    def _keep_attribute(self, holder: Any, name: str) -> None:
+        value = _function_of(vars(holder)[name])
+        label = f"{holder.__name__}.{name}"
+        # The class's source shows its own methods, and how it makes any object of a library.
+        if inspect.isclass(holder) and (_is_method_of(holder, name, value) or not _is_readable(value)):
             return
-        self._named_classes.add(cls)
-        for name, value in vars(cls).items():
-            is_data = isinstance(value, (*SCALARS, *CONTAINERS, np.ndarray)) or is_project_class(type(value))
-            if is_data and not name.startswith("_") and name != "pytestmark":
-                self.keep(f"{cls.__name__}.{name}", value)
+        if self._uses.writes(name):
+            self.unseen.add(f"{label}, which the code changes")
+        else:
+            self.keep(label, value)
+
+    def _read_names(self, thing: Any, tree: ast.AST) -> None:
+        self._uses.add(tree)
+        super()._read_names(thing, tree)
 
     def _note(self, name: str, value: Any) -> None:
         """Also keep a module that is passed on, and which function a name such as REDUCE stands for."""
@@ -111,9 +142,6 @@ class ThoroughReader(CodeReader):
         else:
             super()._note(name, value)
 
-    def _is_project_module(self, value: Any) -> bool:
-        return super()._is_project_module(value) or is_project_package_or_module(value)
-
     def _is_path(self, text: str) -> bool:
         """Tell a file's path, whose folders differ between machines, from a name such as /left/force."""
         if not os.path.isabs(text):
@@ -122,9 +150,17 @@ class ThoroughReader(CodeReader):
         return bool(path.suffix) or os.path.isdir(PurePath(*path.parts[:2]))
 
     def _attributes_of(self, value: Any) -> Mapping[str, Any]:
-        return {**super()._attributes_of(value), **slot_values(value)}
+        attributes = {**super()._attributes_of(value), **getattr(value, "__dict__", {}), **slot_values(value)}
+        return {name: each for name, each in attributes.items() if not _is_cache(type(value), name)}
 
     def _text(self, value: Any, depth: int) -> str:
+        if isinstance(value, (Enum, *CONTAINERS)) and is_project_class(type(value)):
+            self.read(type(value))
+        if isinstance(value, defaultdict):
+            self.keep("the default of a dict", value.default_factory)
+        if isinstance(value, str | PurePath) and os.path.isabs(value) and Path.cwd().is_relative_to(value):
+            # Each checkout may give it another name.
+            return "the project's folder"
         return super()._text(value, _ANY_DEPTH)
 
     def _container_text(self, value: Any, depth: int) -> str:
@@ -139,8 +175,8 @@ class ThoroughReader(CodeReader):
 
     def _opaque_text(self, value: Any) -> str:
         if is_project_package_or_module(value):
-            members = {name: member for name, member in vars(value).items() if not name.startswith("_")}
-            return self._text(members, _ANY_DEPTH)
+            self._holders.setdefault(value, set())
+            return str(value.__name__)
         is_ours = type(value).__module__.partition(".")[0] == PACKAGE_FOLDER.name
         if not (is_ours or inspect.ismodule(value) or isinstance(value, logging.Logger)):
             self.unseen.add(f"the content of its {type(value).__name__}")
@@ -154,3 +190,17 @@ def _function_of(member: Any) -> Any:
     if isinstance(member, cached_property):
         return member.func
     return getattr(member, "__func__", member)
+
+
+def _is_method_of(cls: type, name: str, value: Any) -> bool:
+    return inspect.isfunction(value) and value.__qualname__ == f"{cls.__qualname__}.{name}"
+
+
+def _is_readable(value: Any) -> bool:
+    """Return whether a value is data or code, and not an object of a library."""
+    kinds = (*SCALARS, *CONTAINERS, np.ndarray, SimpleNamespace, PurePath)
+    return isinstance(value, kinds) or is_tensor(value) or is_code(value) or is_project_class(type(value))
+
+
+def _is_cache(cls: type, name: str) -> bool:
+    return isinstance(getattr(cls, name, None), cached_property) or name == "_attrs_cached_hash"
