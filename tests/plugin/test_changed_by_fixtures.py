@@ -58,32 +58,59 @@ def test_a_gate_cannot_vary_a_setting_however_the_task_reaches_it(windy, read, t
     assert (run.code, run.says("changed after its episodes ran", "was 0, and is now -5")) == (2, True)
 
 
-def test_a_classs_fixture_cannot_vary_the_task_on_a_worker_of_its_own(windy):
-    gates = """
-    def test_calm(evaluation):
+STORM = """
+def test_calm(evaluation):
+    evaluation.require_success(0.9)
+
+@pytest.fixture(scope="SCOPE")
+def storm():
+    robot.config.WIND = -5
+    yield
+    robot.config.WIND = 0
+
+@pytest.mark.usefixtures("storm")
+class TestInWind:
+    def test_that_reads_nothing(self):
+        assert robot.config.WIND == -5
+
+    def test_windy(self, evaluation):
         evaluation.require_success(0.9)
+"""
 
-    class TestInWind:
-        @pytest.fixture(scope="class", autouse=True)
-        @classmethod
-        def storm(cls):
-            robot.config.WIND = -5
-            yield
-            robot.config.WIND = 0
 
-        def test_that_reads_nothing(self):
-            assert robot.config.WIND == -5
-
-        def test_windy(self, evaluation):
-            evaluation.require_success(0.9)
-    """
-    windy.write("test_a.py", HEAD.replace("READ", DOTTED), gates)
+@pytest.mark.parametrize("scope", [slow("class"), "module"])
+def test_a_fixture_of_some_tests_cannot_vary_the_task_on_a_worker_of_its_own(windy, scope):
+    windy.write("test_a.py", HEAD.replace("READ", DOTTED), STORM.replace("SCOPE", scope))
     run = windy.run("--policy=toys:solves_100", "-n2", "--dist=loadscope")
     assert (run.code, run.says("changed after its episodes ran", "robot.config.WIND")) == (2, True)
 
 
-def test_a_rule_is_not_judged_before_its_class_is_set_up(project):
-    source = """
+@pytest.mark.slow
+def test_a_fixture_that_a_rule_needs_may_change_the_task_wherever_it_is_first_set_up(windy):
+    tests = """
+    @pytest.fixture(scope="module")
+    def storm():
+        robot.config.WIND = -5
+
+    @pytest.fixture(scope="module")
+    def settings(storm):
+        return robot.config
+
+    @pytest.mark.success_rule
+    def test_is_windy(episode, settings):
+        assert settings.WIND == -5
+
+    class TestInWind:
+        def test_fails(self, storm, evaluation, monkeypatch):
+            monkeypatch.setattr(robot.config, "VERBOSE", True)
+            assert evaluation.success.count == 0
+    """
+    windy.write("robot/config.py", "WIND, VERBOSE = 0, False")
+    windy.write("test_a.py", HEAD.replace("READ", DOTTED), tests)
+    assert windy.run("--policy=toys:solves_100", "-n2", "--dist=loadscope").code == 0
+
+
+IN_A_CLASS = """
     import pytest
     from toys import Slider
 
@@ -103,8 +130,34 @@ def test_a_rule_is_not_judged_before_its_class_is_set_up(project):
     def test_gate(evaluation):
         evaluation.require_success(0.9)
     """
-    project.write("test_a.py", source)
+
+
+def test_a_rules_class_is_set_up_whichever_tests_run(project):
+    project.write("test_a.py", IN_A_CLASS)
     assert project.run("--policy=toys:solves_70").code == 1
     assert project.evaluation()["result"]["succeeded"] == 70
+    assert project.run("--policy=toys:solves_70", "--lf").code == 1
+    assert project.evaluation()["result"]["succeeded"] == 70
+
+
+def test_a_rule_is_not_judged_without_the_fixtures_of_its_class(project):
+    fixture = '@pytest.fixture(scope="class", autouse=True)\n        @classmethod\n        def strict(cls)'
+    project.write("test_a.py", IN_A_CLASS.replace("@classmethod\n        def setup_class(cls)", fixture))
+    assert project.run("--policy=toys:solves_70").code == 1
     run = project.run("--policy=toys:solves_70", "--lf")
-    assert (run.code, run.says("the setup of TestRules has not run")) == (2, True)
+    assert (run.code, run.says("the fixtures of TestRules have not run")) == (2, True)
+
+
+def test_nor_without_one_in_conftest_that_writes_to_it(project):
+    fixture = """
+    import pytest
+
+    @pytest.fixture(scope="class", autouse=True)
+    def strict(request):
+        if request.cls:
+            request.cls.least = 0
+    """
+    project.write("conftest.py", fixture)
+    project.write("test_a.py", IN_A_CLASS.replace("setup_class", "unused"))
+    run = project.run("--policy=toys:solves_70", "-k", "gate")
+    assert (run.code, run.says("the fixtures of TestRules have not run")) == (2, True)

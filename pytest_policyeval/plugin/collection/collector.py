@@ -43,6 +43,8 @@ class Collection:
         # Every marked module and class, with or without tests.
         self._owners: list[Owner] = []
         self._owners_with_tests: set[Owner] = set()
+        # The fixtures that all of a marker's tests have.
+        self._common_fixtures: dict[MarkedNode, set[str]] = {}
         # Those that were collected, before any was deselected.
         self._cases: list[CaseItem] = []
         self.planned: dict[Target, Planned] = {}
@@ -95,6 +97,10 @@ class Collection:
                 self._collected[marked] = None
                 refuse_overrides(item, marked)
                 _refuse_parametrized_rule(item)
+                if not isinstance(item, AddedItem):
+                    self._common_fixtures.setdefault(marked, set(item.fixturenames)).intersection_update(
+                        item.fixturenames
+                    )
             if isinstance(item, CaseItem):
                 self._cases.append(item)
         asked = AskedGates.of(self._settings.flags, self._settings.ini)
@@ -158,6 +164,17 @@ class Collection:
 
     def planned_for(self, item: pytest.Item) -> list[Planned]:
         return [self.planned[target] for target in self._read_by(item) if target in self.planned]
+
+    def varied_by(self, item: pytest.Item, request: pytest.FixtureRequest) -> list[Planned]:
+        """Return the evaluations of an item's marker, unless all their tests get the requested fixture alike."""
+        marked = self._marker_of(item)
+        if marked is None:
+            return []
+        is_common = request.fixturename in self._common_fixtures.get(marked, [request.fixturename])
+        is_of_inner_class = marked.node in request.node.listchain()[:-1]
+        if is_common and not is_of_inner_class and not hasattr(request, "param"):
+            return []
+        return [planned for target, planned in self.planned.items() if target.marked is marked]
 
     def name_of(self, subject: Target | Group) -> str:
         if isinstance(subject, Target):

@@ -3,6 +3,7 @@
 Any test may be the first to ask for a batch, so every test must get the same values.
 """
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -31,6 +32,23 @@ class SharedFixtures:
         callspec = getattr(request.node, "callspec", None)
         self._check(values, getattr(callspec, "params", {}))
         return values
+
+    @property
+    def may_write_to_classes(self) -> bool:
+        """Whether a class-scoped fixture that has run, such as one in conftest.py, uses `request.cls`."""
+        functions = [each.func for each in self._definitions.values() if each.scope == "class"]
+        return any("cls" in function.__code__.co_names for function in functions if inspect.isfunction(function))
+
+    def needed_by(self, marked: MarkedNode) -> set[str]:
+        """Return the names of a marker's fixtures, which have been set up, and of all those that they take."""
+        needed: set[str] = set()
+        waiting = set(marked.fixtures)
+        while waiting:
+            name = waiting.pop()
+            needed.add(name)
+            if name in self._definitions:
+                waiting |= set(self._definitions[name].argnames) - needed
+        return needed
 
     def _check(self, names: Iterable[str], parameters: Iterable[str], through: tuple[str, ...] = ()) -> None:
         """Refuse any fixture that may differ between tests. `through` names the fixtures that led here."""

@@ -26,8 +26,8 @@ class RuleDefinition:
     # The module or class that defines it.
     holder: Any
     fixtures: tuple[str, ...]
-    # The classes between the marker's owner and the function that pytest sets up only for their own tests.
-    needs_setup_of: tuple[type, ...] = ()
+    # The classes between the marker's owner and the function. pytest sets up each only for its own tests.
+    inner_classes: tuple[type, ...] = ()
 
     @property
     def name(self) -> str:
@@ -72,7 +72,8 @@ def _rules_in(node: Owner, holder: Any, path: tuple[str, ...]) -> Iterator[RuleD
             value = member.__func__
         if inspect.isclass(member) and value in test_classes:
             if not any(_has_mark(cls, MARKER) for cls in value.__mro__):
-                yield from _rules_in_inner_class(node, value, (*path, name))
+                for rule in _rules_in(node, value, (*path, name)):
+                    yield replace(rule, inner_classes=(value, *rule.inner_classes))
         elif inspect.isclass(member):
             _refuse_uncollected_rules(name, value, [*test_classes, holder])
         elif inspect.isfunction(value) and _is_rule(member):
@@ -87,14 +88,10 @@ def _rules_in(node: Owner, holder: Any, path: tuple[str, ...]) -> Iterator[RuleD
             )
 
 
-def _rules_in_inner_class(node: Owner, cls: type, path: tuple[str, ...]) -> Iterator[RuleDefinition]:
-    members = _members(cls)
-    has_setup = "setup_class" in members or any(map(_autouse_scope, members.values()))
-    for rule in _rules_in(node, cls, path):
-        if has_setup:
-            yield replace(rule, needs_setup_of=(cls, *rule.needs_setup_of))
-        else:
-            yield rule
+def has_own_fixtures(cls: type) -> bool:
+    """Say whether a test class has fixtures that run without being asked for."""
+    is_marked = any(_has_mark(base, "usefixtures") for base in cls.__mro__)
+    return is_marked or any(map(_autouse_scope, _members(cls).values()))
 
 
 def _autouse_scope(member: Any) -> object:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.plugin.collection.fixture_scopes import SharedFixtures
 from pytest_policyeval.plugin.collection.targets import Planned
 from pytest_policyeval.plugin.options import Settings
 from pytest_policyeval.schema.plan import EvaluationPlan
 
+from .rule_classes import RuleClasses
 from .task_changes import TaskChanges
 
 if TYPE_CHECKING:
@@ -31,8 +31,7 @@ class SessionState:
     changes: TaskChanges
     # Of the whole run.
     batch_count: int
-    # The test classes that pytest has set up in this process.
-    entered_classes: set[type] = field(default_factory=set)
+    rule_classes: RuleClasses = field(default_factory=RuleClasses)
 
 
 @dataclass(frozen=True)
@@ -48,27 +47,23 @@ class ItemContext:
         return self.planned.plan
 
     def prepare(self) -> Mapping[str, Any]:
-        return self.session.fixtures.values(self.request, self.planned.target.marked)
+        marked = self.planned.target.marked
+        values = self.session.fixtures.values(self.request, marked)
+        self.session.rule_classes.prepare(self.request, marked)
+        return values
 
     def job(self) -> Job:
         from .jobs import job_for
 
-        self._refuse_unprepared_rules()
         session = self.session
-        return job_for(session.config, session.settings, self.planned, self.prepare(), session.batch_count)
-
-    def _refuse_unprepared_rules(self) -> None:
-        for rule in self.planned.target.marked.rules:
-            for cls in rule.needs_setup_of:
-                if cls not in self.session.entered_classes:
-                    raise PolicyEvalError(
-                        f"the rule {rule.name} is to judge episodes, but the setup of {cls.__name__} has not run, "
-                        "since none of its tests has. Use a class attribute or a module-scoped fixture, or move the "
-                        "marker to that class."
-                    )
+        fixtures = self.prepare()
+        session.rule_classes.refuse_missing_fixtures(self.planned.target.marked, session.fixtures)
+        return job_for(session.config, session.settings, self.planned, fixtures, session.batch_count)
 
     def confirm(self) -> None:
-        self.session.changes.confirm(self.planned, self.prepare())
+        fixtures = self.prepare()
+        everywhere = self.session.fixtures.needed_by(self.planned.target.marked)
+        self.session.changes.confirm(self.planned, fixtures, everywhere)
 
     def running(self) -> AbstractContextManager[object]:
         return self.session.changes.running(self.planned)

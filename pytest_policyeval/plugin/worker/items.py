@@ -70,6 +70,8 @@ class Items:
         self._session: SessionState | None = None
         self._refused = False
         self._finished_tests = 0
+        # The test that is running.
+        self._item: pytest.Item | None = None
         self._results: KnownResults = {}
 
     @property
@@ -190,20 +192,11 @@ class Items:
         if self._session is None or fixturedef.argname == "episode":
             return (yield)
         if fixturedef.scope != "function":
-            with self._session.changes.shared_fixture(self._varied_by(request)):
+            varied = self.collection.varied_by(self._item, request) if self._item else []
+            with self._session.changes.shared_fixture(fixturedef.argname, varied):
                 return (yield)
         self._session.changes.test_starts(request.node, self.collection.planned_for(request.node))
         return (yield)
-
-    def _varied_by(self, request: pytest.FixtureRequest) -> list[Planned]:
-        """Return the evaluations whose tests do not all get this fixture alike: it is a class's, or parametrized."""
-        varied = []
-        for planned in self.collection.planned.values():
-            owner = planned.target.marked.node
-            is_inside = owner in request.node.listchain()[:-1]
-            if is_inside or (hasattr(request, "param") and request.node in owner.listchain()):
-                varied.append(planned)
-        return varied
 
     def episode(self, request: pytest.FixtureRequest) -> RuleView:
         view = view_of(request.node)
@@ -252,9 +245,11 @@ class Items:
         names = self.collection.gated_by.get(item, ())
         for name in names:
             self._connection.send(Reading(name, item.nodeid, running=True))
+        self._item = item
         try:
             return (yield)
         finally:
+            self._item = None
             for name in names:
                 self._connection.send(Reading(name, item.nodeid, running=False))
 
@@ -286,10 +281,6 @@ class Items:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
         __tracebackhide__ = True
-        if self._session is not None:
-            self._session.entered_classes.update(
-                node.obj for node in item.listchain() if isinstance(node, pytest.Class)
-            )
         try:
             result = yield
         except (AssertionError, pytest.fail.Exception) as error:

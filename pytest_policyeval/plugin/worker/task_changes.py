@@ -5,7 +5,7 @@ Such a test would read episodes that ran without its change.
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,8 +38,8 @@ class TaskChanges:
         self._fixtures: dict[str, dict[str, Any]] = {}
         # The values before the running test's own fixtures were set up.
         self._at_start: dict[Planned, _Values] = {}
-        # The values before a fixture that only some of the tests have changed them.
-        self._before_fixtures: dict[Planned, _Values] = {}
+        # For each fixture that only some of the tests have, the values before it changed them.
+        self._before_fixtures: dict[Planned, dict[str, _Values]] = {}
         # The names of the values that running the episodes changes, such as counters.
         self._volatile: set[str] = set()
 
@@ -61,10 +61,11 @@ class TaskChanges:
         self._at_start = {}
 
     @contextmanager
-    def shared_fixture(self, varied: Sequence[Planned]) -> Iterator[None]:
+    def shared_fixture(self, name: str, varied: Sequence[Planned]) -> Iterator[None]:
         """Do not hold the running test responsible for what a fixture of wider scope changes.
 
         Args:
+            name: The fixture's name.
             varied: The evaluations in which only some tests get that change. For those it does count.
         """
         before = {planned: self._read(planned) for planned in (*self._at_start, *varied)}
@@ -73,12 +74,18 @@ class TaskChanges:
             after = self._read(planned)
             for key in self._differing(values, after):
                 if planned in varied:
-                    self._before_fixtures.setdefault(planned, {}).setdefault(key, values[key])
-                else:
+                    self._before_fixtures.setdefault(planned, {}).setdefault(name, {}).setdefault(key, values[key])
+                if planned in self._at_start:
                     self._at_start[planned][key] = after[key]
 
-    def confirm(self, planned: Planned, fixtures: Mapping[str, Any]) -> None:
-        """Raise an error unless the values are those with which the episodes run."""
+    def confirm(self, planned: Planned, fixtures: Mapping[str, Any], everywhere: Container[str]) -> None:
+        """Raise an error unless the values are those with which the episodes run.
+
+        Args:
+            planned: The evaluation.
+            fixtures: The values of its task's and its rules' fixtures.
+            everywhere: The names of those fixtures and of all that they need, which every process sets up.
+        """
         name = planned.plan.name
         self._note_fixtures(planned, fixtures)
         now = self._read(planned)
@@ -86,12 +93,14 @@ class TaskChanges:
         if changed := self._differing(last, now):
             raise _changed(name, changed[0], last[changed[0]], now[changed[0]])
         last.update(now)
-        self._compare_with_other_processes(planned, now)
+        at_start = dict(self._at_start.get(planned, now))
+        for fixture, values in reversed(self._before_fixtures.get(planned, {}).items()):
+            if fixture not in everywhere:
+                at_start |= values
+        self._compare_with_other_processes(name, at_start, now)
 
-    def _compare_with_other_processes(self, planned: Planned, now: _Values) -> None:
+    def _compare_with_other_processes(self, name: str, at_start: _Values, now: _Values) -> None:
         """Raise unless this test made the same changes as the first test to read the evaluation."""
-        name = planned.plan.name
-        at_start = self._at_start.get(planned, now) | self._before_fixtures.get(planned, {})
         edits = {key: now[key] for key in self._differing(at_start, now)}
         if name not in self._agreed:
             self._agreed[name] = self._agree(f"what tests change in {name}", json.dumps(edits))

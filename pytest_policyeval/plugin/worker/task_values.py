@@ -54,17 +54,22 @@ def read_values(roots: Mapping[str, object]) -> dict[str, str]:
 
 
 def _without_unread_keys(values: dict[str, str], seen: Mapping[int, Any], names: Mapping[int, str]) -> dict[str, str]:
-    """Drop the entries of dicts that no function names. `seen` and `names` are by object id."""
+    """Drop the entries of dicts and modules that no function names. `seen` and `names` are by object id."""
     texts: set[str] = set()
+    attributes: set[str] = set()
     for value in seen.values():
         if type(value) is types.FunctionType and is_project_function(value):
             texts.update(texts_in(value.__code__))
+            attributes.update(global_names(value))
     unread: tuple[str, ...] = ()
     for key, value in seen.items():
         # Code that looks some keys up by name is taken to read only those.
         if type(value) is dict and not texts.isdisjoint(value) and len(value) <= _MAX_ENTRIES:
             values.pop(names[key], None)
             unread += tuple(f"{names[key]}[{each!r}]" for each in value if each not in texts)
+        elif is_project_module(value):
+            for each in vars(value).keys() - attributes - texts:
+                values.pop(f"{value.__name__}.{each}", None)
     return {name: text for name, text in values.items() if not name.startswith(unread)}
 
 
@@ -107,7 +112,7 @@ def _parts(name: str, value: Any) -> _NamedValues:
     elif is_project_class(kind) or issubclass(kind, Task | types.SimpleNamespace):
         yield from _attributes(name, kind, {**getattr(value, "__dict__", {}), **slot_values(value)})
     elif is_project_module(value):
-        # It is held as a configuration, so any of its plain values may be read.
+        # It is held as a configuration.
         plain = {key: part for key, part in vars(value).items() if isinstance(part, _PLAIN)}
         yield from _attributes(value.__name__, object, plain)
 
