@@ -110,6 +110,10 @@ class Need(NamedTuple):
     batches: tuple[BatchSpec, ...]
 
 
+class NeedAgain(NamedTuple):
+    """Repeats a `Need` that a `Run` answered. Naming its batches after each one would cost the square of them."""
+
+
 class Unclaimed(NamedTuple):
     """Asks whether an evaluation has work left, without taking any."""
 
@@ -205,6 +209,7 @@ Message = (
     | RecordingDone
     | NeedWork
     | Need
+    | NeedAgain
     | Unclaimed
     | Progress
     | Deliver

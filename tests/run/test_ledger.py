@@ -8,8 +8,8 @@ import pytest
 from plans import PLAN, SIDES
 
 from pytest_policyeval.run.coordination.ledger import Ledger
-from pytest_policyeval.schema.batch import episode_seed
-from pytest_policyeval.schema.messages import Agree, Declare, Deliver, Fail, Need, Rows, Run
+from pytest_policyeval.schema.batch import BatchSpec, episode_seed
+from pytest_policyeval.schema.messages import Agree, Declare, Deliver, Fail, Need, NeedAgain, Rows, Run
 from pytest_policyeval.schema.plan import CheckpointPlan, RunPlan
 
 
@@ -45,6 +45,24 @@ def test_any_order_of_requests_runs_each_batch_once_and_answers_everyone(seed):
             inbox[worker] = ask(ledger, worker, Need("task", needs[worker][0]))
     assert Counter(simulated) == Counter(specs)
     assert len(specs) == 14
+
+
+def test_ten_times_the_batches_take_ten_times_the_look_ups(monkeypatch):
+    hashed, real_hash = [], BatchSpec.__hash__
+    monkeypatch.setattr(BatchSpec, "__hash__", lambda batch: hashed.append(batch) or real_hash(batch))
+
+    def look_ups(episodes):
+        plan, ledger = replace(PLAN, episodes=episodes), Ledger()
+        hashed.clear()
+        ledger.handle("a", Declare(RunPlan((plan,))), None)
+        (answer,) = ask(ledger, "a", Need("task", tuple(plan.batches())))
+        while isinstance(answer, Run):
+            ledger.handle("a", Deliver(answer.batch, b""), None)
+            (answer,) = ask(ledger, "a", NeedAgain())
+        assert len(answer.batches) == 2 * episodes // 8
+        return len(hashed)
+
+    assert 9 < look_ups(800) / look_ups(80) < 11
 
 
 def test_a_worker_that_waits_for_a_lost_one_is_told():

@@ -17,6 +17,7 @@ from pytest_policyeval.schema.messages import (
     Keep,
     Kept,
     Need,
+    NeedAgain,
     Progress,
     Reading,
     Run,
@@ -24,7 +25,7 @@ from pytest_policyeval.schema.messages import (
 )
 from pytest_policyeval.schema.plan import RunPlan
 
-ANSWERED = (Need, Kept, Unclaimed, Complete)
+ANSWERED = (Need, NeedAgain, Kept, Unclaimed, Complete)
 
 
 def rows_of(plan, role, numbers):
@@ -70,12 +71,14 @@ class Worker:
 
     def _pull(self, plan, episodes):
         specs = tuple(plan.batches(episodes)) if episodes else ()
-        while isinstance(answer := (yield Need(plan.name, specs)), Run):
+        answer = yield Need(plan.name, specs)
+        while isinstance(answer, Run):
             spec = answer.batch
             self.simulated.append(spec)
             yield Progress(spec, 0.5)
             self.holds.remove(spec)
             yield Deliver(spec, pack_rows(rows_of(plan, spec.role, spec.numbers)))
+            answer = yield NeedAgain()
         assert {spec: unpack_rows(packed) for spec, packed in answer.batches.items()} == {
             spec: rows_of(plan, spec.role, spec.numbers) for spec in specs
         }

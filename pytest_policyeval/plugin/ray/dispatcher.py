@@ -13,7 +13,7 @@ from pytest_policyeval.base.errors import PolicyEvalError, explain
 from pytest_policyeval.plugin.collection.collector import Collection
 from pytest_policyeval.plugin.options import Settings
 from pytest_policyeval.run.connection import Connection, Reply, local_connection
-from pytest_policyeval.schema.messages import Answer, Declare, Fail, Message, Need, NeedRecordingJob, Run
+from pytest_policyeval.schema.messages import Answer, Declare, Fail, Message, Need, NeedAgain, NeedRecordingJob, Run
 from pytest_policyeval.schema.plan import EvaluationPlan
 from pytest_policyeval.schema.recordings import RecordingJob
 
@@ -104,6 +104,7 @@ class RayDispatcher:
                 self._changed.wait(_POLL_SECONDS)
 
     def _serve(self, connection: Connection) -> None:
+        unfinished: Need | NeedRecordingJob | None = None
         try:
             while True:
                 with self._changed:
@@ -111,7 +112,8 @@ class RayDispatcher:
                     if self._closed or (request := self._request) is None:
                         return
                     self._busy_threads += 1
-                answer = connection.call(request)
+                answer = connection.call(NeedAgain() if request is unfinished else request)
+                unfinished = request if isinstance(answer, Run) else None
                 worked = self._work(answer)
                 with self._changed:
                     self._busy_threads -= 1

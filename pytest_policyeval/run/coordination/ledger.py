@@ -1,7 +1,7 @@
 """The ledger hands out each batch once, and keeps what comes back."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ from pytest_policyeval.schema.messages import (
     Kept,
     Message,
     Need,
+    NeedAgain,
     NeedStart,
     NeedWork,
     Progress,
@@ -48,8 +49,26 @@ class _Claim(NamedTuple):
     fraction_done: float
 
 
+class _OpenNeed:
+    """A `Need` that has no rows yet. No batch returns to a queue or ceases to be done, so each is passed once."""
+
+    def __init__(self, need: Need) -> None:
+        self.evaluation = need.evaluation
+        self.batches = need.batches
+        self._maybe_unclaimed = iter(need.batches)
+        self._maybe_missing = list(need.batches)
+
+    def take_unclaimed(self, queue: Container[BatchSpec]) -> BatchSpec | None:
+        return next((batch for batch in self._maybe_unclaimed if batch in queue), None)
+
+    def lacks_any(self, done: Container[BatchSpec]) -> bool:
+        while self._maybe_missing and self._maybe_missing[-1] in done:
+            self._maybe_missing.pop()
+        return bool(self._maybe_missing)
+
+
 class _Question(NamedTuple):
-    message: Need | Complete | NeedWork
+    message: _OpenNeed | Complete | NeedWork
     reply: Reply
 
 
@@ -67,7 +86,7 @@ class _Queue:
     # Each worker that is running a search, with what is left of its budget.
     searching: dict[str, int] = field(default_factory=dict)
 
-    def __contains__(self, batch: BatchSpec) -> bool:
+    def __contains__(self, batch: object) -> bool:
         return batch in self.planned or batch in self.submitted
 
     def remove(self, batch: BatchSpec) -> None:
@@ -112,6 +131,8 @@ class Ledger:
         self._running: dict[BatchSpec, _Claim] = {}
         self._done: dict[BatchSpec, Deliver] = {}
         self._waiting: dict[str, _Question] = {}
+        # Each worker's latest.
+        self._needs: dict[str, _OpenNeed] = {}
         self._agreed: dict[str, str] = {}
         self._episodes_done = 0
         self._episodes_wanted = 0
@@ -166,8 +187,11 @@ class Ledger:
             case Swept():
                 self._add_sweep(message)
             case Need(_, batches):
-                self._waiting[worker] = _Question(message, reply)
+                self._needs[worker] = _OpenNeed(message)
+                self._waiting[worker] = _Question(self._needs[worker], reply)
                 self._submit(batches)
+            case NeedAgain():
+                self._waiting[worker] = _Question(self._needs[worker], reply)
             case Complete() | NeedWork():
                 self._waiting[worker] = _Question(message, reply)
             case Deliver():
@@ -342,7 +366,7 @@ class Ledger:
                 self._waiting.pop(worker, None)
                 question.reply(answer)
 
-    def _answer(self, worker: str, message: Need | Complete | NeedWork) -> Answer | None:
+    def _answer(self, worker: str, message: _OpenNeed | Complete | NeedWork) -> Answer | None:
         """Return None if the worker must go on waiting."""
         if self.error is not None:
             return Fail(self.error)
@@ -366,12 +390,12 @@ class Ledger:
             return None
         return queue.early_stop.settled and queue.next_planned(len(self._workers)) is None
 
-    def _answer_need(self, worker: str, need: Need) -> Answer | None:
+    def _answer_need(self, worker: str, need: _OpenNeed) -> Answer | None:
         queue = self._queues[need.evaluation]
-        missing = [batch for batch in need.batches if batch not in self._done]
+        missing = need.lacks_any(self._done)
         if need.batches and not missing:
             return Rows({batch: self._done[batch].rows for batch in need.batches})
-        own = next((batch for batch in missing if batch in queue), None)
+        own = need.take_unclaimed(queue)
         # While others run what this worker needs, it helps with the rest of the evaluation.
         batch = own or queue.next_batch(len(self._workers))
         if batch is not None:

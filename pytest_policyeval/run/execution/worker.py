@@ -24,6 +24,7 @@ from pytest_policyeval.schema.messages import (
     Fail,
     Message,
     Need,
+    NeedAgain,
     NeedRecordingJob,
     NeedWork,
     Progress,
@@ -157,11 +158,11 @@ class Worker:
     def _fetch(self, context: EvaluationContext, batches: tuple[BatchSpec, ...]) -> None:
         # A fixture that skips or breaks must do so before a batch is claimed.
         context.prepare()
-        need = Need(context.plan.name, batches)
-        answer = self._ask(need)
+        answer = self._ask(Need(context.plan.name, batches))
         while isinstance(answer, Run):
             self.simulate(context, answer.batch)
-            answer = self._ask(need)
+            with self.reporting_errors():
+                answer = self.connection.call(NeedAgain())
         if isinstance(answer, Fail):
             raise RunStopped(answer.reason)
         if not isinstance(answer, Rows):
