@@ -1,12 +1,12 @@
 """Time and memory of conditions, sweeps, searches, cases and choosing, at a usual size and at ten times that.
 
 The task takes one cheap step, so nearly all that is measured is this package's own work, reports included. Each run
-has a process of its own. It exits with 1 if anything grows faster than the job.
+has a process of its own. It needs Linux, and exits with 1 if anything grows faster than the job.
 """
 
 import json
 import os
-import resource
+import re
 import sys
 import tempfile
 import time
@@ -19,6 +19,7 @@ from typing import NamedTuple
 from turns import print_head, print_row
 
 from pytest_policyeval import evaluate, vary
+from pytest_policyeval.base.memory import release_memory
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from ramp import Constant, Ramp, climbs
@@ -32,7 +33,7 @@ _LEAST_MEGABYTES = 5
 class Cost(NamedTuple):
     # Of the processor.
     seconds: float
-    # By how much the peak rose.
+    # The peak, less what the process held before.
     megabytes: float
     job: int
 
@@ -90,7 +91,13 @@ FEATURES = {
 
 
 def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+
+def forget_peak():
+    """Bring the peak down to what is in use, so that the warm-up's does not hide a small run's."""
+    release_memory()
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def enter(folder):
@@ -109,6 +116,7 @@ def measure(folder, feature, size):
     enter(folder)
     run(episodes=8, conditions=loads(1), compare="strong.pt")
     options = FEATURES[feature][1](size)
+    forget_peak()
     memory, started = peak_megabytes(), time.process_time()
     run(threads=1, **options)
     seconds = time.process_time() - started
