@@ -106,6 +106,7 @@ class Overshoot(Reach):
         return 1.3 - 1.5 * sim.ctrl[:, 0] - self.start
 
 
+@pytest.mark.slow
 def test_a_suite_is_judged_as_a_whole_and_without_a_rule_by_reward(tmp_path):
     write_run(tmp_path / "run", [0.9, 0.2, 0.6])
     suite = {"reach": Reach(), "overshoot": Overshoot()}
@@ -115,6 +116,7 @@ def test_a_suite_is_judged_as_a_whole_and_without_a_rule_by_reward(tmp_path):
     assert (selection["chosen"], selection["by"]) == ("run/model_0.pt", "reward")
 
 
+@pytest.mark.slow
 def test_a_bisection_against_a_given_baseline(tmp_path):
     write_run(tmp_path / "run", [0.9, 0.85, 0.6])
     (tmp_path / "good.pt").write_text("0.86")
@@ -122,6 +124,7 @@ def test_a_bisection_against_a_given_baseline(tmp_path):
         report_of(tmp_path, bisect="run", compare="good.pt")
 
 
+@pytest.mark.slow
 def test_only_one_checkpoint_is_in_memory_at_a_time(tmp_path):
     alive, counts = weakref.WeakSet(), []
 

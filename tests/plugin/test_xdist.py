@@ -75,6 +75,7 @@ def test_a_worker_with_no_items_takes_batches_with_the_fixtures_that_they_need(p
     assert project.evaluation()["result"]["succeeded"] == 100
 
 
+@pytest.mark.slow
 def test_half_cheetah_gives_the_same_bytes_under_any_schedule(project):
     project.write("conftest.py", SHUFFLE)
     project.write(
