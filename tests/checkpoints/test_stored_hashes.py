@@ -153,7 +153,20 @@ def reduced_by(reduce):
     return is_above
 
 
+floor = 0
+
+
+def with_a_module_floor(value):
+    globals()["floor"] = value
+
+    def is_above(episode):
+        assert episode.total_reward > floor + max(floor for floor in (0, -1))
+
+    return {"rules": [is_above]}
+
+
 CHANGES = {
+    "a module's name that a comprehension also uses": with_a_module_floor,
     "a slot": lambda x: {"task": Configured(Slotted(x))},
     "an attribute of a class from a factory": limits_made_here,
     "an attribute of an inner class": lambda x: limits_made_here(inner=x),

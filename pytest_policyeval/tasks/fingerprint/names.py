@@ -9,6 +9,8 @@ from typing import Any
 
 from pytest_policyeval.base.project_code import is_project_file, is_project_package_or_module
 
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
 
 def is_project_code(thing: Any) -> bool:
     """Return whether a module, a class or a function is in one of the project's files."""
@@ -33,9 +35,7 @@ class NameFinder:
                 yield from self.values(part, namespace)
             return
         nodes = list(ast.walk(tree))
-        local = {node.arg for node in nodes if isinstance(node, ast.arg)}
-        if not isinstance(tree, ast.Assign | ast.AnnAssign):
-            local |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        local = self._local_names(tree)
         namespace = {**namespace, **self._imported(nodes, namespace.get("__package__"))}
 
         def resolve(node: ast.AST) -> Any:
@@ -54,6 +54,13 @@ class NameFinder:
             value = resolve(node)
             if value is not None and not (node in owners and inspect.ismodule(value)):
                 yield ast.unparse(node), value
+
+    def _local_names(self, tree: ast.AST) -> set[str]:
+        nodes = list(ast.walk(tree))
+        local = {node.arg for node in nodes if isinstance(node, ast.arg)}
+        if not isinstance(tree, ast.Assign | ast.AnnAssign):
+            local |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        return local
 
     def _is_project_module(self, value: Any) -> bool:
         return inspect.ismodule(value) and is_project_code(value)
@@ -81,6 +88,10 @@ class NameFinder:
 class ThoroughNameFinder(NameFinder):
     """Also follows folders with no `__init__.py`, and imports of submodules inside a function."""
 
+    def _local_names(self, tree: ast.AST) -> set[str]:
+        """Let the variable of a comprehension or an inner function hide a module's name only inside it."""
+        return super()._local_names(tree) - set(_free_names(tree, set()))
+
     def _is_project_module(self, value: Any) -> bool:
         return super()._is_project_module(value) or is_project_package_or_module(value)
 
@@ -95,3 +106,24 @@ class ThoroughNameFinder(NameFinder):
             return name, module
         top = name.partition(".")[0]
         return top, import_module(top)
+
+
+def _free_names(node: ast.AST, bound: set[str]) -> Iterator[str]:
+    """Yield the names that are read where no scope around them binds them."""
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id not in bound:
+        yield node.id
+    if isinstance(node, _SCOPES):
+        bound = bound | set(_bound_names(node))
+    for child in ast.iter_child_nodes(node):
+        yield from _free_names(child, bound)
+
+
+def _bound_names(node: ast.AST) -> Iterator[str]:
+    """Yield the names that are bound under a node, and outside any scope within it."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.arg):
+            yield child.arg
+        elif isinstance(child, ast.Name) and isinstance(child.ctx, ast.Store):
+            yield child.id
+        elif not isinstance(child, _SCOPES):
+            yield from _bound_names(child)
