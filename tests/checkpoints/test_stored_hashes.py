@@ -153,6 +153,22 @@ def reduced_by(reduce):
     return is_above
 
 
+def copied_from_a_class(wind=0, gain=0):
+    class Config:
+        pass
+
+    Config.wind, Config.gains = wind, {"hip": gain}
+
+    class Applies(Reach):
+        def reward(self, sim):
+            self.air, self.gains = SimpleNamespace(), {}
+            self.air.wind = Config.wind
+            self.gains.update(Config.gains)
+            return super().reward(sim)
+
+    return {"task": Applies()}
+
+
 floor = 0
 
 
@@ -167,6 +183,8 @@ def with_a_module_floor(value):
 
 CHANGES = {
     "a module's name that a comprehension also uses": with_a_module_floor,
+    "a setting that is copied under its name": copied_from_a_class,
+    "a dict that is copied under its name": lambda x: copied_from_a_class(gain=x),
     "a slot": lambda x: {"task": Configured(Slotted(x))},
     "an attribute of a class from a factory": limits_made_here,
     "an attribute of an inner class": lambda x: limits_made_here(inner=x),
@@ -236,6 +254,18 @@ def test_a_counter_in_a_class_is_named_and_an_attribute_that_nothing_reads_is_no
 
 def test_a_path_may_have_other_folders():
     assert notices_after(lambda folder: {"task": Configured(f"/{folder}/robot.xml")}, "laptop", "cluster") == ""
+
+
+@pytest.mark.filterwarnings("ignore:.*acted alike")
+def test_a_run_may_start_in_another_folder(tmp_path, monkeypatch):
+    (tmp_path / "tests").mkdir()
+    file = tmp_path / "tests" / "judging.py"
+    file.write_text("import os\nHERE = os.path.dirname(__file__)\ndef finds(episode): assert os.path.isdir(HERE)")
+    given = {"task": Reach(), "rules": [runpy.run_path(str(file))["finds"]], "episodes": 2, "record": 0}
+    monkeypatch.chdir(tmp_path)
+    evaluate("noop", out="main", **given)
+    monkeypatch.chdir("tests")
+    assert evaluate("noop", compare="../main/report.json", **given).baseline.success.count == 2
 
 
 def typed_at_a_prompt(limit):

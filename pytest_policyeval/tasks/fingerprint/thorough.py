@@ -43,6 +43,8 @@ class ThoroughReader(CodeReader):
         self._functions: set[object] = set()
         self._classes: set[type] = set()
         self._uses = AttributeUses()
+        # Those around the project's code, wherever the run started. Each checkout may give them other names.
+        self._folders = {Path.cwd(), *Path.cwd().parents}
         # The project's classes and functions, and its modules that are passed on whole, with their kept attributes.
         self._holders: dict[Any, set[str]] = {}
 
@@ -125,13 +127,14 @@ class ThoroughReader(CodeReader):
         # The class's source shows its own methods, and how it makes any object of a library.
         if inspect.isclass(holder) and (_is_method_of(holder, name, value) or not _is_readable(value)):
             return
-        if self._uses.writes(name):
+        if self._uses.writes(holder, name):
             self.unseen.add(f"{label}, which the code changes")
         else:
             self.keep(label, value)
 
     def _read_names(self, thing: Any, tree: ast.AST) -> None:
-        self._uses.add(tree)
+        self._uses.add(thing, tree)
+        self._folders.update(Path(inspect.getfile(thing)).parents)
         super()._read_names(thing, tree)
 
     def _note(self, name: str, value: Any) -> None:
@@ -158,8 +161,7 @@ class ThoroughReader(CodeReader):
             self.read(type(value))
         if isinstance(value, defaultdict):
             self.keep("the default of a dict", value.default_factory)
-        if isinstance(value, str | PurePath) and os.path.isabs(value) and Path.cwd().is_relative_to(value):
-            # Each checkout may give it another name.
+        if isinstance(value, str | PurePath) and os.path.isabs(value) and Path(value) in self._folders:
             return "the project's folder"
         return super()._text(value, _ANY_DEPTH)
 
