@@ -44,7 +44,7 @@ class Collection:
         self._owners: list[Owner] = []
         self._owners_with_tests: set[Owner] = set()
         # The fixtures that all of a marker's tests have.
-        self._common_fixtures: dict[MarkedNode, set[str]] = {}
+        self.common_fixtures: dict[MarkedNode, set[str]] = {}
         # Those that were collected, before any was deselected.
         self._cases: list[CaseItem] = []
         self.planned: dict[Target, Planned] = {}
@@ -98,7 +98,7 @@ class Collection:
                 refuse_overrides(item, marked)
                 _refuse_parametrized_rule(item)
                 if not isinstance(item, AddedItem):
-                    self._common_fixtures.setdefault(marked, set(item.fixturenames)).intersection_update(
+                    self.common_fixtures.setdefault(marked, set(item.fixturenames)).intersection_update(
                         item.fixturenames
                     )
             if isinstance(item, CaseItem):
@@ -170,7 +170,7 @@ class Collection:
         marked = self._marker_of(item)
         if marked is None:
             return []
-        is_common = request.fixturename in self._common_fixtures.get(marked, [request.fixturename])
+        is_common = request.fixturename in self.common_fixtures.get(marked, [request.fixturename])
         is_of_inner_class = marked.node in request.node.listchain()[:-1]
         if is_common and not is_of_inner_class and not hasattr(request, "param"):
             return []

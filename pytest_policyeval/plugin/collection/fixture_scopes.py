@@ -4,12 +4,13 @@ Any test may be the first to ask for a batch, so every test must get the same va
 """
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError, error_context
+from pytest_policyeval.base.project_code import is_project_function
 
 from .marker import MarkedNode
 
@@ -33,11 +34,11 @@ class SharedFixtures:
         self._check(values, getattr(callspec, "params", {}))
         return values
 
-    @property
-    def may_write_to_classes(self) -> bool:
-        """Whether a class-scoped fixture that has run, such as one in conftest.py, uses `request.cls`."""
-        functions = [each.func for each in self._definitions.values() if each.scope == "class"]
-        return any("cls" in function.__code__.co_names for function in functions if inspect.isfunction(function))
+    def may_write_to_classes(self, names: Container[str]) -> bool:
+        """Say whether one of these fixtures is the project's, is class-scoped, and uses `request.cls`."""
+        functions = [each.func for name, each in self._definitions.items() if name in names and each.scope == "class"]
+        own = [function for function in functions if inspect.isfunction(function) and is_project_function(function)]
+        return any("cls" in function.__code__.co_names for function in own)
 
     def needed_by(self, marked: MarkedNode) -> set[str]:
         """Return the names of a marker's fixtures, which have been set up, and of all those that they take."""

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_policyeval.plugin.collection.fixture_scopes import SharedFixtures
+from pytest_policyeval.plugin.collection.marker import MarkedNode
 from pytest_policyeval.plugin.collection.targets import Planned
 from pytest_policyeval.plugin.options import Settings
 from pytest_policyeval.schema.plan import EvaluationPlan
@@ -28,6 +29,8 @@ class SessionState:
     config: pytest.Config
     settings: Settings
     fixtures: SharedFixtures
+    # The names of those that all of a marker's tests have.
+    common_fixtures: Mapping[MarkedNode, set[str]]
     changes: TaskChanges
     # Of the whole run.
     batch_count: int
@@ -49,7 +52,11 @@ class ItemContext:
     def prepare(self) -> Mapping[str, Any]:
         marked = self.planned.target.marked
         values = self.session.fixtures.values(self.request, marked)
-        self.session.rule_classes.prepare(self.request, marked)
+        classes = self.session.rule_classes
+        classes.note_test(self.request)
+        for cls in classes.never_set_up(marked):
+            with self.session.changes.shared_fixture(f"{cls.__qualname__}.setup_class", [self.planned]):
+                classes.set_up(cls)
         return values
 
     def job(self) -> Job:
@@ -57,7 +64,9 @@ class ItemContext:
 
         session = self.session
         fixtures = self.prepare()
-        session.rule_classes.refuse_missing_fixtures(self.planned.target.marked, session.fixtures)
+        marked = self.planned.target.marked
+        common = session.common_fixtures.get(marked, self.request.fixturenames)
+        session.rule_classes.refuse_missing_fixtures(marked, session.fixtures.may_write_to_classes(common))
         return job_for(session.config, session.settings, self.planned, fixtures, session.batch_count)
 
     def confirm(self) -> None:
@@ -65,5 +74,7 @@ class ItemContext:
         everywhere = self.session.fixtures.needed_by(self.planned.target.marked)
         self.session.changes.confirm(self.planned, fixtures, everywhere)
 
-    def running(self) -> AbstractContextManager[object]:
-        return self.session.changes.running(self.planned)
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self.session.changes.running(self.planned), self.session.rule_classes.judging(self.planned.target.marked):
+            yield

@@ -156,7 +156,8 @@ class Items:
             fixtures = SharedFixtures()
             self._config.pluginmanager.register(fixtures)
             changes = TaskChanges(self._connection.agree)
-            self._session = SessionState(self._config, self._settings, fixtures, changes, batch_count)
+            common = self.collection.common_fixtures
+            self._session = SessionState(self._config, self._settings, fixtures, common, changes, batch_count)
         self._session = replace(self._session, batch_count=batch_count)
         self._worker = Worker(
             self._connection,

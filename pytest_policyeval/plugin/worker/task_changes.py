@@ -16,6 +16,7 @@ from pytest_policyeval.plugin.collection.targets import Planned
 from pytest_policyeval.policies.references.resolve import AgreeOnValue
 from pytest_policyeval.tasks.protocol import Task
 
+from .rule_classes import set_up_attributes
 from .task_values import read_values
 
 _Values = dict[str, str]
@@ -72,8 +73,9 @@ class TaskChanges:
         yield
         for planned, values in before.items():
             after = self._read(planned)
+            made_anew = set_up_attributes(planned.target.marked)
             for key in self._differing(values, after):
-                if planned in varied:
+                if planned in varied and not key.startswith(made_anew):
                     self._before_fixtures.setdefault(planned, {}).setdefault(name, {}).setdefault(key, values[key])
                 if planned in self._at_start:
                     self._at_start[planned][key] = after[key]
@@ -90,7 +92,9 @@ class TaskChanges:
         self._note_fixtures(planned, fixtures)
         now = self._read(planned)
         last = self._last.setdefault(name, now)
-        if changed := self._differing(last, now):
+        # A change to one of these counts only if the running test made it.
+        made_anew = set_up_attributes(planned.target.marked)
+        if changed := [key for key in self._differing(last, now) if not key.startswith(made_anew)]:
             raise _changed(name, changed[0], last[changed[0]], now[changed[0]])
         last.update(now)
         at_start = dict(self._at_start.get(planned, now))

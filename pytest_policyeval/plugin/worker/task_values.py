@@ -29,6 +29,7 @@ _MAX_VALUES = 5_000
 _MAX_ENTRIES = 200
 _MAX_ARRAY_BYTES = 2**22
 _PLAIN = (int, float, complex, str, bytes, type(None), np.generic, enum.Enum, os.PathLike, range)
+_READS_ANY_NAME = ("getattr", "vars", "__dict__")
 
 _NamedValues = Iterator[tuple[str, Any]]
 
@@ -65,9 +66,9 @@ def _without_unread_keys(values: dict[str, str], seen: Mapping[int, Any], names:
     for key, value in seen.items():
         # Code that looks some keys up by name is taken to read only those.
         if type(value) is dict and not texts.isdisjoint(value) and len(value) <= _MAX_ENTRIES:
-            values.pop(names[key], None)
+            values[names[key]] = f"a dict with the keys {sorted(texts.intersection(value))}"
             unread += tuple(f"{names[key]}[{each!r}]" for each in value if each not in texts)
-        elif is_project_module(value):
+        elif is_project_module(value) and attributes.isdisjoint(_READS_ANY_NAME):
             for each in vars(value).keys() - attributes - texts:
                 values.pop(f"{value.__name__}.{each}", None)
     return {name: text for name, text in values.items() if not name.startswith(unread)}
@@ -180,6 +181,8 @@ def _members(modules: list[Any], names: Sequence[str]) -> _NamedValues:
         if module in seen:
             continue
         seen.add(module)
+        if not set(names).isdisjoint(_READS_ANY_NAME):
+            yield module.__name__, module
         for name in filter(vars(module).__contains__, names):
             value = vars(module)[name]
             if is_project_package_or_module(value):
