@@ -251,3 +251,19 @@ def test_a_setup_may_give_other_values_each_time_and_a_gate_may_not(project, fla
     project.write("test_a.py", "import time", tests, gate)
     run = project.run("--policy=toys:solves_100", *flags)
     assert (run.code, run.says("TestRules.least")) == (2, True)
+
+
+def test_nor_may_the_fixture_of_another_class(project):
+    strict = """
+    class TestStrictly:
+        @pytest.fixture(scope="class", autouse=True)
+        @classmethod
+        def strict(cls):
+            TestRules.least = 99
+
+        def test_gate(self, evaluation):
+            evaluation.require_success(0.9)
+    """
+    project.write("test_a.py", IN_A_CLASS, strict)
+    run = project.run("--policy=toys:solves_100")
+    assert (run.code, run.says("TestRules.least was 0, and is now 99")) == (2, True)

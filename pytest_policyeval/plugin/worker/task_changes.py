@@ -73,9 +73,9 @@ class TaskChanges:
         yield
         for planned, values in before.items():
             after = self._read(planned)
-            made_anew = set_up_attributes(planned.target.marked)
             for key in self._differing(values, after):
-                if planned in varied and not key.startswith(made_anew):
+                is_made_anew = "setup_class" in name and key.startswith(set_up_attributes(planned.target.marked))
+                if planned in varied and not is_made_anew:
                     self._before_fixtures.setdefault(planned, {}).setdefault(name, {}).setdefault(key, values[key])
                 if planned in self._at_start:
                     self._at_start[planned][key] = after[key]
@@ -92,7 +92,7 @@ class TaskChanges:
         self._note_fixtures(planned, fixtures)
         now = self._read(planned)
         last = self._last.setdefault(name, now)
-        # A change to one of these counts only if the running test made it.
+        # A change to one of these counts only if the running test, or a fixture of only some tests, made it.
         made_anew = set_up_attributes(planned.target.marked)
         if changed := [key for key in self._differing(last, now) if not key.startswith(made_anew)]:
             raise _changed(name, changed[0], last[changed[0]], now[changed[0]])
