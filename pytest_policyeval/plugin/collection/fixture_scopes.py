@@ -10,7 +10,6 @@ from typing import Any
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError, error_context
-from pytest_policyeval.base.project_code import is_project_function
 
 from .marker import MarkedNode
 
@@ -34,11 +33,10 @@ class SharedFixtures:
         self._check(values, getattr(callspec, "params", {}))
         return values
 
-    def may_write_to_classes(self, names: Container[str]) -> bool:
-        """Say whether one of these fixtures is the project's, is class-scoped, and uses `request.cls`."""
+    def writing_to_classes(self, names: Container[str]) -> list[Any]:
+        """Return the functions of those of these fixtures that are class-scoped, and use `request.cls`."""
         functions = [each.func for name, each in self._definitions.items() if name in names and each.scope == "class"]
-        own = [function for function in functions if inspect.isfunction(function) and is_project_function(function)]
-        return any("cls" in function.__code__.co_names for function in own)
+        return [each for each in functions if inspect.isfunction(each) and "cls" in each.__code__.co_names]
 
     def needed_by(self, marked: MarkedNode) -> set[str]:
         """Return the names of a marker's fixtures, which have been set up, and of all those that they take."""

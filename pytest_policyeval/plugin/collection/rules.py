@@ -64,7 +64,7 @@ def own_marks(holder: Any) -> list[Any]:
 def _rules_in(node: Owner, holder: Any, path: tuple[str, ...]) -> Iterator[RuleDefinition]:
     if _has_mark(holder, RULE_MARKER):
         raise PolicyEvalError("the success_rule marker goes on each rule's function, not on a module or class.")
-    members = _members(holder)
+    members = members_of(holder)
     test_classes = [value for name, value in members.items() if _is_test_class(node, name, value)]
     for name, member in members.items():
         value = member
@@ -88,10 +88,14 @@ def _rules_in(node: Owner, holder: Any, path: tuple[str, ...]) -> Iterator[RuleD
             )
 
 
-def has_own_fixtures(cls: type) -> bool:
-    """Say whether a test class has fixtures that run without being asked for."""
-    is_marked = any(_has_mark(base, "usefixtures") for base in cls.__mro__)
-    return is_marked or any(map(_autouse_scope, _members(cls).values()))
+def autouse_fixtures(cls: type) -> list[Any]:
+    return list(filter(_autouse_scope, members_of(cls).values()))
+
+
+def used_fixtures(cls: type) -> list[str]:
+    """Return the names in a test class's `usefixtures` marks."""
+    marks = [mark for base in cls.__mro__ for mark in own_marks(base) if mark.name == "usefixtures"]
+    return [name for mark in marks for name in mark.args]
 
 
 def _autouse_scope(member: Any) -> object:
@@ -102,7 +106,8 @@ def _autouse_scope(member: Any) -> object:
     return None
 
 
-def _members(holder: Any) -> dict[str, Any]:
+def members_of(holder: Any) -> dict[str, Any]:
+    """Return a module's or a class's attributes as they were defined, with inherited ones."""
     if not isinstance(holder, type):
         return dict(vars(holder))
     return {name: value for cls in reversed(holder.__mro__) for name, value in vars(cls).items()}
@@ -124,7 +129,7 @@ def _is_rule(member: Any) -> bool:
 
 def _refuse_uncollected_rules(name: str, cls: type, collected: list[Any]) -> None:
     is_inherited = any(cls in each.__mro__ for each in collected if isinstance(each, type))
-    if not is_inherited and any(map(_is_rule, _members(cls).values())):
+    if not is_inherited and any(map(_is_rule, members_of(cls).values())):
         raise PolicyEvalError(f"the class {name} holds rules, but is not collected as tests. Rename it Test{name}.")
 
 

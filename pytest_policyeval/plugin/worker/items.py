@@ -40,6 +40,7 @@ from pytest_policyeval.schema.messages import (
 from . import rule_items
 from .context import ItemContext, SessionState
 from .gate_items import VERDICTS, fail_if_it_returns_false, report_gate
+from .rule_classes import RuleClasses
 from .task_changes import TaskChanges
 
 if TYPE_CHECKING:
@@ -157,7 +158,8 @@ class Items:
             self._config.pluginmanager.register(fixtures)
             changes = TaskChanges(self._connection.agree)
             common = self.collection.common_fixtures
-            self._session = SessionState(self._config, self._settings, fixtures, common, changes, batch_count)
+            classes = RuleClasses(lambda marked: fixtures.writing_to_classes(common.get(marked, ())))
+            self._session = SessionState(self._config, self._settings, fixtures, classes, changes, batch_count)
         self._session = replace(self._session, batch_count=batch_count)
         self._worker = Worker(
             self._connection,
@@ -194,7 +196,7 @@ class Items:
             return (yield)
         if fixturedef.scope != "function":
             varied = self.collection.varied_by(self._item, request) if self._item else []
-            with self._session.changes.shared_fixture(fixturedef.argname, varied):
+            with self._session.changes.shared_fixture(request, varied):
                 return (yield)
         self._session.changes.test_starts(request.node, self.collection.planned_for(request.node))
         return (yield)

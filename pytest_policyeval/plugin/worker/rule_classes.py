@@ -1,90 +1,94 @@
-"""Sets up the classes of rules that are judged from a test outside them, as under --last-failed."""
+"""Refuses to judge by a rule that reads what its class sets up, while pytest does not have that class set up.
 
-import inspect
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+That happens if the marker is outside the class, and a gate needs episodes before or after the class's own tests.
+"""
+
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_policyeval.base.errors import PolicyEvalError, error_context
+from pytest_policyeval.base.errors import PolicyEvalError
 from pytest_policyeval.plugin.collection.marker import MarkedNode
-from pytest_policyeval.plugin.collection.rules import has_own_fixtures
+from pytest_policyeval.plugin.collection.rules import autouse_fixtures, members_of, used_fixtures
+
+from .code_names import names_read, names_written, names_written_at_teardown
+
+_CURE = "Move the marker to that class, or use a class attribute or a module-scoped fixture."
+
+
+class _Dependence(NamedTuple):
+    """The names that a rule reads, and that one of its classes writes."""
+
+    rule: str
+    cls: type
+    at_setup: set[str]
+    at_teardown: set[str]
 
 
 class RuleClasses:
-    """Knows which classes are set up for judging in this process.
+    """Follows which classes pytest has set up in this process.
 
-    A class with no `teardown_class` stays set up. One that has it is set up only while its rules may run, so that its
-    two methods take turns, and no other test finds what the first one did.
+    Args:
+        common_fixtures: Returns the functions of the class-scoped fixtures that all of a marker's tests have.
     """
 
-    def __init__(self) -> None:
-        # pytest has begun these, and has not yet ended those that are open.
-        self._entered: set[type] = set()
+    def __init__(self, common_fixtures: Callable[[MarkedNode], Sequence[Any]]) -> None:
+        self._common_fixtures = common_fixtures
+        self._begun: set[type] = set()
+        # Those that have begun, and not ended.
         self._open: set[type] = set()
-        self._set_up_early: set[type] = set()
+        self._dependences: dict[MarkedNode, list[_Dependence]] = {}
 
     def note_test(self, request: pytest.FixtureRequest) -> None:
         """Note the classes that pytest has set up for the running test."""
         for node in request.node.listchain():
             if isinstance(node, pytest.Class) and node.obj not in self._open:
-                self._entered.add(node.obj)
+                self._begun.add(node.obj)
                 self._open.add(node.obj)
                 node.addfinalizer(partial(self._open.discard, node.obj))
 
-    def never_set_up(self, marked: MarkedNode) -> list[type]:
-        """Return the rules' classes that await `set_up`."""
-        waiting = [cls for cls in _classes_of(marked) if cls not in self._entered | self._set_up_early]
-        return [cls for cls in waiting if hasattr(cls, "setup_class") and not hasattr(cls, "teardown_class")]
+    def refuse_if_not_set_up(self, marked: MarkedNode) -> None:
+        """Raise an error unless the marker's rules would now judge as they do in their own tests."""
+        for rule, cls, at_setup, at_teardown in self._dependences_of(marked):
+            if cls in self._open:
+                continue
+            if cls in self._begun:
+                if at_teardown:
+                    raise _refusal(rule, f"it reads {min(at_teardown)}, which {cls.__name__} has torn down")
+            elif at_setup:
+                raise _refusal(rule, f"it reads {min(at_setup)}, which {cls.__name__} has not set up in this process")
+            elif used_fixtures(cls):
+                raise _refusal(rule, f"the fixtures of {cls.__name__} have not run in this process")
 
-    def set_up(self, cls: type) -> None:
-        self._set_up_early.add(cls)
-        _call(cls, "setup_class")
+    def set_up_names(self, marked: MarkedNode) -> set[str]:
+        """Return the names that the marker's rules read, and whose values come and go with their classes."""
+        return {name for each in self._dependences_of(marked) for name in each.at_setup | each.at_teardown}
 
-    @contextmanager
-    def judging(self, marked: MarkedNode) -> Iterator[None]:
-        """Set up, for this context, the rules' classes that have a `teardown_class` and are not open."""
-        with ExitStack() as stack:
-            for cls in _classes_of(marked):
-                if hasattr(cls, "teardown_class") and cls not in self._open:
-                    _call(cls, "setup_class")
-                    self._open.add(cls)
-                    stack.callback(_call, cls, "teardown_class")
-                    stack.callback(self._open.discard, cls)
-            yield
-
-    def refuse_missing_fixtures(self, marked: MarkedNode, all_have_fixtures: bool) -> None:
-        """Raise if a rule's class has fixtures that have not run for it. Only pytest can run those."""
-        for rule in marked.rules:
-            for cls in rule.inner_classes:
-                if cls not in self._entered and (all_have_fixtures or has_own_fixtures(cls)):
-                    raise PolicyEvalError(
-                        f"the rule {rule.name} is to judge episodes, but the fixtures of {cls.__name__} have not run, "
-                        "since none of its rules has in this process. Use a class attribute or a module-scoped "
-                        "fixture, or move the marker to that class."
-                    )
+    def _dependences_of(self, marked: MarkedNode) -> list[_Dependence]:
+        if marked not in self._dependences:
+            found = []
+            for rule in marked.rules:
+                members = members_of(rule.holder)
+                for cls in rule.inner_classes:
+                    read = names_read(members[rule.path[-1]], members)
+                    at_setup, at_teardown = _written_by_class(cls, self._common_fixtures(marked))
+                    found.append(_Dependence(rule.name, cls, read & at_setup, read & at_teardown))
+            self._dependences[marked] = found
+        return self._dependences[marked]
 
 
-def set_up_attributes(marked: MarkedNode) -> tuple[str, ...]:
-    """Return how the names of values begin that a rule's `setup_class` may make anew, such as a temporary folder."""
-    classes = [cls for cls in _classes_of(marked) if hasattr(cls, "setup_class") and not has_own_fixtures(cls)]
-    return tuple(f"{cls.__qualname__}." for cls in classes)
+def _written_by_class(cls: type, common_fixtures: Sequence[Any]) -> tuple[set[str], set[str]]:
+    """Return the names that are written as a class is set up, and as it is torn down."""
+    members = members_of(cls)
+    at_setup = names_written(members.get("setup_class"), members)
+    at_teardown = names_written(members.get("teardown_class"), members)
+    for fixture in (*autouse_fixtures(cls), *common_fixtures):
+        at_setup |= names_written(fixture, members)
+        at_teardown |= names_written_at_teardown(fixture)
+    return at_setup, at_teardown
 
 
-def _classes_of(marked: MarkedNode) -> list[type]:
-    """Return each class that holds a rule inside the marker's owner, after those around it."""
-    return list(dict.fromkeys(cls for rule in marked.rules for cls in rule.inner_classes))
-
-
-def _call(cls: type, name: str) -> None:
-    """Call it as pytest does, with the class if it takes an argument."""
-    method: Any = getattr(cls, name, None)
-    if method is None:
-        return
-    with error_context(f"{cls.__name__}.{name} broke"):
-        if inspect.signature(method).parameters:
-            method(cls)
-        else:
-            method()
+def _refusal(rule: str, reason: str) -> PolicyEvalError:
+    return PolicyEvalError(f"the rule {rule} is to judge episodes, but {reason}. {_CURE}")

@@ -7,21 +7,28 @@ import json
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.plugin.collection.rules import RuleDefinition, members_of
 from pytest_policyeval.plugin.collection.targets import Planned
 from pytest_policyeval.policies.references.resolve import AgreeOnValue
 from pytest_policyeval.tasks.protocol import Task
 
-from .rule_classes import set_up_attributes
+from .code_names import names_read
 from .task_values import read_values
 
 _Values = dict[str, str]
 # pytest gives each test and each worker another temporary folder.
 _TEMPORARY = re.compile(r"[/\\]pytest-of-|[/\\]popen-gw\d")
+
+
+class _Fixture(NamedTuple):
+    name: str
+    # The test class that it was set up for, if it is class-scoped.
+    cls: type | None
 
 
 class TaskChanges:
@@ -40,7 +47,7 @@ class TaskChanges:
         # The values before the running test's own fixtures were set up.
         self._at_start: dict[Planned, _Values] = {}
         # For each fixture that only some of the tests have, the values before it changed them.
-        self._before_fixtures: dict[Planned, dict[str, _Values]] = {}
+        self._before_fixtures: dict[Planned, dict[_Fixture, _Values]] = {}
         # The names of the values that running the episodes changes, such as counters.
         self._volatile: set[str] = set()
 
@@ -62,44 +69,47 @@ class TaskChanges:
         self._at_start = {}
 
     @contextmanager
-    def shared_fixture(self, name: str, varied: Sequence[Planned]) -> Iterator[None]:
+    def shared_fixture(self, request: pytest.FixtureRequest, varied: Sequence[Planned]) -> Iterator[None]:
         """Do not hold the running test responsible for what a fixture of wider scope changes.
 
         Args:
-            name: The fixture's name.
+            request: The fixture's own request.
             varied: The evaluations in which only some tests get that change. For those it does count.
         """
         before = {planned: self._read(planned) for planned in (*self._at_start, *varied)}
+        fixture = _Fixture(str(request.fixturename), getattr(request.node, "cls", None))
         yield
         for planned, values in before.items():
             after = self._read(planned)
             for key in self._differing(values, after):
-                is_made_anew = "setup_class" in name and key.startswith(set_up_attributes(planned.target.marked))
-                if planned in varied and not is_made_anew:
-                    self._before_fixtures.setdefault(planned, {}).setdefault(name, {}).setdefault(key, values[key])
+                if planned in varied:
+                    self._before_fixtures.setdefault(planned, {}).setdefault(fixture, {}).setdefault(key, values[key])
                 if planned in self._at_start:
                     self._at_start[planned][key] = after[key]
 
-    def confirm(self, planned: Planned, fixtures: Mapping[str, Any], everywhere: Container[str]) -> None:
+    def confirm(
+        self, planned: Planned, fixtures: Mapping[str, Any], everywhere: Container[str], set_up: set[str]
+    ) -> None:
         """Raise an error unless the values are those with which the episodes run.
 
         Args:
             planned: The evaluation.
             fixtures: The values of its task's and its rules' fixtures.
             everywhere: The names of those fixtures and of all that they need, which every process sets up.
+            set_up: The names whose values come and go with the rules' classes. Those classes may change them.
         """
         name = planned.plan.name
         self._note_fixtures(planned, fixtures)
         now = self._read(planned)
         last = self._last.setdefault(name, now)
-        # A change to one of these counts only if the running test, or a fixture of only some tests, made it.
-        made_anew = set_up_attributes(planned.target.marked)
-        if changed := [key for key in self._differing(last, now) if not key.startswith(made_anew)]:
+        if changed := [key for key in self._differing(last, now) if not _has_name(key, set_up)]:
             raise _changed(name, changed[0], last[changed[0]], now[changed[0]])
         last.update(now)
         at_start = dict(self._at_start.get(planned, now))
         for fixture, values in reversed(self._before_fixtures.get(planned, {}).items()):
-            if fixture not in everywhere:
+            if any(fixture.cls in rule.inner_classes for rule in planned.target.marked.rules):
+                at_start |= {key: text for key, text in values.items() if not _has_name(key, set_up)}
+            elif fixture.name not in everywhere:
                 at_start |= values
         self._compare_with_other_processes(name, at_start, now)
 
@@ -145,10 +155,24 @@ class TaskChanges:
         for rule in marked.rules:
             roots[f"the rule {rule.name}"] = getattr(rule.holder, rule.path[-1])
             if isinstance(rule.holder, type):
-                roots[rule.holder.__qualname__] = rule.holder
+                roots |= _class_attributes(rule)
         roots |= {f"the {role}": source.policy for role, source in planned.sources.items()}
         roots |= {f"the fixture {key}": value for key, value in self._fixtures.get(name, {}).items()}
         return {key: text for key, text in read_values(roots).items() if not _TEMPORARY.search(text)}
+
+
+def _class_attributes(rule: RuleDefinition) -> dict[str, object]:
+    """Return those that a rule in a class reads. The others may be its gates' own."""
+    members = members_of(rule.holder)
+    names = names_read(members[rule.path[-1]], members) & members.keys()
+    return {f"{rule.holder.__qualname__}.{name}": members[name] for name in sorted(names)}
+
+
+def _has_name(key: str, names: set[str]) -> bool:
+    """Say whether a value is, or is part of, one of those that have these names."""
+    if key.startswith("the variable "):
+        return "environ" in names
+    return not names.isdisjoint(re.findall(r"\.(\w+)", key))
 
 
 def _changed(evaluation: str, key: str, then: str | None, now: str) -> PolicyEvalError:

@@ -24,12 +24,13 @@ from pytest_policyeval.tasks.gymnasium.task import GymTask, gym_options
 from pytest_policyeval.tasks.objects.graph import global_names, slot_values, texts_in
 from pytest_policyeval.tasks.protocol import Task
 
+from .code_names import optional_keys, reads_any_name
+
 # These keep one reading within a few milliseconds.
 _MAX_VALUES = 5_000
 _MAX_ENTRIES = 200
 _MAX_ARRAY_BYTES = 2**22
 _PLAIN = (int, float, complex, str, bytes, type(None), np.generic, enum.Enum, os.PathLike, range)
-_READS_ANY_NAME = ("getattr", "vars", "__dict__")
 
 _NamedValues = Iterator[tuple[str, Any]]
 
@@ -56,19 +57,19 @@ def read_values(roots: Mapping[str, object]) -> dict[str, str]:
 
 def _without_unread_keys(values: dict[str, str], seen: Mapping[int, Any], names: Mapping[int, str]) -> dict[str, str]:
     """Drop the entries of dicts and modules that no function names. `seen` and `names` are by object id."""
-    texts: set[str] = set()
-    attributes: set[str] = set()
-    for value in seen.values():
-        if type(value) is types.FunctionType and is_project_function(value):
-            texts.update(texts_in(value.__code__))
-            attributes.update(global_names(value))
+    functions = [value for value in seen.values() if type(value) is types.FunctionType and is_project_function(value)]
+    texts = {text for function in functions for text in texts_in(function.__code__)}
+    attributes = {name for function in functions for name in global_names(function)}
+    optional = {key for function in functions for key in optional_keys(function)}
     unread: tuple[str, ...] = ()
     for key, value in seen.items():
+        if type(value) is dict and optional:
+            values[f"which optional keys {names[key]} has"] = repr(sorted(optional.intersection(value)))
         # Code that looks some keys up by name is taken to read only those.
         if type(value) is dict and not texts.isdisjoint(value) and len(value) <= _MAX_ENTRIES:
-            values[names[key]] = f"a dict with the keys {sorted(texts.intersection(value))}"
+            values.pop(names[key], None)
             unread += tuple(f"{names[key]}[{each!r}]" for each in value if each not in texts)
-        elif is_project_module(value) and attributes.isdisjoint(_READS_ANY_NAME):
+        elif is_project_module(value) and not any(map(reads_any_name, functions)):
             for each in vars(value).keys() - attributes - texts:
                 values.pop(f"{value.__name__}.{each}", None)
     return {name: text for name, text in values.items() if not name.startswith(unread)}
@@ -159,7 +160,7 @@ def _named_by(function: types.FunctionType) -> _NamedValues:
                 modules.append(value)
             else:
                 yield f"{function.__module__}.{name}", value
-    yield from _members(modules, [*names, *texts_in(function.__code__)])
+    yield from _members(modules, [*names, *texts_in(function.__code__)], whole=reads_any_name(function))
     if names.keys() & {"environ", "getenv"}:
         texts = texts_in(function.__code__)
         yield from ((f"the variable {text}", os.environ.get(text)) for text in texts if text.isidentifier())
@@ -172,8 +173,8 @@ def _imported_in(function: types.FunctionType, names: Iterable[str]) -> list[Any
     return list(filter(is_project_package_or_module, candidates))
 
 
-def _members(modules: list[Any], names: Sequence[str]) -> _NamedValues:
-    """Yield the named members of these modules, and of the modules that are among those."""
+def _members(modules: list[Any], names: Sequence[str], whole: bool) -> _NamedValues:
+    """Yield the named members of these modules, and of the modules among those. `whole` adds the modules themselves."""
     waiting = deque(modules)
     seen = set()
     while waiting:
@@ -181,7 +182,7 @@ def _members(modules: list[Any], names: Sequence[str]) -> _NamedValues:
         if module in seen:
             continue
         seen.add(module)
-        if not set(names).isdisjoint(_READS_ANY_NAME):
+        if whole:
             yield module.__name__, module
         for name in filter(vars(module).__contains__, names):
             value = vars(module)[name]

@@ -60,6 +60,9 @@ class LocalContext:
     def confirm(self) -> None:
         """Do nothing: the caller is the only one who can change these objects during the call."""
 
+    def check_rules(self) -> None:
+        """Do nothing: these rules have no setup."""
+
     def running(self) -> AbstractContextManager[object]:
         return nullcontext()
 

@@ -65,6 +65,9 @@ class EvaluationContext(Protocol):
     def confirm(self) -> None:
         """Raise an error if they have changed, so that the episodes no longer stand for them."""
 
+    def check_rules(self) -> None:
+        """Raise an error if what the rules read is not set up."""
+
     def running(self) -> AbstractContextManager[object]:
         """Wrap any code of the task, the rules or the policies."""
 
@@ -182,12 +185,18 @@ class Worker:
         with self.reporting_errors():
             context.confirm()
 
+    def _check_rules(self, context: EvaluationContext) -> None:
+        context.prepare()
+        with self.reporting_errors():
+            context.check_rules()
+
     def simulate(self, context: EvaluationContext, batch: BatchSpec) -> None:
         """Run one batch, and deliver it."""
         for message in self._run_batch(context, batch):
             self.connection.send(message)
 
     def _run_batch(self, context: EvaluationContext, batch: BatchSpec) -> list[Message]:
+        self._check_rules(context)
         self.confirm(context)
         runner = self._runner(context, batch)
         messages: list[Message] = []
@@ -216,7 +225,7 @@ class Worker:
         """Check the evaluation itself. This happens in this process, also with a dispatcher."""
         from pytest_policyeval.verify.checks import verdict_of, verify
 
-        context.prepare()
+        self._check_rules(context)
         timed = partial(self._timeout.watching, f"a batch of {context.plan.name} for --policy-verify")
         with self.reporting_errors(), context.running():
             self._close_runner()

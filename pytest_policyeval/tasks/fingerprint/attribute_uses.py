@@ -4,7 +4,7 @@ import ast
 import inspect
 from typing import Any
 
-_MUTATING = ("add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update")
+MUTATING = ("add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update")
 _LISTING = ("dir", "vars", "getmembers", "__dict__")
 
 
@@ -47,7 +47,7 @@ def _written_by(node: ast.AST) -> ast.Attribute | None:
             return node
         case ast.Subscript(value=ast.Attribute() as attribute, ctx=ast.Store()):
             return attribute
-        case ast.Attribute(value=ast.Attribute() as attribute, attr=method) if method in _MUTATING:
+        case ast.Attribute(value=ast.Attribute() as attribute, attr=method) if method in MUTATING:
             return attribute
     return None
 

@@ -42,7 +42,7 @@ class CodeReader:
         if id(thing) in self._seen:
             return
         self._seen.add(id(thing))
-        tree = _syntax(thing)
+        tree = syntax_of(thing)
         if tree is None:
             return
         # The key leaves out the module's name, which is __main__ in a training script.
@@ -133,7 +133,7 @@ class CodeReader:
 
 def has_source(function: Any) -> bool:
     """Return whether the function's source can be read."""
-    return _syntax(function) is not None
+    return syntax_of(function) is not None
 
 
 def _is_torchscript(value: Any) -> bool:
@@ -146,7 +146,7 @@ def is_code(value: Any) -> bool:
     return is_wrapper or inspect.isclass(value) or inspect.isroutine(value) or _is_torchscript(value)
 
 
-def _syntax(thing: Any) -> ast.AST | None:
+def syntax_of(thing: Any) -> ast.AST | None:
     """Return the syntax tree, or None if there is no source to read, as at an interactive prompt."""
     try:
         if thing.__name__ == "<lambda>":

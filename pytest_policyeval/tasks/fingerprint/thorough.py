@@ -70,7 +70,7 @@ class ThoroughReader(CodeReader):
 
     def _read_methods_if_sourceless(self, cls: type) -> None:
         """Read a class from a notebook, or from a module loaded by its path, whose methods still know their source."""
-        methods = list(filter(inspect.isfunction, map(_function_of, vars(cls).values())))
+        methods = list(filter(inspect.isfunction, map(function_of, vars(cls).values())))
         if not methods or cls.__name__ in self.code:
             return
         self.unseen.add(f"the source of {cls.__name__}")
@@ -79,7 +79,7 @@ class ThoroughReader(CodeReader):
 
     def _read_bound_values(self, member: Any) -> None:
         """Keep the values that a function was given when it was made, which its source does not show."""
-        function = _function_of(member)
+        function = function_of(member)
         if not inspect.isfunction(function) or function in self._functions:
             return
         self._functions.add(function)
@@ -122,7 +122,7 @@ class ThoroughReader(CodeReader):
         return found
 
     def _keep_attribute(self, holder: Any, name: str) -> None:
-        value = _function_of(vars(holder)[name])
+        value = function_of(vars(holder)[name])
         label = f"{holder.__name__}.{name}"
         # The class's source shows its own methods, and how it makes any object of a library.
         if inspect.isclass(holder) and (_is_method_of(holder, name, value) or not _is_readable(value)):
@@ -185,7 +185,7 @@ class ThoroughReader(CodeReader):
         return super()._opaque_text(value)
 
 
-def _function_of(member: Any) -> Any:
+def function_of(member: Any) -> Any:
     """Return the function behind a method or a property, and anything else as it is."""
     if isinstance(member, property):
         return member.fget
