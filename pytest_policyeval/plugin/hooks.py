@@ -87,6 +87,9 @@ def pytest_cmdline_main_exit_code(config: pytest.Config) -> Generator[None, Any,
     controller = config.stash[_CONTROLLER] = Controller(config)
     try:
         code = yield
+        if controller.involved:
+            # Output that waits in a buffer may yet meet a full disk, and Python would then choose the exit code.
+            print(end="", flush=True)
     except pytest.UsageError as error:
         if not controller.involved:
             raise

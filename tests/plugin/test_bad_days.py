@@ -78,6 +78,17 @@ def test_a_log_on_a_full_disk_gives_2(project):
     assert (done.returncode, project.has_report()) == (2, False)
 
 
+def test_so_does_one_that_fills_up_under_the_last_lines_which_wait_in_a_buffer(project):
+    project.write("test_eval.py", RULE)
+    fill = "def pytest_terminal_summary(): resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))"
+    project.write("conftest.py", "import resource", fill)
+    with open("log", "w") as log:
+        words = [sys.executable, "-m", "pytest", "--policy=noop", "--episodes=2"]
+        done = subprocess.run(words, cwd=project.path, env=environment(), stdout=log, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, project.has_report()) == (2, False)
+    assert "File too large" in done.stderr
+
+
 @needs_dev_full
 def test_a_command_whose_output_meets_a_full_disk_gives_2():
     Path("board.json").write_text('[{"variant_id": "a", "metric": 1}]')

@@ -38,7 +38,7 @@ def slow(*values, **keywords):
 def environment(PYTEST_ADDOPTS="--policy-record=0", **extra):
     """Filming takes seconds, so only runs that ask for it record."""
     # With TOX_ENV_DIR, pytest would keep one cache for all projects.
-    left_out = ("PYTEST_", "GITHUB_STEP_SUMMARY", "TOX_ENV_DIR")
+    left_out = ("PYTEST_", "GITHUB_STEP_SUMMARY", "TOX_ENV_DIR", "PYTHONUNBUFFERED")
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(left_out)}
     if "BATCH_LOG" in extra:
         # The log is to count the batches whose episodes count, and the spot check resets the policy for its replays.
