@@ -89,7 +89,23 @@ def test_a_gate_may_follow_the_class_and_cannot_do_without_it(run, project, setu
     assert run(setup, GATE).code == 1
     assert project.evaluation()["result"]["succeeded"] == 0
     alone = run(setup, GATE, flags=["-k", "gate"])
-    assert (alone.code, alone.says("which TestRules has not set up")) == (2, True)
+    assert (alone.code, alone.says("no test of TestRules is run, and its setup may change")) == (2, True)
+
+
+def test_a_setting_in_a_librarys_object_cannot_come_after_the_episodes(run):
+    setup = """
+    @classmethod
+    def setup_class(cls):
+        ARGUMENTS.reward = 0
+
+    def limit(self):
+        return ARGUMENTS.reward
+
+import argparse
+ARGUMENTS = argparse.Namespace(reward=-9)
+"""
+    early = run(setup, GATE, flags=["--policy-early-stop"])
+    assert (early.code, early.says("it reads reward, which TestRules has not set up")) == (2, True)
 
 
 @pytest.mark.parametrize("setup", [TEARDOWN, slow(FIXTURE)], ids=["teardown", "fixture"])
@@ -126,7 +142,7 @@ def test_a_fixture_in_conftest_may_be_the_setup(run, project):
     """
     project.write("conftest.py", fixture)
     alone = run(GATE, flags=["-k", "gate"])
-    assert (alone.code, alone.says("it reads least, which TestRules has not set up")) == (2, True)
+    assert (alone.code, alone.says("no test of TestRules is run, and its setup may change least")) == (2, True)
 
 
 BY_A_GATE = """
@@ -149,3 +165,206 @@ class TestLenient:
 def test_only_its_own_class_may_change_what_a_rule_reads(run, change):
     changed = run(SETUP, change)
     assert (changed.code, changed.says("TestRules.least was 0, and is now -5")) == (2, True)
+
+
+# In each of these the rule's limit or the task's load makes every episode fail, and without the setup none would.
+HIDDEN_SETUPS = {
+    "base class": """
+class Strict:
+    @classmethod
+    def setup_class(cls):
+        cls.least = 0
+
+class TestRules(Strict, Rules):
+    @classmethod
+    def setup_class(cls):
+        super().setup_class()
+""",
+    "task": """
+class TestRules(Rules):
+    @classmethod
+    def setup_class(cls):
+        TASK.steepness = 100
+""",
+    "method": """
+class TestRules(Rules):
+    @classmethod
+    def setup_class(cls):
+        BAR.lift()
+""",
+    "computed name": """
+class TestRules(Rules):
+    @classmethod
+    def setup_class(cls):
+        for name, value in json.loads(Path("limits.json").read_text()).items():
+            setattr(cls, name, value)
+""",
+    "variable": """
+class TestRules(Rules):
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def strict(cls):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("LEAST", "0")
+            yield
+""",
+    "item": """
+class TestRules(Rules):
+    @classmethod
+    def setup_class(cls):
+        cls.patch = pytest.MonkeyPatch()
+        cls.patch.setitem(LIMITS, "reward", 0)
+
+    @classmethod
+    def teardown_class(cls):
+        cls.patch.undo()
+""",
+    "new attribute": """
+class TestRules(Rules):
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def strict(cls):
+        with mock.patch.object(cls, "extra", 0, create=True):
+            yield
+""",
+    "fixture of a fixture": """
+@pytest.fixture(scope="class")
+def lifted():
+    with mock.patch.object(BAR, "height", 0):
+        yield
+
+class TestRules(Rules):
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def strict(cls, lifted):
+        pass
+""",
+    "for each test": """
+@pytest.fixture
+def lifted(monkeypatch):
+    monkeypatch.setattr(BAR, "height", 0)
+
+@pytest.mark.usefixtures("lifted")
+class TestRules(Rules):
+    pass
+""",
+}
+UNDONE = ["variable", "item", "new attribute", "fixture of a fixture", "for each test"]
+RULES = """
+import json, os
+from pathlib import Path
+from unittest import mock
+import pytest
+from ramp import Constant, Ramp
+from pytest_policyeval import vary
+
+class Bar:
+    height = -9
+
+    def lift(self):
+        self.height = 0
+
+    def is_cleared_by(self, reward):
+        return reward >= self.height
+
+TASK, BAR, LIMITS = Ramp(0.0), Bar(), {}
+load = vary.Real(0, 0.1, nominal=0)
+pytestmark = pytest.mark.policyeval(task=TASK, episodes=20, batch=10, load=Constant, conditions={"load": load})
+
+class Rules:
+    least = -9
+
+    @pytest.mark.success_rule
+    def test_climbs(self, episode):
+        limits = [self.least, getattr(self, "extra", -9), LIMITS.get("reward", -9), float(os.getenv("LEAST", -9))]
+        assert episode.total_reward >= max(limits) and BAR.is_cleared_by(episode.total_reward) and episode.seed >= 0
+"""
+
+
+@pytest.fixture
+def run_rules(run, project):
+    project.write("limits.json", '{"least": 0}')
+
+    def run_rules(*parts, flags=()):
+        project.write("test_a.py", RULES + "".join(parts))
+        return project.run("--policy=weak.pt", *flags)
+
+    return run_rules
+
+
+def only(quick, names):
+    return [name if name in quick else slow(name) for name in names]
+
+
+@pytest.mark.parametrize("setup", only(["variable", "for each test"], HIDDEN_SETUPS))
+def test_a_gate_reads_what_was_judged_with_the_setup(run_rules, project, setup):
+    assert run_rules(HIDDEN_SETUPS[setup], GATE).code == 1
+    assert project.evaluation()["result"]["succeeded"] == 0
+
+
+@pytest.mark.parametrize("setup", only(["base class", "task", "computed name", "variable"], HIDDEN_SETUPS))
+def test_a_class_that_is_not_selected_is_refused_if_its_setup_might_matter(run_rules, setup):
+    alone = run_rules(HIDDEN_SETUPS[setup], GATE, flags=["-k", "gate"])
+    assert (alone.code, alone.says("Move the marker to that class")) == (2, True)
+
+
+@pytest.mark.parametrize("setup", only(["task", "new attribute"], HIDDEN_SETUPS))
+def test_a_setup_that_comes_after_the_episodes_is_refused(run_rules, setup):
+    early = run_rules(HIDDEN_SETUPS[setup], flags=["--require-success=50%", "--policy-early-stop"])
+    assert (early.code, early.says("the marker to that class")) == (2, True)
+
+
+@pytest.mark.parametrize("setup", only(["item"], UNDONE))
+def test_no_episode_is_judged_after_a_patch_is_undone(run_rules, setup):
+    late = run_rules(HIDDEN_SETUPS[setup], SWEEP)
+    assert (late.code, late.says("the marker to that class")) == (2, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags",
+    [["-n2", "--dist=loadscope"], pytest.param(["--policy-ray=local"], marks=pytest.mark.ray)],
+    ids=["xdist", "ray"],
+)
+def test_a_worker_that_lacks_the_setup_gives_no_pass(run_rules, project, flags):
+    spread = run_rules(HIDDEN_SETUPS["task"], GATE, flags=flags)
+    if spread.code == 1:
+        # The worker with the class took every batch.
+        assert project.evaluation()["result"]["succeeded"] == 0
+    else:
+        assert (spread.code, spread.says("the marker to that class")) == (2, True)
+
+
+@pytest.mark.parametrize("flags", [[], slow(["-k", "gate"])])
+def test_a_fixture_cannot_set_up_self_for_a_rule(run_rules, flags):
+    tests = """
+@pytest.fixture(autouse=True)
+def strict(request):
+    if request.instance:
+        request.instance.least = 0
+
+class TestRules(Rules):
+    pass
+"""
+    refused = run_rules(tests, GATE, flags=flags)
+    assert (refused.code, refused.says("least", "class attribute")) == (2, True)
+
+
+@pytest.mark.parametrize("flags", [[], slow(["--policy-early-stop"])])
+def test_setups_that_only_share_a_name_with_what_is_read_are_allowed(run_rules, flags):
+    tests = """
+@pytest.fixture(scope="class")
+def tracker():
+    yield "offline"
+
+class TestFirst(Rules):
+    pass
+
+@pytest.mark.usefixtures("tracker")
+class TestSecond(Rules):
+    @classmethod
+    def setup_class(cls):
+        cls.seed = 3
+        os.environ["TRACKER"] = "offline"
+"""
+    assert run_rules(tests, "def test_gate(evaluation): evaluation.require_success(0.5)", flags=flags).code == 0

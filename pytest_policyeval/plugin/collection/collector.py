@@ -163,7 +163,7 @@ class Collection:
         return None
 
     def planned_for(self, item: pytest.Item) -> list[Planned]:
-        return [self.planned[target] for target in self._read_by(item) if target in self.planned]
+        return [self.planned[target] for target in self.read_by(item) if target in self.planned]
 
     def varied_by(self, item: pytest.Item, request: pytest.FixtureRequest) -> list[Planned]:
         """Return the evaluations of an item's marker, unless all their tests get the requested fixture alike."""
@@ -181,7 +181,7 @@ class Collection:
             return self.planned[subject].plan.name
         return self.suites[subject]
 
-    def _read_by(self, item: pytest.Item) -> list[Target]:
+    def read_by(self, item: pytest.Item) -> list[Target]:
         """Return the evaluations that an item shows or gates."""
         if suite := self.suite_of(item):
             return suite.targets
@@ -203,7 +203,7 @@ class Collection:
 
     def all_name_their_policy(self, items: Iterable[pytest.Item]) -> bool:
         """Say whether these items read any evaluation, and only those whose marker has `policy=`."""
-        markers = {target.marked for item in items for target in self._read_by(item)} or self._collected
+        markers = {target.marked for item in items for target in self.read_by(item)} or self._collected
         return bool(markers) and all(marked.keywords.get("policy") is not None for marked in markers)
 
     def selected_targets(self, items: Iterable[pytest.Item]) -> dict[Target, str]:
@@ -286,7 +286,7 @@ class Collection:
     def _wanted(self, items: Iterable[pytest.Item]) -> _Wanted:
         wanted: _Wanted = {}
         for item in items:
-            targets = self._read_by(item)
+            targets = self.read_by(item)
             if "compare" not in self._settings.flags and not all(map(self._has_policy, targets)):
                 item.add_marker(pytest.mark.skip(reason=NO_POLICY))
                 continue

@@ -14,6 +14,7 @@ from pytest_policyeval.base.errors import PolicyEvalError, error_context
 from .marker import MarkedNode
 
 _CURE = 'Tasks and rules take only unparametrized fixtures with scope="module" or scope="session".'
+_TEST_CLASS = frozenset({"cls", "instance"})
 
 
 class SharedFixtures:
@@ -34,9 +35,9 @@ class SharedFixtures:
         return values
 
     def writing_to_classes(self, names: Container[str]) -> list[Any]:
-        """Return the functions of those of these fixtures that are class-scoped, and use `request.cls`."""
-        functions = [each.func for name, each in self._definitions.items() if name in names and each.scope == "class"]
-        return [each for each in functions if inspect.isfunction(each) and "cls" in each.__code__.co_names]
+        """Return the functions of those of these fixtures that use `request.cls` or `request.instance`."""
+        functions = [each.func for name, each in self._definitions.items() if name in names]
+        return [each for each in functions if inspect.isfunction(each) and _TEST_CLASS & set(each.__code__.co_names)]
 
     def needed_by(self, marked: MarkedNode) -> set[str]:
         """Return the names of a marker's fixtures, which have been set up, and of all those that they take."""

@@ -2,12 +2,14 @@
 
 import ast
 import inspect
+import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property, lru_cache
-from types import FunctionType, MethodType
+from pathlib import PurePath
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from pytest_policyeval.base.project_code import is_project_function, is_project_module
+from pytest_policyeval.base.project_code import is_project_class, is_project_function, is_project_module
 from pytest_policyeval.tasks.fingerprint.attribute_uses import MUTATING
 from pytest_policyeval.tasks.fingerprint.code import syntax_of
 from pytest_policyeval.tasks.fingerprint.thorough import function_of
@@ -15,18 +17,48 @@ from pytest_policyeval.tasks.objects.graph import global_names, texts_in
 
 _REMEMBERED_FUNCTIONS = 5_000
 _METHODS = (MethodType, classmethod, staticmethod, property, cached_property)
+_STATELESS = (int, float, str, bytes, PurePath, ModuleType, FunctionType)
+_ENVIRONMENT_WRITERS = frozenset({"setenv", "delenv", "putenv"})
 
 
 def names_read(member: Any, members: Mapping[str, Any]) -> set[str]:
     """Return the names that a function and its helpers read. `members` are those of its class."""
     names: set[str] = set()
     for function in _with_helpers(member, members):
-        names.update(global_names(function), texts_in(function.__code__))
+        names.update(set(global_names(function)) - _only_of_episode(function), texts_in(function.__code__))
         if reads_any_name(function):
             names.update(name for name in members if not name.startswith("__"))
-    if "getenv" in names:
+    return names
+
+
+def optional_names_read(member: Any, members: Mapping[str, Any]) -> set[str]:
+    """Return those that they look up in a way that allows them to be missing."""
+    return {name for function in _with_helpers(member, members) for name in optional_keys(function)}
+
+
+def names_in_reach(member: Any, members: Mapping[str, Any]) -> set[str]:
+    """Return the names of all that a function and its helpers might change, as through a method or `monkeypatch`."""
+    names = names_written(member, members)
+    for function in _with_helpers(member, members):
+        own = function.__globals__
+        names.update(name for name in global_names(function) if name not in own or _holds_state(own[name]))
+        names.update(word for text in texts_in(function.__code__) for word in re.findall(r"\w+", text))
+    if names & _ENVIRONMENT_WRITERS:
         names.add("environ")
     return names
+
+
+def writes_any_name(member: Any, members: Mapping[str, Any]) -> bool:
+    """Say whether a function or a helper may set attributes whose names it computes."""
+    for function in _with_helpers(member, members):
+        if {"vars", "__dict__", "globals"}.intersection(global_names(function)):
+            return True
+        for node in _nodes(function):
+            match node:
+                case ast.Call(func=ast.Name(id="setattr") | ast.Attribute(attr="setattr"), args=[_, key, _]):
+                    if not isinstance(key, ast.Constant):
+                        return True
+    return False
 
 
 def names_written(member: Any, members: Mapping[str, Any]) -> set[str]:
@@ -58,7 +90,7 @@ def reads_any_name(function: FunctionType) -> bool:
 
 @lru_cache(_REMEMBERED_FUNCTIONS)
 def optional_keys(function: FunctionType) -> frozenset[str]:
-    """Return the keys that a function looks up in a way that allows them to be missing."""
+    """Return the keys and attributes that a function looks up in a way that allows them to be missing."""
     keys = set()
     for node in _nodes(function):
         match node:
@@ -66,7 +98,29 @@ def optional_keys(function: FunctionType) -> frozenset[str]:
                 keys.add(key)
             case ast.Compare(left=ast.Constant(value=str(key)), ops=[ast.In() | ast.NotIn()]):
                 keys.add(key)
+            case ast.Call(func=ast.Name(id="getattr" | "hasattr"), args=[_, ast.Constant(value=str(key)), *_]):
+                keys.add(key)
     return frozenset(keys)
+
+
+def _holds_state(value: Any) -> bool:
+    """Say whether a global can be changed in place. Those of a module go by their own names."""
+    if inspect.isclass(value):
+        return is_project_class(value)
+    return not issubclass(type(value), _STATELESS)
+
+
+@lru_cache(_REMEMBERED_FUNCTIONS)
+def _only_of_episode(function: FunctionType) -> frozenset[str]:
+    """Return the names that stand in a function only as in `episode.seed`. No test can set those."""
+    of_episode, others = set(), set()
+    for node in _nodes(function):
+        match node:
+            case ast.Attribute(value=ast.Name(id="episode"), attr=name):
+                of_episode.add(name)
+            case ast.Attribute(attr=name) | ast.Name(id=name):
+                others.add(name)
+    return frozenset(of_episode - others)
 
 
 def _nodes(function: Any) -> list[ast.AST]:

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_policyeval.plugin.collection.fixture_scopes import SharedFixtures
 from pytest_policyeval.plugin.collection.targets import Planned
+from pytest_policyeval.plugin.collection.views import view_of
 from pytest_policyeval.plugin.options import Settings
 from pytest_policyeval.schema.plan import EvaluationPlan
 
 from .rule_classes import RuleClasses
-from .task_changes import TaskChanges
+from .task_changes import Reader, TaskChanges
 
 if TYPE_CHECKING:
     from pytest_policyeval.rollout.job import Job
@@ -56,14 +58,23 @@ class ItemContext:
         session = self.session
         return job_for(session.config, session.settings, self.planned, self.prepare(), session.batch_count)
 
-    def confirm(self) -> None:
+    def confirm(self, *, judges: bool) -> None:
         fixtures = self.prepare()
+        session = self.session
         marked = self.planned.target.marked
-        everywhere = self.session.fixtures.needed_by(marked)
-        self.session.changes.confirm(self.planned, fixtures, everywhere, self.session.rule_classes.set_up_names(marked))
-
-    def check_rules(self) -> None:
-        self.session.rule_classes.refuse_if_not_set_up(self.planned.target.marked)
+        classes = session.rule_classes
+        if judges:
+            classes.refuse_if_not_set_up(marked)
+        classes.refuse_if_left_out(self.planned, partial(session.changes.names, self.planned))
+        reader = Reader(
+            judges=judges,
+            fixtures=fixtures,
+            everywhere=session.fixtures.needed_by(marked),
+            rule_class=self.request.cls if view_of(self.request.node) else None,
+            other_classes=classes.closed(marked),
+            names_of_other_classes=classes.names_of_closed(marked),
+        )
+        session.changes.confirm(self.planned, reader)
 
     def running(self) -> AbstractContextManager[object]:
         return self.session.changes.running(self.planned)

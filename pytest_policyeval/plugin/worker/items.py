@@ -40,7 +40,7 @@ from pytest_policyeval.schema.messages import (
 from . import rule_items
 from .context import ItemContext, SessionState
 from .gate_items import VERDICTS, fail_if_it_returns_false, report_gate
-from .rule_classes import RuleClasses
+from .rule_classes import RuleClasses, refuse_set_up_instance
 from .task_changes import TaskChanges
 
 if TYPE_CHECKING:
@@ -157,8 +157,7 @@ class Items:
             fixtures = SharedFixtures()
             self._config.pluginmanager.register(fixtures)
             changes = TaskChanges(self._connection.agree)
-            common = self.collection.common_fixtures
-            classes = RuleClasses(lambda marked: fixtures.writing_to_classes(common.get(marked, ())))
+            classes = RuleClasses(self.collection, fixtures)
             self._session = SessionState(self._config, self._settings, fixtures, classes, changes, batch_count)
         self._session = replace(self._session, batch_count=batch_count)
         self._worker = Worker(
@@ -261,6 +260,7 @@ class Items:
         __tracebackhide__ = True
         if isinstance(pyfuncitem, VerifyItem):
             self._verify(pyfuncitem)
+        self._check_class_setup(pyfuncitem)
         view = view_of(pyfuncitem)
         if view is None:
             if self.collection.subject_of(pyfuncitem):
@@ -272,6 +272,16 @@ class Items:
         else:
             rule_items.show_verdicts(pyfuncitem, view, self.worker, context)
         return True
+
+    def _check_class_setup(self, item: pytest.Function) -> None:
+        """Refuse a test in a rule's class whose setup the episodes did not have, or cannot have."""
+        __tracebackhide__ = True
+        if self._session is None or _REQUEST not in item.stash:
+            return
+        for planned in self.collection.planned_for(item):
+            refuse_set_up_instance(item, planned.target.marked)
+            if self._session.rule_classes.is_first_in_its_class(item, planned):
+                self.worker.confirm(self._context(item.stash[_REQUEST], planned))
 
     def _verify(self, item: VerifyItem) -> None:
         __tracebackhide__ = True

@@ -1,21 +1,29 @@
-"""Refuses to judge by a rule that reads what its class sets up, while pytest does not have that class set up.
+"""Refuses to judge by a rule that needs what its class sets up, while pytest does not have that class set up.
 
 That happens if the marker is outside the class, and a gate needs episodes before or after the class's own tests.
+`TaskChanges` sees what a setup does to plain values. This module reads the setup's code, for the values inside a
+library's objects, and for a class that never runs.
 """
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError
+from pytest_policyeval.plugin.collection.collector import Collection
+from pytest_policyeval.plugin.collection.fixture_scopes import SharedFixtures
 from pytest_policyeval.plugin.collection.marker import MarkedNode
-from pytest_policyeval.plugin.collection.rules import autouse_fixtures, members_of, used_fixtures
+from pytest_policyeval.plugin.collection.rules import RuleDefinition, autouse_fixtures, members_of, used_fixtures
+from pytest_policyeval.plugin.collection.targets import Planned
 
-from .code_names import names_read, names_written, names_written_at_teardown
+from .code_names import names_in_reach, names_read, names_written, names_written_at_teardown, writes_any_name
 
 _CURE = "Move the marker to that class, or use a class attribute or a module-scoped fixture."
+# A fixture that takes only these sets up nothing but what its own code shows.
+_PLAIN_ARGUMENTS = frozenset({"self", "cls", "request", "pytestconfig", "tmp_path_factory"})
 
 
 class _Dependence(NamedTuple):
@@ -28,18 +36,18 @@ class _Dependence(NamedTuple):
 
 
 class RuleClasses:
-    """Follows which classes pytest has set up in this process.
+    """Follows which classes pytest has set up in this process."""
 
-    Args:
-        common_fixtures: Returns the functions of the class-scoped fixtures that all of a marker's tests have.
-    """
-
-    def __init__(self, common_fixtures: Callable[[MarkedNode], Sequence[Any]]) -> None:
-        self._common_fixtures = common_fixtures
+    def __init__(self, collection: Collection, fixtures: SharedFixtures) -> None:
+        self._collection = collection
+        self._fixtures = fixtures
         self._begun: set[type] = set()
         # Those that have begun, and not ended.
         self._open: set[type] = set()
         self._dependences: dict[MarkedNode, list[_Dependence]] = {}
+        # Each class with the evaluations that have had a test in it.
+        self._visited: set[tuple[type, Planned]] = set()
+        self._cleared: set[Planned] = set()
 
     def note_test(self, request: pytest.FixtureRequest) -> None:
         """Note the classes that pytest has set up for the running test."""
@@ -49,8 +57,25 @@ class RuleClasses:
                 self._open.add(node.obj)
                 node.addfinalizer(partial(self._open.discard, node.obj))
 
+    def is_first_in_its_class(self, item: pytest.Function, planned: Planned) -> bool:
+        """Say whether a test is in a rule's class, and is the evaluation's first there. Call this once for each."""
+        holders = [rule.holder for rule in planned.target.marked.rules]
+        if item.cls not in holders or (item.cls, planned) in self._visited:
+            return False
+        self._visited.add((item.cls, planned))
+        return True
+
+    def closed(self, marked: MarkedNode) -> set[type]:
+        """Return the classes of the marker's rules that are not set up now."""
+        return {each.cls for each in self._dependences_of(marked)} - self._open
+
+    def names_of_closed(self, marked: MarkedNode) -> set[str]:
+        """Return the names that the marker's rules read, and whose values come and go with those classes."""
+        closed = [each for each in self._dependences_of(marked) if each.cls not in self._open]
+        return {name for each in closed for name in each.at_setup | each.at_teardown}
+
     def refuse_if_not_set_up(self, marked: MarkedNode) -> None:
-        """Raise an error unless the marker's rules would now judge as they do in their own tests."""
+        """Raise an error if a rule reads a name that its class writes, and would now be judged without that."""
         for rule, cls, at_setup, at_teardown in self._dependences_of(marked):
             if cls in self._open:
                 continue
@@ -59,35 +84,92 @@ class RuleClasses:
                     raise _refusal(rule, f"it reads {min(at_teardown)}, which {cls.__name__} has torn down")
             elif at_setup:
                 raise _refusal(rule, f"it reads {min(at_setup)}, which {cls.__name__} has not set up in this process")
-            elif used_fixtures(cls):
-                raise _refusal(rule, f"the fixtures of {cls.__name__} have not run in this process")
 
-    def set_up_names(self, marked: MarkedNode) -> set[str]:
-        """Return the names that the marker's rules read, and whose values come and go with their classes."""
-        return {name for each in self._dependences_of(marked) for name in each.at_setup | each.at_teardown}
+    def refuse_if_left_out(self, planned: Planned, needed: Callable[[], set[str]]) -> None:
+        """Raise an error if a rule's class has no test in this run, and its setup might change the evaluation.
+
+        `needed` returns the names that the evaluation depends on.
+        """
+        if planned in self._cleared:
+            return
+        marked = planned.target.marked
+        for rule in marked.rules:
+            if rule.inner_classes and not self._has_test(rule, planned):
+                for cls in rule.inner_classes:
+                    if reason := next(self._possible_changes(cls, marked, needed()), None):
+                        raise _refusal(rule.name, f"no test of {cls.__name__} is run, and its setup {reason}")
+        self._cleared.add(planned)
+
+    def _has_test(self, rule: RuleDefinition, planned: Planned) -> bool:
+        selected = planned.target.marked.node.session.items
+        in_class = (item for item in selected if getattr(item, "cls", None) is rule.holder)
+        return any(planned.target in self._collection.read_by(item) and not _may_be_skipped(item) for item in in_class)
+
+    def _possible_changes(self, cls: type, marked: MarkedNode, needed: set[str]) -> Iterator[str]:
+        members = members_of(cls)
+        fixtures = used_fixtures(cls)
+        for fixture in autouse_fixtures(cls):
+            fixtures += sorted(inspect.signature(fixture).parameters.keys() - _PLAIN_ARGUMENTS)
+        yield from (f"uses the fixture {name}" for name in fixtures)
+        for function in (*_methods(cls, "setup_class"), *self._fixtures_of(cls, marked)):
+            names = names_in_reach(function, members)
+            yield from (f"may change {name}" for name in sorted(names & needed))
+            if "getfixturevalue" in names:
+                yield "uses other fixtures"
+            if writes_any_name(function, members):
+                yield "sets attributes whose names it computes"
 
     def _dependences_of(self, marked: MarkedNode) -> list[_Dependence]:
         if marked not in self._dependences:
             found = []
             for rule in marked.rules:
-                members = members_of(rule.holder)
                 for cls in rule.inner_classes:
-                    read = names_read(members[rule.path[-1]], members)
-                    at_setup, at_teardown = _written_by_class(cls, self._common_fixtures(marked))
+                    # TaskChanges tells one environment variable from another.
+                    read = _read_by(rule) - {"environ"}
+                    at_setup, at_teardown = self._written_by(cls, marked)
                     found.append(_Dependence(rule.name, cls, read & at_setup, read & at_teardown))
             self._dependences[marked] = found
         return self._dependences[marked]
 
+    def _written_by(self, cls: type, marked: MarkedNode) -> tuple[set[str], set[str]]:
+        """Return the names that are written as a class is set up, and as it is torn down."""
+        members = members_of(cls)
+        fixtures = self._fixtures_of(cls, marked)
+        setups = [names_written(each, members) for each in (*_methods(cls, "setup_class"), *fixtures)]
+        teardowns = [names_written(each, members) for each in _methods(cls, "teardown_class")]
+        return set().union(*setups), set().union(*teardowns, *map(names_written_at_teardown, fixtures))
 
-def _written_by_class(cls: type, common_fixtures: Sequence[Any]) -> tuple[set[str], set[str]]:
-    """Return the names that are written as a class is set up, and as it is torn down."""
-    members = members_of(cls)
-    at_setup = names_written(members.get("setup_class"), members)
-    at_teardown = names_written(members.get("teardown_class"), members)
-    for fixture in (*autouse_fixtures(cls), *common_fixtures):
-        at_setup |= names_written(fixture, members)
-        at_teardown |= names_written_at_teardown(fixture)
-    return at_setup, at_teardown
+    def _fixtures_of(self, cls: type, marked: MarkedNode) -> list[Any]:
+        """Return a class's autouse fixtures, and those of all tests that do more for a test in a class."""
+        common = self._collection.common_fixtures.get(marked, ())
+        return [*autouse_fixtures(cls), *self._fixtures.writing_to_classes(common)]
+
+
+def refuse_set_up_instance(item: pytest.Function, marked: MarkedNode) -> None:
+    """Raise an error if a test's fixtures gave `self` an attribute that a rule of its class reads."""
+    attributes = getattr(item.instance, "__dict__", {})
+    if not attributes:
+        return
+    for rule in marked.rules:
+        if rule.holder is item.cls and (names := _read_by(rule) & attributes.keys()):
+            raise PolicyEvalError(
+                f"a fixture sets self.{min(names)} for each test, but the rule {rule.name} is judged outside any test "
+                "and would not see it. Use a class attribute, or a module-scoped fixture."
+            )
+
+
+def _read_by(rule: RuleDefinition) -> set[str]:
+    members = members_of(rule.holder)
+    return names_read(members[rule.path[-1]], members)
+
+
+def _methods(cls: type, name: str) -> list[Any]:
+    """Return a method, and those that it overrides and may call."""
+    return [vars(base)[name] for base in cls.__mro__ if name in vars(base)]
+
+
+def _may_be_skipped(item: pytest.Item) -> bool:
+    return any(item.get_closest_marker(name) for name in ("skip", "skipif"))
 
 
 def _refusal(rule: str, reason: str) -> PolicyEvalError:

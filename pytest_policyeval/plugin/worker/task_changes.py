@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import pytest
@@ -17,8 +18,8 @@ from pytest_policyeval.plugin.collection.targets import Planned
 from pytest_policyeval.policies.references.resolve import AgreeOnValue
 from pytest_policyeval.tasks.protocol import Task
 
-from .code_names import names_read
-from .task_values import read_values
+from .code_names import names_read, optional_names_read
+from .task_values import names_in, read_values
 
 _Values = dict[str, str]
 # pytest gives each test and each worker another temporary folder.
@@ -29,6 +30,22 @@ class _Fixture(NamedTuple):
     name: str
     # The test class that it was set up for, if it is class-scoped.
     cls: type | None
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A test, as it is about to read an evaluation's episodes or to have some judged."""
+
+    judges: bool
+    # The values of the task's and the rules' fixtures.
+    fixtures: Mapping[str, Any]
+    # The names of those fixtures and of all that they need, which every process sets up.
+    everywhere: Container[str]
+    # If it is the item of a rule in a class, that class.
+    rule_class: type | None
+    # The rules' classes inside the marker that are not set up now, and the names that their code writes.
+    other_classes: set[type]
+    names_of_other_classes: set[str]
 
 
 class TaskChanges:
@@ -48,6 +65,8 @@ class TaskChanges:
         self._at_start: dict[Planned, _Values] = {}
         # For each fixture that only some of the tests have, the values before it changed them.
         self._before_fixtures: dict[Planned, dict[_Fixture, _Values]] = {}
+        # The values that a rule's class changes anew for each of its tests.
+        self._of_classes: dict[tuple[Planned, type], set[str]] = {}
         # The names of the values that running the episodes changes, such as counters.
         self._volatile: set[str] = set()
 
@@ -87,34 +106,46 @@ class TaskChanges:
                 if planned in self._at_start:
                     self._at_start[planned][key] = after[key]
 
-    def confirm(
-        self, planned: Planned, fixtures: Mapping[str, Any], everywhere: Container[str], set_up: set[str]
-    ) -> None:
-        """Raise an error unless the values are those with which the episodes run.
-
-        Args:
-            planned: The evaluation.
-            fixtures: The values of its task's and its rules' fixtures.
-            everywhere: The names of those fixtures and of all that they need, which every process sets up.
-            set_up: The names whose values come and go with the rules' classes. Those classes may change them.
-        """
-        name = planned.plan.name
-        self._note_fixtures(planned, fixtures)
+    def confirm(self, planned: Planned, reader: Reader) -> None:
+        """Raise an error unless the values are those with which the episodes run."""
+        self._note_fixtures(planned, reader.fixtures)
         now = self._read(planned)
-        last = self._last.setdefault(name, now)
-        if changed := [key for key in self._differing(last, now) if not _has_name(key, set_up)]:
-            raise _changed(name, changed[0], last[changed[0]], now[changed[0]])
-        last.update(now)
         at_start = dict(self._at_start.get(planned, now))
+        if reader.rule_class is not None:
+            self._of_classes.setdefault((planned, reader.rule_class), set()).update(self._differing(at_start, now))
         for fixture, values in reversed(self._before_fixtures.get(planned, {}).items()):
-            if any(fixture.cls in rule.inner_classes for rule in planned.target.marked.rules):
-                at_start |= {key: text for key, text in values.items() if not _has_name(key, set_up)}
-            elif fixture.name not in everywhere:
+            if fixture.name not in reader.everywhere:
                 at_start |= values
-        self._compare_with_other_processes(name, at_start, now)
+        if not reader.judges:
+            # The episodes were judged while the rules' classes were set up, and may be read after that.
+            left = self._left_to_classes(planned, reader, now)
+            now = {key: text for key, text in now.items() if key not in left}
+        last = self._last.setdefault(planned.plan.name, now)
+        if changed := self._differing(last, now):
+            raise _changed(planned, changed[0], last[changed[0]], now[changed[0]])
+        last.update(now)
+        self._compare_with_other_processes(planned, at_start, now)
 
-    def _compare_with_other_processes(self, name: str, at_start: _Values, now: _Values) -> None:
+    def names(self, planned: Planned) -> set[str]:
+        """Return the names of the globals and attributes that an evaluation depends on."""
+        return {name for key in self._read(planned) for name in names_in(key)}
+
+    def _left_to_classes(self, planned: Planned, reader: Reader, now: _Values) -> set[str]:
+        """Return the values that come and go with the classes that the reader is outside of, and with nothing else."""
+        keys = {key for key in now if names_in(key) & reader.names_of_other_classes}
+        for cls in reader.other_classes:
+            keys |= self._of_classes.get((planned, cls), set())
+        changed_otherwise = set(self._differing(self._at_start.get(planned, now), now))
+        for fixture, values in self._before_fixtures.get(planned, {}).items():
+            if fixture.cls in reader.other_classes:
+                keys.update(values)
+            elif fixture.name not in reader.everywhere:
+                changed_otherwise.update(values)
+        return keys - changed_otherwise
+
+    def _compare_with_other_processes(self, planned: Planned, at_start: _Values, now: _Values) -> None:
         """Raise unless this test made the same changes as the first test to read the evaluation."""
+        name = planned.plan.name
         edits = {key: now[key] for key in self._differing(at_start, now)}
         if name not in self._agreed:
             self._agreed[name] = self._agree(f"what tests change in {name}", json.dumps(edits))
@@ -122,7 +153,7 @@ class TaskChanges:
         for key in {**agreed, **edits}:
             then = agreed.get(key, at_start.get(key))
             if key in now and key not in self._volatile and then != now[key]:
-                raise _changed(name, key, then, now[key])
+                raise _changed(planned, key, then, now[key])
 
     @contextmanager
     def running(self, planned: Planned) -> Iterator[None]:
@@ -164,20 +195,17 @@ class TaskChanges:
 def _class_attributes(rule: RuleDefinition) -> dict[str, object]:
     """Return those that a rule in a class reads. The others may be its gates' own."""
     members = members_of(rule.holder)
-    names = names_read(members[rule.path[-1]], members) & members.keys()
-    return {f"{rule.holder.__qualname__}.{name}": members[name] for name in sorted(names)}
+    function = members[rule.path[-1]]
+    names = (names_read(function, members) & members.keys()) | optional_names_read(function, members)
+    return {f"{rule.holder.__qualname__}.{name}": members.get(name) for name in sorted(names)}
 
 
-def _has_name(key: str, names: set[str]) -> bool:
-    """Say whether a value is, or is part of, one of those that have these names."""
-    if key.startswith("the variable "):
-        return "environ" in names
-    return not names.isdisjoint(re.findall(r"\.(\w+)", key))
-
-
-def _changed(evaluation: str, key: str, then: str | None, now: str) -> PolicyEvalError:
-    return PolicyEvalError(
-        f"the task, a rule or a policy of {evaluation} changed after its episodes ran: {key} was {then!s:.60}, and is "
-        f"now {now:.60}. An evaluation is simulated once for all of its tests, so a test cannot vary it. Give the "
-        "marker a task for each case, as in task={'calm': Walk(wind=0), 'windy': Walk(wind=5)}."
+def _changed(planned: Planned, key: str, then: str | None, now: str) -> PolicyEvalError:
+    message = (
+        f"the task, a rule or a policy of {planned.plan.name} changed after its episodes ran: {key} was {then!s:.60}, "
+        f"and is now {now:.60}. An evaluation is simulated once for all of its tests, so a test cannot vary it. Give "
+        "the marker a task for each case, as in task={'calm': Walk(wind=0), 'windy': Walk(wind=5)}."
     )
+    if any(rule.inner_classes for rule in planned.target.marked.rules):
+        message += " If a rule's class sets that value up, move the marker to that class."
+    return PolicyEvalError(message)

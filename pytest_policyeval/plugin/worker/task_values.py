@@ -5,6 +5,7 @@ import functools
 import hashlib
 import inspect
 import os
+import re
 import sys
 import types
 from collections import deque
@@ -55,6 +56,13 @@ def read_values(roots: Mapping[str, object]) -> dict[str, str]:
     return _without_unread_keys(values, seen, names)
 
 
+def names_in(key: str) -> set[str]:
+    """Return the names of the globals and attributes that lead to one of those values."""
+    if key.startswith("the variable "):
+        return {"environ"}
+    return set(re.findall(r"\.(\w+)", key))
+
+
 def _without_unread_keys(values: dict[str, str], seen: Mapping[int, Any], names: Mapping[int, str]) -> dict[str, str]:
     """Drop the entries of dicts and modules that no function names. `seen` and `names` are by object id."""
     functions = [value for value in seen.values() if type(value) is types.FunctionType and is_project_function(value)]
@@ -63,8 +71,8 @@ def _without_unread_keys(values: dict[str, str], seen: Mapping[int, Any], names:
     optional = {key for function in functions for key in optional_keys(function)}
     unread: tuple[str, ...] = ()
     for key, value in seen.items():
-        if type(value) is dict and optional:
-            values[f"which optional keys {names[key]} has"] = repr(sorted(optional.intersection(value)))
+        if issubclass(type(value), dict) and optional:
+            values[f"which optional keys {names[key]} has"] = repr(sorted(optional.intersection(dict.keys(value))))
         # Code that looks some keys up by name is taken to read only those.
         if type(value) is dict and not texts.isdisjoint(value) and len(value) <= _MAX_ENTRIES:
             values.pop(names[key], None)

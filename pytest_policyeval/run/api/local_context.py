@@ -57,11 +57,8 @@ class LocalContext:
         job = make_job(self.plan, task, self.sources, request.rules, request.job_options, caching)
         return replace(job, candidates=self.candidates)
 
-    def confirm(self) -> None:
+    def confirm(self, *, judges: bool) -> None:
         """Do nothing: the caller is the only one who can change these objects during the call."""
-
-    def check_rules(self) -> None:
-        """Do nothing: these rules have no setup."""
 
     def running(self) -> AbstractContextManager[object]:
         return nullcontext()

@@ -62,11 +62,8 @@ class EvaluationContext(Protocol):
     def job(self) -> Job:
         """Return the live task, rules and policies."""
 
-    def confirm(self) -> None:
-        """Raise an error if they have changed, so that the episodes no longer stand for them."""
-
-    def check_rules(self) -> None:
-        """Raise an error if what the rules read is not set up."""
+    def confirm(self, *, judges: bool) -> None:
+        """Raise an error if they have changed, or if the rules are to judge and what they read is not set up."""
 
     def running(self) -> AbstractContextManager[object]:
         """Wrap any code of the task, the rules or the policies."""
@@ -179,16 +176,11 @@ class Worker:
                 return self.connection.call(request)
             return self._dispatcher.ask(request)
 
-    def confirm(self, context: EvaluationContext) -> None:
+    def confirm(self, context: EvaluationContext, *, judges: bool = False) -> None:
         """Stop the run if what the episodes depend on has changed."""
         context.prepare()
         with self.reporting_errors():
-            context.confirm()
-
-    def _check_rules(self, context: EvaluationContext) -> None:
-        context.prepare()
-        with self.reporting_errors():
-            context.check_rules()
+            context.confirm(judges=judges)
 
     def simulate(self, context: EvaluationContext, batch: BatchSpec) -> None:
         """Run one batch, and deliver it."""
@@ -196,8 +188,7 @@ class Worker:
             self.connection.send(message)
 
     def _run_batch(self, context: EvaluationContext, batch: BatchSpec) -> list[Message]:
-        self._check_rules(context)
-        self.confirm(context)
+        self.confirm(context, judges=True)
         runner = self._runner(context, batch)
         messages: list[Message] = []
 
@@ -225,7 +216,7 @@ class Worker:
         """Check the evaluation itself. This happens in this process, also with a dispatcher."""
         from pytest_policyeval.verify.checks import verdict_of, verify
 
-        self._check_rules(context)
+        self.confirm(context, judges=True)
         timed = partial(self._timeout.watching, f"a batch of {context.plan.name} for --policy-verify")
         with self.reporting_errors(), context.running():
             self._close_runner()
