@@ -18,7 +18,7 @@ from pytest_policyeval.base.exit_status_file import VERDICT_FILE
 from pytest_policyeval.plugin.controller.session import Controller
 
 from . import hookspecs, spaced_flags
-from .keys import CONTROLLER, ITEMS
+from .keys import COLLECTED, CONTROLLER, ITEMS
 from .options import add_options, asks_for_evaluation, may_add_gates
 
 if TYPE_CHECKING:
@@ -126,6 +126,8 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, p
     is_marked = any(mark.name == "policyeval" for mark in collector.own_markers)
     if report.passed and is_marked and isinstance(collector, pytest.Module | pytest.Class):
         report.result += _items(collector.config).found(collector)
+    if collector.get_closest_marker("policyeval"):
+        collector.stash[COLLECTED] = report.result
     return report
 
 

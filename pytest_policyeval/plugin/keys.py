@@ -23,3 +23,6 @@ NO_POLICY = "no policy to evaluate: run with --policy=PATH, or give the marker a
 STOPPED = "policyeval stopped the run"
 # The exit code of a run with no valid result.
 UNTRUSTWORTHY = pytest.ExitCode.INTERRUPTED
+
+#: What a module or class under a marker holds, whether or not it is selected.
+COLLECTED = pytest.StashKey[list[pytest.Item | pytest.Collector]]()

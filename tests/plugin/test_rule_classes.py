@@ -85,11 +85,18 @@ def run(project):
 
 
 @pytest.mark.parametrize("setup", [slow(SETUP), TEARDOWN, FIXTURE], ids=["setup", "teardown", "fixture"])
-def test_a_gate_may_follow_the_class_and_cannot_do_without_it(run, project, setup):
+def test_a_gate_may_follow_the_class(run, project, setup):
     assert run(setup, GATE).code == 1
     assert project.evaluation()["result"]["succeeded"] == 0
-    alone = run(setup, GATE, flags=["-k", "gate"])
-    assert (alone.code, alone.says("no test of TestRules is run, and its setup may change")) == (2, True)
+
+
+@pytest.mark.parametrize("selection", [["-k", "gate"], ["test_a.py::test_gate"], ["--lf"]], ids=["-k", "id", "--lf"])
+def test_a_class_that_is_not_selected_is_set_up_for_one_item(run, project, selection):
+    if "--lf" in selection:
+        run(SETUP, GATE)
+    alone = run(SETUP, GATE, flags=selection)
+    assert (alone.code, alone.says("1 failed", "1 missed")) == (1, True)
+    assert project.evaluation()["result"]["succeeded"] == 0
 
 
 def test_a_setting_in_a_librarys_object_cannot_come_after_the_episodes(run):
@@ -101,8 +108,8 @@ def test_a_setting_in_a_librarys_object_cannot_come_after_the_episodes(run):
     def limit(self):
         return ARGUMENTS.reward
 
-import argparse
-ARGUMENTS = argparse.Namespace(reward=-9)
+import optparse
+ARGUMENTS = optparse.Values({"reward": -9})
 """
     early = run(setup, GATE, flags=["--policy-early-stop"])
     assert (early.code, early.says("it reads reward, which TestRules has not set up")) == (2, True)
@@ -141,8 +148,8 @@ def test_a_fixture_in_conftest_may_be_the_setup(run, project):
             request.cls.least = 0
     """
     project.write("conftest.py", fixture)
-    alone = run(GATE, flags=["-k", "gate"])
-    assert (alone.code, alone.says("no test of TestRules is run, and its setup may change least")) == (2, True)
+    assert run(GATE, flags=["-k", "gate"]).code == 1
+    assert project.evaluation()["result"]["succeeded"] == 0
 
 
 BY_A_GATE = """
@@ -239,6 +246,42 @@ class TestRules(Rules):
     def strict(cls, lifted):
         pass
 """,
+    "new attribute of the task": """
+class TestRules(Rules):
+    @classmethod
+    def setup_class(cls):
+        TASK.wind = 100
+""",
+    "set": """
+class TestRules(Rules):
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def strict(cls):
+        with mock.patch(f"{__name__}.ENDINGS", {"fell"}):
+            yield
+""",
+    "argument": """
+class TestRules(Rules):
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def strict(cls):
+        with mock.patch.object(ARGUMENTS, "reward", 0):
+            yield
+""",
+    "overridden fixture": """
+@pytest.fixture
+def height():
+    return -9
+
+@pytest.fixture(autouse=True)
+def lifted(height, monkeypatch):
+    monkeypatch.setattr(BAR, "height", height)
+
+class TestRules(Rules):
+    @pytest.fixture
+    def height(self):
+        return 0
+""",
     "for each test": """
 @pytest.fixture
 def lifted(monkeypatch):
@@ -249,9 +292,18 @@ class TestRules(Rules):
     pass
 """,
 }
-UNDONE = ["variable", "item", "new attribute", "fixture of a fixture", "for each test"]
+UNDONE = [
+    "variable",
+    "item",
+    "new attribute",
+    "fixture of a fixture",
+    "set",
+    "argument",
+    "overridden fixture",
+    "for each test",
+]
 RULES = """
-import json, os
+import argparse, json, os
 from pathlib import Path
 from unittest import mock
 import pytest
@@ -267,7 +319,11 @@ class Bar:
     def is_cleared_by(self, reward):
         return reward >= self.height
 
-TASK, BAR, LIMITS = Ramp(0.0), Bar(), {}
+class Windy(Ramp):
+    def reward(self, sim):
+        return super().reward(sim) - getattr(self, "wind", 0)
+
+TASK, BAR, LIMITS, ENDINGS, ARGUMENTS = Windy(0.0), Bar(), {}, {"time limit"}, argparse.Namespace(reward=-9)
 load = vary.Real(0, 0.1, nominal=0)
 pytestmark = pytest.mark.policyeval(task=TASK, episodes=20, batch=10, load=Constant, conditions={"load": load})
 
@@ -278,6 +334,7 @@ class Rules:
     def test_climbs(self, episode):
         limits = [self.least, getattr(self, "extra", -9), LIMITS.get("reward", -9), float(os.getenv("LEAST", -9))]
         assert episode.total_reward >= max(limits) and BAR.is_cleared_by(episode.total_reward) and episode.seed >= 0
+        assert episode.total_reward >= ARGUMENTS.reward and episode.ending in ENDINGS and episode.final["x"] < 9
 """
 
 
@@ -302,10 +359,13 @@ def test_a_gate_reads_what_was_judged_with_the_setup(run_rules, project, setup):
     assert project.evaluation()["result"]["succeeded"] == 0
 
 
-@pytest.mark.parametrize("setup", only(["base class", "task", "computed name", "variable"], HIDDEN_SETUPS))
-def test_a_class_that_is_not_selected_is_refused_if_its_setup_might_matter(run_rules, setup):
+@pytest.mark.parametrize("setup", only(["base class", "overridden fixture"], HIDDEN_SETUPS))
+def test_a_gate_alone_is_right_if_the_setup_lasts_and_refused_if_not(run_rules, project, setup):
     alone = run_rules(HIDDEN_SETUPS[setup], GATE, flags=["-k", "gate"])
-    assert (alone.code, alone.says("Move the marker to that class")) == (2, True)
+    if setup in UNDONE:
+        assert (alone.code, alone.says("the marker to that class")) == (2, True)
+    else:
+        assert (alone.code, project.evaluation()["result"]["succeeded"]) == (1, 0)
 
 
 @pytest.mark.parametrize("setup", only(["task", "new attribute"], HIDDEN_SETUPS))
@@ -350,7 +410,9 @@ class TestRules(Rules):
     assert (refused.code, refused.says("least", "class attribute")) == (2, True)
 
 
-@pytest.mark.parametrize("flags", [[], slow(["--policy-early-stop"])])
+@pytest.mark.parametrize(
+    "flags", [[], slow(["--policy-early-stop"]), slow(["-k", "gate"]), slow(["-n2", "-k", "gate"])]
+)
 def test_setups_that_only_share_a_name_with_what_is_read_are_allowed(run_rules, flags):
     tests = """
 @pytest.fixture(scope="class")
@@ -364,7 +426,7 @@ class TestFirst(Rules):
 class TestSecond(Rules):
     @classmethod
     def setup_class(cls):
-        cls.seed = 3
+        cls.seed = cls.x = 3
         os.environ["TRACKER"] = "offline"
 """
     assert run_rules(tests, "def test_gate(evaluation): evaluation.require_success(0.5)", flags=flags).code == 0

@@ -14,6 +14,7 @@ from pytest_policyeval.schema.conditions.base import Condition
 from pytest_policyeval.schema.plan import BASELINE, POLICY, RunPlan, refuse_overlapping_seeds
 
 from .cases import CaseItem, case_items
+from .class_items import missing_class_items
 from .condition_names import refuse_unknown_flags, unused_settings
 from .fixture_scopes import refuse_overrides
 from .flag_gates import AddedItem, evaluation_gates, failed_last_time, suite_gate, verify_gate
@@ -163,7 +164,7 @@ class Collection:
         return None
 
     def planned_for(self, item: pytest.Item) -> list[Planned]:
-        return [self.planned[target] for target in self.read_by(item) if target in self.planned]
+        return [self.planned[target] for target in self._read_by(item) if target in self.planned]
 
     def varied_by(self, item: pytest.Item, request: pytest.FixtureRequest) -> list[Planned]:
         """Return the evaluations of an item's marker, unless all their tests get the requested fixture alike."""
@@ -181,7 +182,7 @@ class Collection:
             return self.planned[subject].plan.name
         return self.suites[subject]
 
-    def read_by(self, item: pytest.Item) -> list[Target]:
+    def _read_by(self, item: pytest.Item) -> list[Target]:
         """Return the evaluations that an item shows or gates."""
         if suite := self.suite_of(item):
             return suite.targets
@@ -203,7 +204,7 @@ class Collection:
 
     def all_name_their_policy(self, items: Iterable[pytest.Item]) -> bool:
         """Say whether these items read any evaluation, and only those whose marker has `policy=`."""
-        markers = {target.marked for item in items for target in self.read_by(item)} or self._collected
+        markers = {target.marked for item in items for target in self._read_by(item)} or self._collected
         return bool(markers) and all(marked.keywords.get("policy") is not None for marked in markers)
 
     def selected_targets(self, items: Iterable[pytest.Item]) -> dict[Target, str]:
@@ -223,6 +224,9 @@ class Collection:
         gates = [*self._plan_evaluations(wanted), *self._plan_suites(items, wanted), *more_gates]
         for gate in gates:
             _insert_last(gate, items)
+        for planned in self.reported:
+            for rule_item in missing_class_items(planned.target, items, self._read_by):
+                _insert_after_rules(rule_item, planned.target.marked, items)
         readers = {}
         if self._settings.get("early_stop"):
             readers = self._put_gates_first(items)
@@ -286,7 +290,7 @@ class Collection:
     def _wanted(self, items: Iterable[pytest.Item]) -> _Wanted:
         wanted: _Wanted = {}
         for item in items:
-            targets = self.read_by(item)
+            targets = self._read_by(item)
             if "compare" not in self._settings.flags and not all(map(self._has_policy, targets)):
                 item.add_marker(pytest.mark.skip(reason=NO_POLICY))
                 continue
@@ -335,6 +339,13 @@ def _insert_last(item: pytest.Item, items: list[pytest.Item]) -> None:
     """Put an item after the others of its module or class."""
     places = _places_below(item.parent, items)
     items.insert(max(places, default=len(items)) + 1, item)
+
+
+def _insert_after_rules(item: pytest.Item, marked: MarkedNode, items: list[pytest.Item]) -> None:
+    """Put an item after those of its marker's rules, or before all the marker's items if no rule has any."""
+    below = _places_below(marked.node, items)
+    after_rules = [place + 1 for place in below if view_of(items[place])]
+    items.insert(max(after_rules, default=min(below, default=len(items))), item)
 
 
 def _refuse_parametrized_rule(item: pytest.Function) -> None:

@@ -92,12 +92,6 @@ def autouse_fixtures(cls: type) -> list[Any]:
     return list(filter(_autouse_scope, members_of(cls).values()))
 
 
-def used_fixtures(cls: type) -> list[str]:
-    """Return the names in a test class's `usefixtures` marks."""
-    marks = [mark for base in cls.__mro__ for mark in own_marks(base) if mark.name == "usefixtures"]
-    return [name for mark in marks for name in mark.args]
-
-
 def _autouse_scope(member: Any) -> object:
     """Return the scope of an autouse fixture, or None for anything else."""
     fixture = getattr(member, "_fixture_function_marker", None)

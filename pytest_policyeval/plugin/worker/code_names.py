@@ -2,63 +2,34 @@
 
 import ast
 import inspect
-import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property, lru_cache
-from pathlib import PurePath
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType
 from typing import Any
 
-from pytest_policyeval.base.project_code import is_project_class, is_project_function, is_project_module
+from pytest_policyeval.base.project_code import is_project_function, is_project_module
 from pytest_policyeval.tasks.fingerprint.attribute_uses import MUTATING
 from pytest_policyeval.tasks.fingerprint.code import syntax_of
 from pytest_policyeval.tasks.fingerprint.thorough import function_of
-from pytest_policyeval.tasks.objects.graph import global_names, texts_in
+from pytest_policyeval.tasks.objects.graph import global_names
 
 _REMEMBERED_FUNCTIONS = 5_000
 _METHODS = (MethodType, classmethod, staticmethod, property, cached_property)
-_STATELESS = (int, float, str, bytes, PurePath, ModuleType, FunctionType)
-_ENVIRONMENT_WRITERS = frozenset({"setenv", "delenv", "putenv"})
 
 
 def names_read(member: Any, members: Mapping[str, Any]) -> set[str]:
     """Return the names that a function and its helpers read. `members` are those of its class."""
     names: set[str] = set()
     for function in _with_helpers(member, members):
-        names.update(set(global_names(function)) - _only_of_episode(function), texts_in(function.__code__))
+        names.update(set(global_names(function)) - _only_of_episode(function), optional_attributes(function))
         if reads_any_name(function):
             names.update(name for name in members if not name.startswith("__"))
     return names
 
 
 def optional_names_read(member: Any, members: Mapping[str, Any]) -> set[str]:
-    """Return those that they look up in a way that allows them to be missing."""
-    return {name for function in _with_helpers(member, members) for name in optional_keys(function)}
-
-
-def names_in_reach(member: Any, members: Mapping[str, Any]) -> set[str]:
-    """Return the names of all that a function and its helpers might change, as through a method or `monkeypatch`."""
-    names = names_written(member, members)
-    for function in _with_helpers(member, members):
-        own = function.__globals__
-        names.update(name for name in global_names(function) if name not in own or _holds_state(own[name]))
-        names.update(word for text in texts_in(function.__code__) for word in re.findall(r"\w+", text))
-    if names & _ENVIRONMENT_WRITERS:
-        names.add("environ")
-    return names
-
-
-def writes_any_name(member: Any, members: Mapping[str, Any]) -> bool:
-    """Say whether a function or a helper may set attributes whose names it computes."""
-    for function in _with_helpers(member, members):
-        if {"vars", "__dict__", "globals"}.intersection(global_names(function)):
-            return True
-        for node in _nodes(function):
-            match node:
-                case ast.Call(func=ast.Name(id="setattr") | ast.Attribute(attr="setattr"), args=[_, key, _]):
-                    if not isinstance(key, ast.Constant):
-                        return True
-    return False
+    """Return those of them that may be missing."""
+    return {name for function in _with_helpers(member, members) for name in optional_attributes(function)}
 
 
 def names_written(member: Any, members: Mapping[str, Any]) -> set[str]:
@@ -81,7 +52,7 @@ def reads_any_name(function: FunctionType) -> bool:
     """Say whether a function reads attributes whose names it computes."""
     for node in _nodes(function):
         match node:
-            case ast.Name(id="vars") | ast.Attribute(attr="__dict__"):
+            case ast.Name(id="vars" | "attrgetter") | ast.Attribute(attr="__dict__" | "attrgetter"):
                 return True
             case ast.Call(func=ast.Name(id="getattr"), args=[_, key, *_]) if not isinstance(key, ast.Constant):
                 return True
@@ -90,7 +61,7 @@ def reads_any_name(function: FunctionType) -> bool:
 
 @lru_cache(_REMEMBERED_FUNCTIONS)
 def optional_keys(function: FunctionType) -> frozenset[str]:
-    """Return the keys and attributes that a function looks up in a way that allows them to be missing."""
+    """Return the keys that a function looks up in a way that allows them to be missing."""
     keys = set()
     for node in _nodes(function):
         match node:
@@ -98,16 +69,18 @@ def optional_keys(function: FunctionType) -> frozenset[str]:
                 keys.add(key)
             case ast.Compare(left=ast.Constant(value=str(key)), ops=[ast.In() | ast.NotIn()]):
                 keys.add(key)
-            case ast.Call(func=ast.Name(id="getattr" | "hasattr"), args=[_, ast.Constant(value=str(key)), *_]):
-                keys.add(key)
     return frozenset(keys)
 
 
-def _holds_state(value: Any) -> bool:
-    """Say whether a global can be changed in place. Those of a module go by their own names."""
-    if inspect.isclass(value):
-        return is_project_class(value)
-    return not issubclass(type(value), _STATELESS)
+@lru_cache(_REMEMBERED_FUNCTIONS)
+def optional_attributes(function: FunctionType) -> frozenset[str]:
+    """Return the attributes that a function names in a call of `getattr` or `hasattr`."""
+    names = set()
+    for node in _nodes(function):
+        match node:
+            case ast.Call(func=ast.Name(id="getattr" | "hasattr"), args=[_, ast.Constant(value=str(name)), *_]):
+                names.add(name)
+    return frozenset(names)
 
 
 @lru_cache(_REMEMBERED_FUNCTIONS)

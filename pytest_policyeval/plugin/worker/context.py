@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -65,7 +64,6 @@ class ItemContext:
         classes = session.rule_classes
         if judges:
             classes.refuse_if_not_set_up(marked)
-        classes.refuse_if_left_out(self.planned, partial(session.changes.names, self.planned))
         reader = Reader(
             judges=judges,
             fixtures=fixtures,

@@ -157,7 +157,7 @@ class Items:
             fixtures = SharedFixtures()
             self._config.pluginmanager.register(fixtures)
             changes = TaskChanges(self._connection.agree)
-            classes = RuleClasses(self.collection, fixtures)
+            classes = RuleClasses(self.collection.common_fixtures, fixtures)
             self._session = SessionState(self._config, self._settings, fixtures, classes, changes, batch_count)
         self._session = replace(self._session, batch_count=batch_count)
         self._worker = Worker(

@@ -1,29 +1,25 @@
 """Refuses to judge by a rule that needs what its class sets up, while pytest does not have that class set up.
 
 That happens if the marker is outside the class, and a gate needs episodes before or after the class's own tests.
-`TaskChanges` sees what a setup does to plain values. This module reads the setup's code, for the values inside a
-library's objects, and for a class that never runs.
+`TaskChanges` sees what a setup does to plain values. This module reads the setup's code, which refuses sooner, and
+covers the values inside a library's objects.
 """
 
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import pytest
 
 from pytest_policyeval.base.errors import PolicyEvalError
-from pytest_policyeval.plugin.collection.collector import Collection
 from pytest_policyeval.plugin.collection.fixture_scopes import SharedFixtures
 from pytest_policyeval.plugin.collection.marker import MarkedNode
-from pytest_policyeval.plugin.collection.rules import RuleDefinition, autouse_fixtures, members_of, used_fixtures
+from pytest_policyeval.plugin.collection.rules import RuleDefinition, autouse_fixtures, members_of
 from pytest_policyeval.plugin.collection.targets import Planned
 
-from .code_names import names_in_reach, names_read, names_written, names_written_at_teardown, writes_any_name
+from .code_names import names_read, names_written, names_written_at_teardown
 
 _CURE = "Move the marker to that class, or use a class attribute or a module-scoped fixture."
-# A fixture that takes only these sets up nothing but what its own code shows.
-_PLAIN_ARGUMENTS = frozenset({"self", "cls", "request", "pytestconfig", "tmp_path_factory"})
 
 
 class _Dependence(NamedTuple):
@@ -36,10 +32,10 @@ class _Dependence(NamedTuple):
 
 
 class RuleClasses:
-    """Follows which classes pytest has set up in this process."""
+    """Follows which classes pytest has set up in this process. `common` has the fixtures of all a marker's tests."""
 
-    def __init__(self, collection: Collection, fixtures: SharedFixtures) -> None:
-        self._collection = collection
+    def __init__(self, common: Mapping[MarkedNode, set[str]], fixtures: SharedFixtures) -> None:
+        self._common = common
         self._fixtures = fixtures
         self._begun: set[type] = set()
         # Those that have begun, and not ended.
@@ -47,7 +43,6 @@ class RuleClasses:
         self._dependences: dict[MarkedNode, list[_Dependence]] = {}
         # Each class with the evaluations that have had a test in it.
         self._visited: set[tuple[type, Planned]] = set()
-        self._cleared: set[Planned] = set()
 
     def note_test(self, request: pytest.FixtureRequest) -> None:
         """Note the classes that pytest has set up for the running test."""
@@ -85,40 +80,6 @@ class RuleClasses:
             elif at_setup:
                 raise _refusal(rule, f"it reads {min(at_setup)}, which {cls.__name__} has not set up in this process")
 
-    def refuse_if_left_out(self, planned: Planned, needed: Callable[[], set[str]]) -> None:
-        """Raise an error if a rule's class has no test in this run, and its setup might change the evaluation.
-
-        `needed` returns the names that the evaluation depends on.
-        """
-        if planned in self._cleared:
-            return
-        marked = planned.target.marked
-        for rule in marked.rules:
-            if rule.inner_classes and not self._has_test(rule, planned):
-                for cls in rule.inner_classes:
-                    if reason := next(self._possible_changes(cls, marked, needed()), None):
-                        raise _refusal(rule.name, f"no test of {cls.__name__} is run, and its setup {reason}")
-        self._cleared.add(planned)
-
-    def _has_test(self, rule: RuleDefinition, planned: Planned) -> bool:
-        selected = planned.target.marked.node.session.items
-        in_class = (item for item in selected if getattr(item, "cls", None) is rule.holder)
-        return any(planned.target in self._collection.read_by(item) and not _may_be_skipped(item) for item in in_class)
-
-    def _possible_changes(self, cls: type, marked: MarkedNode, needed: set[str]) -> Iterator[str]:
-        members = members_of(cls)
-        fixtures = used_fixtures(cls)
-        for fixture in autouse_fixtures(cls):
-            fixtures += sorted(inspect.signature(fixture).parameters.keys() - _PLAIN_ARGUMENTS)
-        yield from (f"uses the fixture {name}" for name in fixtures)
-        for function in (*_methods(cls, "setup_class"), *self._fixtures_of(cls, marked)):
-            names = names_in_reach(function, members)
-            yield from (f"may change {name}" for name in sorted(names & needed))
-            if "getfixturevalue" in names:
-                yield "uses other fixtures"
-            if writes_any_name(function, members):
-                yield "sets attributes whose names it computes"
-
     def _dependences_of(self, marked: MarkedNode) -> list[_Dependence]:
         if marked not in self._dependences:
             found = []
@@ -141,7 +102,7 @@ class RuleClasses:
 
     def _fixtures_of(self, cls: type, marked: MarkedNode) -> list[Any]:
         """Return a class's autouse fixtures, and those of all tests that do more for a test in a class."""
-        common = self._collection.common_fixtures.get(marked, ())
+        common = self._common.get(marked, ())
         return [*autouse_fixtures(cls), *self._fixtures.writing_to_classes(common)]
 
 
@@ -166,10 +127,6 @@ def _read_by(rule: RuleDefinition) -> set[str]:
 def _methods(cls: type, name: str) -> list[Any]:
     """Return a method, and those that it overrides and may call."""
     return [vars(base)[name] for base in cls.__mro__ if name in vars(base)]
-
-
-def _may_be_skipped(item: pytest.Item) -> bool:
-    return any(item.get_closest_marker(name) for name in ("skip", "skipif"))
 
 
 def _refusal(rule: str, reason: str) -> PolicyEvalError:

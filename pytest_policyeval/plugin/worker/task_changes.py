@@ -126,10 +126,6 @@ class TaskChanges:
         last.update(now)
         self._compare_with_other_processes(planned, at_start, now)
 
-    def names(self, planned: Planned) -> set[str]:
-        """Return the names of the globals and attributes that an evaluation depends on."""
-        return {name for key in self._read(planned) for name in names_in(key)}
-
     def _left_to_classes(self, planned: Planned, reader: Reader, now: _Values) -> set[str]:
         """Return the values that come and go with the classes that the reader is outside of, and with nothing else."""
         keys = {key for key in now if names_in(key) & reader.names_of_other_classes}

@@ -1,5 +1,6 @@
 """This module lists, by name, the plain values that a task, its rules and its policies can read."""
 
+import argparse
 import enum
 import functools
 import hashlib
@@ -25,7 +26,7 @@ from pytest_policyeval.tasks.gymnasium.task import GymTask, gym_options
 from pytest_policyeval.tasks.objects.graph import global_names, slot_values, texts_in
 from pytest_policyeval.tasks.protocol import Task
 
-from .code_names import optional_keys, reads_any_name
+from .code_names import optional_attributes, optional_keys, reads_any_name
 
 # These keep one reading within a few milliseconds.
 _MAX_VALUES = 5_000
@@ -53,7 +54,8 @@ def read_values(roots: Mapping[str, object]) -> dict[str, str]:
             seen[id(value)] = value
             queue.extend(_parts(name, value))
             names[id(value)] = name
-    return _without_unread_keys(values, seen, names)
+    functions = [value for value in seen.values() if type(value) is types.FunctionType and is_project_function(value)]
+    return _missing_attributes(values, functions) | _without_unread_keys(values, functions, seen, names)
 
 
 def names_in(key: str) -> set[str]:
@@ -63,9 +65,19 @@ def names_in(key: str) -> set[str]:
     return set(re.findall(r"\.(\w+)", key))
 
 
-def _without_unread_keys(values: dict[str, str], seen: Mapping[int, Any], names: Mapping[int, str]) -> dict[str, str]:
+def _missing_attributes(values: Mapping[str, str], functions: Sequence[types.FunctionType]) -> dict[str, str]:
+    """Name the attributes that the functions would read if they were there, so that adding one is a change."""
+    attributes = {name for function in functions for name in optional_attributes(function)}
+    splits = (key.rpartition(".") for key in values)
+    owners = list(dict.fromkeys(owner for owner, _, name in splits if owner and name.isidentifier()))
+    keys = (f"{owner}.{name}" for owner in owners[:_MAX_ENTRIES] for name in sorted(attributes))
+    return {key: "None" for key in keys if key not in values}
+
+
+def _without_unread_keys(
+    values: dict[str, str], functions: Sequence[types.FunctionType], seen: Mapping[int, Any], names: Mapping[int, str]
+) -> dict[str, str]:
     """Drop the entries of dicts and modules that no function names. `seen` and `names` are by object id."""
-    functions = [value for value in seen.values() if type(value) is types.FunctionType and is_project_function(value)]
     texts = {text for function in functions for text in texts_in(function.__code__)}
     attributes = {name for function in functions for name in global_names(function)}
     optional = {key for function in functions for key in optional_keys(function)}
@@ -92,6 +104,8 @@ def _text(value: Any) -> str:
         return f"the array {hashlib.sha256(value.tobytes()).hexdigest()[:8]}"
     if kind is types.FunctionType:
         return f"the function {value.__qualname__} of line {value.__code__.co_firstlineno}"
+    if kind in (set, frozenset) and len(value) <= _MAX_ENTRIES:
+        return f"a set of {', '.join(sorted(map(_text, value))) or 'nothing'}"
     if kind in (list, tuple, dict, set):
         return f"a {kind.__name__} of {len(value)}"
     if issubclass(kind, type):
@@ -119,7 +133,7 @@ def _parts(name: str, value: Any) -> _NamedValues:
     elif issubclass(kind, GymTask):
         yield from _attributes(name, kind, vars(value))
         yield from _registered(value)
-    elif is_project_class(kind) or issubclass(kind, Task | types.SimpleNamespace):
+    elif is_project_class(kind) or issubclass(kind, Task | types.SimpleNamespace | argparse.Namespace):
         yield from _attributes(name, kind, {**getattr(value, "__dict__", {}), **slot_values(value)})
     elif is_project_module(value):
         # It is held as a configuration.

@@ -1,0 +1,47 @@
+"""Keeps one item of a rule's class in a run that deselects them all.
+
+The rule judges in any case. pytest sets its class up only for an item, and only then can what that changes be seen.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import pytest
+
+from pytest_policyeval.plugin.keys import COLLECTED
+
+from .rules import RuleDefinition
+from .targets import Target
+from .views import view_of
+
+
+def missing_class_items(
+    target: Target, selected: Sequence[pytest.Item], read_by: Callable[[pytest.Item], list[Target]]
+) -> Iterator[pytest.Item]:
+    """Yield a rule's first item for each class inside the marker in which no selected item reads the evaluation."""
+    rules = [rule for rule in target.marked.rules if rule.inner_classes]
+    if not rules:
+        return
+    present = {getattr(item, "cls", None) for item in selected if target in read_by(item)}
+    for rule in rules:
+        if rule.holder not in present and (item := _first_item(rule, target)):
+            present.add(rule.holder)
+            yield item
+
+
+def _first_item(rule: RuleDefinition, target: Target) -> pytest.Item | None:
+    """Return None if the class could not be collected."""
+    nodes = _children(target.marked.node)
+    for name in rule.path[:-1]:
+        classes = [node for node in nodes if isinstance(node, pytest.Class) and node.name == name]
+        nodes = [child for cls in classes for child in _children(cls)]
+    for node in nodes:
+        if isinstance(node, pytest.Item) and (view := view_of(node)) and view.target == target:
+            return node
+    return None
+
+
+def _children(collector: pytest.Collector) -> Sequence[pytest.Item | pytest.Collector]:
+    if COLLECTED not in collector.stash:
+        # pytest passes over the classes that a node id on the command line does not name.
+        collector.ihook.pytest_make_collect_report(collector=collector)
+    return collector.stash[COLLECTED]
