@@ -138,6 +138,22 @@ class TestWithNoSetup:
     assert run(UNRELATED, another, GATE, SWEEP, flags=flags).code == 0
 
 
+def test_a_deselected_class_is_set_up_once_for_several_tasks(run, project):
+    another = """
+    def test_selected_beside_the_gate(self):
+        pass
+
+class TestWithNoSetup:
+    @pytest.mark.success_rule
+    def test_lasts(self, episode):
+        assert episode.survived
+"""
+    head = HEAD.replace("task=Ramp(0.0)", "task={'easy': Ramp(0.0), 'hard': Ramp(0.05)}")
+    project.write("test_a.py", head + UNRELATED + another + GATE)
+    selected = project.run("--policy=weak.pt", "-k", "gate")
+    assert (selected.code, selected.says("7 passed")) == (0, True)
+
+
 def test_a_fixture_in_conftest_may_be_the_setup(run, project):
     fixture = """
     import pytest

@@ -226,7 +226,7 @@ class Collection:
             _insert_last(gate, items)
         for planned in self.reported:
             for rule_item in missing_class_items(planned.target, items, self._read_by):
-                _insert_after_rules(rule_item, planned.target.marked, items)
+                _insert_with_rules(rule_item, planned.target.marked, items)
         readers = {}
         if self._settings.get("early_stop"):
             readers = self._put_gates_first(items)
@@ -341,11 +341,18 @@ def _insert_last(item: pytest.Item, items: list[pytest.Item]) -> None:
     items.insert(max(places, default=len(items)) + 1, item)
 
 
-def _insert_after_rules(item: pytest.Item, marked: MarkedNode, items: list[pytest.Item]) -> None:
-    """Put an item after those of its marker's rules, or before all the marker's items if no rule has any."""
+def _insert_with_rules(item: pytest.Item, marked: MarkedNode, items: list[pytest.Item]) -> None:
+    """Put a rule's item with its class, or after the other rules, or first. No class is then set up twice."""
+    depth = len(marked.node.listchain())
     below = _places_below(marked.node, items)
-    after_rules = [place + 1 for place in below if view_of(items[place])]
-    items.insert(max(after_rules, default=min(below, default=len(items))), item)
+    own_classes = item.listchain()[depth:-1]
+    # For each item of a rule, the outermost class that it is in, or the item itself.
+    other_rules = [items[place].listchain()[depth] for place in below if view_of(items[place])]
+    for node in (*reversed(own_classes), *other_rules[-1:]):
+        if places := _places_below(node, items):
+            items.insert(max(places) + 1, item)
+            return
+    items.insert(min(below, default=len(items)), item)
 
 
 def _refuse_parametrized_rule(item: pytest.Function) -> None:
