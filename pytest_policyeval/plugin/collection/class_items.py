@@ -15,17 +15,17 @@ from .views import view_of
 
 
 def missing_class_items(
-    target: Target, selected: Sequence[pytest.Item], read_by: Callable[[pytest.Item], list[Target]]
-) -> Iterator[pytest.Item]:
-    """Yield a rule's first item for each class inside the marker in which no selected item reads the evaluation."""
-    rules = [rule for rule in target.marked.rules if rule.inner_classes]
-    if not rules:
+    targets: Sequence[Target], selected: Sequence[pytest.Item], read_by: Callable[[pytest.Item], list[Target]]
+) -> Iterator[tuple[Target, pytest.Item]]:
+    """Yield a rule's first item for each class inside a marker in which no selected item reads an evaluation."""
+    needed = [(target, rule) for target in targets for rule in target.marked.rules if rule.inner_classes]
+    if not needed:
         return
-    present = {getattr(item, "cls", None) for item in selected if target in read_by(item)}
-    for rule in rules:
-        if rule.holder not in present and (item := _first_item(rule, target)):
-            present.add(rule.holder)
-            yield item
+    present = {(target, getattr(item, "cls", None)) for item in selected for target in read_by(item)}
+    for target, rule in needed:
+        if (target, rule.holder) not in present and (item := _first_item(rule, target)):
+            present.add((target, rule.holder))
+            yield target, item
 
 
 def _first_item(rule: RuleDefinition, target: Target) -> pytest.Item | None:

@@ -224,9 +224,8 @@ class Collection:
         gates = [*self._plan_evaluations(wanted), *self._plan_suites(items, wanted), *more_gates]
         for gate in gates:
             _insert_last(gate, items)
-        for planned in self.reported:
-            for rule_item in missing_class_items(planned.target, items, self._read_by):
-                _insert_with_rules(rule_item, planned.target.marked, items)
+        for target, rule_item in missing_class_items([each.target for each in self.reported], items, self._read_by):
+            _insert_with_rules(rule_item, target.marked, items)
         readers = {}
         if self._settings.get("early_stop"):
             readers = self._put_gates_first(items)

@@ -19,7 +19,7 @@ from pytest_policyeval.policies.references.resolve import AgreeOnValue
 from pytest_policyeval.tasks.protocol import Task
 
 from .code_names import names_read, optional_names_read
-from .task_values import names_in, read_values
+from .task_values import read_values
 
 _Values = dict[str, str]
 # pytest gives each test and each worker another temporary folder.
@@ -116,7 +116,7 @@ class TaskChanges:
         for fixture, values in reversed(self._before_fixtures.get(planned, {}).items()):
             if fixture.name not in reader.everywhere:
                 at_start |= values
-        if not reader.judges:
+        if reader.other_classes and not reader.judges:
             # The episodes were judged while the rules' classes were set up, and may be read after that.
             left = self._left_to_classes(planned, reader, now)
             now = {key: text for key, text in now.items() if key not in left}
@@ -128,7 +128,7 @@ class TaskChanges:
 
     def _left_to_classes(self, planned: Planned, reader: Reader, now: _Values) -> set[str]:
         """Return the values that come and go with the classes that the reader is outside of, and with nothing else."""
-        keys = {key for key in now if names_in(key) & reader.names_of_other_classes}
+        keys = {key for key in now if _has_name(key, reader.names_of_other_classes)}
         for cls in reader.other_classes:
             keys |= self._of_classes.get((planned, cls), set())
         changed_otherwise = set(self._differing(self._at_start.get(planned, now), now))
@@ -194,6 +194,11 @@ def _class_attributes(rule: RuleDefinition) -> dict[str, object]:
     function = members[rule.path[-1]]
     names = (names_read(function, members) & members.keys()) | optional_names_read(function, members)
     return {f"{rule.holder.__qualname__}.{name}": members.get(name) for name in sorted(names)}
+
+
+def _has_name(key: str, names: set[str]) -> bool:
+    """Say whether a value is, or is part of, one of those that have these names."""
+    return not names.isdisjoint(re.findall(r"\.(\w+)", key))
 
 
 def _changed(planned: Planned, key: str, then: str | None, now: str) -> PolicyEvalError:

@@ -6,7 +6,6 @@ import functools
 import hashlib
 import inspect
 import os
-import re
 import sys
 import types
 from collections import deque
@@ -58,16 +57,11 @@ def read_values(roots: Mapping[str, object]) -> dict[str, str]:
     return _missing_attributes(values, functions) | _without_unread_keys(values, functions, seen, names)
 
 
-def names_in(key: str) -> set[str]:
-    """Return the names of the globals and attributes that lead to one of those values."""
-    if key.startswith("the variable "):
-        return {"environ"}
-    return set(re.findall(r"\.(\w+)", key))
-
-
 def _missing_attributes(values: Mapping[str, str], functions: Sequence[types.FunctionType]) -> dict[str, str]:
     """Name the attributes that the functions would read if they were there, so that adding one is a change."""
     attributes = {name for function in functions for name in optional_attributes(function)}
+    if not attributes:
+        return {}
     splits = (key.rpartition(".") for key in values)
     owners = list(dict.fromkeys(owner for owner, _, name in splits if owner and name.isidentifier()))
     keys = (f"{owner}.{name}" for owner in owners[:_MAX_ENTRIES] for name in sorted(attributes))
